@@ -1,0 +1,114 @@
+//! Everything that can go wrong, each as one sentence.
+
+use crate::DType;
+
+/// A result whose error is Heedful's.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why a call did not run. Programs branch on [`Error::kind`]; people read the message.
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+#[non_exhaustive]
+#[expect(missing_docs, reason = "each message documents its variant")]
+pub enum Error {
+    #[error("{first} has {axis} {first_size} but {second} has {axis} {second_size}; they must be equal")]
+    SizeMismatch {
+        axis: &'static str,
+        first: &'static str,
+        first_size: usize,
+        second: &'static str,
+        second_size: usize,
+    },
+
+    #[error("q is {q} but {tensor} is {given}; convert them to one dtype")]
+    DTypeMismatch { q: DType, tensor: &'static str, given: DType },
+
+    #[error("q has {heads} heads, which is not a multiple of the {kv_heads} heads of k and v")]
+    HeadGroups { heads: usize, kv_heads: usize },
+
+    #[error("{tensor} has {axis} {given}, outside the supported range of {least} to {most}")]
+    Limit { tensor: &'static str, axis: &'static str, given: usize, least: usize, most: usize },
+
+    #[error("the scale is {0:?}; it must be a finite number of magnitude below 1e38")]
+    Scale(f64),
+
+    #[error("{tensor} has shape {given:?} but the result has shape {expected:?}")]
+    OutputShape { tensor: &'static str, given: Vec<usize>, expected: Vec<usize> },
+
+    #[error("shape {shape:?} needs {needed} elements but the slice holds {held}")]
+    SliceLength { shape: [usize; 4], needed: usize, held: usize },
+
+    #[error("shape {shape:?} with strides {strides:?} at offset {offset} reaches outside the slice of {held} elements")]
+    OutOfBounds { shape: [usize; 4], strides: [isize; 4], offset: usize, held: usize },
+
+    #[error("a tensor of shape {shape:?} is larger than the address space")]
+    TooLarge { shape: [usize; 4] },
+
+    #[error("a tensor of {dtype} starts at address {address:#x}, which is null or not a multiple of its element size")]
+    Misaligned { dtype: DType, address: u64 },
+
+    #[error("{output} overlaps {other} in memory; give {output} a buffer of its own")]
+    Overlap { output: &'static str, other: &'static str },
+
+    #[error("{output} overlaps itself: with strides {strides:?}, two of its elements share an address")]
+    SelfOverlap { output: &'static str, strides: [isize; 4] },
+
+    #[error("the workspace holds {given} bytes but this call needs {needed}")]
+    WorkspaceTooSmall { given: usize, needed: usize },
+
+    #[error("unknown {what} '{given}'; use {known}")]
+    UnknownName { what: &'static str, given: String, known: &'static str },
+
+    #[error("there is not enough memory for {what} ({bytes} bytes)")]
+    OutOfMemory { what: &'static str, bytes: u128 },
+
+    #[error("{device} cannot run this: {reason}")]
+    Unsupported { device: String, reason: String },
+
+    #[error("{device} is not available: {reason}")]
+    Unavailable { device: String, reason: String },
+
+    #[error("{device} failed: {reason}")]
+    DeviceFailure { device: String, reason: String },
+
+    #[error("the call was cancelled")]
+    Cancelled,
+}
+
+/// What a caller can do about an [`Error`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// The arguments are wrong on any device. Nothing was written.
+    InvalidInput,
+    /// An allocation was refused.
+    OutOfMemory,
+    /// The arguments are valid, but this device has no kernel for them. Nothing was written.
+    Unsupported,
+    /// The device is missing, or failed.
+    Device,
+    /// The caller's [`Progress`](crate::Progress) asked to stop. The outputs are partly written.
+    Cancelled,
+}
+
+impl Error {
+    /// The class of this error.
+    pub fn kind(&self) -> ErrorKind {
+        match self {
+            Self::OutOfMemory { .. } => ErrorKind::OutOfMemory,
+            Self::Unsupported { .. } => ErrorKind::Unsupported,
+            Self::Unavailable { .. } | Self::DeviceFailure { .. } => ErrorKind::Device,
+            Self::Cancelled => ErrorKind::Cancelled,
+            _ => ErrorKind::InvalidInput,
+        }
+    }
+}
+
+/// `vec![value; len]`, but an error where that would abort. Use it wherever the input decides the size.
+pub fn try_filled<T: Clone>(what: &'static str, value: T, len: usize) -> Result<Vec<T>> {
+    let mut vector = Vec::new();
+    vector
+        .try_reserve_exact(len)
+        .map_err(|_| Error::OutOfMemory { what, bytes: len as u128 * size_of::<T>() as u128 })?;
+    vector.resize(len, value);
+    Ok(vector)
+}

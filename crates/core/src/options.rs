@@ -1,0 +1,82 @@
+//! What a caller may choose about attention.
+
+use std::fmt;
+use std::str::FromStr;
+
+use crate::Error;
+
+/// The scale and the mask. By default every query sees every key, and scores are scaled by `1/√head_dim`.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct Options {
+    /// The factor on `q·k`; `None` is `1/√head_dim`. Zero and negative scales are legal.
+    pub scale: Option<f64>,
+    /// Whether keys after a query's position are hidden.
+    pub causal: bool,
+    /// How many keys a query sees before and after its position, besides the key there; `None` is no limit.
+    pub window: (Option<usize>, Option<usize>),
+    /// Where queries stand among the keys.
+    pub anchor: Anchor,
+}
+
+impl Options {
+    /// The defaults.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Sets [`scale`](field@Self::scale).
+    #[must_use]
+    pub fn scale(self, scale: impl Into<Option<f64>>) -> Self {
+        Self { scale: scale.into(), ..self }
+    }
+
+    /// Sets [`causal`](field@Self::causal).
+    #[must_use]
+    pub fn causal(self, causal: bool) -> Self {
+        Self { causal, ..self }
+    }
+
+    /// Sets [`window`](field@Self::window).
+    #[must_use]
+    pub fn window(self, left: impl Into<Option<usize>>, right: impl Into<Option<usize>>) -> Self {
+        Self { window: (left.into(), right.into()), ..self }
+    }
+
+    /// Sets [`anchor`](field@Self::anchor).
+    #[must_use]
+    pub fn anchor(self, anchor: Anchor) -> Self {
+        Self { anchor, ..self }
+    }
+}
+
+/// Which corner of the score matrix the diagonal of a causal mask or a window passes through.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub enum Anchor {
+    /// The last query stands at the last key, as in decoding and in FlashAttention.
+    #[default]
+    BottomRight,
+    /// The first query stands at the first key, as in PyTorch's `scaled_dot_product_attention`.
+    TopLeft,
+}
+
+impl fmt::Display for Anchor {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::BottomRight => "bottom-right",
+            Self::TopLeft => "top-left",
+        })
+    }
+}
+
+impl FromStr for Anchor {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self, Error> {
+        match name {
+            "bottom-right" => Ok(Self::BottomRight),
+            "top-left" => Ok(Self::TopLeft),
+            _ => Err(Error::UnknownName { what: "anchor", given: name.into(), known: "bottom-right or top-left" }),
+        }
+    }
+}

@@ -1,0 +1,31 @@
+//! Exact attention, as fast as the hardware allows.
+//!
+//! Tensors are `[batch, length, heads, head_dim]` with any strides, and are borrowed, never copied.
+//!
+//! ```
+//! use heedful::{Attention, Device, Options, View, ViewMut};
+//!
+//! let shape = [1, 4, 1, 2];
+//! let (q, k, v) = ([0.0f32; 8], [1.0f32; 8], [0.0f32, 0.0, 2.0, 2.0, 4.0, 4.0, 6.0, 6.0]);
+//! let (q, k, v) = (View::new(&q, shape)?, View::new(&k, shape)?, View::new(&v, shape)?);
+//! let attention = Attention::new(q, k, v, Options::new().causal(true))?;
+//!
+//! let mut out = [0.0f32; 8];
+//! Device::open("cpu")?.forward(&attention, ViewMut::new(&mut out, shape)?, None)?;
+//! assert_eq!(out[6], 3.0); // equal scores, so the last query takes the mean of all values
+//! # Ok::<(), heedful::Error>(())
+//! ```
+
+mod device;
+
+pub use device::Device;
+pub use heedful_core::{
+    Anchor, Attention, DType, Element, Error, ErrorKind, Layout, Options, Problem, Progress, Result, Tensor, View,
+    ViewMut, bf16, f16,
+};
+
+pub mod check {
+    //! Judging any kernel's result against the f64 reference, within a tolerance derived from the dtype and the data.
+
+    pub use heedful_core::check::{Comparison, Report, RowIndex, Tally, check, check_queries};
+}
