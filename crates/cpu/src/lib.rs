@@ -1,14 +1,25 @@
 //! Fused attention kernels for CPUs.
 
+mod isa;
+
 use std::fmt;
 use std::num::NonZeroUsize;
 
-use heedful_core::{Attention, Progress, Result, View, ViewMut};
+use heedful_core::{Attention, Error, Progress, Result, View, ViewMut};
+
+pub use isa::Isa;
 
 /// The host's processor, and how much of it to use.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug)]
 pub struct Cpu {
+    isa: Isa,
     threads: Option<NonZeroUsize>,
+}
+
+impl Default for Cpu {
+    fn default() -> Self {
+        Self { isa: Isa::fastest(), threads: None }
+    }
 }
 
 impl Cpu {
@@ -20,7 +31,26 @@ impl Cpu {
     /// Uses at most `threads` threads.
     #[must_use]
     pub fn with_threads(self, threads: NonZeroUsize) -> Self {
-        Self { threads: Some(threads) }
+        Self { threads: Some(threads), ..self }
+    }
+
+    /// Uses the kernels for `isa`, in place of the fastest.
+    pub fn with_isa(self, isa: Isa) -> Result<Self> {
+        if !isa.is_available() {
+            let reason = format!("this processor lacks it; use {}", Isa::fastest());
+            return Err(Error::Unavailable { device: isa.to_string(), reason });
+        }
+        Ok(Self { isa, ..self })
+    }
+
+    /// The instruction set in use.
+    pub fn isa(&self) -> Isa {
+        self.isa
+    }
+
+    /// The most threads that a call from this thread uses.
+    pub fn threads(&self) -> usize {
+        self.threads.map_or(1, NonZeroUsize::get)
     }
 
     /// Computes attention into `out`, and its log-sum-exp into `lse`.
