@@ -1,0 +1,29 @@
+//! `heedful._native`: what `python/heedful` calls. That package holds the public signatures and their documentation.
+//!
+//! A [`library`] says where its arrays' elements lie and allocates the results; [`call`] validates them; [`host`] or
+//! [`cuda`] runs the kernel. Nothing here links NumPy or PyTorch, so one wheel serves all their versions.
+
+mod arguments;
+mod call;
+mod error;
+mod host;
+mod library;
+
+#[pyo3::pymodule]
+mod _native {
+    use std::ffi::OsString;
+
+    use pyo3::prelude::*;
+
+    #[pymodule_export]
+    use crate::call::attention;
+
+    #[pymodule_export]
+    const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+    /// Runs the `heedful` command on `args`, whose first is the program's name, and returns its exit status.
+    #[pyfunction]
+    fn command(py: Python<'_>, args: Vec<OsString>) -> u8 {
+        py.detach(|| heedful_cli::main(args))
+    }
+}

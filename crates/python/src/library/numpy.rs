@@ -1,0 +1,105 @@
+//! NumPy's arrays, read through `__array_interface__`, which unlike DLPack and buffers also serves bfloat16.
+
+use heedful::{DType, Layout};
+use pyo3::exceptions::{PyTypeError, PyValueError};
+use pyo3::intern;
+use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
+use pyo3::types::{PyTuple, PyType};
+
+use super::{Argument, Array, Library, Place, once_imported};
+use crate::error::OrRaise;
+
+pub(super) struct NumPy {
+    ndarray: Py<PyAny>,
+    empty: Py<PyAny>,
+}
+
+impl NumPy {
+    pub(super) fn get(py: Python<'_>) -> PyResult<Option<&'static Self>> {
+        static NUMPY: PyOnceLock<NumPy> = PyOnceLock::new();
+        once_imported(py, &NUMPY, "numpy", |numpy| {
+            Ok(Self { ndarray: numpy.getattr("ndarray")?.unbind(), empty: numpy.getattr("empty")?.unbind() })
+        })
+    }
+
+    fn is_masked(&self, object: &Bound<'_, PyAny>) -> PyResult<bool> {
+        Ok(!object.get_type().is(&self.ndarray)
+            && object.is_instance(&object.py().import("numpy.ma")?.getattr("MaskedArray")?)?)
+    }
+}
+
+impl Library for NumPy {
+    fn owns(&self, object: &Bound<'_, PyAny>) -> PyResult<bool> {
+        object.is_instance(self.ndarray.bind(object.py()))
+    }
+
+    fn borrow<'py>(&self, argument: Argument<'_, 'py>) -> PyResult<Array<'py>> {
+        let Argument { name, object } = argument;
+        let py = object.py();
+        if self.is_masked(object)? {
+            return Err(PyTypeError::new_err(format!(
+                "{name} is a masked array, whose mask would be ignored; pass {name}.filled(value)"
+            )));
+        }
+        let dtype = dtype(argument)?;
+        let shape = object.getattr(intern!(py, "shape"))?;
+        let rank = shape.len()?;
+        if rank != 4 {
+            return Err(argument.wrong_rank(rank));
+        }
+        if !object.getattr(intern!(py, "flags"))?.getattr(intern!(py, "aligned"))?.is_truthy()? {
+            return Err(PyValueError::new_err(format!(
+                "{name}'s elements are not aligned to their {} bytes; pass {name}.copy()",
+                dtype.size()
+            )));
+        }
+        let byte_strides: [isize; 4] = object.getattr(intern!(py, "strides"))?.extract()?;
+        let strides = byte_strides.map(|bytes| bytes / dtype.size() as isize);
+        let layout = Layout::strided(dtype, shape.extract()?, strides).or_raise()?;
+        Ok(Array { object: object.clone(), place: Place::Host, address: address(object)?, layout })
+    }
+
+    fn borrow_mut<'py>(&self, argument: Argument<'_, 'py>) -> PyResult<Array<'py>> {
+        let py = argument.object.py();
+        if !argument.object.getattr(intern!(py, "flags"))?.getattr(intern!(py, "writeable"))?.is_truthy()? {
+            return Err(argument.read_only());
+        }
+        self.borrow(argument)
+    }
+
+    fn allocate<'py>(&self, like: &Array<'py>, dtype: DType, shape: &[usize]) -> PyResult<(Bound<'py, PyAny>, u64)> {
+        let py = like.object.py();
+        let dtype = match dtype {
+            DType::F32 => intern!(py, "float32").clone().into_any(),
+            _ => like.object.getattr(intern!(py, "dtype"))?,
+        };
+        let array = self.empty.bind(py).call1((PyTuple::new(py, shape)?, dtype))?;
+        let address = address(&array)?;
+        Ok((array, address))
+    }
+}
+
+fn dtype(argument: Argument<'_, '_>) -> PyResult<DType> {
+    let Argument { name, object } = argument;
+    let py = object.py();
+    let given = object.getattr(intern!(py, "dtype"))?;
+    let size: usize = given.getattr(intern!(py, "itemsize"))?.extract()?;
+    let dtype = match (given.getattr(intern!(py, "type"))?.cast::<PyType>()?.name()?.to_str()?, size) {
+        ("float32", 4) => DType::F32,
+        ("float16", 2) => DType::F16,
+        ("bfloat16", 2) => DType::BF16,
+        _ => return Err(argument.wrong_dtype(given)),
+    };
+    if !given.getattr(intern!(py, "isnative"))?.is_truthy()? {
+        return Err(PyTypeError::new_err(format!(
+            "{name} is not in this machine's byte order; pass {name}.astype({name}.dtype.newbyteorder())"
+        )));
+    }
+    Ok(dtype)
+}
+
+fn address(array: &Bound<'_, PyAny>) -> PyResult<u64> {
+    let py = array.py();
+    array.getattr(intern!(py, "__array_interface__"))?.get_item(intern!(py, "data"))?.get_item(0)?.extract()
+}

@@ -1,0 +1,207 @@
+//! PyTorch's tensors, read through their attributes, which costs a fifth of `__dlpack__`.
+//!
+//! Writing through a pointer is invisible to PyTorch, so whatever relies on seeing each operation (autograd, tracing,
+//! tensors that only stand for values) is refused here.
+
+use std::num::NonZeroUsize;
+
+use heedful::{DType, Error, Layout};
+use pyo3::exceptions::{PyNotImplementedError, PyRuntimeError, PyTypeError, PyValueError};
+use pyo3::intern;
+use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
+use pyo3::types::{PyDict, PyTuple};
+
+use super::{Argument, Array, Library, Place, once_imported};
+use crate::error::{OrRaise, type_name};
+
+pub(crate) struct Torch {
+    module: Py<PyAny>,
+    tensor: Py<PyAny>,
+    strided: Py<PyAny>,
+    dtypes: [(DType, Py<PyAny>); 3],
+    forward_ad: Py<PyAny>,
+    is_tracing: Py<PyAny>,
+    /// ROCm builds call AMD's GPUs "cuda".
+    is_rocm: bool,
+}
+
+impl Torch {
+    pub(crate) fn get(py: Python<'_>) -> PyResult<Option<&'static Self>> {
+        static TORCH: PyOnceLock<Torch> = PyOnceLock::new();
+        once_imported(py, &TORCH, "torch", |torch| {
+            let find = |path: &str| path.split('.').try_fold(torch.clone(), |at, name| at.getattr(name));
+            let keep = |path: &str| find(path).map(Bound::unbind);
+            Ok(Self {
+                module: torch.clone().unbind(),
+                tensor: keep("Tensor")?,
+                strided: keep("strided")?,
+                dtypes: [
+                    (DType::F32, keep("float32")?),
+                    (DType::F16, keep("float16")?),
+                    (DType::BF16, keep("bfloat16")?),
+                ],
+                forward_ad: keep("autograd.forward_ad")?,
+                is_tracing: keep("_C._is_tracing").or_else(|_| keep("jit.is_tracing"))?,
+                is_rocm: !find("version.hip")?.is_none(),
+            })
+        })
+    }
+
+    /// Refuses a subclass that runs its own operations. Others, such as `Parameter`, are memory like any tensor.
+    fn check_class(&self, Argument { name, object }: Argument<'_, '_>) -> PyResult<()> {
+        let (class, hook) = (object.get_type(), intern!(object.py(), "__torch_dispatch__"));
+        if class.is(&self.tensor) || class.getattr(hook)?.is(self.tensor.getattr(object.py(), hook)?) {
+            return Ok(());
+        }
+        Err(not_plain(name, &format!("a {}", type_name(object)), "pass the torch.Tensor that holds its values"))
+    }
+
+    fn check_plain(&self, argument: Argument<'_, '_>) -> PyResult<()> {
+        let Argument { name, object } = argument;
+        let py = object.py();
+        self.check_class(argument)?;
+        if object.getattr(intern!(py, "is_nested"))?.is_truthy()? {
+            return Err(not_plain(name, "a nested tensor", "pass its sequences one by one"));
+        }
+        let layout = object.getattr(intern!(py, "layout"))?;
+        if !layout.is(&self.strided) {
+            return Err(not_plain(name, &format!("a {layout} tensor"), &format!("pass {name}.to_dense()")));
+        }
+        if object.call_method0(intern!(py, "is_neg"))?.is_truthy()? {
+            return Err(not_plain(name, "a negated view", &format!("pass {name}.resolve_neg()")));
+        }
+        Ok(())
+    }
+
+    fn check_unwatched(&self, Argument { name, object }: Argument<'_, '_>) -> PyResult<()> {
+        let py = object.py();
+        if object.getattr(intern!(py, "requires_grad"))?.is_truthy()?
+            && self.module.bind(py).call_method0(intern!(py, "is_grad_enabled"))?.is_truthy()?
+        {
+            return Err(PyNotImplementedError::new_err(format!(
+                "{name} requires a gradient, but Heedful has no backward pass yet; \
+                 call it under torch.no_grad(), or pass {name}.detach()"
+            )));
+        }
+        // The private level only saves the public question, which is ten times slower.
+        let forward_ad = self.forward_ad.bind(py);
+        let level = forward_ad.getattr_opt(intern!(py, "_current_level"))?;
+        if level.is_none_or(|level| !level.extract().is_ok_and(|level: i64| level < 0))
+            && !forward_ad.call_method1("unpack_dual", (object,))?.get_item(1)?.is_none()
+        {
+            return Err(PyNotImplementedError::new_err(format!(
+                "{name} carries a tangent, but Heedful has no forward-mode derivative; pass {name}.detach()"
+            )));
+        }
+        if self.is_tracing.bind(py).call0()?.is_truthy()? {
+            return Err(PyNotImplementedError::new_err(
+                "torch.jit.trace cannot record Heedful's kernels; call it outside the traced function",
+            ));
+        }
+        Ok(())
+    }
+
+    fn place(&self, Argument { name, object }: Argument<'_, '_>) -> PyResult<Place> {
+        let py = object.py();
+        if object.getattr(intern!(py, "is_cpu"))?.is_truthy()? {
+            return Ok(Place::Host);
+        }
+        if object.getattr(intern!(py, "is_cuda"))?.is_truthy()? && !self.is_rocm {
+            return Ok(Place::Cuda(object.call_method0(intern!(py, "get_device"))?.extract()?));
+        }
+        let device = object.getattr("device")?;
+        Err(PyNotImplementedError::new_err(format!("{name} is on {device}; move it to the CPU or to an NVIDIA GPU")))
+    }
+
+    fn dtype(&self, argument: Argument<'_, '_>) -> PyResult<DType> {
+        let given = argument.object.getattr(intern!(argument.object.py(), "dtype"))?;
+        let known = self.dtypes.iter().find(|(_, dtype)| given.is(dtype));
+        known.map(|(dtype, _)| *dtype).ok_or_else(|| argument.wrong_dtype(given))
+    }
+}
+
+impl Library for Torch {
+    fn owns(&self, object: &Bound<'_, PyAny>) -> PyResult<bool> {
+        object.is_instance(self.tensor.bind(object.py()))
+    }
+
+    fn borrow<'py>(&self, argument: Argument<'_, 'py>) -> PyResult<Array<'py>> {
+        let object = argument.object;
+        let py = object.py();
+        self.check_plain(argument)?;
+        self.check_unwatched(argument)?;
+        let (place, dtype) = (self.place(argument)?, self.dtype(argument)?);
+        let shape = object.getattr(intern!(py, "shape"))?.cast_into::<PyTuple>()?;
+        if shape.len() != 4 {
+            return Err(argument.wrong_rank(shape.len()));
+        }
+        let shape: (_, _, _, _) = shape.extract()?;
+        let strides: (_, _, _, _) = object.call_method0(intern!(py, "stride"))?.extract()?;
+        let layout = Layout::strided(dtype, shape.into(), strides.into()).or_raise()?;
+        Ok(Array { object: object.clone(), place, address: address(argument, &layout)?, layout })
+    }
+
+    fn borrow_mut<'py>(&self, argument: Argument<'_, 'py>) -> PyResult<Array<'py>> {
+        let py = argument.object.py();
+        let array = self.borrow(argument)?;
+        // As any in-place operation does, so that autograd notices if it has saved the old values.
+        if !argument.object.call_method0(intern!(py, "is_inference"))?.is_truthy()? {
+            let graph = self.module.bind(py).getattr(intern!(py, "autograd"))?.getattr(intern!(py, "graph"))?;
+            graph.call_method1(intern!(py, "increment_version"), (argument.object,))?;
+        }
+        Ok(array)
+    }
+
+    fn allocate<'py>(&self, like: &Array<'py>, dtype: DType, shape: &[usize]) -> PyResult<(Bound<'py, PyAny>, u64)> {
+        let py = like.object.py();
+        let mut options = None;
+        if dtype != like.layout.dtype() {
+            let torch_dtype = self.dtypes.iter().find(|(known, _)| *known == dtype).map(|(_, dtype)| dtype);
+            options.insert(PyDict::new(py)).set_item(intern!(py, "dtype"), torch_dtype)?;
+        }
+        // Sizes go one by one: given as a tuple, they take PyTorch's parser four times as long.
+        let object = match like.object.call_method(intern!(py, "new_empty"), PyTuple::new(py, shape)?, options.as_ref())
+        {
+            // The CPU allocator raises a bare RuntimeError. CUDA's OutOfMemoryError is what its users catch.
+            Err(error) if error.is_instance_of::<PyRuntimeError>(py) && error.to_string().contains("CPUAllocator") => {
+                let bytes = shape.iter().map(|&size| size as u128).product::<u128>() * dtype.size() as u128;
+                return Err(Error::OutOfMemory { what: "the result", bytes }).or_raise();
+            }
+            result => result?,
+        };
+        // Under a mode such as FakeTensorMode, even a real tensor begets one with no memory.
+        self.check_class(Argument { name: "the result", object: &object })?;
+        let address = object.call_method0(intern!(py, "data_ptr"))?.extract()?;
+        Ok((object, address))
+    }
+
+    fn threads(&self, py: Python<'_>) -> PyResult<Option<NonZeroUsize>> {
+        self.module.bind(py).call_method0(intern!(py, "get_num_threads"))?.extract()
+    }
+}
+
+/// The address of the first element, once the storage is seen to hold them all: sharded training, for one, frees the
+/// storage of tensors that keep their shape.
+fn address(Argument { name, object }: Argument<'_, '_>, layout: &Layout) -> PyResult<u64> {
+    let py = object.py();
+    let Ok(address) = object.call_method0(intern!(py, "data_ptr")) else {
+        return Err(not_plain(name, "a tensor with no storage", "call Heedful outside torch.func's transforms"));
+    };
+    let address: u64 = address.extract()?;
+    let offset: u64 = object.call_method0(intern!(py, "storage_offset"))?.extract()?;
+    let held: u64 =
+        object.call_method0(intern!(py, "untyped_storage"))?.call_method0(intern!(py, "nbytes"))?.extract()?;
+    let bytes = |elements: u64| elements.saturating_mul(layout.dtype().size() as u64);
+    let is_allocated = address > bytes(offset);
+    if layout.is_empty() || is_allocated && bytes(offset.saturating_add(layout.span().end as u64)) <= held {
+        return Ok(address);
+    }
+    Err(PyValueError::new_err(format!(
+        "{name}'s storage does not hold its elements, as when it was freed or never filled; pass a tensor with values"
+    )))
+}
+
+fn not_plain(name: &str, what: &str, remedy: &str) -> PyErr {
+    PyTypeError::new_err(format!("{name} is {what}, not plain strided memory; {remedy}"))
+}

@@ -1,0 +1,7 @@
+"""Exact attention, as fast as the hardware allows, on NumPy arrays, PyTorch tensors and anything with DLPack."""
+
+from heedful._attention import attention
+from heedful._native import VERSION as _VERSION
+
+__all__ = ["attention"]
+__version__: str = _VERSION

@@ -1,0 +1,22 @@
+from typing import Any
+
+__all__ = ["VERSION", "attention", "command"]
+
+VERSION: str
+
+def attention(
+    q: object,
+    k: object,
+    v: object,
+    causal: bool,
+    window: tuple[int | None, int | None] | None,
+    scale: float | None,
+    anchor: str,
+    layout: str,
+    return_lse: bool,
+    out: object | None,
+    device: str,
+    threads: int | None,
+    /,
+) -> Any: ...
+def command(args: list[str]) -> int: ...
