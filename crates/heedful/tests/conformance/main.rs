@@ -1,0 +1,49 @@
+//! The one suite that every device passes. Its tests are named `DEVICE::group::name`.
+//!
+//! The binary reads no files, so it can be copied to the machine that has the device. The tests of a missing device
+//! are ignored, with the reason printed; `--include-ignored` makes them fail instead.
+//!
+//! | Variable | Effect |
+//! |---|---|
+//! | `HEEDFUL_FULL=1` | many more random cases, and the tests that need over 4 GiB |
+//! | `HEEDFUL_SEED=N` | other random cases |
+
+mod rig;
+mod subjects;
+mod suite;
+
+use std::process::ExitCode;
+
+use libtest_mimic::{Arguments, Trial};
+
+use crate::rig::{SETTINGS, watchdog};
+use crate::subjects::Candidate;
+
+fn main() -> ExitCode {
+    let arguments = Arguments::from_args();
+    let mut trials = Vec::new();
+    let mut notes = Vec::new();
+    for Candidate { name, subject, runs } in subjects::candidates() {
+        for test in suite::tests().filter(runs) {
+            let title = format!("{name}::{}::{}", test.group, test.name);
+            let note = match &subject {
+                Err(reason) => Some(format!("{name} is skipped: {reason}")),
+                Ok(_) if test.needs_full && !SETTINGS.full => {
+                    Some(format!("{}::{} is skipped: set HEEDFUL_FULL=1 to run it", test.group, test.name))
+                }
+                Ok(_) => None,
+            };
+            let subject = subject.clone();
+            let trial = Trial::test(title.clone(), move || {
+                (test.run)(&*subject?).inspect_err(|failure| watchdog::remember(&title, failure))
+            });
+            let trial = trial.with_ignored_flag(note.is_some());
+            notes.extend(note.filter(|note| !arguments.is_filtered_out(&trial) && !notes.contains(note)));
+            trials.push(trial);
+        }
+    }
+    if !arguments.list {
+        notes.iter().for_each(|note| eprintln!("{note}"));
+    }
+    libtest_mimic::run(&arguments, trials).exit_code()
+}

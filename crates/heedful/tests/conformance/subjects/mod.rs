@@ -1,0 +1,62 @@
+//! The devices under test. To add one, implement [`Subject`] and list it in [`candidates`].
+
+#[cfg(feature = "cpu")]
+mod cpu;
+
+use std::sync::Arc;
+use std::thread;
+use std::time::Duration;
+
+use heedful::{DType, Result};
+
+use crate::rig::Call;
+use crate::suite::Test;
+
+pub(crate) trait Subject: Send + Sync {
+    /// What it must compute. It must refuse everything else.
+    fn limits(&self) -> Limits;
+
+    /// Runs `call` on its memory as it lies, and leaves all of that memory as the device left it, also on an error.
+    fn forward(&self, call: &mut Call) -> Result<()>;
+
+    /// Runs all `calls` at the same time, each `rounds` times over.
+    fn forward_together(&self, calls: &mut [Call], rounds: usize) -> Result<()> {
+        thread::scope(|scope| {
+            let threads: Vec<_> = calls
+                .iter_mut()
+                .map(|call| scope.spawn(move || (0..rounds).try_for_each(|_| self.forward(call))))
+                .collect();
+            threads.into_iter().try_for_each(|thread| thread.join().expect("a concurrent call panicked"))
+        })
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Limits {
+    pub dtypes: &'static [DType],
+    pub head_dim: usize,
+    /// A call that takes longer has hung.
+    pub patience: Duration,
+}
+
+impl Limits {
+    /// Patient enough for an emulated processor.
+    pub(crate) const ALL: Self =
+        Self { dtypes: &[DType::BF16, DType::F16, DType::F32], head_dim: 576, patience: Duration::from_secs(900) };
+}
+
+/// A device, or why this machine lacks it.
+pub(crate) struct Candidate {
+    pub name: String,
+    pub subject: Result<Arc<dyn Subject>>,
+    /// Which tests apply.
+    pub runs: fn(&Test) -> bool,
+}
+
+pub(crate) fn candidates() -> Vec<Candidate> {
+    let families: &[fn() -> Vec<Candidate>] = &[
+        #[cfg(feature = "cpu")]
+        cpu::candidates,
+    ];
+    families.iter().flat_map(|family| family()).collect()
+}
