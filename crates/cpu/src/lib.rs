@@ -1,13 +1,36 @@
 //! Fused attention kernels for CPUs.
+//!
+//! A call is cut into tasks by a `plan`, which a `queue` hands to `threads`. Each runs the `tiled` kernel, or the
+//! `streamed` one where there are few queries; both are written once, over the vector operations in `simd`.
+//!
+//! This crate is an implementation detail of `heedful`.
 
+// Register tiles are indexed by constant bounds so that their loops unroll.
+#![allow(clippy::needless_range_loop)]
+
+mod forward;
 mod isa;
+mod meter;
+mod output;
+mod plan;
+mod pool;
+mod queue;
+mod rows;
+mod scratch;
+mod simd;
+mod softmax;
+mod streamed;
+mod threads;
+mod tiled;
 
 use std::fmt;
 use std::num::NonZeroUsize;
 
 use heedful_core::{Attention, Error, Progress, Result, View, ViewMut};
 
-pub use isa::Isa;
+use crate::forward::Forward;
+pub use crate::isa::Isa;
+use crate::threads::Threads;
 
 /// The host's processor, and how much of it to use.
 #[derive(Clone, Debug)]
@@ -23,7 +46,7 @@ impl Default for Cpu {
 }
 
 impl Cpu {
-    /// All cores.
+    /// The fastest instruction set, on all cores, or in the caller's rayon pool when called from inside one.
     pub fn new() -> Self {
         Self::default()
     }
@@ -36,11 +59,7 @@ impl Cpu {
 
     /// Uses the kernels for `isa`, in place of the fastest.
     pub fn with_isa(self, isa: Isa) -> Result<Self> {
-        if !isa.is_available() {
-            let reason = format!("this processor lacks it; use {}", Isa::fastest());
-            return Err(Error::Unavailable { device: isa.to_string(), reason });
-        }
-        Ok(Self { isa, ..self })
+        if isa.is_available() { Ok(Self { isa, ..self }) } else { Err(unavailable(isa)) }
     }
 
     /// The instruction set in use.
@@ -50,50 +69,33 @@ impl Cpu {
 
     /// The most threads that a call from this thread uses.
     pub fn threads(&self) -> usize {
-        self.threads.map_or(1, NonZeroUsize::get)
+        Threads::for_this_caller(self.threads).count()
     }
 
     /// Computes attention into `out`, and its log-sum-exp into `lse`.
     pub fn forward(
         &self,
         attention: &Attention<View<'_>>,
-        mut out: ViewMut<'_>,
-        mut lse: Option<&mut [f32]>,
+        out: ViewMut<'_>,
+        lse: Option<&mut [f32]>,
         progress: Progress<'_>,
     ) -> Result<()> {
         attention.check_outputs(&out, lse.as_deref())?;
-        let problem = attention.problem();
-        let (band, scale) = (problem.band(), problem.scale() as f32);
-        for row in 0..problem.rows() {
-            let (sequence, query) = (row / problem.q_len(), row % problem.q_len());
-            let (batch, head) = (sequence / problem.heads(), sequence % problem.heads());
-            let kv_head = head / problem.group_size();
-            let (mut max, mut sum, mut sums) = (f32::NEG_INFINITY, 0.0, vec![0.0; problem.v_head_dim()]);
-            for key in band.keys(query) {
-                let product =
-                    |c| attention.q().get([batch, query, head, c]) * attention.k().get([batch, key, kv_head, c]);
-                let score = scale * (0..problem.head_dim()).map(product).sum::<f32>();
-                let next = max.max(score);
-                let (shrink, weight) = ((max - next).exp(), (score - next).exp());
-                (max, sum) = (next, sum * shrink + weight);
-                for (c, total) in sums.iter_mut().enumerate() {
-                    *total = *total * shrink + weight * attention.v().get([batch, key, kv_head, c]);
-                }
-            }
-            for (c, total) in sums.into_iter().enumerate() {
-                out.set([batch, query, head, c], if sum == 0.0 { 0.0 } else { f64::from(total / sum) });
-            }
-            if let Some(lse) = &mut lse {
-                lse[row] = max + sum.ln();
-            }
-            progress.report(row + 1, problem.rows())?;
+        if attention.problem().rows() > 0 {
+            let forward = Forward { attention, out, lse, progress, threads: Threads::for_this_caller(self.threads) };
+            simd::dispatch(self.isa, forward).ok_or_else(|| unavailable(self.isa))??;
         }
-        Ok(())
+        progress.report(1, 1)
     }
 }
 
 impl fmt::Display for Cpu {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "scalar, 1 of {} threads", self.threads.map_or(1, NonZeroUsize::get))
+        let threads = self.threads();
+        write!(f, "{}, {threads} thread{}", self.isa, if threads == 1 { "" } else { "s" })
     }
+}
+
+fn unavailable(isa: Isa) -> Error {
+    Error::Unavailable { device: isa.to_string(), reason: format!("this processor lacks it; use {}", Isa::fastest()) }
 }

@@ -1,0 +1,143 @@
+//! Reading the rows of a strided tensor into f32 vectors, and writing them back.
+
+use std::marker::PhantomData;
+use std::ops::Range;
+use std::slice;
+
+use heedful_core::{Layout, Tensor, View, ViewMut};
+
+use crate::simd::{MAX_LANES, Simd, Stored};
+
+/// `[batch, position, head]`.
+pub(crate) type RowIndex = [usize; 3];
+
+/// Where the rows of a tensor of `T` lie.
+#[derive(Clone, Copy)]
+struct Grid<T> {
+    first: *const T,
+    shape: [usize; 4],
+    strides: [isize; 4],
+}
+
+// SAFETY: a grid is only arithmetic on an address; its owners say who may read and write there.
+unsafe impl<T> Sync for Grid<T> {}
+
+impl<T: Stored> Grid<T> {
+    fn new(first: *const u8, layout: &Layout) -> Self {
+        assert_eq!(layout.dtype(), T::DTYPE);
+        Self { first: first.cast(), shape: layout.shape(), strides: layout.strides() }
+    }
+
+    #[inline(always)]
+    fn row(&self, [batch, position, head]: RowIndex) -> *const T {
+        assert!(batch < self.shape[0] && position < self.shape[1] && head < self.shape[2]);
+        let [per_batch, per_position, per_head, _] = self.strides;
+        self.first
+            .wrapping_offset(batch as isize * per_batch + position as isize * per_position + head as isize * per_head)
+    }
+
+    /// How many of a row's first channels can move as whole vectors.
+    #[inline(always)]
+    fn vector_channels<S: Simd>(&self) -> usize {
+        if self.strides[3] == 1 { self.shape[3] / S::LANES * S::LANES } else { 0 }
+    }
+
+    /// The addresses of a row, or of only its first element if its channels lie apart.
+    #[inline(always)]
+    fn addresses(&self, at: RowIndex) -> Range<usize> {
+        let start = self.row(at).addr();
+        start..start + size_of::<T>() * if self.strides[3] == 1 { self.shape[3] } else { 1 }
+    }
+}
+
+/// An input.
+#[derive(Clone, Copy)]
+pub(crate) struct Source<'a, T>(Grid<T>, PhantomData<&'a [T]>);
+
+impl<'a, T: Stored> Source<'a, T> {
+    pub(crate) fn new(view: &View<'a>) -> Self {
+        Self(Grid::new(view.as_ptr(), view.layout()), PhantomData)
+    }
+
+    #[inline(always)]
+    pub(crate) fn width(&self) -> usize {
+        self.0.shape[3]
+    }
+
+    /// Bytes from a row to the one at the next position.
+    #[inline(always)]
+    pub(crate) fn pitch(&self) -> isize {
+        self.0.strides[1].wrapping_mul(size_of::<T>() as isize)
+    }
+
+    #[inline(always)]
+    pub(crate) fn addresses(&self, at: RowIndex) -> Range<usize> {
+        self.0.addresses(at)
+    }
+
+    /// Whether a row is whole vectors of adjacent channels.
+    #[inline(always)]
+    pub(crate) fn is_vectors<S: Simd>(&self) -> bool {
+        self.0.vector_channels::<S>() == self.width()
+    }
+
+    /// As many of a row's first channels as can be loaded as whole vectors.
+    #[inline(always)]
+    pub(crate) fn vectors<S: Simd>(&self, at: RowIndex) -> &'a [T] {
+        // SAFETY: `row` checks the index, and these channels are adjacent elements of the borrowed view.
+        unsafe { slice::from_raw_parts(self.0.row(at), self.0.vector_channels::<S>()) }
+    }
+
+    /// Converts a row into every `step`th vector of `to`, filling the last one with zeros.
+    #[inline(always)]
+    pub(crate) fn widen<S: Simd>(&self, simd: S, at: RowIndex, to: &mut [S::Vector], step: usize) {
+        let whole = self.vectors::<S>(at);
+        for (index, channels) in whole.chunks_exact(S::LANES).enumerate() {
+            to[index * step] = T::load(simd, channels);
+        }
+        for index in whole.len() / S::LANES..self.width().div_ceil(S::LANES) {
+            let mut gathered = [T::zeroed(); MAX_LANES];
+            for (element, channel) in gathered[..S::LANES].iter_mut().zip(index * S::LANES..self.width()) {
+                // SAFETY: the channel is below the width, so this is an element of the borrowed view.
+                *element = unsafe { *self.0.row(at).offset(channel as isize * self.0.strides[3]) };
+            }
+            to[index * step] = T::load(simd, &gathered);
+        }
+    }
+}
+
+/// An output, whose rows several threads write.
+pub(crate) struct Target<'a, T>(Grid<T>, PhantomData<&'a mut [T]>);
+
+impl<'a, T: Stored> Target<'a, T> {
+    pub(crate) fn new(mut view: ViewMut<'a>) -> Self {
+        Self(Grid::new(view.as_mut_ptr(), view.layout()), PhantomData)
+    }
+
+    #[inline(always)]
+    pub(crate) fn addresses(&self, at: RowIndex) -> Range<usize> {
+        self.0.addresses(at)
+    }
+
+    /// Rounds `row * factor` into a row.
+    ///
+    /// # Safety
+    /// No other thread may be using that row's elements.
+    #[inline(always)]
+    pub(crate) unsafe fn narrow<S: Simd>(&self, simd: S, at: RowIndex, row: &[S::Vector], factor: f32) {
+        let (first, factor) = (self.0.row(at).cast_mut(), simd.splat(factor));
+        // SAFETY: `row` checks the index, and these channels are adjacent elements that only this thread uses.
+        let whole = unsafe { slice::from_raw_parts_mut(first, self.0.vector_channels::<S>()) };
+        for (channels, &vector) in whole.chunks_exact_mut(S::LANES).zip(row) {
+            T::store(simd, channels, simd.mul(vector, factor));
+        }
+        for (index, &vector) in row.iter().enumerate().skip(whole.len() / S::LANES) {
+            let mut rounded = [T::zeroed(); MAX_LANES];
+            T::store(simd, &mut rounded, simd.mul(vector, factor));
+            for (&element, channel) in rounded[..S::LANES].iter().zip(index * S::LANES..self.0.shape[3]) {
+                // SAFETY: the channel is below the width, so this is an element of that row.
+                unsafe { first.offset(channel as isize * self.0.strides[3]).write(element) };
+            }
+        }
+    }
+}

@@ -1,0 +1,55 @@
+//! Working memory that each thread keeps from call to call.
+//!
+//! It holds whatever the last call left there, NaNs included, so nothing that reaches a result is read before it is
+//! written.
+
+use std::cell::Cell;
+use std::thread::LocalKey;
+
+use bytemuck::Pod;
+use heedful_core::{Result, try_filled};
+
+pub(crate) const CACHE_LINE: usize = 64;
+
+type Store = LocalKey<Cell<Vec<u8>>>;
+
+thread_local! {
+    /// The tiles of the task that a thread is running.
+    pub(crate) static TILES: Cell<Vec<u8>> = const { Cell::new(Vec::new()) };
+    /// The partial results of a call that a thread has made.
+    pub(crate) static PARTIALS: Cell<Vec<u8>> = const { Cell::new(Vec::new()) };
+}
+
+/// Lends `body` buffers of the given sizes in bytes, each starting on a cache line.
+pub(crate) fn with_buffers<const N: usize>(
+    store: &'static Store,
+    sizes: [usize; N],
+    body: impl FnOnce([Buffer<'_>; N]) -> Result<()>,
+) -> Result<()> {
+    // Taken out rather than borrowed: a watcher or a stolen rayon job may start another call on this thread.
+    let mut memory = store.try_with(Cell::take).unwrap_or_default();
+    let needed = CACHE_LINE + sizes.iter().map(|size| size.next_multiple_of(CACHE_LINE)).sum::<usize>();
+    if memory.len() < needed {
+        drop(memory);
+        memory = try_filled("the CPU kernel's working memory", 0, needed)?;
+    }
+    let misalignment = memory.as_ptr().addr().wrapping_neg() % CACHE_LINE;
+    let mut rest = &mut memory[misalignment..];
+    let result = body(sizes.map(|size| {
+        let (buffer, after) = std::mem::take(&mut rest).split_at_mut(size.next_multiple_of(CACHE_LINE));
+        rest = after;
+        Buffer(&mut buffer[..size])
+    }));
+    // A thread that is exiting has nowhere to keep it.
+    let _ = store.try_with(|store| store.set(memory));
+    result
+}
+
+/// Aligned memory of no type yet.
+pub(crate) struct Buffer<'a>(&'a mut [u8]);
+
+impl<'a> Buffer<'a> {
+    pub(crate) fn typed<T: Pod>(self) -> &'a mut [T] {
+        bytemuck::cast_slice_mut(self.0)
+    }
+}

@@ -1,0 +1,97 @@
+//! Eight lanes in each of 16 registers.
+
+use std::arch::x86_64::*;
+
+use heedful_core::{bf16, f16};
+
+use super::{MAX_LANES, Simd, intrinsics, read, write};
+use crate::Isa;
+
+#[derive(Clone, Copy)]
+pub(super) struct Avx2(());
+
+impl Avx2 {
+    pub(super) fn detect() -> Option<Self> {
+        Isa::Avx2.is_available().then_some(Self(()))
+    }
+}
+
+impl Simd for Avx2 {
+    type Vector = __m256;
+
+    const REGISTERS: usize = 16;
+    const PANEL_VECTORS: usize = 3;
+
+    #[inline(always)]
+    fn enter<R>(self, body: impl FnOnce() -> R) -> R {
+        #[inline(never)]
+        #[target_feature(enable = "avx2,fma,f16c")]
+        fn with_avx2<R>(body: impl FnOnce() -> R) -> R {
+            body()
+        }
+        // SAFETY: `self` proves that the processor has these features.
+        unsafe { with_avx2(body) }
+    }
+
+    intrinsics! {
+        fn splat(value: f32) -> __m256 { _mm256_set1_ps(value) }
+        fn add(a: __m256, b: __m256) -> __m256 { _mm256_add_ps(a, b) }
+        fn sub(a: __m256, b: __m256) -> __m256 { _mm256_sub_ps(a, b) }
+        fn mul(a: __m256, b: __m256) -> __m256 { _mm256_mul_ps(a, b) }
+        fn mul_add(a: __m256, b: __m256, c: __m256) -> __m256 { _mm256_fmadd_ps(a, b, c) }
+        fn max(a: __m256, b: __m256) -> __m256 { _mm256_max_ps(a, b) }
+
+        fn if_less(a: __m256, b: __m256, then: __m256, otherwise: __m256) -> __m256 {
+            _mm256_blendv_ps(otherwise, then, _mm256_cmp_ps::<_CMP_LT_OQ>(a, b))
+        }
+
+        fn shift_into_exponent(a: __m256) -> __m256 {
+            _mm256_castsi256_ps(_mm256_slli_epi32::<23>(_mm256_castps_si256(a)))
+        }
+
+        fn sum_each(vectors: [__m256; 4]) -> [f32; 4] {
+            let [a, b, c, d] = vectors;
+            let ab = _mm256_add_ps(_mm256_unpacklo_ps(a, b), _mm256_unpackhi_ps(a, b));
+            let cd = _mm256_add_ps(_mm256_unpacklo_ps(c, d), _mm256_unpackhi_ps(c, d));
+            let halves = _mm256_add_ps(_mm256_shuffle_ps::<0x44>(ab, cd), _mm256_shuffle_ps::<0xee>(ab, cd));
+            bytemuck::cast(_mm_add_ps(_mm256_castps256_ps128(halves), _mm256_extractf128_ps::<1>(halves)))
+        }
+
+        fn transpose(square: &mut [__m256; MAX_LANES]) {
+            // Interleaving stays within 128-bit halves: two rounds transpose the quarters, and then two change places.
+            for _ in 0..2 {
+                let before = *square;
+                for (to, from) in [(0, 0), (2, 1), (4, 4), (6, 5)] {
+                    square[to] = _mm256_unpacklo_ps(before[from], before[from + 2]);
+                    square[to + 1] = _mm256_unpackhi_ps(before[from], before[from + 2]);
+                }
+            }
+            for row in 0..4 {
+                let (upper, lower) = (square[row], square[row + 4]);
+                square[row] = _mm256_permute2f128_ps::<0x20>(upper, lower);
+                square[row + 4] = _mm256_permute2f128_ps::<0x31>(upper, lower);
+            }
+        }
+
+        fn load_f16(from: &[f16]) -> __m256 { _mm256_cvtph_ps(read(from)) }
+
+        fn load_bf16(from: &[bf16]) -> __m256 {
+            _mm256_castsi256_ps(_mm256_slli_epi32::<16>(_mm256_cvtepu16_epi32(read(from))))
+        }
+
+        fn store_f16(to: &mut [f16], vector: __m256) {
+            write(to, _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(vector));
+        }
+
+        fn store_bf16(to: &mut [bf16], vector: __m256) {
+            let bits = _mm256_castps_si256(vector);
+            let odd = _mm256_and_si256(_mm256_srli_epi32::<16>(bits), _mm256_set1_epi32(1));
+            let rounded = _mm256_add_epi32(bits, _mm256_add_epi32(odd, _mm256_set1_epi32(0x7fff)));
+            let nan = _mm256_castps_si256(_mm256_cmp_ps::<_CMP_UNORD_Q>(vector, vector));
+            let upper = _mm256_srli_epi32::<16>(_mm256_or_si256(rounded, nan));
+            write(to, _mm_packus_epi32(_mm256_castsi256_si128(upper), _mm256_extracti128_si256::<1>(upper)));
+        }
+
+        fn prefetch(address: usize) { _mm_prefetch::<_MM_HINT_T1>(std::ptr::without_provenance(address)) }
+    }
+}

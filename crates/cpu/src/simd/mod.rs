@@ -1,0 +1,189 @@
+//! The vector operations that the kernels are written in, once for each instruction set.
+
+#[cfg(target_arch = "x86_64")]
+mod avx2;
+#[cfg(target_arch = "x86_64")]
+mod avx512;
+#[cfg(all(target_arch = "aarch64", target_feature = "neon"))]
+mod neon;
+mod portable;
+#[cfg(test)]
+mod tests;
+
+use bytemuck::Pod;
+use heedful_core::{Element, bf16, f16};
+
+use crate::Isa;
+
+pub(crate) const MAX_LANES: usize = 16;
+
+/// An instruction set. A value of the type is proof that the processor has it.
+///
+/// Operations become single instructions only when inlined into [`Simd::enter`], so everything between the two is
+/// `#[inline(always)]`, closures included.
+pub(crate) trait Simd: Copy + Send + Sync {
+    /// [`Self::LANES`] f32 numbers.
+    type Vector: Pod;
+
+    const LANES: usize = size_of::<Self::Vector>() / size_of::<f32>();
+    const REGISTERS: usize;
+
+    /// The widest panel of queries, in vectors, whose products fit in the registers.
+    const PANEL_VECTORS: usize;
+
+    /// Calls `body` in a function of its own, compiled for this instruction set.
+    fn enter<R>(self, body: impl FnOnce() -> R) -> R;
+
+    fn splat(self, value: f32) -> Self::Vector;
+    fn add(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    fn sub(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    fn mul(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+
+    /// `a * b + c`, fused where the hardware does that.
+    fn mul_add(self, a: Self::Vector, b: Self::Vector, c: Self::Vector) -> Self::Vector;
+
+    /// The larger one. A NaN in `b` is kept; one in `a` may be dropped.
+    fn max(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+
+    /// `if a < b { then } else { otherwise }`.
+    fn if_less(self, a: Self::Vector, b: Self::Vector, then: Self::Vector, otherwise: Self::Vector) -> Self::Vector;
+
+    /// Shifts each lane's lowest bits up into its exponent field.
+    fn shift_into_exponent(self, a: Self::Vector) -> Self::Vector;
+
+    /// The sum of each vector's lanes.
+    fn sum_each(self, vectors: [Self::Vector; 4]) -> [f32; 4];
+
+    /// Transposes the square of the first [`Self::LANES`] vectors.
+    fn transpose(self, square: &mut [Self::Vector; MAX_LANES]);
+
+    /// These four convert the first [`Self::LANES`] elements of a slice, and round to nearest, ties to even.
+    fn load_f16(self, from: &[f16]) -> Self::Vector;
+    fn load_bf16(self, from: &[bf16]) -> Self::Vector;
+    fn store_f16(self, to: &mut [f16], vector: Self::Vector);
+    fn store_bf16(self, to: &mut [bf16], vector: Self::Vector);
+
+    /// Asks for a cache line to be brought into L2. It is a hint that reads nothing, so any address will do.
+    fn prefetch(self, address: usize);
+
+    #[inline(always)]
+    fn zero(self) -> Self::Vector {
+        self.splat(0.0)
+    }
+}
+
+/// Work that is generic over the instruction set.
+pub(crate) trait WithSimd {
+    type Output;
+
+    fn run<S: Simd>(self, simd: S) -> Self::Output;
+}
+
+/// Runs `work` with `isa`, if the processor has it.
+pub(crate) fn dispatch<W: WithSimd>(isa: Isa, work: W) -> Option<W::Output> {
+    match isa {
+        #[cfg(target_arch = "x86_64")]
+        Isa::Avx512 => avx512::Avx512::detect().map(|simd| work.run(simd)),
+        #[cfg(target_arch = "x86_64")]
+        Isa::Avx2 => avx2::Avx2::detect().map(|simd| work.run(simd)),
+        #[cfg(all(target_arch = "aarch64", target_feature = "neon"))]
+        Isa::Neon => Some(work.run(neon::Neon)),
+        Isa::Portable => Some(work.run(portable::Portable)),
+        _ => None,
+    }
+}
+
+/// An element type that moves in and out of vectors, [`Simd::LANES`] at a time from the start of a slice.
+pub(crate) trait Stored: Element {
+    fn load<S: Simd>(simd: S, from: &[Self]) -> S::Vector;
+    fn store<S: Simd>(simd: S, to: &mut [Self], vector: S::Vector);
+}
+
+impl Stored for f32 {
+    #[inline(always)]
+    fn load<S: Simd>(_: S, from: &[Self]) -> S::Vector {
+        read(from)
+    }
+
+    #[inline(always)]
+    fn store<S: Simd>(_: S, to: &mut [Self], vector: S::Vector) {
+        write(to, vector);
+    }
+}
+
+impl Stored for f16 {
+    #[inline(always)]
+    fn load<S: Simd>(simd: S, from: &[Self]) -> S::Vector {
+        simd.load_f16(from)
+    }
+
+    #[inline(always)]
+    fn store<S: Simd>(simd: S, to: &mut [Self], vector: S::Vector) {
+        simd.store_f16(to, vector);
+    }
+}
+
+impl Stored for bf16 {
+    #[inline(always)]
+    fn load<S: Simd>(simd: S, from: &[Self]) -> S::Vector {
+        simd.load_bf16(from)
+    }
+
+    #[inline(always)]
+    fn store<S: Simd>(simd: S, to: &mut [Self], vector: S::Vector) {
+        simd.store_bf16(to, vector);
+    }
+}
+
+/// The lanes of vectors, end to end.
+#[inline(always)]
+pub(crate) fn lanes<V: Pod>(vectors: &[V]) -> &[f32] {
+    bytemuck::cast_slice(vectors)
+}
+
+#[inline(always)]
+pub(crate) fn lanes_mut<V: Pod>(vectors: &mut [V]) -> &mut [f32] {
+    bytemuck::cast_slice_mut(vectors)
+}
+
+/// An unaligned load of a register from the start of a slice.
+#[inline(always)]
+fn read<T: Pod, Register: Pod>(from: &[T]) -> Register {
+    let from = &from[..size_of::<Register>() / size_of::<T>()];
+    // SAFETY: `from` is as large as a register, for which any bits are valid.
+    unsafe { from.as_ptr().cast::<Register>().read_unaligned() }
+}
+
+/// An unaligned store of a register to the start of a slice.
+#[inline(always)]
+fn write<T: Pod, Register: Pod>(to: &mut [T], register: Register) {
+    let to = &mut to[..size_of::<Register>() / size_of::<T>()];
+    // SAFETY: `to` is as large as a register, and any bits are valid for it.
+    unsafe { to.as_mut_ptr().cast::<Register>().write_unaligned(register) }
+}
+
+/// Transposes by perfect shuffles: each round rotates the bits of an element's (row, lane) index by one place.
+#[inline(always)]
+fn transpose_by_interleaving<V: Pod>(square: &mut [V; MAX_LANES], interleave: impl Fn(V, V) -> [V; 2]) {
+    let side = size_of::<V>() / size_of::<f32>();
+    for _ in 0..side.ilog2() {
+        let before = *square;
+        for row in 0..side / 2 {
+            [square[2 * row], square[2 * row + 1]] = interleave(before[row], before[row + side / 2]);
+        }
+    }
+}
+
+/// Defines methods of [`Simd`] whose bodies are intrinsics on values.
+#[cfg(any(target_arch = "x86_64", all(target_arch = "aarch64", target_feature = "neon")))]
+macro_rules! intrinsics {
+    ($(fn $name:ident($($argument:ident: $type:ty),*) $(-> $output:ty)? $body:block)*) => {$(
+        #[inline(always)]
+        fn $name(self, $($argument: $type),*) $(-> $output)? {
+            // SAFETY: `self` proves that the processor has these instructions, and none of them touches memory.
+            unsafe { $body }
+        }
+    )*};
+}
+#[cfg(any(target_arch = "x86_64", all(target_arch = "aarch64", target_feature = "neon")))]
+use intrinsics;

@@ -1,0 +1,60 @@
+//! Fetching the next block's memory while this block is multiplied.
+//!
+//! A head's rows are short and far apart, which hardware prefetchers do not follow, and a burst of requests stalls the
+//! core. So the addresses are listed beforehand, and every product asks for a few from inside its loop.
+
+use std::ops::Range;
+
+use crate::scratch::CACHE_LINE;
+use crate::simd::Simd;
+
+/// Each entry of the list stands for two adjacent cache lines.
+pub(super) const ENTRY_BYTES: usize = 2 * CACHE_LINE;
+
+pub(super) struct Wishlist<'a> {
+    entries: &'a mut [usize],
+    len: usize,
+}
+
+impl<'a> Wishlist<'a> {
+    pub(super) fn new(entries: &'a mut [usize]) -> Self {
+        Self { entries, len: 0 }
+    }
+
+    /// Adds as much as there is room for.
+    #[inline(always)]
+    pub(super) fn add(&mut self, addresses: Range<usize>) {
+        let mut line = addresses.start / CACHE_LINE * CACHE_LINE;
+        while line < addresses.end && self.len < self.entries.len() {
+            self.entries[self.len] = line;
+            self.len += 1;
+            line += ENTRY_BYTES;
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn spread_over(self, products: usize) -> Prefetcher<'a> {
+        Prefetcher { rest: &self.entries[..self.len], share: self.len.div_ceil(products.max(1)) }
+    }
+}
+
+pub(super) struct Prefetcher<'a> {
+    rest: &'a [usize],
+    share: usize,
+}
+
+impl<'a> Prefetcher<'a> {
+    /// The entries for a product that has time for at most `most`.
+    #[inline(always)]
+    pub(super) fn share(&mut self, most: usize) -> &'a [usize] {
+        let share;
+        (share, self.rest) = self.rest.split_at(self.share.min(most).min(self.rest.len()));
+        share
+    }
+}
+
+#[inline(always)]
+pub(super) fn fetch<S: Simd>(simd: S, entry: usize) {
+    simd.prefetch(entry);
+    simd.prefetch(entry + CACHE_LINE);
+}
