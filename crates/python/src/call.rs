@@ -44,7 +44,8 @@ pub(crate) fn attention<'py>(
     let (k, v) = (call.input("k", k)?, call.input("v", v)?);
     let inputs = [&call.q, &k, &v].map(|array| call.tensor(array));
     let problem = Problem::new(&inputs[0].1, &inputs[1].1, &inputs[2].1, options).or_raise()?;
-    let out = match out {
+    let given_out = out;
+    let out = match given_out {
         Some(out) => call.given_output(out, &problem)?,
         None => call.new_output(&problem)?,
     };
@@ -62,9 +63,10 @@ pub(crate) fn attention<'py>(
             Place::Cuda(_) => return Err(PyValueError::new_err("this build has no CUDA kernels")),
         }
     }
+    let out = if given_out.is_some() { out.object } else { call.library.adopt(&call.q, out.object)? };
     match lse {
-        Some((lse, _)) => Ok((out.object, lse).into_pyobject(py)?.into_any()),
-        None => Ok(out.object),
+        Some((lse, _)) => Ok((out, call.library.adopt(&call.q, lse)?).into_pyobject(py)?.into_any()),
+        None => Ok(out),
     }
 }
 
@@ -99,7 +101,7 @@ impl<'py> Call<'py> {
     fn new_output(&self, problem: &Problem) -> PyResult<Array<'py>> {
         let layout = Layout::contiguous(problem.dtype(), self.axes.arrange(problem.out_shape())).or_raise()?;
         let (object, address) = self.library.allocate(&self.q, layout.dtype(), &layout.shape())?;
-        Ok(Array { object, place: self.q.place, address, layout })
+        Ok(Array { object, place: self.q.place, address, layout, loan: None })
     }
 
     fn tensor(&self, array: &Array<'_>) -> (u64, Layout) {
@@ -107,8 +109,9 @@ impl<'py> Call<'py> {
     }
 
     fn of_same_kind<'a>(&self, name: &'static str, object: &'a Bound<'py, PyAny>) -> PyResult<Argument<'a, 'py>> {
-        if self.library.owns(object)? {
-            return Ok(Argument { name, object });
+        let argument = Argument { name, object };
+        if library::comes_from(self.library, argument)? {
+            return Ok(argument);
         }
         let (expected, given) = (type_name(&self.q.object), type_name(object));
         Err(PyTypeError::new_err(format!(

@@ -1,11 +1,15 @@
 //! The array libraries whose memory we borrow.
 
+mod dlpack;
+mod export;
 mod numpy;
 mod torch;
 
+use std::any::Any;
 use std::fmt;
 use std::num::NonZeroUsize;
 
+use dlpark::python::ImportedDlpack;
 use heedful::{DType, Layout};
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
@@ -39,6 +43,8 @@ pub(crate) struct Array<'py> {
     pub address: u64,
     /// In the array's own axis order.
     pub layout: Layout,
+    /// What holds the elements, where `object` may not.
+    pub loan: Option<ImportedDlpack>,
 }
 
 /// One of the call's arrays, with the name that messages give it.
@@ -65,7 +71,7 @@ impl Argument<'_, '_> {
     }
 }
 
-pub(crate) trait Library {
+pub(crate) trait Library: Any {
     fn owns(&self, object: &Bound<'_, PyAny>) -> PyResult<bool>;
 
     /// Finds the elements of an array that this library [`owns`](Self::owns), or says why they cannot be read.
@@ -76,6 +82,11 @@ pub(crate) trait Library {
 
     /// A dense array in the same place as `like`, and the address of its uninitialised elements.
     fn allocate<'py>(&self, like: &Array<'py>, dtype: DType, shape: &[usize]) -> PyResult<(Bound<'py, PyAny>, u64)>;
+
+    /// Turns what [`allocate`](Self::allocate) gave, once it is written, into an array of `like`'s kind.
+    fn adopt<'py>(&self, _like: &Array<'py>, result: Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
+        Ok(result)
+    }
 
     /// How many threads the library's own work uses, where its users set that.
     fn threads(&self, _py: Python<'_>) -> PyResult<Option<NonZeroUsize>> {
@@ -96,10 +107,18 @@ pub(crate) fn of(argument: Argument<'_, '_>) -> PyResult<&'static dyn Library> {
     {
         return Ok(numpy);
     }
+    if dlpack::DlPack.owns(object)? {
+        return Ok(&dlpack::DlPack);
+    }
     Err(PyTypeError::new_err(format!(
         "{name} is a {}; give a NumPy array, a PyTorch tensor or an array with __dlpack__",
         type_name(object)
     )))
+}
+
+/// Whether `argument` comes from `library`. All arrays have DLPack, so that library's `owns` does not settle it.
+pub(crate) fn comes_from(library: &dyn Library, argument: Argument<'_, '_>) -> PyResult<bool> {
+    Ok((of(argument)? as &dyn Any).type_id() == (library as &dyn Any).type_id())
 }
 
 /// Looks into a module once the program has imported it. Until then, no array can come from it.

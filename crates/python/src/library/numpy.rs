@@ -57,7 +57,7 @@ impl Library for NumPy {
         let byte_strides: [isize; 4] = object.getattr(intern!(py, "strides"))?.extract()?;
         let strides = byte_strides.map(|bytes| bytes / dtype.size() as isize);
         let layout = Layout::strided(dtype, shape.extract()?, strides).or_raise()?;
-        Ok(Array { object: object.clone(), place: Place::Host, address: address(object)?, layout })
+        Ok(Array { object: object.clone(), place: Place::Host, address: address(object)?, layout, loan: None })
     }
 
     fn borrow_mut<'py>(&self, argument: Argument<'_, 'py>) -> PyResult<Array<'py>> {

@@ -3,6 +3,7 @@
 //! Writing through a pointer is invisible to PyTorch, so whatever relies on seeing each operation (autograd, tracing,
 //! tensors that only stand for values) is refused here.
 
+use std::ffi::c_void;
 use std::num::NonZeroUsize;
 
 use heedful::{DType, Error, Layout};
@@ -10,7 +11,7 @@ use pyo3::exceptions::{PyNotImplementedError, PyRuntimeError, PyTypeError, PyVal
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
-use pyo3::types::{PyDict, PyTuple};
+use pyo3::types::{IntoPyDict, PyDict, PyTuple};
 
 use super::{Argument, Array, Library, Place, once_imported};
 use crate::error::{OrRaise, type_name};
@@ -22,6 +23,8 @@ pub(crate) struct Torch {
     dtypes: [(DType, Py<PyAny>); 3],
     forward_ad: Py<PyAny>,
     is_tracing: Py<PyAny>,
+    /// Private, and absent from builds without CUDA. It saves making a `torch.cuda.Stream`, which takes microseconds.
+    raw_stream: Option<Py<PyAny>>,
     /// ROCm builds call AMD's GPUs "cuda".
     is_rocm: bool,
 }
@@ -43,9 +46,70 @@ impl Torch {
                 ],
                 forward_ad: keep("autograd.forward_ad")?,
                 is_tracing: keep("_C._is_tracing").or_else(|_| keep("jit.is_tracing"))?,
+                raw_stream: keep("_C._cuda_getCurrentRawStream").ok(),
                 is_rocm: !find("version.hip")?.is_none(),
             })
         })
+    }
+
+    /// PyTorch as the owner of streams and GPU memory, imported now if the arrays came from elsewhere.
+    pub(crate) fn for_gpu(py: Python<'_>) -> PyResult<&'static Self> {
+        if let Some(torch) = Self::get(py)? {
+            return Ok(torch);
+        }
+        let imported = py.import("torch");
+        Self::get(py)?.ok_or_else(|| {
+            let error = PyRuntimeError::new_err("arrays on a GPU need PyTorch's stream and allocator; install torch");
+            error.set_cause(py, imported.err());
+            error
+        })
+    }
+
+    pub(super) fn start_cuda(&self, py: Python<'_>) -> PyResult<()> {
+        self.module.bind(py).getattr("cuda")?.call_method0("init").map(drop)
+    }
+
+    /// The `CUstream` that PyTorch would use now on that GPU.
+    pub(crate) fn current_stream(&self, py: Python<'_>, ordinal: usize) -> PyResult<*mut c_void> {
+        let handle = match &self.raw_stream {
+            Some(raw_stream) => raw_stream.bind(py).call1((ordinal,))?,
+            None => self
+                .module
+                .bind(py)
+                .getattr("cuda")?
+                .call_method1("current_stream", (ordinal,))?
+                .getattr("cuda_stream")?,
+        };
+        Ok(std::ptr::with_exposed_provenance_mut(handle.extract()?))
+    }
+
+    /// A dense tensor on a GPU, and its address. Once dropped, it is reused only by later work on the current stream.
+    pub(crate) fn allocate_on<'py>(
+        &self,
+        py: Python<'py>,
+        ordinal: usize,
+        dtype: DType,
+        shape: &[usize],
+    ) -> PyResult<(Bound<'py, PyAny>, u64)> {
+        let options = self.dtype_option(py, dtype)?;
+        options.set_item(intern!(py, "device"), ordinal)?;
+        self.with_address(self.module.bind(py).call_method(
+            intern!(py, "empty"),
+            PyTuple::new(py, shape)?,
+            Some(&options),
+        )?)
+    }
+
+    fn dtype_option<'py>(&self, py: Python<'py>, dtype: DType) -> PyResult<Bound<'py, PyDict>> {
+        let known = self.dtypes.iter().find(|(known, _)| *known == dtype);
+        [(intern!(py, "dtype"), known.map(|(_, dtype)| dtype))].into_py_dict(py)
+    }
+
+    fn with_address<'py>(&self, new: Bound<'py, PyAny>) -> PyResult<(Bound<'py, PyAny>, u64)> {
+        // Under a mode such as FakeTensorMode, even a real tensor begets one with no memory.
+        self.check_class(Argument { name: "the result", object: &new })?;
+        let address = new.call_method0(intern!(new.py(), "data_ptr"))?.extract()?;
+        Ok((new, address))
     }
 
     /// Refuses a subclass that runs its own operations. Others, such as `Parameter`, are memory like any tensor.
@@ -139,7 +203,7 @@ impl Library for Torch {
         let shape: (_, _, _, _) = shape.extract()?;
         let strides: (_, _, _, _) = object.call_method0(intern!(py, "stride"))?.extract()?;
         let layout = Layout::strided(dtype, shape.into(), strides.into()).or_raise()?;
-        Ok(Array { object: object.clone(), place, address: address(argument, &layout)?, layout })
+        Ok(Array { object: object.clone(), place, address: address(argument, &layout)?, layout, loan: None })
     }
 
     fn borrow_mut<'py>(&self, argument: Argument<'_, 'py>) -> PyResult<Array<'py>> {
@@ -155,25 +219,16 @@ impl Library for Torch {
 
     fn allocate<'py>(&self, like: &Array<'py>, dtype: DType, shape: &[usize]) -> PyResult<(Bound<'py, PyAny>, u64)> {
         let py = like.object.py();
-        let mut options = None;
-        if dtype != like.layout.dtype() {
-            let torch_dtype = self.dtypes.iter().find(|(known, _)| *known == dtype).map(|(_, dtype)| dtype);
-            options.insert(PyDict::new(py)).set_item(intern!(py, "dtype"), torch_dtype)?;
-        }
-        // Sizes go one by one: given as a tuple, they take PyTorch's parser four times as long.
-        let object = match like.object.call_method(intern!(py, "new_empty"), PyTuple::new(py, shape)?, options.as_ref())
-        {
+        let options = (dtype != like.layout.dtype()).then(|| self.dtype_option(py, dtype)).transpose()?;
+        // Sizes go one by one: given as a tuple, they take PyTorch's parser several times as long.
+        match like.object.call_method(intern!(py, "new_empty"), PyTuple::new(py, shape)?, options.as_ref()) {
             // The CPU allocator raises a bare RuntimeError. CUDA's OutOfMemoryError is what its users catch.
             Err(error) if error.is_instance_of::<PyRuntimeError>(py) && error.to_string().contains("CPUAllocator") => {
                 let bytes = shape.iter().map(|&size| size as u128).product::<u128>() * dtype.size() as u128;
-                return Err(Error::OutOfMemory { what: "the result", bytes }).or_raise();
+                Err(Error::OutOfMemory { what: "the result", bytes }).or_raise()
             }
-            result => result?,
-        };
-        // Under a mode such as FakeTensorMode, even a real tensor begets one with no memory.
-        self.check_class(Argument { name: "the result", object: &object })?;
-        let address = object.call_method0(intern!(py, "data_ptr"))?.extract()?;
-        Ok((object, address))
+            result => self.with_address(result?),
+        }
     }
 
     fn threads(&self, py: Python<'_>) -> PyResult<Option<NonZeroUsize>> {
