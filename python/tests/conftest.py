@@ -1,0 +1,35 @@
+import pytest
+import torch
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("there is no CUDA GPU")
+
+
+def on_cuda(*values, **options):
+    return pytest.param(*values, marks=pytest.mark.cuda, **options)
+
+
+@pytest.fixture(params=["cpu", on_cuda("cuda")])
+def device(request):
+    return request.param
+
+
+@pytest.fixture(
+    params=[
+        pytest.param(("cpu", torch.float32), id="cpu-f32"),
+        pytest.param(("cpu", torch.float16), id="cpu-f16"),
+        pytest.param(("cpu", torch.bfloat16), id="cpu-bf16"),
+        on_cuda(("cuda", torch.float16), id="cuda-f16"),
+        on_cuda(("cuda", torch.bfloat16), id="cuda-bf16"),
+    ]
+)
+def kind(request):
+    """Each device with each dtype that it computes, as keywords for `inputs` or `Tensor.to`."""
+    return dict(zip(("device", "dtype"), request.param, strict=True))
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)

@@ -1,0 +1,128 @@
+"""Heedful as a guest in a Python process: imports, memory, threads, fork and Ctrl-C."""
+
+import os
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from textbook import assert_attention, inputs, run_python
+
+import heedful
+
+linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+
+# `endless` is 3e14 operations: many minutes on any CPU.
+PRELUDE = """
+        import os, signal, threading
+        import numpy as np
+        import heedful
+
+        def ones(length, heads=1):
+            return np.broadcast_to(np.ones(64, np.float32), (1, length, heads, 64))
+
+        def endless(**options):
+            heedful.attention(ones(2**20, 4), ones(2**18), ones(2**18), **options)
+"""
+
+
+def test_importing_brings_in_no_array_library():
+    source = "import sys, heedful.compat.flash_attn; print({'torch', 'numpy'} & set(sys.modules))"
+    assert run_python(source) == "set()"
+
+
+def test_numpy_arrays_do_not_bring_in_pytorch():
+    source = """
+        import sys
+        heedful.attention(ones(4), ones(4), ones(4))
+        print("torch" in sys.modules)
+    """
+    assert run_python(PRELUDE + source) == "False"
+
+
+@linux_only
+def test_strided_tensors_are_not_copied():
+    source = """
+        import torch
+
+        def peak():
+            return next(int(line.split()[1]) for line in open("/proc/self/status") if "VmHWM" in line) * 1024
+
+        q, cache = torch.ones(1, 1, 4, 64), torch.ones(1, 4, 2**17, 64).transpose(1, 2)
+        heedful.attention(q, cache[:, :999], cache[:, :999])
+        before = peak()
+        heedful.attention(q, cache, cache)
+        print((peak() - before) / cache.nbytes)
+    """
+    assert float(run_python(PRELUDE + source)) < 0.25
+
+
+def test_calls_from_many_threads_at_once(device):
+    cases = [inputs(q_len=100 + 20 * index, kv_len=200, device=device) for index in range(8)]
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(lambda case: [heedful.attention(*case) for _ in range(4)], cases))
+    for case, outs in zip(cases, results, strict=True):
+        assert_attention(outs[0], *case)
+        assert all(torch.equal(out, outs[0]) for out in outs)
+
+
+@pytest.mark.parametrize("threads", [1, 3, 2**40])
+def test_any_thread_count_is_right(threads):
+    q, k, v = inputs(q_len=200, kv_len=200)
+    assert_attention(heedful.attention(q, k, v, threads=threads), q, k, v)
+
+
+@linux_only
+def test_the_thread_count_follows_pytorch_unless_it_is_given():
+    if len(os.sched_getaffinity(0)) < 2:
+        pytest.skip("there is one core")
+    source = """
+        import torch
+
+        def threads_started(**options):
+            before = len(os.listdir("/proc/self/task"))
+            heedful.attention(x, x, x, **options)
+            return len(os.listdir("/proc/self/task")) - before
+
+        torch.set_num_threads(1)
+        x = torch.ones(1, 512, 8, 64)
+        print(threads_started(), threads_started(threads=2) > 0)
+    """
+    assert run_python(PRELUDE + source) == "0 True"
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="there is no fork")
+def test_a_forked_child_computes_though_its_threads_are_gone():
+    source = """
+        x = np.random.default_rng(0).standard_normal((1, 512, 8, 64), np.float32)
+        expected = heedful.attention(x, x, x, threads=2)
+        if os.fork() == 0:
+            signal.alarm(60)
+            os._exit(0 if np.array_equal(heedful.attention(x, x, x, threads=2), expected) else 1)
+        print(os.wait()[1])
+    """
+    assert run_python(PRELUDE + source) == "0"
+
+
+@pytest.mark.parametrize("options", ["", "threads=1", "device='reference'"])
+def test_ctrl_c_ends_a_long_call_while_other_threads_run(options):
+    source = f"""
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        # The timer's thread needs the GIL, so the call must have released it.
+        threading.Timer(0.3, signal.raise_signal, [signal.SIGINT]).start()
+        try:
+            endless({options})
+        except KeyboardInterrupt:
+            print(heedful.attention(ones(1), ones(1), ones(1)).min())
+    """
+    assert run_python(PRELUDE + source) == "1.0"
+
+
+def test_python_exits_during_a_call_on_a_daemon_thread():
+    source = """
+        thread = threading.Thread(target=endless, daemon=True)
+        thread.start()
+        thread.join(0.3)
+        print(thread.is_alive())
+    """
+    assert run_python(PRELUDE + source) == "True"
