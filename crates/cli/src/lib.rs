@@ -1,21 +1,50 @@
 //! The `heedful` command, as a library so that the Python wheel can call it too.
+//!
+//! `files` reads and writes tensors, `case` finds an attention problem among them, `measure` runs and times one, and
+//! each subcommand has a module of its own.
+
+mod array;
+mod bench;
+mod case;
+mod console;
+mod error;
+mod files;
+mod json;
+mod measure;
+mod memory;
+mod run;
+mod units;
 
 use std::ffi::OsString;
 
 use clap::Parser;
 
-/// Exact attention, as fast as the hardware allows.
+use crate::error::Status;
+
+/// Exact attention, as fast as the hardware allows
 #[derive(Parser)]
-#[command(name = "heedful", bin_name = "heedful", version, arg_required_else_help = true)]
-struct Command {}
+#[command(name = "heedful", bin_name = "heedful", version, max_term_width = 120, after_help = AFTER_HELP)]
+enum Command {
+    /// Compute attention on the tensors in some files
+    Run(run::Run),
+    /// Time this machine on a few shapes, or on one that you give
+    Bench(bench::Bench),
+}
+
+const AFTER_HELP: &str = "Start with: heedful run --sample
+
+Exit status: 0 fine, 1 a result is wrong, 2 bad usage or input, 3 the device cannot do this.";
 
 /// Runs the command and returns its exit status. `args` starts with the program's name.
 pub fn main(args: impl IntoIterator<Item = OsString>) -> u8 {
-    match Command::try_parse_from(args) {
-        Ok(Command {}) => 0,
-        Err(error) => {
-            let _ = error.print();
-            if error.use_stderr() { 2 } else { 0 }
+    let outcome = match Command::try_parse_from(args) {
+        Ok(Command::Run(run)) => run.execute(),
+        Ok(Command::Bench(bench)) => bench.execute(),
+        Err(usage) => {
+            // Help and the version arrive here too. If they cannot be printed, nor can a complaint.
+            let _ = usage.print();
+            Ok(if usage.use_stderr() { Status::BadInput } else { Status::Fine })
         }
-    }
+    };
+    outcome.inspect_err(console::print_error).unwrap_or_else(|error| error.status()) as u8
 }

@@ -1,0 +1,106 @@
+//! Tensors that the command owns, with their axes in the order of the file that they come from or go to.
+
+use heedful::{DType, View, ViewMut, bf16, f16};
+use heedful_core::try_filled;
+
+/// A tensor's memory.
+pub(crate) enum Elements {
+    F32(Vec<f32>),
+    F16(Vec<f16>),
+    BF16(Vec<bf16>),
+}
+
+/// Evaluates `$body` with `$values` bound to the vector, whatever its element type.
+macro_rules! with_values {
+    ($elements:expr, $values:ident => $body:expr) => {
+        match $elements {
+            $crate::array::Elements::F32($values) => $body,
+            $crate::array::Elements::F16($values) => $body,
+            $crate::array::Elements::BF16($values) => $body,
+        }
+    };
+}
+pub(crate) use with_values;
+
+impl Elements {
+    pub(crate) fn new(dtype: DType) -> heedful::Result<Self> {
+        match dtype {
+            DType::F32 => Ok(Self::F32(Vec::new())),
+            DType::F16 => Ok(Self::F16(Vec::new())),
+            DType::BF16 => Ok(Self::BF16(Vec::new())),
+            other => {
+                Err(heedful::Error::UnknownName { what: "dtype", given: other.to_string(), known: "f32, f16 or bf16" })
+            }
+        }
+    }
+
+    pub(crate) fn dtype(&self) -> DType {
+        match self {
+            Self::F32(_) => DType::F32,
+            Self::F16(_) => DType::F16,
+            Self::BF16(_) => DType::BF16,
+        }
+    }
+}
+
+/// Which of an array's axes is the batch, the length, the heads and the head_dim. A missing one has size 1.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Axes(pub [Option<usize>; 4]);
+
+impl Axes {
+    pub(crate) const BLHD: Self = Self([Some(0), Some(1), Some(2), Some(3)]);
+
+    /// `shape` as `[batch, length, heads, head_dim]`.
+    pub(crate) fn shape(self, shape: &[usize]) -> [usize; 4] {
+        self.0.map(|axis| axis.map_or(1, |axis| shape[axis]))
+    }
+
+    fn strides(self, strides: &[usize]) -> [isize; 4] {
+        self.0.map(|axis| axis.map_or(0, |axis| strides[axis].cast_signed()))
+    }
+}
+
+/// A tensor of any rank. Strides count elements.
+pub(crate) struct Array {
+    pub elements: Elements,
+    pub shape: Vec<usize>,
+    pub strides: Vec<usize>,
+}
+
+impl Array {
+    /// A row-major array. `what` names it if there is no memory for it.
+    pub(crate) fn zeros(what: &'static str, dtype: DType, shape: Vec<usize>) -> heedful::Result<Self> {
+        let len = shape.iter().fold(1usize, |len, &size| len.saturating_mul(size));
+        let mut elements = Elements::new(dtype)?;
+        with_values!(&mut elements, values => *values = try_filled(what, Default::default(), len)?);
+        Ok(Self { elements, strides: row_major_strides(&shape), shape })
+    }
+
+    pub(crate) fn view(&self, axes: Axes) -> heedful::Result<View<'_>> {
+        let (shape, strides) = (axes.shape(&self.shape), axes.strides(&self.strides));
+        with_values!(&self.elements, values => View::strided(values, shape, strides, 0))
+    }
+
+    pub(crate) fn view_mut(&mut self, axes: Axes) -> heedful::Result<ViewMut<'_>> {
+        let (shape, strides) = (axes.shape(&self.shape), axes.strides(&self.strides));
+        with_values!(&mut self.elements, values => ViewMut::strided(values, shape, strides, 0))
+    }
+
+    /// The memory, in this machine's byte order.
+    pub(crate) fn bytes(&self) -> &[u8] {
+        with_values!(&self.elements, values => bytemuck::cast_slice(values))
+    }
+}
+
+/// The strides of a dense array whose last axis varies fastest.
+pub(crate) fn row_major_strides(shape: &[usize]) -> Vec<usize> {
+    let mut strides = column_major_strides(shape.iter().rev());
+    strides.reverse();
+    strides
+}
+
+/// The strides of a dense array whose first axis varies fastest.
+pub(crate) fn column_major_strides<'a>(shape: impl IntoIterator<Item = &'a usize>) -> Vec<usize> {
+    let step = |next: &mut usize, &size| Some(std::mem::replace(next, next.saturating_mul(size)));
+    shape.into_iter().scan(1, step).collect()
+}

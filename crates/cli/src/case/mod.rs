@@ -1,0 +1,150 @@
+//! From files to one attention problem: which tensors, which options, which axis order.
+
+mod names;
+mod reading;
+mod settings;
+mod stored;
+
+use std::rc::Rc;
+
+use clap::Args;
+use heedful::{Attention, DType, View};
+
+pub(crate) use self::names::Role;
+use self::names::{Assignment, Names};
+use self::reading::Shapes;
+pub(crate) use self::reading::{Basis, Order, Reading};
+use self::settings::OptionFlags;
+pub(crate) use self::settings::Window;
+pub(crate) use self::stored::{StoredResult, Unfit};
+use crate::array::Array;
+use crate::error::Error;
+use crate::files::{Catalog, Listed, Metadata};
+use crate::memory::ensure_room;
+
+pub(crate) const INPUT_ROLES: [Role; 3] = [Role::Q, Role::K, Role::V];
+
+/// The flags of every command that reads attention's inputs from files.
+#[derive(Args, Debug)]
+pub(crate) struct CaseFlags {
+    #[command(flatten)]
+    options: OptionFlags,
+
+    /// The order of the axes: blhd (batch, length, heads, head_dim) or bhld
+    #[arg(long, value_name = "ORDER")]
+    layout: Option<Order>,
+
+    /// Take a tensor from another name, as in v=kv; ROLE is q, k, v, out or lse
+    #[arg(long = "tensor", value_name = "ROLE=NAME")]
+    tensors: Vec<Assignment>,
+
+    /// Convert the inputs to f32, f16 or bf16
+    #[arg(long)]
+    dtype: Option<DType>,
+}
+
+/// A problem as some files state it. Its tensors are not loaded yet.
+pub(crate) struct Case<'a> {
+    /// q, k and v.
+    pub tensors: [Listed<'a>; 3],
+    pub reading: Reading,
+    pub basis: Basis,
+    /// The options that came from metadata.
+    pub from_metadata: Vec<&'static str>,
+    pub stored: Option<Result<StoredResult<'a>, Unfit>>,
+}
+
+impl<'a> Case<'a> {
+    pub(crate) fn find(catalog: &'a Catalog, flags: &'a CaseFlags) -> Result<Self, Error> {
+        let names = Names { catalog, assignments: &flags.tensors };
+        let tensors = [names.input(Role::Q)?, names.input(Role::K)?, names.input(Role::V)?];
+        let inputs = [tensors[0].floats()?, tensors[1].floats()?, tensors[2].floats()?];
+        let (out, native) = (stored::find_out(names)?, inputs[0].float.dtype());
+        let dtype = flags.dtype.unwrap_or(native);
+        let converted = INPUT_ROLES.into_iter().zip(inputs).find(|(_, input)| input.float.dtype() != dtype);
+        if let (Some((role, input)), None) = (converted, flags.dtype) {
+            return Err(Error::MixedDTypes { q: inputs[0].float, role, given: input.float });
+        }
+
+        let (options, from_metadata) = settings::options(&flags.options, catalog)?;
+        let shapes = Shapes::new(inputs.map(|input| input.shape.as_slice()))?;
+        let stated = match flags.layout {
+            Some(order) => Some((order, Basis::Flag)),
+            None => settings::stated_order(catalog)?.map(|order| (order, Basis::Metadata)),
+        };
+        let (reading, basis) = match (stated, &out) {
+            (Some((order, basis)), _) => (shapes.read_as(order, dtype, options)?, basis),
+            (None, Some(Ok(out))) => shapes.infer(dtype, options, |both| reading_that_explains(*out, tensors, both))?,
+            (None, _) => shapes.infer(dtype, options, |_| Ok(None))?,
+        };
+
+        let lse = match names.assigned(Role::Lse) {
+            Some(_) => names.result(Role::Lse)?,
+            None => names.result(Role::Lse).ok().flatten(),
+        };
+        let stored = out.map(|out| StoredResult::new(out?, lse, &reading, converted.is_some()));
+        Ok(Self { tensors, reading, basis, from_metadata, stored })
+    }
+
+    /// Loads q, k and v, unless they would leave no room for `more` bytes.
+    pub(crate) fn load(&self, more: u128) -> Result<Inputs, Error> {
+        Inputs::load(self.tensors, self.reading.problem.dtype(), more)
+    }
+
+    /// The output's shape, in the axis order and rank of q.
+    pub(crate) fn out_shape(&self) -> Result<Vec<usize>, Error> {
+        let mut shape = self.tensors[0].floats()?.shape.clone();
+        if let Some(channels) = self.reading.axes[0].0[3] {
+            shape[channels] = self.reading.problem.v_head_dim();
+        }
+        Ok(shape)
+    }
+
+    /// What to save beside a result, so that it can be read back with no flags.
+    pub(crate) fn metadata(&self) -> Metadata {
+        settings::metadata(&self.reading.problem, self.reading.order)
+    }
+}
+
+/// The only reading under which the stored `out` is right.
+fn reading_that_explains(
+    out: Listed<'_>,
+    tensors: [Listed<'_>; 3],
+    both: [Reading; 2],
+) -> Result<Option<Reading>, Error> {
+    let stored = out.floats()?;
+    if both.iter().all(|reading| reading.axes_as_out(&stored.shape).is_none()) {
+        return Ok(None);
+    }
+    // The result was made from the inputs as they are in the file, unless it has the dtype that --dtype asks for.
+    let dtype = stored.float.dtype();
+    let input_dtype = if dtype == both[0].problem.dtype() { dtype } else { tensors[0].floats()?.float.dtype() };
+    let (inputs, out) = (Inputs::load(tensors, input_dtype, out.footprint(dtype))?, out.load(dtype)?);
+    let is_right = |reading| stored::seems_right(&inputs.attention(reading)?, reading, &out);
+    Ok(reading::only(both, [is_right(&both[0])?, is_right(&both[1])?]))
+}
+
+/// q, k and v in memory. A tensor that has two roles is there once.
+pub(crate) struct Inputs([Rc<Array>; 3]);
+
+impl Inputs {
+    fn load(tensors: [Listed<'_>; 3], dtype: DType, more: u128) -> Result<Self, Error> {
+        let alias = |input: usize| (0..input).find(|&earlier| tensors[input].is_alias_of(tensors[earlier]));
+        let distinct = (0..3).filter(|&input| alias(input).is_none());
+        ensure_room(distinct.map(|input| tensors[input].footprint(dtype)).sum::<u128>() + more)?;
+
+        let load = |input: usize, earlier: &[&Rc<Array>]| match alias(input) {
+            Some(same) => Ok(Rc::clone(earlier[same])),
+            None => tensors[input].load(dtype).map(Rc::new),
+        };
+        let q = load(0, &[])?;
+        let k = load(1, &[&q])?;
+        let v = load(2, &[&q, &k])?;
+        Ok(Self([q, k, v]))
+    }
+
+    pub(crate) fn attention(&self, reading: &Reading) -> Result<Attention<View<'_>>, Error> {
+        let [q, k, v] = [0, 1, 2].map(|input| self.0[input].view(reading.axes[input]));
+        Ok(Attention::new(q?, k?, v?, reading.problem.options())?)
+    }
+}

@@ -1,0 +1,211 @@
+//! What the axes of a file's tensors mean.
+
+use std::fmt;
+use std::str::FromStr;
+
+use heedful::{DType, Layout, Options, Problem};
+
+use super::Role;
+use crate::array::Axes;
+use crate::error::{Error, Expected};
+use crate::units::Count;
+
+/// Models have up to about this many heads, and sequences are mostly longer.
+const PLAUSIBLE_HEADS: usize = 128;
+
+/// Whether the length or the heads come first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Order {
+    Blhd,
+    Bhld,
+}
+
+impl Order {
+    pub(crate) fn name(self) -> &'static str {
+        match self {
+            Self::Blhd => "blhd",
+            Self::Bhld => "bhld",
+        }
+    }
+}
+
+impl FromStr for Order {
+    type Err = Expected;
+
+    fn from_str(text: &str) -> Result<Self, Expected> {
+        let found = [Self::Blhd, Self::Bhld].into_iter().find(|order| order.name().eq_ignore_ascii_case(text));
+        found.ok_or(Expected("blhd or bhld"))
+    }
+}
+
+/// What settled the axis order.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Basis {
+    Flag,
+    Metadata,
+    /// Both orders mean the same.
+    OneHead,
+    Shapes,
+    StoredOut,
+    HeadCount,
+}
+
+impl Basis {
+    /// Its name in JSON.
+    pub(crate) fn key(self) -> &'static str {
+        match self {
+            Self::Flag => "flag",
+            Self::Metadata => "metadata",
+            Self::OneHead => "one-head",
+            Self::Shapes => "shapes",
+            Self::StoredOut => "stored-out",
+            Self::HeadCount => "head-count",
+        }
+    }
+}
+
+impl fmt::Display for Basis {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Flag => write!(f, "from --layout"),
+            Self::Metadata => write!(f, "from the metadata"),
+            Self::OneHead => write!(f, "with one head, either order means the same"),
+            Self::Shapes => write!(f, "the only order that the shapes allow"),
+            Self::StoredOut => write!(f, "the only order under which the stored out is right"),
+            Self::HeadCount => write!(f, "the only order with at most {PLAUSIBLE_HEADS} heads"),
+        }
+    }
+}
+
+/// The shapes of q, k and v as their files have them, each of a rank that we know.
+#[derive(Clone, Copy)]
+pub(super) struct Shapes<'a>([&'a [usize]; 3]);
+
+impl<'a> Shapes<'a> {
+    pub(super) fn new(shapes: [&'a [usize]; 3]) -> Result<Self, Error> {
+        match [Role::Q, Role::K, Role::V].into_iter().zip(shapes).find(|(_, shape)| !(2..=4).contains(&shape.len())) {
+            Some((role, shape)) => Err(Error::Rank { role, shape: shape.into() }),
+            None => Ok(Self(shapes)),
+        }
+    }
+
+    fn read(self, order: Order, dtype: DType, options: Options) -> heedful::Result<Reading> {
+        // `[length, head_dim, 1]` is a matrix, unless another input shows that the last axis is a head_dim.
+        let matrices = self.0.iter().all(|shape| matches!(shape, [_, _] | [_, _, 1]));
+        let axes = self.0.map(|shape| axes(shape, order, matrices).unwrap_or(Axes::BLHD));
+        let [q, k, v] = [0, 1, 2].map(|input| Layout::contiguous(dtype, axes[input].shape(self.0[input])));
+        Ok(Reading { order, matrices, axes, problem: Problem::new(&q?, &k?, &v?, options)? })
+    }
+
+    /// Reads the shapes in an order that the user or the file has stated.
+    pub(super) fn read_as(self, order: Order, dtype: DType, options: Options) -> Result<Reading, Error> {
+        self.read(order, dtype, options).map_err(|cause| self.misfit(order.name(), cause))
+    }
+
+    /// Works out the order. `stored_out_decides` is asked only if the shapes allow both.
+    pub(super) fn infer(
+        self,
+        dtype: DType,
+        options: Options,
+        stored_out_decides: impl FnOnce([Reading; 2]) -> Result<Option<Reading>, Error>,
+    ) -> Result<(Reading, Basis), Error> {
+        let both = match [Order::Blhd, Order::Bhld].map(|order| self.read(order, dtype, options)) {
+            [Ok(blhd), Ok(bhld)] => [blhd, bhld],
+            [Ok(only), Err(_)] | [Err(_), Ok(only)] => return Ok((only, Basis::Shapes)),
+            [Err(blhd), Err(bhld)] if blhd == bhld => return Err(self.misfit("blhd or bhld", blhd)),
+            [Err(blhd), Err(bhld)] => {
+                return Err(Error::NeitherOrder { shapes: self.to_string(), blhd: blhd.into(), bhld: bhld.into() });
+            }
+        };
+        let [blhd, bhld] = both;
+        if blhd.problem == bhld.problem && blhd.problem.heads() <= 1 {
+            Ok((blhd, Basis::OneHead))
+        } else if let Some(reading) = stored_out_decides(both)? {
+            Ok((reading, Basis::StoredOut))
+        } else if let Some(reading) = only(both, both.map(|reading| reading.problem.heads() <= PLAUSIBLE_HEADS)) {
+            Ok((reading, Basis::HeadCount))
+        } else {
+            Err(Error::UnclearOrder { blhd: blhd.lengths(), bhld: bhld.lengths() })
+        }
+    }
+
+    fn misfit(self, order: &'static str, cause: heedful::Error) -> Error {
+        match cause {
+            heedful::Error::Scale(_) => cause.into(),
+            _ => Error::Shapes { shapes: self.to_string(), order, cause: cause.into() },
+        }
+    }
+}
+
+impl fmt::Display for Shapes<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let [q, k, v] = self.0;
+        write!(f, "q {q:?}, k {k:?} and v {v:?}")
+    }
+}
+
+/// The reading that passed a test which the other failed.
+pub(super) fn only(both: [Reading; 2], passed: [bool; 2]) -> Option<Reading> {
+    (passed[0] != passed[1]).then(|| both[usize::from(passed[1])])
+}
+
+fn axes(shape: &[usize], order: Order, matrices: bool) -> Option<Axes> {
+    Some(Axes(match (shape, order) {
+        ([_, _], _) => [None, Some(0), None, Some(1)],
+        ([_, _, 1], _) if matrices => [None, Some(0), None, Some(1)],
+        ([_, _, _], Order::Blhd) => [None, Some(0), Some(1), Some(2)],
+        ([_, _, _], Order::Bhld) => [None, Some(1), Some(0), Some(2)],
+        ([_, _, _, _], Order::Blhd) => [Some(0), Some(1), Some(2), Some(3)],
+        ([_, _, _, _], Order::Bhld) => [Some(0), Some(2), Some(1), Some(3)],
+        _ => return None,
+    }))
+}
+
+/// An axis order under which q, k and v fit each other.
+#[derive(Clone, Copy)]
+pub(crate) struct Reading {
+    pub order: Order,
+    pub problem: Problem,
+    /// Those of q, k and v. The output's are those of q.
+    pub axes: [Axes; 3],
+    matrices: bool,
+}
+
+impl Reading {
+    /// The axes under which a stored tensor has the output's shape.
+    pub(super) fn axes_as_out(&self, shape: &[usize]) -> Option<Axes> {
+        axes(shape, self.order, self.matrices).filter(|axes| axes.shape(shape) == self.problem.out_shape())
+    }
+
+    /// `[batch, heads, q_len]`, without the axes that q lacks.
+    pub(crate) fn lse_shape(&self) -> Vec<usize> {
+        let [batch, length, heads, _] = self.axes[0].0;
+        [batch, heads, length]
+            .into_iter()
+            .zip(self.problem.lse_shape())
+            .filter_map(|(axis, size)| axis.and(Some(size)))
+            .collect()
+    }
+
+    /// The sizes that depend on the order.
+    fn lengths(&self) -> String {
+        let problem = &self.problem;
+        let mut heads = Count(problem.heads(), "head", "heads").to_string();
+        if problem.kv_heads() != problem.heads() {
+            heads = format!("{heads} on {}", Count(problem.kv_heads(), "KV head", "KV heads"));
+        }
+        let (queries, keys) = (Count(problem.q_len(), "query", "queries"), Count(problem.kv_len(), "key", "keys"));
+        format!("{heads}, {queries}, {keys}")
+    }
+}
+
+impl fmt::Display for Reading {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let problem = &self.problem;
+        write!(f, "batch {}, {}, head_dim {}", problem.batch(), self.lengths(), problem.head_dim())?;
+        if problem.v_head_dim() != problem.head_dim() {
+            write!(f, " ({} in v)", problem.v_head_dim())?;
+        }
+        Ok(())
+    }
+}

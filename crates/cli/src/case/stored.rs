@@ -1,0 +1,94 @@
+//! A result that was saved beside its inputs, by us or by another kernel.
+
+use heedful::check::{Report, check, check_queries};
+use heedful::{Attention, DType, Progress, View};
+use heedful_core::try_filled;
+
+use super::names::Names;
+use super::{Reading, Role};
+use crate::array::{Array, Axes};
+use crate::error::Error;
+use crate::files::Listed;
+use crate::measure::spread;
+use crate::memory::ensure_room;
+
+/// Under the wrong axis order nearly every row is wrong, so a few tell the orders apart.
+const PROBED_QUERIES: usize = 32;
+
+/// Why a stored `out` cannot be compared with the reference.
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum Unfit {
+    #[error(transparent)]
+    Unreadable(Error),
+
+    #[error("'{name}' has shape {shape:?}, which is not the result's")]
+    Shape { name: String, shape: Vec<usize> },
+
+    #[error("'{name}' is {stored}, and --dtype has converted the inputs to {computed}")]
+    Converted { name: String, stored: DType, computed: DType },
+}
+
+/// Finds the stored `out`. Only one that the user named has to be usable.
+pub(super) fn find_out(names: Names<'_>) -> Result<Option<Result<Listed<'_>, Unfit>>, Error> {
+    let found = names.result(Role::Out).transpose().map(|found| found.and_then(|out| out.floats().and(Ok(out))));
+    match found {
+        Some(Err(error)) if names.assigned(Role::Out).is_some() => Err(error),
+        found => Ok(found.map(|found| found.map_err(Unfit::Unreadable))),
+    }
+}
+
+/// Whether `out` is right at some queries, when its axes are read as `reading` says.
+pub(super) fn seems_right(attention: &Attention<View<'_>>, reading: &Reading, out: &Array) -> Result<bool, Error> {
+    let Some(axes) = reading.axes_as_out(&out.shape) else { return Ok(false) };
+    let queries = spread(reading.problem.q_len(), PROBED_QUERIES);
+    Ok(check_queries(attention, out.view(axes)?, None, queries, Progress::NONE)?.passed())
+}
+
+/// A stored `out` that has the result's shape, and the stored `lse` if that has too.
+#[derive(Clone, Copy)]
+pub(crate) struct StoredResult<'a> {
+    pub out: Listed<'a>,
+    axes: Axes,
+    lse: Option<Listed<'a>>,
+}
+
+impl<'a> StoredResult<'a> {
+    /// `converted` says that the inputs are no longer those that the files hold.
+    pub(super) fn new(
+        out: Listed<'a>,
+        lse: Option<Listed<'a>>,
+        reading: &Reading,
+        converted: bool,
+    ) -> Result<Self, Unfit> {
+        let (name, stored, computed) =
+            (out.name.into(), out.floats().map_err(Unfit::Unreadable)?, reading.problem.dtype());
+        let Some(axes) = reading.axes_as_out(&stored.shape) else {
+            return Err(Unfit::Shape { name, shape: stored.shape.clone() });
+        };
+        if converted && stored.float.dtype() != computed {
+            return Err(Unfit::Converted { name, stored: stored.float.dtype(), computed });
+        }
+        let fits = |lse: &Listed<'_>| lse.floats().is_ok_and(|lse| lse.shape == reading.lse_shape());
+        Ok(Self { out, axes, lse: lse.filter(fits) })
+    }
+
+    /// Loads it, and compares it with the reference.
+    pub(crate) fn check(&self, attention: &Attention<View<'_>>, progress: Progress<'_>) -> Result<Report, Error> {
+        let dtype = self.out.floats()?.float.dtype();
+        ensure_room(self.out.footprint(dtype))?;
+        let (out, lse) = (self.out.load(dtype)?, self.lse.map(load_dense).transpose()?);
+        Ok(check(attention, out.view(self.axes)?, lse.as_deref(), progress)?)
+    }
+}
+
+/// A tensor of up to 3 axes, in row-major order.
+fn load_dense(tensor: Listed<'_>) -> Result<Vec<f32>, Error> {
+    let array = tensor.load(DType::F32)?;
+    let axes = Axes([0, 1, 2, 3].map(|axis| (axis < array.shape.len()).then_some(axis)));
+    let (view, [first, second, third, _]) = (array.view(axes)?, axes.shape(&array.shape));
+    let mut dense = try_filled("the stored lse", 0.0, first * second * third)?;
+    for (index, value) in dense.iter_mut().enumerate() {
+        *value = view.get([index / third / second, index / third % second, index % third, 0]);
+    }
+    Ok(dense)
+}

@@ -1,0 +1,69 @@
+//! Standard output and standard error. `println!` is not used, since it panics on a closed pipe.
+
+use std::fmt::Display;
+use std::io::{self, IsTerminal, Write};
+use std::ops::ControlFlow;
+use std::sync::OnceLock;
+use std::time::{Duration, Instant};
+
+use heedful::Progress;
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+
+use crate::error::Error;
+
+/// Work that ends sooner than this shows no bar.
+const BAR_DELAY: Duration = Duration::from_millis(500);
+const BAR_STEPS: u64 = 10_000;
+
+/// Prints `text` and a newline. A reader that has gone away is no error: files are still written.
+pub(crate) fn print(text: impl Display) -> Result<(), Error> {
+    let mut stdout = io::stdout().lock();
+    match writeln!(stdout, "{text}").and_then(|()| stdout.flush()) {
+        Err(cause) if cause.kind() != io::ErrorKind::BrokenPipe => {
+            Err(Error::Write { path: "standard output".into(), cause })
+        }
+        _ => Ok(()),
+    }
+}
+
+pub(crate) fn print_error(error: &Error) {
+    let _ = writeln!(io::stderr(), "error: {}", one_line(error));
+}
+
+/// Names come from files, and must neither break a line nor steer the terminal.
+pub(crate) fn one_line(text: impl Display) -> String {
+    let mut line = String::new();
+    for character in text.to_string().chars() {
+        if character.is_control() { line.extend(character.escape_default()) } else { line.push(character) }
+    }
+    line
+}
+
+/// Runs `work`, with a bar on standard error if that is a terminal and the work turns out to be long.
+pub(crate) fn with_progress<T>(activity: &str, work: impl FnOnce(Progress<'_>) -> T) -> T {
+    if !io::stderr().is_terminal() {
+        return work(Progress::NONE);
+    }
+    let (start, bar) = (Instant::now(), OnceLock::new());
+    work(Progress::new(&|share| {
+        if start.elapsed() > BAR_DELAY {
+            let position = (share * BAR_STEPS as f64) as u64;
+            let bar = bar.get_or_init(|| new_bar(activity, position, start.elapsed()));
+            // Threads report out of order.
+            bar.set_position(position.max(bar.position()));
+        }
+        ControlFlow::Continue(())
+    }))
+}
+
+fn new_bar(activity: &str, position: u64, elapsed: Duration) -> ProgressBar {
+    let style = ProgressStyle::with_template("{prefix} {wide_bar} {percent:>3}%, {eta} left");
+    let bar = ProgressBar::new(BAR_STEPS)
+        .with_style(style.expect("the template is valid"))
+        .with_prefix(activity.to_owned())
+        .with_position(position)
+        .with_elapsed(elapsed)
+        .with_finish(ProgressFinish::AndClear);
+    bar.reset_eta();
+    bar
+}

@@ -1,0 +1,98 @@
+//! Why a command stopped, as one sentence, and the exit status that goes with it.
+
+use std::io;
+use std::path::PathBuf;
+
+use heedful::ErrorKind;
+
+use crate::case::Role;
+use crate::files::{Defect, Float};
+use crate::units::Bytes;
+
+/// The exit statuses, which scripts rely on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Status {
+    Fine = 0,
+    /// The thing examined is wrong.
+    Wrong = 1,
+    /// Bad usage or input.
+    BadInput = 2,
+    /// We could not tell, or cannot do this.
+    Unable = 3,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum Error {
+    #[error(transparent)]
+    Library(#[from] heedful::Error),
+
+    #[error("cannot read {}: {defect}", path.display())]
+    Read { path: PathBuf, defect: Defect },
+
+    #[error("cannot write {}: {cause}", path.display())]
+    Write { path: PathBuf, cause: io::Error },
+
+    #[error("cannot write {}: {reason}; name a .safetensors or .npz file", path.display())]
+    OutputFormat { path: PathBuf, reason: &'static str },
+
+    #[error("the output {} is the input {}; choose another name for it", output.display(), input.display())]
+    OutputIsInput { output: PathBuf, input: PathBuf },
+
+    #[error("--output and --json both name {}; give each a file of its own", .0.display())]
+    OutputsCollide(PathBuf),
+
+    #[error("no tensor is named {sought} (found {held}); say which is {role} with --tensor {role}=NAME")]
+    NoSuchTensor { role: Role, sought: String, held: String },
+
+    #[error("{role} could be any of {candidates}; choose one with --tensor {role}=NAME")]
+    AmbiguousTensor { role: Role, candidates: String },
+
+    #[error("'{name}' in {} is {kind}; save it as a dense tensor of f32, f16, bf16 or f64", path.display())]
+    NotFloats { name: String, path: PathBuf, kind: String },
+
+    #[error("q is {q} but {role} is {given}; choose the dtype to compute in with --dtype")]
+    MixedDTypes { q: Float, role: Role, given: Float },
+
+    #[error("{role} has shape {shape:?}; it needs 2 axes (one head), 3 (one sequence) or 4")]
+    Rank { role: Role, shape: Vec<usize> },
+
+    #[error("{shapes} do not fit as {order}: {cause}")]
+    Shapes { shapes: String, order: &'static str, cause: Box<heedful::Error> },
+
+    #[error("{shapes} fit neither axis order: as blhd, {blhd}; as bhld, {bhld}")]
+    NeitherOrder { shapes: String, blhd: Box<heedful::Error>, bhld: Box<heedful::Error> },
+
+    #[error("the axis order is unclear; give --layout blhd for {blhd}, or --layout bhld for {bhld}")]
+    UnclearOrder { blhd: String, bhld: String },
+
+    #[error("{} and {} state different axis orders; give --layout", first.display(), second.display())]
+    ConflictingOrders { first: PathBuf, second: PathBuf },
+
+    #[error("the metadata of {} has {key} '{value}' ({cause}); override it with --{key}", path.display())]
+    Metadata { path: PathBuf, key: &'static str, value: String, cause: Box<dyn std::error::Error + Send + Sync> },
+
+    #[error("{} is in format {version}, which this Heedful does not know; upgrade it", path.display())]
+    NewerFormat { path: PathBuf, version: String },
+
+    #[error("there is not enough memory: the tensors need {} and {} is available", Bytes(*needed), Bytes((*available).into()))]
+    NoRoom { needed: u128, available: u64 },
+
+    #[error("there is not enough memory, or there are too many processes, to start a thread ({0}); try --threads 1")]
+    Threads(#[from] rayon::ThreadPoolBuildError),
+}
+
+impl Error {
+    pub(crate) fn status(&self) -> Status {
+        match self {
+            Self::Library(error) if !matches!(error.kind(), ErrorKind::InvalidInput | ErrorKind::OutOfMemory) => {
+                Status::Unable
+            }
+            _ => Status::BadInput,
+        }
+    }
+}
+
+/// What a flag's or a metadata entry's value should have been.
+#[derive(Debug, thiserror::Error)]
+#[error("expected {0}")]
+pub(crate) struct Expected(pub &'static str);

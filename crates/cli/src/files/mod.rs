@@ -1,0 +1,24 @@
+//! Tensor files, read and written. Nothing here knows about attention.
+//!
+//! A [`Catalog`] lists what some files hold from their headers alone, and loads only the tensors that are asked for.
+//! Every size in a header is compared with the file before anything is allocated for it.
+
+mod archive;
+mod catalog;
+mod defect;
+mod destination;
+mod entry;
+mod gather;
+mod numpy;
+mod pickle;
+mod safetensors;
+mod save;
+mod source;
+mod torch;
+
+pub(crate) use catalog::{Catalog, Listed};
+pub(crate) use defect::Defect;
+pub(crate) use destination::Destination;
+pub(crate) use entry::{Float, Metadata, Stored};
+pub(crate) use save::{Dense, Format};
+pub(crate) use source::Source;

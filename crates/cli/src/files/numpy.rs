@@ -1,0 +1,113 @@
+//! NumPy's `.npy`, a Python dictionary literal before one array's bytes, and `.npz`, a zip archive of those.
+//!
+//! Our metadata is JSON in the archive's comment, where `numpy.load` does not mistake it for an array.
+
+use std::io::{self, Read, Write};
+
+use zip::write::SimpleFileOptions;
+use zip::{CompressionMethod, ZipWriter};
+
+use super::archive::Archive;
+use super::entry::{Content, Entry, Listing, Place, check_size};
+use super::source::{read_array, read_header};
+use super::{Defect, Dense, Float, Metadata, Source, Stored};
+use crate::array::{column_major_strides, row_major_strides};
+
+pub(super) const MAGIC: &[u8; 6] = b"\x93NUMPY";
+/// Only a record type with thousands of fields comes near it.
+const MAX_HEADER: usize = 1 << 20;
+/// NumPy has no bf16, and saves that of `ml_dtypes` as two raw bytes.
+const FLOATS: [(&str, Float); 4] = [("f4", Float::F32), ("f2", Float::F16), ("V2", Float::BF16), ("f8", Float::F64)];
+
+pub(super) fn list_npy(source: &Source) -> Result<Listing, Defect> {
+    let entry = read_entry(source.stem(), &mut source.reader()?, source.len(), None)?;
+    Ok(Listing { entries: vec![entry], metadata: Metadata::new() })
+}
+
+pub(super) fn list_npz(mut archive: Archive<'_>) -> Result<Listing, Defect> {
+    let metadata = serde_json::from_slice(archive.comment()).unwrap_or_default();
+    let mut entries = Vec::new();
+    for (index, name) in archive.names().collect::<Vec<_>>().iter().enumerate() {
+        // The Finder's archives hold a resource fork for each file, under the same extension.
+        if let Some(name) = name.strip_suffix(".npy").filter(|name| !name.starts_with("__MACOSX/")) {
+            let mut member = archive.member(index)?;
+            let len = member.size();
+            entries.push(read_entry(name.into(), &mut member, len, Some(index))?);
+        }
+    }
+    Ok(Listing { entries, metadata })
+}
+
+/// Reads the header of an `.npy` of `len` bytes.
+fn read_entry(name: String, reader: &mut impl Read, len: u64, member: Option<usize>) -> Result<Entry, Defect> {
+    let damaged = |detail| Defect::damaged(".npy header", format!("'{name}' has {detail}"));
+    let [magic @ .., version, _] = read_array::<8>(reader)?;
+    let (prefix_len, header_len) = match version {
+        1 if &magic == MAGIC => (10, u64::from(u16::from_le_bytes(read_array(reader)?))),
+        2 | 3 if &magic == MAGIC => (12, u64::from(u32::from_le_bytes(read_array(reader)?))),
+        _ => return Err(damaged("no known version")),
+    };
+    let header = read_header(reader, header_len, MAX_HEADER)?;
+    let header = String::from_utf8_lossy(&header).replace('"', "'");
+
+    let descr = field(&header, "descr").ok_or_else(|| damaged("no dtype"))?;
+    let descr = between(descr, '\'', '\'').unwrap_or("records");
+    let code = descr.trim_start_matches(['<', '>', '|', '=']);
+    let Some(&(_, float)) = FLOATS.iter().find(|(known, _)| *known == code) else {
+        return Ok(Entry { name, content: Content::Other(descr.into()) });
+    };
+    let shape = field(&header, "shape").and_then(parse_shape).ok_or_else(|| damaged("no valid shape"))?;
+    let strides = match field(&header, "fortran_order") {
+        Some(value) if value.starts_with("True") => column_major_strides(&shape),
+        Some(value) if value.starts_with("False") => row_major_strides(&shape),
+        _ => return Err(damaged("no memory order")),
+    };
+    let place = Place { member, offset: prefix_len + header_len };
+    check_size(&name, float, &shape, len.saturating_sub(place.offset))?;
+    let stored = Stored { float, shape, strides, big_endian: descr.starts_with('>'), place };
+    Ok(Entry { name, content: Content::Floats(stored) })
+}
+
+/// The header from the value of `key` onwards.
+fn field<'a>(header: &'a str, key: &str) -> Option<&'a str> {
+    let (_, rest) = header.split_once(&format!("'{key}'"))?;
+    Some(rest.trim_start().strip_prefix(':')?.trim_start())
+}
+
+fn between(text: &str, open: char, close: char) -> Option<&str> {
+    Some(text.strip_prefix(open)?.split_once(close)?.0)
+}
+
+fn parse_shape(text: &str) -> Option<Vec<usize>> {
+    // Python 2 wrote long integers with a suffix.
+    between(text, '(', ')')?
+        .trim()
+        .split_terminator(',')
+        .map(|size| size.trim().trim_end_matches('L').parse().ok())
+        .collect()
+}
+
+pub(super) fn write_npz(writer: &mut impl Write, tensors: &[Dense<'_>], metadata: &Metadata) -> io::Result<()> {
+    let mut zip = ZipWriter::new_stream(writer);
+    zip.set_comment(serde_json::to_string(metadata)?)?;
+    let options = SimpleFileOptions::default().compression_method(CompressionMethod::Stored).large_file(true);
+    for tensor in tensors {
+        zip.start_file(format!("{}.npy", tensor.name), options)?;
+        write_npy(&mut zip, tensor)?;
+    }
+    zip.finish()?;
+    Ok(())
+}
+
+fn write_npy(writer: &mut impl Write, tensor: &Dense<'_>) -> io::Result<()> {
+    let (code, _) = FLOATS.iter().find(|(_, float)| float.dtype() == tensor.dtype).ok_or(io::ErrorKind::Unsupported)?;
+    let shape: String = tensor.shape.iter().map(|size| format!("{size}, ")).collect();
+    let header = format!("{{'descr': '<{code}', 'fortran_order': False, 'shape': ({shape}), }}");
+    // Spaces and a newline bring the data to a multiple of 64 bytes from the start.
+    let width = (10 + header.len() + 1).next_multiple_of(64) - 10 - 1;
+    writer.write_all(MAGIC)?;
+    writer.write_all(&[1, 0])?;
+    writer.write_all(&(width as u16 + 1).to_le_bytes())?;
+    writeln!(writer, "{header:width$}")?;
+    tensor.write_little_endian(writer)
+}

@@ -1,0 +1,54 @@
+//! Writing named tensors with metadata.
+
+use std::io::{self, Write};
+use std::path::Path;
+
+use heedful::DType;
+
+use super::{Metadata, numpy, safetensors};
+use crate::error::Error;
+
+/// A row-major tensor in this machine's byte order.
+pub(crate) struct Dense<'a> {
+    pub name: &'a str,
+    pub dtype: DType,
+    pub shape: &'a [usize],
+    pub bytes: &'a [u8],
+}
+
+impl Dense<'_> {
+    pub(super) fn write_little_endian(&self, writer: &mut impl Write) -> io::Result<()> {
+        if cfg!(target_endian = "little") {
+            return writer.write_all(self.bytes);
+        }
+        let mut swapped = self.bytes.chunks(self.dtype.size()).flat_map(|element| element.iter().rev());
+        swapped.try_for_each(|&byte| writer.write_all(&[byte]))
+    }
+}
+
+/// A format that we write.
+#[derive(Clone, Copy)]
+pub(crate) enum Format {
+    Safetensors,
+    Npz,
+}
+
+impl Format {
+    /// Safetensors, unless the extension promises something else.
+    pub(crate) fn for_path(path: &Path) -> Result<Self, Error> {
+        let refuse = |reason| Err(Error::OutputFormat { path: path.into(), reason });
+        match path.extension().unwrap_or_default().to_ascii_lowercase().to_str() {
+            Some("npz") => Ok(Self::Npz),
+            Some("npy") => refuse("an .npy file holds one array, and there are several"),
+            Some("pt" | "pth") => refuse("torch.save files are read but not written"),
+            _ => Ok(Self::Safetensors),
+        }
+    }
+
+    pub(crate) fn write(self, writer: &mut impl Write, tensors: &[Dense<'_>], metadata: &Metadata) -> io::Result<()> {
+        match self {
+            Self::Safetensors => safetensors::write(writer, tensors, metadata),
+            Self::Npz => numpy::write_npz(writer, tensors, metadata),
+        }
+    }
+}

@@ -1,0 +1,157 @@
+//! Running attention on a device, and timing it.
+
+use std::fmt;
+use std::num::NonZeroUsize;
+use std::time::{Duration, Instant};
+
+use clap::Args;
+use heedful::{Attention, Device, Problem, Progress, View};
+use heedful_core::try_filled;
+use serde_json::{Value, json};
+
+use crate::array::{Array, Axes};
+use crate::console::with_progress;
+use crate::error::Error;
+use crate::units::{FlopRate, Seconds};
+
+const MAX_WARM_RUNS: usize = 200;
+
+/// The flags that say where to compute.
+#[derive(Args, Debug)]
+pub(crate) struct DeviceFlags {
+    /// auto, cpu, cuda[:N] or reference
+    #[arg(long, default_value = "auto")]
+    device: String,
+
+    /// Use at most N threads of the CPU [default: all cores]
+    #[arg(long, value_name = "N")]
+    threads: Option<NonZeroUsize>,
+}
+
+impl DeviceFlags {
+    pub(crate) fn open(&self) -> Result<Device, Error> {
+        let device = Device::open(&self.device)?;
+        Ok(match self.threads {
+            Some(threads) => device.with_threads(threads),
+            None => device,
+        })
+    }
+
+    /// Runs `work` in a pool of its own, which the reference then uses. Rayon's global pool would ignore `--threads`,
+    /// and panics if it cannot start.
+    pub(crate) fn in_pool<T: Send>(&self, work: impl FnOnce() -> Result<T, Error> + Send) -> Result<T, Error> {
+        let cores = std::thread::available_parallelism().map_or(1, NonZeroUsize::get);
+        let threads = self.threads.map_or(0, |threads| threads.get().min(cores));
+        rayon::ThreadPoolBuilder::new().num_threads(threads).build()?.install(work)
+    }
+}
+
+/// The memory that a device writes.
+pub(crate) struct Outputs {
+    pub out: Array,
+    pub axes: Axes,
+    pub lse: Vec<f32>,
+}
+
+impl Outputs {
+    pub(crate) fn footprint(problem: &Problem) -> u128 {
+        problem.rows() as u128 * (problem.v_head_dim() * problem.dtype().size() + size_of::<f32>()) as u128
+    }
+
+    /// `axes` read `shape` as the problem's output shape.
+    pub(crate) fn new(problem: &Problem, shape: Vec<usize>, axes: Axes) -> Result<Self, Error> {
+        let out = Array::zeros("the output", problem.dtype(), shape)?;
+        Ok(Self { out, axes, lse: try_filled("the log-sum-exp", 0.0, problem.rows())? })
+    }
+
+    pub(crate) fn view(&self) -> heedful::Result<View<'_>> {
+        self.out.view(self.axes)
+    }
+}
+
+/// How long one call takes.
+pub(crate) struct Timing {
+    pub seconds: f64,
+    pub flops: f64,
+    /// How many runs after the first this is the median of. With none it is the first.
+    pub warm_runs: usize,
+    /// The GPU kernel that ran. The time is then that kernel's alone.
+    pub kernel: Option<String>,
+}
+
+impl Timing {
+    pub(crate) fn flop_rate(&self) -> f64 {
+        if self.seconds > 0.0 { self.flops / self.seconds } else { 0.0 }
+    }
+
+    pub(crate) fn json(&self) -> Value {
+        json!({"seconds": self.seconds, "flops_per_second": self.flop_rate(), "warm_runs": self.warm_runs})
+    }
+}
+
+impl fmt::Display for Timing {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}, {} (", Seconds(self.seconds), FlopRate(self.flop_rate()))?;
+        match self.warm_runs {
+            0 => write!(f, "one run")?,
+            1 => write!(f, "one warm run")?,
+            runs => write!(f, "median of {runs} warm runs")?,
+        }
+        write!(f, "{})", if self.kernel.is_some() { "; the kernel alone, without compiling or copying" } else { "" })
+    }
+}
+
+/// Computes `outputs`. Work that takes less than `budget` is then repeated for about that long, to time it warm.
+pub(crate) fn measure(
+    device: &Device,
+    attention: &Attention<View<'_>>,
+    outputs: &mut Outputs,
+    budget: Duration,
+) -> Result<Timing, Error> {
+    let mut run = |progress: Progress<'_>| {
+        let (out, start) = (outputs.out.view_mut(outputs.axes)?, Instant::now());
+        device.forward_with_progress(attention, out, Some(&mut outputs.lse), progress)?;
+        Ok(start.elapsed())
+    };
+    let first = with_progress("computing", &mut run)?;
+    let (time, warm_runs) = warm_median(first, budget, || run(Progress::NONE))?;
+    Ok(Timing { seconds: time.as_secs_f64(), flops: attention.problem().flops(), warm_runs, kernel: None })
+}
+
+fn warm_median(
+    first: Duration,
+    budget: Duration,
+    mut run: impl FnMut() -> Result<Duration, Error>,
+) -> Result<(Duration, usize), Error> {
+    let (mut times, mut spent) = (Vec::new(), Duration::ZERO);
+    while first < budget && spent < budget && times.len() < MAX_WARM_RUNS {
+        let time = run()?;
+        spent += time;
+        times.push(time);
+    }
+    times.sort_unstable();
+    Ok((times.get(times.len() / 2).copied().unwrap_or(first), times.len()))
+}
+
+/// Up to `count` positions below `len`, evenly spread, the last included.
+pub(crate) fn spread(len: usize, count: usize) -> impl Iterator<Item = usize> + Clone {
+    (0..len).rev().step_by(len.div_ceil(count).max(1))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn short_work_reports_the_median_without_the_cold_run() {
+        let mut times = [30, 10, 20, 25, 15].map(Duration::from_millis).into_iter();
+        let timed = warm_median(Duration::from_millis(90), Duration::from_millis(100), || Ok(times.next().unwrap()));
+        assert_eq!(timed.unwrap(), (Duration::from_millis(20), 5));
+    }
+
+    #[test]
+    fn long_work_is_not_repeated() {
+        let long = Duration::from_secs(2);
+        assert_eq!(warm_median(long, Duration::from_secs(1), || unreachable!()).unwrap(), (long, 0));
+    }
+}

@@ -1,0 +1,126 @@
+//! `heedful run`: attention on the tensors in some files.
+
+mod report;
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::Args;
+use heedful::check::{Report, check};
+use heedful::{Attention, DType, View};
+
+use self::report::Reporter;
+use crate::case::{Case, CaseFlags};
+use crate::console::with_progress;
+use crate::error::{Error, Status};
+use crate::files::{Catalog, Dense, Destination, Format, Source};
+use crate::json::Audience;
+use crate::measure::{DeviceFlags, Outputs, measure};
+
+static SAMPLE: &[u8] = include_bytes!("../../../../samples/smollm2.safetensors");
+const SAMPLE_NAME: &str = "the built-in sample (layer 15 of SmolLM2-135M-Instruct)";
+
+/// Long enough for a steady median, and too short to be a wait.
+const TIMING_BUDGET: Duration = Duration::from_millis(250);
+
+#[derive(Args, Debug)]
+pub(crate) struct Run {
+    /// Files that hold q, k and v: safetensors, .npz, .npy or torch.save
+    #[arg(value_name = "FILE", required_unless_present = "sample")]
+    files: Vec<PathBuf>,
+
+    /// Run and check the built-in sample, one layer of a real model
+    #[arg(long, conflicts_with = "files")]
+    sample: bool,
+
+    /// Save out and lse, as .safetensors or .npz
+    #[arg(short, long, value_name = "OUT")]
+    output: Option<PathBuf>,
+
+    /// Compare the result, and any out in the files, with the f64 reference
+    #[arg(long)]
+    check: bool,
+
+    #[command(flatten)]
+    case: CaseFlags,
+
+    #[command(flatten)]
+    device: DeviceFlags,
+
+    /// Also write the report as JSON; - is standard output
+    #[arg(long, value_name = "FILE")]
+    json: Option<PathBuf>,
+}
+
+impl Run {
+    pub(crate) fn execute(&self) -> Result<Status, Error> {
+        self.device.in_pool(|| self.run())
+    }
+
+    fn run(&self) -> Result<Status, Error> {
+        // Whatever can be refused without the tensors is refused before they are loaded.
+        let catalog = Catalog::new(self.sources()?)?;
+        let audience = Audience::new(self.json.as_deref(), &self.files)?;
+        let output = self.output(&audience)?;
+        let device = self.device.open()?;
+        let case = Case::find(&catalog, &self.case)?;
+        let problem = &case.reading.problem;
+        let inputs = case.load(Outputs::footprint(problem))?;
+        let mut outputs = Outputs::new(problem, case.out_shape()?, case.reading.axes[0])?;
+        let attention = inputs.attention(&case.reading)?;
+
+        let mut reporter = Reporter::new(&audience);
+        reporter.case(&catalog, &case)?;
+        let device = device.chosen_for(problem);
+        reporter.device(&device)?;
+        reporter.timing(&measure(&device, &attention, &mut outputs, TIMING_BUDGET)?)?;
+
+        let mut status = Status::Fine;
+        if self.check || self.sample {
+            let ours = check_outputs(&attention, &outputs)?;
+            reporter.check(&ours)?;
+            status = if ours.passed() { Status::Fine } else { Status::Wrong };
+            match &case.stored {
+                Some(Ok(stored)) => {
+                    let theirs =
+                        with_progress("checking the stored out", |progress| stored.check(&attention, progress));
+                    reporter.stored(stored, &theirs?, &ours)?;
+                }
+                Some(Err(unfit)) => reporter.stored_unfit(unfit)?,
+                None => {}
+            }
+        }
+
+        // The output replaces its predecessor last, so that any failure leaves that as it was.
+        let Some((destination, format)) = output else { return reporter.finish(None).map(|()| status) };
+        let (Outputs { out, lse, .. }, lse_shape) = (&outputs, case.reading.lse_shape());
+        let tensors = [
+            Dense { name: "out", dtype: out.elements.dtype(), shape: &out.shape, bytes: out.bytes() },
+            Dense { name: "lse", dtype: DType::F32, shape: &lse_shape, bytes: bytemuck::cast_slice(lse) },
+        ];
+        let draft = destination.draft(|file| format.write(file, &tensors, &case.metadata()))?;
+        reporter.finish(Some((destination.path(), &tensors)))?;
+        draft.commit()?;
+        Ok(status)
+    }
+
+    fn sources(&self) -> Result<Vec<Source>, Error> {
+        if self.sample {
+            return Ok(vec![Source::embedded(SAMPLE_NAME, SAMPLE)]);
+        }
+        self.files.iter().map(|path| Source::open(path)).collect()
+    }
+
+    fn output(&self, audience: &Audience) -> Result<Option<(Destination, Format)>, Error> {
+        let Some(path) = &self.output else { return Ok(None) };
+        let destination = Destination::new(path, &self.files)?;
+        match audience {
+            Audience::Both(json) if json.collides_with(&destination) => Err(Error::OutputsCollide(path.clone())),
+            _ => Ok(Some((destination, Format::for_path(path)?))),
+        }
+    }
+}
+
+fn check_outputs(attention: &Attention<View<'_>>, outputs: &Outputs) -> heedful::Result<Report> {
+    with_progress("checking", |progress| check(attention, outputs.view()?, Some(&outputs.lse), progress))
+}

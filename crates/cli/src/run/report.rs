@@ -1,0 +1,148 @@
+//! What `run` says: a line as each step ends, and the same facts as JSON when all have.
+
+use std::fmt::Display;
+use std::path::Path;
+
+use heedful::check::Report;
+use heedful::{Device, Problem};
+use serde_json::{Value, json};
+
+use crate::case::{Case, INPUT_ROLES, StoredResult, Unfit, Window};
+use crate::console::one_line;
+use crate::error::Error;
+use crate::files::{Catalog, Dense};
+use crate::json::{self, Audience};
+use crate::measure::Timing;
+
+pub(super) struct Reporter<'a> {
+    audience: &'a Audience,
+    json: Value,
+}
+
+impl<'a> Reporter<'a> {
+    pub(super) fn new(audience: &'a Audience) -> Self {
+        Self { audience, json: json!({"check": null, "stored": null, "output": null}) }
+    }
+
+    fn line(&self, label: &str, text: impl Display) -> Result<(), Error> {
+        self.audience.tell(format_args!("{label:8} {}", one_line(text)))
+    }
+
+    pub(super) fn case(&mut self, catalog: &Catalog, case: &Case<'_>) -> Result<(), Error> {
+        let (reading, problem) = (&case.reading, &case.reading.problem);
+        let (mut shapes, mut dtypes) = (Vec::new(), Vec::new());
+        for (role, tensor) in INPUT_ROLES.map(|role| role.to_string()).into_iter().zip(case.tensors) {
+            let (name, stored) = (tensor.name, tensor.floats()?);
+            let origin = if name == role { String::new() } else { format!(" = '{name}'") };
+            shapes.push(format!("{role}{origin} {:?}", stored.shape));
+            dtypes.push(stored.float.to_string());
+            self.json["inputs"][role] = json!({
+                "file": tensor.path().to_string_lossy(),
+                "name": name,
+                "dtype": stored.float.to_string(),
+                "shape": stored.shape,
+            });
+        }
+        if dtypes.iter().all(|dtype| *dtype == dtypes[0]) {
+            dtypes.truncate(1);
+        }
+        let (mut dtypes, computed) = (dtypes.join(", "), problem.dtype().to_string());
+        if dtypes != computed {
+            dtypes = format!("{dtypes}, computed as {computed}");
+        }
+        self.json["layout"] = json!({"order": reading.order.name(), "basis": case.basis.key()});
+        self.json["problem"] = json::problem(problem);
+
+        let files: Vec<_> = catalog.files().map(|(path, _)| path.to_string_lossy()).collect();
+        self.line("read", files.join(", "))?;
+        self.line("", format_args!("{}; {dtypes}", shapes.join(", ")))?;
+        self.line("layout", format_args!("{} ({})", reading.order.name(), case.basis))?;
+        self.line("", reading)?;
+        match case.from_metadata.join(", ").as_str() {
+            "" => self.line("options", options(problem)),
+            keys => self.line("options", format_args!("{} (from the metadata: {keys})", options(problem))),
+        }
+    }
+
+    pub(super) fn device(&mut self, device: &Device) -> Result<(), Error> {
+        self.json["device"] = json!({"name": device.name(), "description": device.to_string()});
+        self.line("device", device)
+    }
+
+    pub(super) fn timing(&mut self, timing: &Timing) -> Result<(), Error> {
+        self.json["time"] = timing.json();
+        self.json["kernel"] = json!(timing.kernel);
+        if let Some(kernel) = &timing.kernel {
+            self.line("kernel", kernel)?;
+        }
+        self.line("time", timing)
+    }
+
+    pub(super) fn check(&mut self, ours: &Report) -> Result<(), Error> {
+        self.json["check"] = json::check(ours);
+        let verdict = match ours.passed() {
+            true if ours.out.compared == 0 => {
+                return self.line("check", "passed: the result is empty, as it should be");
+            }
+            true => "passed: Heedful's result matches the f64 reference",
+            false => "FAILED: Heedful's result differs from the f64 reference",
+        };
+        self.line("check", verdict)?;
+        self.tallies(ours)
+    }
+
+    pub(super) fn stored(&mut self, stored: &StoredResult<'_>, theirs: &Report, ours: &Report) -> Result<(), Error> {
+        let (name, file) = (stored.out.name, stored.out.path().to_string_lossy());
+        self.json["stored"] = json!({"file": file, "name": name, "check": json::check(theirs), "skipped": null});
+        let what = match (theirs.out.failed, theirs.lse.failed) {
+            (0, 1..) => format!("the lse saved beside '{name}' in {file}"),
+            _ => format!("the '{name}' saved in {file}"),
+        };
+        let verdict = match (theirs.passed(), ours.passed()) {
+            (true, true) => format!("{what} matches it too"),
+            (true, false) => format!("{what} is right"),
+            (false, true) => format!("{what} is WRONG for these options; Heedful's result is right"),
+            (false, false) => format!("{what} is WRONG too"),
+        };
+        self.line("stored", verdict)?;
+        self.tallies(theirs)
+    }
+
+    pub(super) fn stored_unfit(&mut self, unfit: &Unfit) -> Result<(), Error> {
+        self.json["stored"] = json!({"file": null, "name": null, "check": null, "skipped": unfit.to_string()});
+        self.line("stored", format_args!("not compared: {unfit}"))
+    }
+
+    fn tallies(&self, report: &Report) -> Result<(), Error> {
+        let mut compared =
+            [("out", report.out), ("lse", report.lse)].into_iter().filter(|(_, tally)| tally.compared > 0);
+        compared.try_for_each(|(name, tally)| self.line("", format_args!("{name}: {tally}")))
+    }
+
+    pub(super) fn finish(mut self, output: Option<(&Path, &[Dense<'_>])>) -> Result<(), Error> {
+        if let Some((path, tensors)) = output {
+            self.json["output"] = path.to_string_lossy().into();
+            let tensors: Vec<_> =
+                tensors.iter().map(|tensor| format!("{} {:?} {}", tensor.name, tensor.shape, tensor.dtype)).collect();
+            self.line("output", format_args!("{}: {}", path.display(), tensors.join(", ")))?;
+        }
+        self.audience.report("run", self.json)
+    }
+}
+
+fn options(problem: &Problem) -> String {
+    let (options, mut parts) = (problem.options(), Vec::new());
+    if options.causal {
+        parts.push("causal".into());
+    }
+    if Window::of(options) != Window::default() {
+        parts.push(format!("window {}", Window::of(options)));
+    }
+    if parts.is_empty() {
+        parts.push("no mask".into());
+    } else if problem.q_len() != problem.kv_len() {
+        parts.push(format!("anchored {}", options.anchor));
+    }
+    parts.push(format!("scale {:?}", problem.scale() as f32));
+    parts.join(", ")
+}
