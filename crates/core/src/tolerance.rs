@@ -15,10 +15,11 @@ fn exp_error(dtype: DType) -> f64 {
     }
 }
 
-/// The error of an f32 sum of `terms` products, relative to the sum of their magnitudes. Partial sums average half
-/// the total, and the constant covers scaling the result and moving it to base 2.
+/// The error of an f32 sum of `terms` products, relative to the sum of their magnitudes. Each addition rounds a
+/// partial sum, which is nearly the total throughout when one large term comes first, as an attention sink does. The
+/// constant covers scaling the result and moving it to base 2.
 fn sum_error(terms: usize) -> f64 {
-    (terms as f64 / 2.0 + 8.0) * DType::F32.roundoff()
+    (terms as f64 + 8.0) * DType::F32.roundoff()
 }
 
 pub(crate) struct Tolerance {

@@ -1,0 +1,88 @@
+//! One head of inputs, rounded to a dtype.
+
+use heedful_core::check::{Report, check};
+use heedful_core::{Attention, Element, Options, Progress, View};
+use rand::rngs::Xoshiro256PlusPlus;
+use rand::{RngExt, SeedableRng};
+use rand_distr::StandardNormal;
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Data {
+    Normal,
+    /// Scores that span about ±200.
+    Large,
+    /// This constant is added to every score.
+    Shifted(f32),
+    /// Scores rise by this much from key to key.
+    Rising(f32),
+    /// After the first, two keys alternate, so that the same rounding errors recur.
+    RepeatedKeys,
+    /// Every value is the same, so that no error cancels.
+    ConstantValues,
+    /// Values near the bottom of the range of f16.
+    TinyValues,
+    /// The first key's score is this far above all the others, which are equal and have the opposite value.
+    Sink(f32),
+    /// One product of each score is large, and the others are equal, and too small to change it.
+    Outlier,
+}
+
+pub(crate) struct Head<T> {
+    pub width: usize,
+    pub q: Vec<T>,
+    pub k: Vec<T>,
+    pub v: Vec<T>,
+}
+
+pub(crate) struct Outputs<T> {
+    pub out: Vec<T>,
+    pub lse: Vec<f32>,
+}
+
+impl<T: Element> Head<T> {
+    pub(crate) fn new(data: Data, q_len: usize, kv_len: usize, width: usize) -> Self {
+        let mut random = Xoshiro256PlusPlus::seed_from_u64(kv_len as u64);
+        let [q, k, v] = [q_len, kv_len.max(3), kv_len]
+            .map(|length| (0..length * width).map(|_| random.sample(StandardNormal)).collect::<Vec<f32>>());
+        let unscale = (width as f32).sqrt();
+        let tensor = |length: usize, value: &dyn Fn(usize, usize) -> f32| {
+            (0..length * width).map(|n| T::from_f32(value(n / width, n % width))).collect()
+        };
+        let q = tensor(q_len, &|query, c| match (data, c) {
+            (Data::Large, _) => 8.0 * q[query * width + c],
+            (Data::Shifted(_) | Data::Rising(_) | Data::Outlier, 0) => 16.0,
+            (Data::Sink(_), 0) => 1.0 + query as f32 / 128.0,
+            (Data::Outlier, _) => 0.99 / 512.0,
+            _ => q[query * width + c],
+        });
+        let k = tensor(kv_len, &|key, c| match (data, c) {
+            (Data::Large, _) => 8.0 * k[key * width + c],
+            (Data::Shifted(shift), 0) => shift * unscale / 16.0,
+            (Data::Rising(step), 0) => key as f32 * step * unscale / 16.0,
+            (Data::RepeatedKeys, _) => k[key.min(1 + key % 2) * width + c],
+            (Data::Sink(gap), 0) if key == 0 => gap * unscale,
+            (Data::Sink(_), _) => 0.0,
+            (Data::Outlier, 0) => 64.0,
+            (Data::Outlier, _) => (1.0 - 2.0 * (key % 2) as f32) / 32.0,
+            _ => k[key * width + c],
+        });
+        let v = tensor(kv_len, &|key, c| match data {
+            Data::ConstantValues | Data::RepeatedKeys => v[c],
+            Data::TinyValues => 1e-5 * v[key * width + c],
+            Data::Sink(_) if key == 0 => 1.0,
+            Data::Sink(_) => -1.0,
+            _ => v[key * width + c],
+        });
+        Self { width, q, k, v }
+    }
+
+    pub(crate) fn check(&self, out: &[T], lse: Option<&[f32]>) -> Report {
+        let view = |data| self.view(data);
+        let attention = Attention::new(view(&self.q), view(&self.k), view(&self.v), Options::new()).unwrap();
+        check(&attention, view(out), lse, Progress::NONE).unwrap()
+    }
+
+    fn view<'a>(&self, data: &'a [T]) -> View<'a> {
+        View::new(data, [1, data.len() / self.width, 1, self.width]).unwrap()
+    }
+}
