@@ -52,6 +52,8 @@ pub(crate) enum Placement {
     Broadcast(Axis),
     /// A negative stride.
     Reversed(Axis),
+    /// Dense, but with this stride on each axis of size one, where it must not matter.
+    IdleStride(isize),
     /// The last index of one axis lies over 2^31 elements past its first. All `Far` tensors share the gaps, so they
     /// must have one shape.
     Far(Axis),
@@ -85,6 +87,9 @@ impl Placement {
             Self::Spread(axis) => with(nested(resized(axis, usize::saturating_mul, 2), BLHD), axis, &|step| 2 * step),
             Self::Broadcast(axis) => with(collapsed(axis), axis, &|_| 0),
             Self::Reversed(axis) => with(nested(shape, BLHD), axis, &|step| -step),
+            Self::IdleStride(idle) => {
+                std::array::from_fn(|axis| if shape[axis] == 1 { idle } else { nested(shape, BLHD)[axis] })
+            }
             Self::Far(axis) => {
                 let step = (1usize << 31).div_ceil(shape[axis as usize] - 1).next_multiple_of(ALIGNMENT) + ALIGNMENT;
                 with(collapsed(axis), axis, &|_| step as isize)

@@ -14,7 +14,7 @@ tests!("reported":
     tail_keys_unmasked, reads_past_length, causal_anchor, window_off_by_one, mask_dropped, masked_tile_nan,
     mask_finite_sentinel, empty_row_nan, lse_base, scale_wrong_default, scale_not_positive, scale_extreme,
     max_not_subtracted, max_not_running, v_tile_transposed, p_fragment_permuted, output_permuted, gqa_head_map,
-    strides_ignored, output_unwritten, writes_out_of_bounds, split_merge_wrong, accumulator_low_precision,
+    strides_ignored, idle_strides, output_unwritten, writes_out_of_bounds, split_merge_wrong, accumulator_low_precision,
     stale_state, race, zero_length, refusal_or_crash, head_dim_truncated
 );
 
@@ -247,6 +247,16 @@ fn strides_ignored(subject: &dyn Subject) -> Verdict {
         case.place(&Role::ALL, Packed).run(subject)?;
         case.place(&[V], InKeys).run(subject)?;
         Case { v_head_dim: 40, ..case }.place(&[V], InKeys).run(subject)?;
+    }
+    Ok(())
+}
+
+/// Libraries leave any stride on an axis of size one.
+fn idle_strides(subject: &dyn Subject) -> Verdict {
+    let shapes = [(1, 1, 1, 64), (1, 70, 4, 64), (70, 70, 1, 64), (70, 1, 2, 64), (9, 9, 1, 1)];
+    for (stride, (q_len, kv_len, group, width)) in iproduct!([0, 1, -3, isize::MAX, isize::MIN], shapes) {
+        let case = Case::new(DType::BF16, q_len, kv_len).heads(1, 1, group).width(width);
+        case.place(&Role::ALL, Placement::IdleStride(stride)).run(subject)?;
     }
     Ok(())
 }

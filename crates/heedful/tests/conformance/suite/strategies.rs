@@ -99,7 +99,7 @@ fn awkward() -> impl Strategy<Value = Placement> {
         select(&[1, 2, 4]).prop_map(|by| Placement::Padded(Axis::Channel, by)),
         select(&Axis::ALL).prop_map(Placement::Broadcast),
         select(&Axis::ALL).prop_map(Placement::Reversed),
-        select(&[Placement::Spread(Axis::Channel), Placement::LengthLast]),
+        select(&[Placement::Spread(Axis::Channel), Placement::LengthLast, Placement::IdleStride(3)]),
     ]
 }
 
