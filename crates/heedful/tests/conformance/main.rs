@@ -16,12 +16,12 @@ use std::process::ExitCode;
 
 use libtest_mimic::{Arguments, Trial};
 
-use crate::rig::{SETTINGS, watchdog};
+use crate::rig::{SETTINGS, self_test, watchdog};
 use crate::subjects::Candidate;
 
 fn main() -> ExitCode {
     let arguments = Arguments::from_args();
-    let mut trials = Vec::new();
+    let mut trials = self_test::trials();
     let mut notes = Vec::new();
     for Candidate { name, subject, runs } in subjects::candidates() {
         for test in suite::tests().filter(runs) {

@@ -40,7 +40,7 @@ impl Region {
     /// Visits each index, with the byte at which its element starts.
     pub(crate) fn for_each(&self, mut visit: impl FnMut([usize; 4], usize)) {
         let [batches, length, heads, width] = self.layout.shape();
-        let step = self.layout.strides()[3] * self.layout.dtype().size() as isize;
+        let step = self.layout.strides()[3].saturating_mul(self.layout.dtype().size() as isize);
         for row in 0..batches * length * heads {
             let (batch, position, head) = (row / heads / length, row / heads % length, row % heads);
             let start = self.byte([batch, position, head, 0]);

@@ -6,6 +6,7 @@ mod data;
 mod memory;
 mod outcome;
 mod placement;
+pub(crate) mod self_test;
 pub(crate) mod watchdog;
 
 use std::env;
