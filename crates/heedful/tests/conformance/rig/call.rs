@@ -5,6 +5,7 @@ use std::{fmt, slice};
 
 use heedful::check::check_queries;
 use heedful::{Attention, Error, Progress, View, ViewMut};
+use itertools::Itertools;
 use libtest_mimic::Failed;
 
 use super::memory::{Memory, Region, Snapshot};
@@ -64,13 +65,13 @@ impl Call {
         self.collect(&before)
     }
 
-    /// Runs `calls` at the same time, and leaves the values of their outputs for the caller to judge.
-    pub(crate) fn run_together(mut calls: Vec<Self>, rounds: usize, subject: &dyn Subject) -> Verdict<Vec<Outcome>> {
-        let before: Vec<_> = calls.iter().map(|call| call.memory.snapshot()).collect();
-        let what = calls.iter().map(Self::to_string).collect::<Vec<_>>().join("\n  beside ");
-        supervise(&what, subject, || subject.forward_together(&mut calls, rounds))?
+    /// Runs the queues at the same time, and leaves the values of their outputs, in order, for the caller to judge.
+    pub(crate) fn run_together(mut queues: Vec<Vec<Self>>, subject: &dyn Subject) -> Verdict<Vec<Outcome>> {
+        let before: Vec<_> = queues.iter().flatten().map(|call| call.memory.snapshot()).collect();
+        let what = queues.iter().map(|queue| &queue[0]).join("\n  beside ");
+        supervise(&what, subject, || subject.forward_together(&mut queues))?
             .map_err(|error| format!("{error}\n  in {what}"))?;
-        calls.into_iter().zip(&before).map(|(call, before)| call.collect(before)).collect()
+        queues.into_iter().flatten().zip(&before).map(|(call, before)| call.collect(before)).collect()
     }
 
     /// Runs a call that must be refused, as `expected` says, with nothing written.

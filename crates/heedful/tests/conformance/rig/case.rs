@@ -26,6 +26,8 @@ pub(crate) struct Case {
     pub lse: bool,
     /// For devices that have threads.
     pub threads: usize,
+    /// For devices that take a workspace: whether the caller brings it.
+    pub lends_workspace: bool,
     pub seed: u64,
 }
 
@@ -47,6 +49,7 @@ impl Case {
             data: Data::Normal,
             lse: true,
             threads: 3,
+            lends_workspace: false,
             seed: SETTINGS.seed,
         }
     }
@@ -92,8 +95,8 @@ impl Case {
 
 impl fmt::Display for Case {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { dtype, options, placements, poison, data, lse, threads, seed, .. } = self;
+        let Self { dtype, options, placements, poison, data, lse, threads, lends_workspace, seed, .. } = self;
         write!(f, "{dtype}, {options:?}, {data:?} data from seed {seed}, lse {lse}, {threads} threads, ")?;
-        write!(f, "{placements:?} in {poison:?}")
+        write!(f, "lends workspace {lends_workspace}, {placements:?} in {poison:?}")
     }
 }

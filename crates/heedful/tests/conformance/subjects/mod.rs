@@ -19,13 +19,11 @@ pub(crate) trait Subject: Send + Sync {
     /// Runs `call` on its memory as it lies, and leaves all of that memory as the device left it, also on an error.
     fn forward(&self, call: &mut Call) -> Result<()>;
 
-    /// Runs all `calls` at the same time, each `rounds` times over.
-    fn forward_together(&self, calls: &mut [Call], rounds: usize) -> Result<()> {
+    /// Runs the queues at the same time, and the calls of each in order.
+    fn forward_together(&self, queues: &mut [Vec<Call>]) -> Result<()> {
+        let drain = |queue: &mut Vec<Call>| queue.iter_mut().try_for_each(|call| self.forward(call));
         thread::scope(|scope| {
-            let threads: Vec<_> = calls
-                .iter_mut()
-                .map(|call| scope.spawn(move || (0..rounds).try_for_each(|_| self.forward(call))))
-                .collect();
+            let threads: Vec<_> = queues.iter_mut().map(|queue| scope.spawn(|| drain(queue))).collect();
             threads.into_iter().try_for_each(|thread| thread.join().expect("a concurrent call panicked"))
         })
     }

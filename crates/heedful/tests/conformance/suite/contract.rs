@@ -42,15 +42,16 @@ fn calls_from_two_threads(subject: &dyn Subject) -> Verdict {
     })
 }
 
-/// Calls that share a kernel must share no counter or workspace. On a GPU, each has a stream of its own.
+/// Calls that share a kernel must share no counter or workspace. On a GPU, each queue is a stream. Every repeat has
+/// memory of its own, or the earlier ones would fill in the tiles that it skips.
 fn calls_at_once(subject: &dyn Subject) -> Verdict {
-    let many_tiles = Case::new(DType::BF16, 260, 260).heads(3, 4, 4).options(Options::new().causal(true));
+    const REPEATS: usize = 4;
+    let many_tiles = Case::new(DType::BF16, 200, 200).heads(5, 16, 1).width(16).options(Options::new().causal(true));
     for case in prefill_and_decode(DType::BF16).into_iter().chain([many_tiles]) {
         let cases = [case, Case { seed: case.seed ^ 1, kv_len: case.kv_len + 50, ..case }];
-        let together = Call::run_together(cases.map(Case::call).into(), 8, subject)?;
-        for (case, outcome) in cases.into_iter().zip(together) {
-            outcome.same_bits(&case.call().sampled().run(subject)?)?;
-        }
+        let alone = cases.iter().map(|case| case.call().sampled().run(subject)).collect::<Verdict<Vec<_>>>()?;
+        let together = Call::run_together(cases.map(|case| [case; REPEATS].map(Case::call).into()).into(), subject)?;
+        together.iter().enumerate().try_for_each(|(nth, outcome)| outcome.same_bits(&alone[nth / REPEATS]))?;
     }
     Ok(())
 }

@@ -26,7 +26,7 @@ fn masks(subject: &dyn Subject) -> Verdict {
 
 fn scales(subject: &dyn Subject) -> Verdict {
     let cases = (any::shapes(subject.limits()), any::masks(), any::scales());
-    holds(subject, 3, cases.prop_map(|(case, mask, scale)| case.options(mask.scale(scale))))
+    holds(subject, 3, cases.prop_map(|(case, mask, scale)| scaled(case.options(mask), scale)))
 }
 
 fn scores(subject: &dyn Subject) -> Verdict {
@@ -36,12 +36,17 @@ fn scores(subject: &dyn Subject) -> Verdict {
 fn everything(subject: &dyn Subject) -> Verdict {
     let scale = proptest::option::of(-0.5..0.5);
     let cases = (any::shapes(subject.limits()), any::placements(), any::masks(), scale, any::data());
-    let combine = |(case, placements, mask, scale, data): (Case, _, heedful::Options, Option<f64>, _)| Case {
-        placements,
-        data,
-        ..case.options(mask.scale(scale))
-    };
-    holds(subject, 5, cases.prop_map(combine))
+    let cases = cases.prop_map(|(case, placements, mask, scale, data)| {
+        scaled(Case { placements, data, ..case.options(mask) }, scale)
+    });
+    holds(subject, 5, cases)
+}
+
+/// A negative scale may take a kernel of its own, and compiling one takes longer than a hundred cases. So outside a
+/// full run, only the most common widths get one.
+fn scaled(case: Case, scale: Option<f64>) -> Case {
+    let keeps_sign = SETTINGS.full || matches!(case.head_dim.max(case.v_head_dim), 33..=64 | 97..=128);
+    case.options(case.options.scale(if keeps_sign { scale } else { scale.map(f64::abs) }))
 }
 
 /// `stream` keeps the tests from drawing the same shapes.

@@ -4,7 +4,7 @@ use heedful::{Anchor, Options};
 use proptest::prelude::*;
 use proptest::sample::select;
 
-use crate::rig::{Axis, Case, Data, Placement, Poison, Role, SETTINGS};
+use crate::rig::{Axis, Case, Data, Placement, Poison, Role};
 use crate::subjects::Limits;
 
 /// Every plausible tile length.
@@ -19,12 +19,21 @@ pub(super) fn shapes(limits: Limits) -> impl Strategy<Value = Case> + use<> {
     let count = || prop_oneof![20 => Just(1), 30 => 2..=3usize, 1 => Just(0)];
     let heads = (count(), count(), select(&[1, 1, 1, 2, 2, 3, 7, 8, 16]));
     let poison = select(&[Poison::NaN, Poison::NaN, Poison::NaN, Poison::Huge]);
-    let call = (any::<bool>(), any::<bool>(), poison, select(&[1, 2, 3, 7]), (0..1u64 << 32).no_shrink());
+    let call = (any::<[bool; 3]>(), poison, select(&[1, 2, 3, 7]), (0..1u64 << 32).no_shrink());
     (select(limits.dtypes), lengths, heads, widths(limits.head_dim), call)
         .prop_map(|(dtype, (q_len, kv_len), (batch, kv_heads, group), (head_dim, v_head_dim), call)| {
-            let (causal, lse, poison, threads, seed) = call;
+            let ([causal, lse, lends_workspace], poison, threads, seed) = call;
             let case = Case::new(dtype, q_len, kv_len).heads(batch, kv_heads, group);
-            Case { head_dim, v_head_dim, lse, poison, threads, seed, ..case.options(Options::new().causal(causal)) }
+            Case {
+                head_dim,
+                v_head_dim,
+                lse,
+                lends_workspace,
+                poison,
+                threads,
+                seed,
+                ..case.options(Options::new().causal(causal))
+            }
         })
         .prop_filter("too large", |case| {
             Role::ALL.iter().map(|&role| case.shape(role).iter().product::<usize>()).sum::<usize>() <= MOST_ELEMENTS
@@ -42,17 +51,12 @@ fn length() -> impl Strategy<Value = usize> {
     ]
 }
 
-/// `(head_dim, v_head_dim)`. A device may compile a kernel for each pair, so few pairs differ outside a full run.
+/// `(head_dim, v_head_dim)`.
 fn widths(most: usize) -> impl Strategy<Value = (usize, usize)> {
     let usual = [64, 64, 128, 128, 8, 16, 32, 40, 72, 80, 96, 112, 160, 192, 256, 512, 576];
     let usual = select(usual.into_iter().filter(|&width| width <= most).collect::<Vec<_>>());
-    let unequal = if SETTINGS.full {
-        (1..=most, 1..=most).boxed()
-    } else {
-        select(vec![(192, 128), (64, 128), (64, 40), (33, 7), (5, 63), (most, most - 64)]).boxed()
-    };
-    let equal = prop_oneof![6 => usual, 1 => 1..20usize, 2 => 1..=most].prop_map(|both| (both, both));
-    prop_oneof![5 => equal, 1 => unequal]
+    let width = prop_oneof![6 => usual, 1 => 1..20usize, 2 => 1..=most];
+    prop_oneof![4 => width.clone().prop_map(|both| (both, both)), 1 => (width.clone(), width)]
 }
 
 /// Where q, k, v and the output lie.
