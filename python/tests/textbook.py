@@ -55,3 +55,8 @@ def run_python(source):
     finished = subprocess.run(command, capture_output=True, text=True, timeout=120, check=False)
     assert finished.returncode == 0, finished.stderr
     return finished.stdout.strip()
+
+
+def run_command(*arguments):
+    command = [sys.executable, "-m", "heedful", *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=120, check=False)

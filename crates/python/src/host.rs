@@ -14,9 +14,9 @@ use pyo3::prelude::*;
 use crate::call::Tensors;
 use crate::error::OrRaise;
 
-/// Below this much work for each thread, a call ends within about a second even when it waits on memory. Above it, the
+/// Below this much work for each thread, a call ends within about a second even without vector units. Above it, the
 /// fastest core needs tens of milliseconds, beside which starting a thread is nothing.
-const BRIEF_FLOPS: f64 = 4e9;
+const BRIEF_FLOPS: f64 = 1e10;
 
 const SIGNAL_INTERVAL: Duration = Duration::from_millis(50);
 
