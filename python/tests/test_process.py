@@ -12,7 +12,7 @@ import heedful
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
-# `endless` is 3e14 operations: many minutes on any CPU.
+# `endless` is 4e13 operations, which take any CPU seconds, in little memory.
 PRELUDE = """
         import os, signal, threading
         import numpy as np
@@ -22,7 +22,7 @@ PRELUDE = """
             return np.broadcast_to(np.ones(64, np.float32), (1, length, heads, 64))
 
         def endless(**options):
-            heedful.attention(ones(2**20, 4), ones(2**18), ones(2**18), **options)
+            heedful.attention(ones(2**22, 4), ones(2**14), ones(2**14)[..., :1], **options)
 """
 
 
@@ -92,13 +92,15 @@ def test_the_thread_count_follows_pytorch_unless_it_is_given():
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="there is no fork")
-def test_a_forked_child_computes_though_its_threads_are_gone():
-    source = """
-        x = np.random.default_rng(0).standard_normal((1, 512, 8, 64), np.float32)
-        expected = heedful.attention(x, x, x, threads=2)
+@pytest.mark.parametrize("name", ["cpu", "reference"])
+def test_a_forked_child_computes_though_its_threads_are_gone(name):
+    source = f"""
+        x = np.random.default_rng(0).standard_normal((1, 512, 2, 64), np.float32)
+        attend = lambda: heedful.attention(x, x, x, device="{name}", threads=2)
+        expected = attend()
         if os.fork() == 0:
             signal.alarm(60)
-            os._exit(0 if np.array_equal(heedful.attention(x, x, x, threads=2), expected) else 1)
+            os._exit(0 if np.array_equal(attend(), expected) else 1)
         print(os.wait()[1])
     """
     assert run_python(PRELUDE + source) == "0"
@@ -110,12 +112,13 @@ def test_ctrl_c_ends_a_long_call_while_other_threads_run(options):
         signal.signal(signal.SIGINT, signal.default_int_handler)
         # The timer's thread needs the GIL, so the call must have released it.
         threading.Timer(0.3, signal.raise_signal, [signal.SIGINT]).start()
+        out = np.zeros((1, 2**22, 4, 1), np.float32)
         try:
-            endless({options})
+            endless(out=out, {options})
         except KeyboardInterrupt:
-            print(heedful.attention(ones(1), ones(1), ones(1)).min())
+            print("finished" if out.all() else "stopped", heedful.attention(ones(1), ones(1), ones(1)).min())
     """
-    assert run_python(PRELUDE + source) == "1.0"
+    assert run_python(PRELUDE + source) == "stopped 1.0"
 
 
 def test_python_exits_during_a_call_on_a_daemon_thread():

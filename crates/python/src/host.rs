@@ -6,10 +6,11 @@ use std::sync::LazyLock;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
-use std::{panic, ptr, slice, thread};
+use std::{io, panic, ptr, slice, thread};
 
 use heedful::{Attention, Device, Options, Progress, View, ViewMut};
 use pyo3::prelude::*;
+use rayon::ThreadPoolBuilder;
 
 use crate::call::Tensors;
 use crate::error::OrRaise;
@@ -50,10 +51,16 @@ pub(crate) unsafe fn forward(
     let lse = tensors.lse.filter(|_| rows > 0).map(|at| unsafe { slice::from_raw_parts_mut(pointer(at).cast(), rows) });
 
     let sharers = threads.map_or(*CORES, |threads| threads.min(*CORES));
-    if device_name == "cpu" && attention.problem().flops() < BRIEF_FLOPS * sharers.get() as f64 {
-        py.detach(|| device.forward(&attention, out, lse)).or_raise()
-    } else {
-        interruptible(py, |progress| device.forward_with_progress(&attention, out, lse, progress))
+    match device_name {
+        "cpu" if attention.problem().flops() < BRIEF_FLOPS * sharers.get() as f64 => {
+            py.detach(|| device.forward(&attention, out, lse)).or_raise()
+        }
+        // It works in the caller's rayon pool. The global one has its own size, and no threads after a fork.
+        "reference" => {
+            let pool = ThreadPoolBuilder::new().num_threads(sharers.get()).build().map_err(io::Error::other)?;
+            interruptible(py, |progress| pool.install(|| device.forward_with_progress(&attention, out, lse, progress)))
+        }
+        _ => interruptible(py, |progress| device.forward_with_progress(&attention, out, lse, progress)),
     }
 }
 
