@@ -1,0 +1,173 @@
+//! Operators, comparisons and conversions.
+
+use std::{fmt, ops};
+
+use super::{Operand, Scalar, Val};
+
+/// A [`Scalar`] that has arithmetic and an order.
+pub trait Number: Scalar {}
+
+impl Number for i32 {}
+impl Number for u32 {}
+impl Number for i64 {}
+impl Number for f32 {}
+
+/// The 16-bit float formats. They live in pairs, in a `u32` whose low half comes first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Half {
+    /// IEEE half precision.
+    F16,
+    /// bfloat16.
+    BF16,
+}
+
+impl Half {
+    /// Rounds two floats to nearest, into one pair.
+    #[track_caller]
+    pub fn pack<'k>(self, low: Val<'k, f32>, high: Val<'k, f32>) -> Val<'k, u32> {
+        // The instruction takes the high half first.
+        high.binary(format_args!("cvt.rn.{self}x2.f32"), low)
+    }
+}
+
+impl fmt::Display for Half {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::F16 => "f16",
+            Self::BF16 => "bf16",
+        })
+    }
+}
+
+impl<'k, T: Scalar> Val<'k, T> {
+    #[track_caller]
+    pub(super) fn binary<U, R: Scalar>(self, opcode: impl fmt::Display, other: impl Operand<U>) -> Val<'k, R> {
+        self.kernel().compute(opcode, format_args!("{self}, {}", other.text()))
+    }
+}
+
+macro_rules! operators {
+    ($($trait:ident $method:ident: $($type:ty, $right:ty => $opcode:literal),*;)*) => {$($(
+        impl<'k, R: Operand<$right>> ops::$trait<R> for Val<'k, $type> {
+            type Output = Self;
+
+            #[track_caller]
+            fn $method(self, right: R) -> Self {
+                self.binary($opcode, right)
+            }
+        }
+    )*)*};
+}
+
+// Floats name their rounding, which forbids the assembler to fuse them: a kernel's bits are those of its source.
+// Shifts by the width or more are defined: they shift everything out.
+operators! {
+    Add add: i32, i32 => "add.s32", u32, u32 => "add.u32", i64, i64 => "add.s64", f32, f32 => "add.rn.f32";
+    Sub sub: i32, i32 => "sub.s32", u32, u32 => "sub.u32", i64, i64 => "sub.s64", f32, f32 => "sub.rn.f32";
+    Mul mul: i32, i32 => "mul.lo.s32", i64, i64 => "mul.lo.s64", f32, f32 => "mul.rn.f32";
+    Div div: i32, i32 => "div.s32", i64, i64 => "div.s64";
+    Rem rem: i32, i32 => "rem.s32", i64, i64 => "rem.s64";
+    BitAnd bitand: i32, i32 => "and.b32", u32, u32 => "and.b32", bool, bool => "and.pred";
+    BitOr bitor: i32, i32 => "or.b32", u32, u32 => "or.b32", bool, bool => "or.pred";
+    BitXor bitxor: i32, i32 => "xor.b32", u32, u32 => "xor.b32";
+    Shl shl: i32, i32 => "shl.b32", u32, i32 => "shl.b32";
+    Shr shr: i32, i32 => "shr.s32", u32, i32 => "shr.u32";
+}
+
+macro_rules! unary_operators {
+    ($($trait:ident $method:ident: $type:ty => $opcode:literal;)*) => {$(
+        impl ops::$trait for Val<'_, $type> {
+            type Output = Self;
+
+            #[track_caller]
+            fn $method(self) -> Self {
+                self.kernel().compute($opcode, self)
+            }
+        }
+    )*};
+}
+
+unary_operators! {
+    Not not: bool => "not.pred";
+    Not not: u32 => "not.b32";
+    Neg neg: f32 => "neg.f32";
+}
+
+macro_rules! binary_methods {
+    ($($(#[$doc:meta])* $method:ident -> $result:ty = $opcode:literal;)*) => {
+        impl<'k, T: Number> Val<'k, T> {$(
+            $(#[$doc])*
+            #[track_caller]
+            pub fn $method(self, other: impl Operand<T>) -> Val<'k, $result> {
+                self.binary(format_args!("{}.{}", $opcode, T::TYPE), other)
+            }
+        )*}
+    };
+}
+
+binary_methods! {
+    /// The smaller; a NaN loses.
+    min -> T = "min";
+    /// The larger; a NaN loses.
+    max -> T = "max";
+    /// `self == other`.
+    eq -> bool = "setp.eq";
+    /// `self != other`, but false for a NaN.
+    ne -> bool = "setp.ne";
+    /// `self < other`.
+    lt -> bool = "setp.lt";
+    /// `self <= other`.
+    le -> bool = "setp.le";
+    /// `self > other`.
+    gt -> bool = "setp.gt";
+    /// `self >= other`.
+    ge -> bool = "setp.ge";
+}
+
+impl<'k> Val<'k, bool> {
+    /// `yes` where this holds, else `no`.
+    #[track_caller]
+    pub fn select<T: Scalar>(self, yes: impl Operand<T>, no: impl Operand<T>) -> Val<'k, T> {
+        self.kernel().compute(format_args!("selp.{}", T::TYPE), format_args!("{}, {}, {self}", yes.text(), no.text()))
+    }
+}
+
+impl<'k> Val<'k, i32> {
+    /// The same number in 64 bits.
+    #[track_caller]
+    pub fn widen(self) -> Val<'k, i64> {
+        self.kernel().compute("cvt.s64.s32", self)
+    }
+}
+
+impl Val<'_, f32> {
+    /// `self · factor + addend`, rounded once.
+    #[track_caller]
+    pub fn mul_add(self, factor: impl Operand<f32>, addend: impl Operand<f32>) -> Self {
+        self.kernel().compute("fma.rn.f32", format_args!("{self}, {}, {}", factor.text(), addend.text()))
+    }
+
+    /// The magnitude.
+    #[track_caller]
+    pub fn abs(self) -> Self {
+        self.kernel().compute("abs.f32", self)
+    }
+
+    /// `2^self`, by the special function unit.
+    #[track_caller]
+    pub fn exp2(self) -> Self {
+        self.kernel().compute("ex2.approx.ftz.f32", self)
+    }
+
+    /// `log2(self)`, by the special function unit.
+    #[track_caller]
+    pub fn log2(self) -> Self {
+        self.kernel().compute("lg2.approx.ftz.f32", self)
+    }
+
+    /// `1 / self`, by the special function unit.
+    #[track_caller]
+    pub fn recip(self) -> Self {
+        self.kernel().compute("rcp.approx.ftz.f32", self)
+    }
+}

@@ -1,0 +1,65 @@
+//! Barriers and fences.
+
+use super::{Shared, Val};
+use crate::kernel::{Kernel, emit};
+
+/// A barrier in shared memory. A phase ends when all its arrivals, and all the bytes that they announced, are in.
+#[derive(Clone, Copy)]
+pub struct Mbarrier<'k>(pub(crate) Val<'k, Shared>);
+
+impl<'k> Mbarrier<'k> {
+    pub(crate) const BYTES: u32 = 8;
+
+    #[track_caller]
+    pub(crate) fn init(self, arrivals: u32) {
+        emit!(self.0.kernel(), "mbarrier.init.shared::cta.b64 [{}], {arrivals}", self.0);
+    }
+
+    /// Arrives, in the threads where `condition` holds.
+    #[track_caller]
+    pub(crate) fn arrive_if(self, condition: Val<'k, bool>) {
+        emit!(self.0.kernel(), "@{condition} mbarrier.arrive.shared::cta.b64 _, [{}]", self.0);
+    }
+
+    /// Arrives, and announces that copies will bring `bytes`.
+    #[track_caller]
+    pub(crate) fn arrive_expecting(self, bytes: u32) {
+        emit!(self.0.kernel(), "mbarrier.arrive.expect_tx.shared::cta.b64 _, [{}], {bytes}", self.0);
+    }
+
+    /// Waits for the end of the phase with this parity. A new barrier counts as just past an odd one.
+    #[track_caller]
+    pub(crate) fn wait(self, parity: Val<'k, i32>) {
+        let kernel = self.0.kernel();
+        let (again, ended) = (kernel.label(), kernel.register::<bool>());
+        kernel.place(again);
+        emit!(kernel, "mbarrier.try_wait.parity.shared::cta.b64 {ended}, [{}], {parity}", self.0);
+        emit!(kernel, "@!{ended} bra {again}");
+    }
+}
+
+impl Kernel {
+    /// Waits for all threads of the block, and orders their memory accesses.
+    #[track_caller]
+    pub fn sync_block(&self) {
+        emit!(self, "bar.sync 0");
+    }
+
+    /// Arrives at a named barrier, and waits until `threads` have.
+    #[track_caller]
+    pub(crate) fn sync_named(&self, barrier: Val<'_, i32>, threads: u32) {
+        emit!(self, "bar.sync {barrier}, {threads}");
+    }
+
+    /// Arrives at a named barrier, and goes on.
+    #[track_caller]
+    pub(crate) fn arrive_named(&self, barrier: Val<'_, i32>, threads: u32) {
+        emit!(self, "bar.arrive {barrier}, {threads}");
+    }
+
+    /// Orders this thread's accesses to shared memory before those that the copy engine or tensor cores make next.
+    #[track_caller]
+    pub(crate) fn fence_async_proxy(&self) {
+        emit!(self, "fence.proxy.async.shared::cta");
+    }
+}

@@ -1,0 +1,83 @@
+//! Branches and loops that run on the GPU.
+
+use super::Val;
+use crate::kernel::{Kernel, Label, emit};
+
+/// What a branch tests: any `Val<bool>`, or one that is promised to be [`uniform`](Val::uniform).
+#[derive(Clone, Copy)]
+pub struct Condition<'k> {
+    holds: Val<'k, bool>,
+    uniform: bool,
+}
+
+impl<'k> From<Val<'k, bool>> for Condition<'k> {
+    fn from(holds: Val<'k, bool>) -> Self {
+        Self { holds, uniform: false }
+    }
+}
+
+impl<'k> Val<'k, bool> {
+    /// Promises that all lanes of a warp agree, so that a branch needs no code to bring them together again.
+    pub fn uniform(self) -> Condition<'k> {
+        Condition { holds: self, uniform: true }
+    }
+}
+
+impl Condition<'_> {
+    #[track_caller]
+    fn unless_go_to(self, label: Label) {
+        emit!(self.holds.kernel(), "@!{} bra{} {label}", self.holds, if self.uniform { ".uni" } else { "" });
+    }
+}
+
+/// The end of an [`if_`](Kernel::if_), which may go on with [`otherwise`](Self::otherwise).
+pub struct If<'k> {
+    kernel: &'k Kernel,
+    end: Label,
+}
+
+impl If<'_> {
+    /// Runs `body` in the threads where the condition did not hold.
+    #[track_caller]
+    pub fn otherwise(mut self, body: impl FnOnce()) {
+        let start = std::mem::replace(&mut self.end, self.kernel.label());
+        emit!(self.kernel, "bra {}", self.end);
+        self.kernel.place(start);
+        body();
+    }
+}
+
+impl Drop for If<'_> {
+    fn drop(&mut self) {
+        self.kernel.place(self.end);
+    }
+}
+
+impl Kernel {
+    /// Runs `body` in the threads where `condition` holds.
+    #[track_caller]
+    pub fn if_<'k>(&'k self, condition: impl Into<Condition<'k>>, body: impl FnOnce()) -> If<'k> {
+        let end = self.label();
+        condition.into().unless_go_to(end);
+        body();
+        If { kernel: self, end }
+    }
+
+    /// Runs `body` for as long as `condition` holds.
+    #[track_caller]
+    pub fn while_<'k, C: Into<Condition<'k>>>(&'k self, condition: impl FnOnce() -> C, body: impl FnOnce()) {
+        self.while_let(|| (condition(), ()), |()| body());
+    }
+
+    /// Like [`while_`](Self::while_), where the test also yields something for the body.
+    #[track_caller]
+    pub fn while_let<'k, C: Into<Condition<'k>>, T>(&'k self, next: impl FnOnce() -> (C, T), body: impl FnOnce(T)) {
+        let (top, end) = (self.label(), self.label());
+        self.place(top);
+        let (condition, item) = next();
+        condition.into().unless_go_to(end);
+        body(item);
+        emit!(self, "bra {top}");
+        self.place(end);
+    }
+}

@@ -1,0 +1,86 @@
+//! Pointers, loads and stores.
+
+use super::{List, Operand, Scalar, Val};
+use crate::kernel::emit;
+
+/// An address in the block's shared memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Shared(pub u32);
+
+/// An address in the device's memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Global(pub u64);
+
+/// A kind of address.
+pub trait Space: Scalar {
+    /// A distance in bytes.
+    type Offset: Scalar;
+    /// The space's name in an instruction.
+    const NAME: &'static str;
+}
+
+impl Space for Shared {
+    type Offset = i32;
+    const NAME: &'static str = "shared";
+}
+
+impl Space for Global {
+    type Offset = i64;
+    const NAME: &'static str = "global";
+}
+
+impl<'k, S: Space> Val<'k, S> {
+    /// The address `bytes` further on.
+    #[track_caller]
+    pub fn offset(self, bytes: impl Operand<S::Offset>) -> Self {
+        self.binary(format_args!("add.{}", S::Offset::TYPE), bytes)
+    }
+
+    /// Reads one value.
+    #[track_caller]
+    pub fn load<T: Scalar>(self) -> Val<'k, T> {
+        self.kernel().compute(format_args!("ld.{}.{}", S::NAME, T::TYPE), format_args!("[{self}]"))
+    }
+
+    /// Writes one value.
+    #[track_caller]
+    pub fn store<T: Scalar>(self, value: Val<'k, T>) {
+        emit!(self.kernel(), "st.{}.{} [{self}], {value}", S::NAME, T::TYPE);
+    }
+
+    /// Writes two or four values at once, to an address aligned to their whole size, where `wanted` holds.
+    #[track_caller]
+    pub fn store_vector_if<T: Scalar, const N: usize>(self, wanted: Val<'k, bool>, values: [Val<'k, T>; N]) {
+        emit!(self.kernel(), "@{wanted} st.{}.v{N}.{} [{self}], {}", S::NAME, T::TYPE, List(&values));
+    }
+}
+
+impl<'k> Val<'k, Global> {
+    /// Whether the host passed something other than a null pointer.
+    #[track_caller]
+    pub fn is_given(self) -> Val<'k, bool> {
+        self.binary("setp.ne.u64", Global(0))
+    }
+
+    /// Adds to a counter that the whole grid shares, and returns what it held.
+    #[track_caller]
+    pub fn fetch_add(self, amount: impl Operand<i32>) -> Val<'k, i32> {
+        self.kernel().compute("atom.relaxed.gpu.global.add.s32", format_args!("[{self}], {}", amount.text()))
+    }
+}
+
+impl<'k> Val<'k, Shared> {
+    /// Reads four 8 × 8 matrices of 16-bit elements. Lane `8m + r` gives the address of row `r` of matrix `m`.
+    #[track_caller]
+    pub(crate) fn load_matrices(self) -> [Val<'k, u32>; 4] {
+        let matrices = [(); 4].map(|()| self.kernel().register());
+        emit!(self.kernel(), "ldmatrix.sync.aligned.m8n8.x4.shared.b16 {}, [{self}]", List(&matrices));
+        matrices
+    }
+
+    /// The inverse of [`load_matrices`](Self::load_matrices).
+    #[track_caller]
+    pub(crate) fn store_matrices(self, matrices: [Val<'k, u32>; 4]) {
+        emit!(self.kernel(), "stmatrix.sync.aligned.m8n8.x4.shared.b16 [{self}], {}", List(&matrices));
+    }
+}

@@ -1,0 +1,19 @@
+//! The ground floor: one function for each PTX instruction that our kernels use.
+
+mod arithmetic;
+mod barrier;
+mod control;
+mod memory;
+mod threads;
+mod tma;
+mod value;
+pub(crate) mod wgmma;
+
+pub use arithmetic::{Half, Number};
+pub use barrier::Mbarrier;
+pub use control::{Condition, If};
+pub use memory::{Global, Shared, Space};
+pub use threads::{WARP_THREADS, WARPGROUP_WARPS, Warp};
+pub use tma::TensorMapRef;
+pub(crate) use value::List;
+pub use value::{Operand, Scalar, Val, Var};

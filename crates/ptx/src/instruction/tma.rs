@@ -1,0 +1,55 @@
+//! The copy engine (TMA): boxes of a tensor, to and from shared memory. One thread starts each copy.
+
+use super::{List, Mbarrier, Shared, Val};
+use crate::kernel::{Kernel, emit};
+
+/// A [`TensorMap`](crate::TensorMap) that the kernel was given.
+#[derive(Clone, Copy)]
+pub struct TensorMapRef<'k>(pub(crate) Val<'k, i64>);
+
+impl<'k> TensorMapRef<'k> {
+    /// Fetches the map itself, ahead of its first use.
+    #[track_caller]
+    pub fn prefetch(self) {
+        emit!(self.0.kernel(), "prefetch.tensormap [{}]", self.0);
+    }
+
+    /// Starts to bring the box at `corner` into L2.
+    #[track_caller]
+    pub(crate) fn prefetch_box(self, corner: &[Val<'k, i32>]) {
+        let (map, rank, corner) = (self.0, corner.len(), List(corner));
+        emit!(map.kernel(), "cp.async.bulk.prefetch.tensor.{rank}d.L2.global [{map}, {corner}]");
+    }
+
+    /// Starts to load the box at `corner`; its bytes count towards `done`.
+    #[track_caller]
+    pub(crate) fn load_box(self, corner: &[Val<'k, i32>], to: Val<'k, Shared>, done: Mbarrier<'k>) {
+        let (map, rank, corner, done) = (self.0, corner.len(), List(corner), done.0);
+        emit!(
+            map.kernel(),
+            "cp.async.bulk.tensor.{rank}d.shared::cluster.global.mbarrier::complete_tx::bytes \
+             [{to}], [{map}, {corner}], [{done}]"
+        );
+    }
+
+    /// Starts to store the box at `corner`.
+    #[track_caller]
+    pub(crate) fn store_box(self, corner: &[Val<'k, i32>], from: Val<'k, Shared>) {
+        let (map, rank, corner) = (self.0, corner.len(), List(corner));
+        emit!(map.kernel(), "cp.async.bulk.tensor.{rank}d.global.shared::cta.bulk_group [{map}, {corner}], [{from}]");
+    }
+}
+
+impl Kernel {
+    /// Closes a group of this thread's stores.
+    #[track_caller]
+    pub(crate) fn commit_stores(&self) {
+        emit!(self, "cp.async.bulk.commit_group");
+    }
+
+    /// Waits until this thread's committed stores have read their shared memory.
+    #[track_caller]
+    pub(crate) fn wait_until_stores_have_read(&self) {
+        emit!(self, "cp.async.bulk.wait_group.read 0");
+    }
+}

@@ -1,0 +1,93 @@
+//! Hopper's asynchronous matrix product, which the four warps of a warpgroup issue together.
+
+use super::{Half, List, Shared, Val};
+use crate::kernel::{Kernel, emit};
+
+/// Rows of every product.
+pub(crate) const M: u32 = 64;
+
+/// The depth of one instruction.
+pub(crate) const K: u32 = 16;
+
+/// Where the tensor cores find a matrix with the 128-byte swizzle. It holds the descriptor's low word.
+#[derive(Clone, Copy)]
+pub(crate) struct Descriptor<'k>(Val<'k, u32>);
+
+impl<'k> Descriptor<'k> {
+    /// Groups of eight rows lie 1024 bytes apart, and bits 62 and 63 select the swizzle.
+    const HIGH_WORD: u32 = 1024 >> 4 | 1 << 30;
+
+    /// `panel_bytes` is the step between groups of 64 columns, which only an MN-major operand uses.
+    #[track_caller]
+    pub(crate) fn new(start: Val<'k, Shared>, panel_bytes: u32) -> Self {
+        Self((start.cast::<u32>() & 0x3_ffff) >> 4 | (panel_bytes >> 4) << 16)
+    }
+
+    /// The descriptor of the matrix that starts `bytes` further on.
+    #[track_caller]
+    pub(crate) fn at(self, bytes: u32) -> Val<'k, i64> {
+        let low = self.0 + (bytes >> 4);
+        low.kernel().compute("mov.b64", format_args!("{{{low}, {:#x}}}", Self::HIGH_WORD))
+    }
+}
+
+/// The left operand of one instruction.
+pub(crate) enum Left<'k> {
+    Registers([Val<'k, u32>; 4]),
+    Shared(Val<'k, i64>),
+}
+
+/// `sums = ±left · right`, plus the old sums if `accumulate`.
+pub(crate) struct Wgmma<'a, 'k> {
+    pub dtype: Half,
+    pub sums: &'a [Val<'k, f32>],
+    pub left: Left<'k>,
+    pub right: Val<'k, i64>,
+    /// Whether the right operand's rows in memory run along N rather than along K.
+    pub right_is_mn_major: bool,
+    pub negate: bool,
+    pub accumulate: bool,
+}
+
+impl Wgmma<'_, '_> {
+    #[track_caller]
+    pub(crate) fn issue(self) {
+        let Self { dtype, right, .. } = self;
+        let (n, sums) = (2 * self.sums.len(), List(self.sums));
+        let (left, left_major) = match self.left {
+            Left::Registers(registers) => (List(&registers).to_string(), ""),
+            Left::Shared(descriptor) => (descriptor.to_string(), " 0,"),
+        };
+        let (accumulate, right_major) = (u8::from(self.accumulate), u8::from(self.right_is_mn_major));
+        let sign = if self.negate { -1 } else { 1 };
+        emit!(
+            right.kernel(),
+            "wgmma.mma_async.sync.aligned.m{M}n{n}k{K}.f32.{dtype}.{dtype} \
+             {sums}, {left}, {right}, {accumulate}, {sign}, 1,{left_major} {right_major}"
+        );
+    }
+}
+
+/// A committed group of products, by its number in the kernel's text.
+#[derive(Clone, Copy)]
+pub(crate) struct Group(u32);
+
+impl Kernel {
+    /// Orders earlier accesses to registers before the products that follow.
+    #[track_caller]
+    pub(crate) fn fence_products(&self) {
+        emit!(self, "wgmma.fence.sync.aligned");
+    }
+
+    #[track_caller]
+    pub(crate) fn commit_products(&self) -> Group {
+        emit!(self, "wgmma.commit_group.sync.aligned");
+        Group(self.count_product_groups(1))
+    }
+
+    /// Waits for `group`, and leaves later ones in flight. Those must be committed on every path from it to here.
+    #[track_caller]
+    pub(crate) fn wait_for_products(&self, group: Group) {
+        emit!(self, "wgmma.wait_group.sync.aligned {}", self.count_product_groups(0) - group.0);
+    }
+}

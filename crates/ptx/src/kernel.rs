@@ -1,0 +1,213 @@
+//! The kernel under construction, and the text that it becomes.
+
+use std::cell::RefCell;
+use std::fmt::{self, Write};
+use std::panic::Location;
+
+use crate::instruction::{Scalar, Shared, Val};
+
+/// The oldest that has everything we print, so that drivers back to CUDA 12.2 compile it.
+const PTX_VERSION: &str = "8.2";
+
+/// The alignment of a block's shared memory, which is the period of the widest swizzle.
+const SHARED_ALIGNMENT: u32 = 1024;
+
+/// Prints one instruction, attributed to the caller of the enclosing `#[track_caller]` function.
+macro_rules! emit {
+    ($kernel:expr, $($format:tt)*) => {
+        $kernel.instruction(format_args!($($format)*))
+    };
+}
+pub(crate) use emit;
+
+/// The architecture that a kernel is written for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Target {
+    /// Hopper, with the instructions that no other chip has.
+    Sm90a,
+}
+
+impl fmt::Display for Target {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Sm90a => "sm_90a",
+        })
+    }
+}
+
+/// A finished kernel, and what a launch must know about it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Module {
+    /// The entry's name.
+    pub name: String,
+    /// The PTX.
+    pub text: String,
+    /// Threads in a block.
+    pub threads: u32,
+    /// Bytes of dynamic shared memory.
+    pub shared_bytes: u32,
+}
+
+/// A kernel under construction. Values borrow it, and print into it as they are combined.
+#[derive(Debug)]
+pub struct Kernel {
+    name: String,
+    target: Target,
+    threads: u32,
+    state: RefCell<State>,
+}
+
+#[derive(Debug, Default)]
+struct State {
+    parameters: Vec<String>,
+    body: String,
+    registers: [u32; RegisterClass::ALL.len()],
+    labels: u32,
+    shared_bytes: u32,
+    named_barriers: u32,
+    product_groups: u32,
+    fills_multiprocessor: bool,
+    files: Vec<&'static str>,
+    line: Option<(usize, u32)>,
+}
+
+/// The kinds of register that PTX declares apart.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum RegisterClass {
+    /// One bit.
+    Predicate,
+    /// 16 bits.
+    B16,
+    /// 32 bits.
+    B32,
+    /// 64 bits.
+    B64,
+    /// A 32-bit float.
+    F32,
+}
+
+impl RegisterClass {
+    const ALL: [Self; 5] = [Self::Predicate, Self::B16, Self::B32, Self::B64, Self::F32];
+
+    pub(crate) fn prefix(self) -> &'static str {
+        ["%p", "%rs", "%r", "%rd", "%f"][self as usize]
+    }
+
+    pub(crate) fn type_name(self) -> &'static str {
+        ["pred", "b16", "b32", "b64", "f32"][self as usize]
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Label(u32);
+
+impl fmt::Display for Label {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "$L{}", self.0)
+    }
+}
+
+impl Kernel {
+    /// Starts a kernel whose blocks have `threads` threads.
+    pub fn new(name: impl Into<String>, target: Target, threads: u32) -> Self {
+        Self { name: name.into(), target, threads, state: RefCell::default() }
+    }
+
+    /// Reserves shared memory. Reserve the most aligned first: the gaps are not filled.
+    #[track_caller]
+    pub fn shared(&self, bytes: u32, alignment: u32) -> Val<'_, Shared> {
+        assert!(SHARED_ALIGNMENT.is_multiple_of(alignment), "shared memory cannot be aligned to {alignment}");
+        let start = self.state.borrow().shared_bytes.next_multiple_of(alignment);
+        self.state.borrow_mut().shared_bytes = start + bytes;
+        let base = self.register::<Shared>();
+        emit!(self, "mov.u32 {base}, shared_memory");
+        base.offset(start as i32)
+    }
+
+    /// Prints the kernel.
+    pub fn finish(&self) -> Module {
+        let shared_bytes = self.state.borrow().shared_bytes;
+        Module { name: self.name.clone(), text: self.to_string(), threads: self.threads, shared_bytes }
+    }
+
+    #[track_caller]
+    pub(crate) fn instruction(&self, text: fmt::Arguments<'_>) {
+        let caller = Location::caller();
+        let state = &mut *self.state.borrow_mut();
+        let file = state.files.iter().position(|file| *file == caller.file()).unwrap_or_else(|| {
+            state.files.push(caller.file());
+            state.files.len() - 1
+        });
+        if state.line.replace((file, caller.line())) != Some((file, caller.line())) {
+            state.print(format_args!("    .loc {} {} {}", file + 1, caller.line(), caller.column()));
+        }
+        state.print(format_args!("    {text};"));
+    }
+
+    pub(crate) fn register<T: Scalar>(&self) -> Val<'_, T> {
+        Val::new(self, take(&mut self.state.borrow_mut().registers[T::CLASS as usize], 1))
+    }
+
+    pub(crate) fn label(&self) -> Label {
+        Label(take(&mut self.state.borrow_mut().labels, 1))
+    }
+
+    pub(crate) fn place(&self, label: Label) {
+        self.state.borrow_mut().print(format_args!("{label}:"));
+    }
+
+    pub(crate) fn declare_parameter(&self, declaration: String) {
+        self.state.borrow_mut().parameters.push(declaration);
+    }
+
+    /// The first of `count` unused named barriers. Barrier 0 is the whole block's.
+    pub(crate) fn reserve_named_barriers(&self, count: u32) -> u32 {
+        let first = 1 + take(&mut self.state.borrow_mut().named_barriers, count);
+        assert!(first + count <= 16, "a block has 16 named barriers");
+        first
+    }
+
+    /// Counts `added` more committed groups of products, and returns how many there are now.
+    pub(crate) fn count_product_groups(&self, added: u32) -> u32 {
+        take(&mut self.state.borrow_mut().product_groups, added) + added
+    }
+
+    pub(crate) fn fill_multiprocessor(&self) {
+        self.state.borrow_mut().fills_multiprocessor = true;
+    }
+}
+
+impl State {
+    fn print(&mut self, line: fmt::Arguments<'_>) {
+        writeln!(self.body, "{line}").expect("a String takes any text");
+    }
+}
+
+fn take(counter: &mut u32, count: u32) -> u32 {
+    std::mem::replace(counter, *counter + count)
+}
+
+impl fmt::Display for Kernel {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let state = self.state.borrow();
+        writeln!(f, ".version {PTX_VERSION}\n.target {}\n.address_size 64\n", self.target)?;
+        for (index, file) in state.files.iter().enumerate() {
+            // PTX is ASCII, and its strings have no escapes.
+            let file = file.replace('\\', "/").replace(|c: char| c == '"' || !c.is_ascii(), "_");
+            writeln!(f, ".file {} \"{file}\"", index + 1)?;
+        }
+        if state.shared_bytes > 0 {
+            writeln!(f, "\n.extern .shared .align {SHARED_ALIGNMENT} .b8 shared_memory[];")?;
+        }
+        writeln!(f, "\n.visible .entry {}(\n    {}\n)", self.name, state.parameters.join(",\n    "))?;
+        writeln!(f, ".maxntid {}, 1, 1", self.threads)?;
+        if state.fills_multiprocessor {
+            writeln!(f, ".minnctapersm 1")?;
+        }
+        writeln!(f, "{{")?;
+        for (class, count) in RegisterClass::ALL.into_iter().zip(state.registers).filter(|&(_, count)| count > 0) {
+            writeln!(f, "    .reg .{} {}<{count}>;", class.type_name(), class.prefix())?;
+        }
+        writeln!(f, "\n{}    ret;\n}}", state.body)
+    }
+}

@@ -1,0 +1,10 @@
+//! How specialised warps hand work to each other. These types own their barriers, so no kernel computes a parity.
+
+mod mailbox;
+mod ring;
+mod stages;
+mod turns;
+
+pub use mailbox::{Mailbox, Receiver, Sender};
+pub use ring::{Lease, Reader, Ring, Writer};
+pub use turns::Turns;

@@ -1,0 +1,93 @@
+//! The barriers of a circular queue between one writing warp and its reading warps.
+
+use crate::instruction::{Mbarrier, Operand, Shared};
+use crate::{Kernel, Val, Var};
+
+/// For each stage, a barrier that says that it is full and one that says that it is empty again.
+#[derive(Clone, Copy)]
+pub(super) struct Stages<'k> {
+    barriers: Val<'k, Shared>,
+    count: u32,
+}
+
+/// One stage, for one lap.
+#[derive(Clone, Copy)]
+pub(super) struct Stage<'k> {
+    pub index: Val<'k, i32>,
+    pub full: Mbarrier<'k>,
+    pub empty: Mbarrier<'k>,
+    parity: Val<'k, i32>,
+}
+
+/// One warp's way round the stages.
+pub(super) struct Cursor<'k> {
+    stages: Stages<'k>,
+    stride: u32,
+    index: Var<'k, i32>,
+    parity: Var<'k, i32>,
+}
+
+impl<'k> Stages<'k> {
+    /// The block must synchronise between this and the first use.
+    #[track_caller]
+    pub(super) fn new(k: &'k Kernel, count: u32, reading_warps: u32) -> Self {
+        let stages = Self { barriers: k.shared(2 * count * Mbarrier::BYTES, Mbarrier::BYTES), count };
+        k.if_(k.thread().eq(0), || {
+            for index in 0..count {
+                let stage = stages.stage(k.value(index as i32), k.value(0));
+                stage.full.init(1);
+                stage.empty.init(reading_warps);
+            }
+            k.fence_async_proxy();
+        });
+        stages
+    }
+
+    /// Visits stage `first`, and every `stride`th after it.
+    #[track_caller]
+    pub(super) fn cursor(self, first: impl Operand<i32>, stride: u32) -> Cursor<'k> {
+        assert!(self.count.is_multiple_of(stride), "{stride} readers cannot share {} stages evenly", self.count);
+        let k = self.barriers.kernel();
+        Cursor { stages: self, stride, index: k.var(first), parity: k.var(0) }
+    }
+
+    #[track_caller]
+    fn stage(self, index: Val<'k, i32>, parity: Val<'k, i32>) -> Stage<'k> {
+        let full = self.barriers.offset(index * Mbarrier::BYTES as i32);
+        let empty = full.offset((self.count * Mbarrier::BYTES) as i32);
+        Stage { index, full: Mbarrier(full), empty: Mbarrier(empty), parity }
+    }
+}
+
+impl<'k> Cursor<'k> {
+    /// Waits until the next stage has been written.
+    #[track_caller]
+    pub(super) fn next_full(&self) -> Stage<'k> {
+        let stage = self.advance();
+        stage.full.wait(stage.parity);
+        stage
+    }
+
+    /// Waits until the next stage's readers of the lap before are done. On the first lap that is at once.
+    #[track_caller]
+    pub(super) fn next_empty(&self) -> Stage<'k> {
+        let stage = self.advance();
+        stage.empty.wait(stage.parity ^ 1);
+        stage
+    }
+
+    #[track_caller]
+    fn advance(&self) -> Stage<'k> {
+        let (index, parity, count) = (self.index.get(), self.parity.get(), self.stages.count as i32);
+        let next = index + self.stride as i32;
+        if self.stages.count.is_power_of_two() {
+            self.index.set(next & (count - 1));
+            self.parity.set(parity ^ (next >> count.ilog2() as i32));
+        } else {
+            let wraps = next.ge(count);
+            self.index.set(wraps.select(next - count, next));
+            self.parity.set(wraps.select(parity ^ 1, parity));
+        }
+        self.stages.stage(index, parity)
+    }
+}

@@ -1,0 +1,210 @@
+//! Matrices spread over the registers of a warp.
+//!
+//! A warp holds 16 rows. Each group of four lanes, a quad, shares rows `lane / 4` and `lane / 4 + 8`, and of every
+//! eight columns a lane has the two from `2 · (lane % 4)`. Products take their left operand in the arrangement in
+//! which they leave their sums, so one product feeds the next with no exchange between lanes.
+
+use std::ops::Range;
+
+use crate::instruction::{Global, Half, Number, Operand, wgmma};
+use crate::{Kernel, Val, Var};
+
+/// Rows that a warp holds.
+pub const WARP_ROWS: u32 = 16;
+
+/// Rows that a warpgroup holds.
+pub const WARPGROUP_ROWS: u32 = wgmma::M;
+
+/// One `T` for each of a thread's two rows.
+pub type PerRow<T> = [T; 2];
+
+/// One of a thread's elements.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Element {
+    /// Which of the thread's two rows.
+    pub row: usize,
+    /// Its rank among the thread's elements of that row, from the left.
+    pub rank: usize,
+}
+
+impl Element {
+    fn in_register(index: usize) -> Self {
+        Self { row: index / 2 % 2, rank: index / 4 * 2 + index % 2 }
+    }
+}
+
+/// A matrix of f32 sums.
+pub struct Accumulator<'k> {
+    registers: Vec<Var<'k, f32>>,
+}
+
+impl<'k> Accumulator<'k> {
+    /// All zeros.
+    #[track_caller]
+    pub fn zeros(kernel: &'k Kernel, columns: u32) -> Self {
+        let mut zeros = Self::unset(kernel, columns);
+        zeros.fill(0..columns, 0.0);
+        zeros
+    }
+
+    pub(super) fn unset(kernel: &'k Kernel, columns: u32) -> Self {
+        Self { registers: (0..columns / 2).map(|_| kernel.unset_var()).collect() }
+    }
+
+    /// This thread's two rows, among its warp's.
+    #[track_caller]
+    pub fn rows_of_thread(kernel: &'k Kernel) -> PerRow<Val<'k, i32>> {
+        let upper = kernel.lane() >> 2;
+        [upper, upper + 8]
+    }
+
+    /// How many of this thread's elements in a row lie left of `column`, which is not negative.
+    #[track_caller]
+    pub fn rank_of_column(column: Val<'k, i32>) -> Val<'k, i32> {
+        let own = (column.kernel().lane() & 3) * 2;
+        (column >> 3) * 2 + ((column & 7) - own).max(0).min(2)
+    }
+
+    /// True in one of the four lanes that share a row.
+    #[track_caller]
+    pub fn leads_row(kernel: &'k Kernel) -> Val<'k, bool> {
+        (kernel.lane() & 3).eq(0)
+    }
+
+    /// Combines a value of each lane that shares a row, and gives them all the result.
+    pub fn across_row<T: Number>(
+        value: Val<'k, T>,
+        combine: impl Fn(Val<'k, T>, Val<'k, T>) -> Val<'k, T>,
+    ) -> Val<'k, T> {
+        [1, 2].into_iter().fold(value, |value, mask| combine(value, value.of_lane_xor(mask)))
+    }
+
+    /// Its width.
+    pub fn columns(&self) -> u32 {
+        2 * self.registers.len() as u32
+    }
+
+    /// This thread's elements of one of its rows.
+    #[track_caller]
+    pub fn row(&self, row: usize) -> Vec<Val<'k, f32>> {
+        let mut values = Vec::new();
+        for (_, register) in self.elements(0..self.columns()).filter(|(element, _)| element.row == row) {
+            values.push(register.get());
+        }
+        values
+    }
+
+    /// Replaces each element.
+    #[track_caller]
+    pub fn update(&mut self, replace: impl FnMut(Element, Val<'k, f32>) -> Val<'k, f32>) {
+        self.update_columns(0..self.columns(), replace);
+    }
+
+    /// Replaces each element of `columns`, whose ends are multiples of 8.
+    #[track_caller]
+    pub fn update_columns(
+        &mut self,
+        columns: Range<u32>,
+        mut replace: impl FnMut(Element, Val<'k, f32>) -> Val<'k, f32>,
+    ) {
+        for (element, register) in self.elements(columns) {
+            register.set(replace(element, register.get()));
+        }
+    }
+
+    /// Sets each element of `columns`, whose ends are multiples of 8.
+    #[track_caller]
+    pub fn fill(&mut self, columns: Range<u32>, value: impl Operand<f32>) {
+        for (_, register) in self.elements(columns) {
+            register.set(value);
+        }
+    }
+
+    /// Multiplies each row by its factor.
+    #[track_caller]
+    pub fn scale_rows(&mut self, factors: PerRow<Val<'k, f32>>) {
+        for (element, register) in self.elements(0..self.columns()) {
+            register.set(register.get() * factors[element.row]);
+        }
+    }
+
+    /// Rounds to 16 bits.
+    #[track_caller]
+    pub fn pack(&self, dtype: Half) -> Packed<'k> {
+        let mut pairs = Vec::new();
+        for pair in self.registers.chunks(2) {
+            pairs.push(dtype.pack(pair[0].get(), pair[1].get()));
+        }
+        Packed::from_pairs(dtype, &pairs)
+    }
+
+    fn elements(&self, columns: Range<u32>) -> impl Iterator<Item = (Element, &Var<'k, f32>)> {
+        (columns.start as usize / 2..columns.end as usize / 2)
+            .map(|index| (Element::in_register(index), &self.registers[index]))
+    }
+
+    pub(super) fn registers(&self) -> Vec<Val<'k, f32>> {
+        self.registers.iter().map(Var::register).collect()
+    }
+}
+
+/// A matrix of 16-bit elements.
+pub struct Packed<'k> {
+    dtype: Half,
+    pairs: Vec<Var<'k, u32>>,
+}
+
+impl<'k> Packed<'k> {
+    /// All zeros.
+    #[track_caller]
+    pub fn zeros(kernel: &'k Kernel, dtype: Half, columns: u32) -> Self {
+        Self::from_pairs(dtype, &vec![kernel.value(0u32); columns as usize / 4])
+    }
+
+    #[track_caller]
+    pub(super) fn from_pairs(dtype: Half, values: &[Val<'k, u32>]) -> Self {
+        let mut pairs = Vec::new();
+        for &value in values {
+            pairs.push(value.kernel().var(value));
+        }
+        Self { dtype, pairs }
+    }
+
+    /// Its width.
+    pub fn columns(&self) -> u32 {
+        4 * self.pairs.len() as u32
+    }
+
+    /// Takes the values of `sums`, rounded.
+    #[track_caller]
+    pub fn assign(&mut self, sums: &Accumulator<'k>) {
+        assert_eq!(self.columns(), sums.columns());
+        for (pair, value) in self.pairs.iter().zip(sums.pack(self.dtype).pairs) {
+            pair.set(value.get());
+        }
+    }
+
+    /// Writes the first `columns` elements, a multiple of 8, of each row that is `wanted` to that row's address.
+    #[track_caller]
+    pub fn store(&self, rows: PerRow<Val<'k, Global>>, wanted: PerRow<Val<'k, bool>>, columns: Val<'k, i32>) {
+        // Neighbouring lanes trade a pair, so that each writes 8 bytes and a quad fills a 32-byte sector.
+        let k = columns.kernel();
+        let odd = (k.lane() & 1).ne(0);
+        let first_column = (k.lane() & 1) * 8 + (k.lane() & 2) * 2;
+        for row in 0..2 {
+            let start = rows[row].offset((first_column * 2).widen());
+            let columns_left = wanted[row].select(columns - first_column, 0);
+            for step in 0..self.columns() as usize / 16 {
+                let (left, right) = (self.step(step)[row], self.step(step)[row + 2]);
+                let traded: Val<'k, u32> = odd.select(left, right).of_lane_xor(1);
+                let quad: [Val<'k, u32>; 2] = [odd.select(traded, left), odd.select(right, traded)];
+                start.offset(32 * step as i64).store_vector_if(columns_left.gt(16 * step as i32), quad);
+            }
+        }
+    }
+
+    /// The registers of columns `16 · step ..`, which make the left operand of one instruction.
+    pub(super) fn step(&self, step: usize) -> [Val<'k, u32>; 4] {
+        std::array::from_fn(|index| self.pairs[4 * step + index].register())
+    }
+}

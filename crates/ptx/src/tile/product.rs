@@ -1,0 +1,165 @@
+//! Products of tiles, which run while the warpgroup does something else.
+
+use std::marker::PhantomData;
+
+use super::{Accumulator, Packed, SharedTile};
+use crate::Kernel;
+use crate::instruction::wgmma::{self, Descriptor, Group, Wgmma};
+use crate::pipeline::Lease;
+
+/// The left operand of a product: a warpgroup's 64 rows.
+#[derive(Clone, Copy)]
+pub struct Left<'a, 'k> {
+    /// The leading columns.
+    registers: Option<&'a Packed<'k>>,
+    /// All columns, of which those that are not in registers are read.
+    shared: Option<SharedTile<'k>>,
+    negated: bool,
+}
+
+impl<'a, 'k> Left<'a, 'k> {
+    /// A tile whose leading columns were [read](SharedTile::read) into `registers`, to spare shared memory's bandwidth.
+    pub fn cached(tile: SharedTile<'k>, registers: &'a Packed<'k>) -> Self {
+        Self { registers: Some(registers), shared: Some(tile), negated: false }
+    }
+
+    /// The operand with its sign flipped if `negated`, which is free.
+    #[must_use]
+    pub fn negated_if(self, negated: bool) -> Self {
+        Self { negated: self.negated != negated, ..self }
+    }
+
+    fn columns_in_registers(&self) -> u32 {
+        self.registers.map_or(0, Packed::columns)
+    }
+
+    fn columns(&self) -> u32 {
+        self.shared.map_or(self.columns_in_registers(), |tile| tile.layout.columns())
+    }
+}
+
+impl<'a, 'k> From<&'a Packed<'k>> for Left<'a, 'k> {
+    fn from(registers: &'a Packed<'k>) -> Self {
+        Self { registers: Some(registers), shared: None, negated: false }
+    }
+}
+
+/// The right operand of a product: a stage of a ring, which goes back to the ring when the product is done.
+pub struct Right<'k> {
+    lease: Lease<'k>,
+    transposed: bool,
+}
+
+impl<'k> From<Lease<'k>> for Right<'k> {
+    fn from(lease: Lease<'k>) -> Self {
+        Self { lease, transposed: false }
+    }
+}
+
+impl<'k> Lease<'k> {
+    /// The tile's transpose, as the right operand of a product.
+    pub fn transposed(self) -> Right<'k> {
+        Right { lease: self, transposed: true }
+    }
+}
+
+impl Right<'_> {
+    /// Its depth and width.
+    fn shape(&self) -> (u32, u32) {
+        let layout = self.lease.tile().layout;
+        if self.transposed { (layout.columns(), layout.rows()) } else { (layout.rows(), layout.columns()) }
+    }
+}
+
+/// A product that has been started. It holds its operands and its result until [`wait`](Self::wait).
+///
+/// ```compile_fail,E0499
+/// # use heedful_ptx::{Kernel, pipeline::Lease, tile::{Accumulator, Packed}};
+/// fn too_soon<'k>(k: &'k Kernel, sums: &mut Accumulator<'k>, left: &Packed<'k>, right: Lease<'k>) {
+///     let product = k.multiply_into(sums, left, right);
+///     sums.fill(0..8, 0.0); // the tensor cores are still adding to these
+///     product.wait();
+/// }
+/// ```
+#[must_use = "a product must be waited for"]
+pub struct InFlight<'a, 'k, T> {
+    kernel: &'k Kernel,
+    group: Group,
+    held: Option<(T, Lease<'k>)>,
+    operands: PhantomData<&'a mut ()>,
+}
+
+impl<T> InFlight<'_, '_, T> {
+    /// Waits for this product but not for later ones, and releases its right operand's stage.
+    #[track_caller]
+    pub fn wait(mut self) -> T {
+        let (result, lease) = self.held.take().expect("only `wait` takes it");
+        self.kernel.wait_for_products(self.group);
+        lease.release();
+        result
+    }
+}
+
+impl<T> Drop for InFlight<'_, '_, T> {
+    fn drop(&mut self) {
+        assert!(self.held.is_none() || std::thread::panicking(), "a product was never waited for");
+    }
+}
+
+impl Kernel {
+    /// Starts `left · right`.
+    #[track_caller]
+    pub fn multiply<'a, 'k: 'a>(
+        &'k self,
+        left: impl Into<Left<'a, 'k>>,
+        right: impl Into<Right<'k>>,
+    ) -> InFlight<'a, 'k, Accumulator<'k>> {
+        let right = right.into();
+        let sums = Accumulator::unset(self, right.shape().1);
+        let group = self.issue(&sums, left.into(), &right, false);
+        InFlight { kernel: self, group, held: Some((sums, right.lease)), operands: PhantomData }
+    }
+
+    /// Starts `sums += left · right`.
+    #[track_caller]
+    pub fn multiply_into<'a, 'k: 'a>(
+        &'k self,
+        sums: &'a mut Accumulator<'k>,
+        left: impl Into<Left<'a, 'k>>,
+        right: impl Into<Right<'k>>,
+    ) -> InFlight<'a, 'k, ()> {
+        let right = right.into();
+        let group = self.issue(sums, left.into(), &right, true);
+        InFlight { kernel: self, group, held: Some(((), right.lease)), operands: PhantomData }
+    }
+
+    #[track_caller]
+    fn issue<'k>(&'k self, sums: &Accumulator<'k>, left: Left<'_, 'k>, right: &Right<'k>, accumulate: bool) -> Group {
+        assert_eq!((left.columns(), sums.columns()), right.shape(), "the shapes of a product must fit");
+        let (tile, sums) = (right.lease.tile(), sums.registers());
+        let describe = |tile: SharedTile<'k>| (Descriptor::new(tile.start, tile.layout.panel_bytes()), tile.layout);
+        let (left_tile, (right_tile, right_layout)) = (left.shared.map(describe), describe(tile));
+
+        self.fence_products();
+        for (step, depth) in (0..left.columns()).step_by(wgmma::K as usize).enumerate() {
+            let left_step = match (left.registers, left_tile) {
+                (Some(registers), _) if depth < registers.columns() => wgmma::Left::Registers(registers.step(step)),
+                (_, Some((descriptor, layout))) => wgmma::Left::Shared(descriptor.at(layout.offset(0, depth))),
+                (_, None) => unreachable!("with no tile, the registers give the depth"),
+            };
+            let right_step =
+                if right.transposed { right_layout.offset(0, depth) } else { right_layout.offset(depth, 0) };
+            Wgmma {
+                dtype: tile.dtype,
+                sums: &sums,
+                left: left_step,
+                right: right_tile.at(right_step),
+                right_is_mn_major: !right.transposed,
+                negate: left.negated,
+                accumulate: accumulate || step > 0,
+            }
+            .issue();
+        }
+        self.commit_products()
+    }
+}

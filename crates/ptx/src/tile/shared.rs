@@ -1,0 +1,112 @@
+//! Tiles in shared memory, and their copies to and from tensors and registers.
+
+use super::layout::{ELEMENT_BYTES, PIECE_BYTES, ROW_BYTES, SWIZZLE_ROWS};
+use super::{PANEL_COLUMNS, Packed, TileLayout, WARP_ROWS};
+use crate::instruction::{Half, Mbarrier, Shared, TensorMapRef};
+use crate::{Kernel, Val};
+
+/// A matrix of 16-bit elements in shared memory.
+///
+/// Copies name a box by its `corner` on all axes but the first, which is the tile's columns from 0.
+#[derive(Clone, Copy)]
+pub struct SharedTile<'k> {
+    pub(crate) start: Val<'k, Shared>,
+    pub(crate) layout: TileLayout,
+    pub(crate) dtype: Half,
+}
+
+impl<'k> SharedTile<'k> {
+    /// Reserves `count` tiles in a row, and returns the first.
+    #[track_caller]
+    pub fn reserve(kernel: &'k Kernel, dtype: Half, layout: TileLayout, count: u32) -> Self {
+        Self { start: kernel.shared(count * layout.bytes(), TileLayout::ALIGNMENT), layout, dtype }
+    }
+
+    /// The tile `index` places on, among those reserved together.
+    #[track_caller]
+    pub fn nth(self, index: Val<'k, i32>) -> Self {
+        Self { start: self.start.offset(index * self.layout.bytes() as i32), ..self }
+    }
+
+    /// Reads the first `columns` columns of this warp's 16 rows, from `first_row`.
+    #[track_caller]
+    pub fn read(self, first_row: Val<'k, i32>, columns: u32) -> Packed<'k> {
+        let mut pairs = Vec::new();
+        for address in self.matrix_rows(first_row, columns) {
+            pairs.extend(address.load_matrices());
+        }
+        Packed::from_pairs(self.dtype, &pairs)
+    }
+
+    /// Sends a warp's `rows` through this tile, which is that warp's alone, to the box of `map` at `corner`.
+    ///
+    /// It returns while the copy is under way. Call [`drain`](Self::drain) before the block ends.
+    #[track_caller]
+    pub fn send(self, rows: &Packed<'k>, map: TensorMapRef<'k>, corner: &[Val<'k, i32>]) {
+        assert_eq!(self.layout, TileLayout::new(WARP_ROWS, rows.columns()), "the tile must fit one warp's rows");
+        let k = self.start.kernel();
+        self.drain();
+        for (step, address) in self.matrix_rows(k.value(0), rows.columns()).into_iter().enumerate() {
+            address.store_matrices(rows.step(step));
+        }
+        k.fence_async_proxy();
+        k.sync_warp();
+        k.one_lane(|| {
+            for (corner, panel) in self.boxes(corner) {
+                map.store_box(&corner, panel);
+            }
+            k.commit_stores();
+        });
+    }
+
+    /// Waits until the last [`send`](Self::send) is done with this tile.
+    #[track_caller]
+    pub fn drain(self) {
+        let k = self.start.kernel();
+        k.wait_until_stores_have_read();
+        k.sync_warp();
+    }
+
+    /// Starts to bring into L2 what a load of this tile from `corner` would read. One thread calls it.
+    #[track_caller]
+    pub(crate) fn prefetch(self, map: TensorMapRef<'k>, corner: &[Val<'k, i32>]) {
+        for (corner, _) in self.boxes(corner) {
+            map.prefetch_box(&corner);
+        }
+    }
+
+    /// Starts to fill this tile, as one arrival at `done`. One thread calls it.
+    #[track_caller]
+    pub(crate) fn load(self, map: TensorMapRef<'k>, corner: &[Val<'k, i32>], done: Mbarrier<'k>) {
+        done.arrive_expecting(self.layout.bytes());
+        for (corner, panel) in self.boxes(corner) {
+            map.load_box(&corner, panel, done);
+        }
+    }
+
+    /// Each panel's whole corner, and its address.
+    #[track_caller]
+    fn boxes(self, corner: &[Val<'k, i32>]) -> Vec<(Vec<Val<'k, i32>>, Val<'k, Shared>)> {
+        let mut boxes = Vec::new();
+        for column in (0..self.layout.columns()).step_by(PANEL_COLUMNS as usize) {
+            let corner = [&[self.start.kernel().value(column as i32)], corner].concat();
+            boxes.push((corner, self.start.offset(self.layout.offset(0, column) as i32)));
+        }
+        boxes
+    }
+
+    /// For each 16 × 16 block of a warp's rows, the row of an 8 × 8 matrix that this lane names to move the block.
+    #[track_caller]
+    fn matrix_rows(self, first_row: Val<'k, i32>, columns: u32) -> Vec<Val<'k, Shared>> {
+        let lane = self.start.kernel().lane();
+        let row = self.start.offset((first_row + (lane & 15)) * ROW_BYTES as i32);
+        let swizzled_half = ((lane >> 4) ^ (lane & (SWIZZLE_ROWS as i32 - 1))) * PIECE_BYTES as i32;
+        let mut addresses = Vec::new();
+        for column in (0..columns).step_by(16) {
+            let (panel, in_row) = (column / PANEL_COLUMNS, column % PANEL_COLUMNS * ELEMENT_BYTES);
+            addresses
+                .push(row.offset(swizzled_half ^ in_row as i32).offset((panel * self.layout.panel_bytes()) as i32));
+        }
+        addresses
+    }
+}
