@@ -6,53 +6,74 @@ use std::num::NonZeroUsize;
 use heedful_core::{Attention, Error, Problem, Progress, Result, View, ViewMut, reference};
 
 /// Something that computes attention on tensors in host memory. It is cheap to clone, and may be shared by threads.
+///
+/// A GPU copies the inputs in and the outputs back. For tensors that are already there, see the module `cuda`.
 #[derive(Clone, Debug)]
-pub struct Device(Backend);
+pub struct Device {
+    backend: Backend,
+    /// For `auto` on a machine with a GPU: what takes the problems that the GPU cannot.
+    fallback: Option<Backend>,
+}
 
 #[derive(Clone, Debug)]
 enum Backend {
     Reference,
     #[cfg(feature = "cpu")]
     Cpu(heedful_cpu::Cpu),
+    #[cfg(feature = "cuda")]
+    Cuda(heedful_cuda::Gpu),
 }
 
 impl Device {
     /// Opens `auto`, `cpu`, `cuda`, `cuda:N` or `reference`. A device that cannot be had is an error, never another.
+    ///
+    /// `auto` is the first usable GPU for the problems that it has a kernel for, and otherwise the CPU.
     pub fn open(name: &str) -> Result<Self> {
-        match name {
-            "reference" => Ok(Self(Backend::Reference)),
-            #[cfg(feature = "cpu")]
-            "auto" | "cpu" => Ok(Self(Backend::Cpu(heedful_cpu::Cpu::new()))),
-            _ => Err(Error::UnknownName {
-                what: "device",
-                given: name.into(),
-                known: "auto, cpu, cuda[:N] or reference",
-            }),
-        }
+        let ordinal = name.strip_prefix("cuda:").and_then(|ordinal| ordinal.parse().ok());
+        let backend = match (name, ordinal) {
+            ("auto", _) => match Backend::cuda(None) {
+                Ok(backend) => return Ok(Self { backend, fallback: Backend::cpu().ok() }),
+                Err(_) => Backend::cpu()?,
+            },
+            ("cpu", _) => Backend::cpu()?,
+            ("cuda", _) => Backend::cuda(Some(0))?,
+            (_, Some(ordinal)) => Backend::cuda(Some(ordinal))?,
+            ("reference", _) => Backend::Reference,
+            _ => {
+                return Err(Error::UnknownName {
+                    what: "device",
+                    given: name.into(),
+                    known: "auto, cpu, cuda[:N] or reference",
+                });
+            }
+        };
+        Ok(Self { backend, fallback: None })
     }
 
-    /// Limits work on the CPU to `threads` threads, in place of all cores.
+    /// Limits the CPU's kernels to `threads` threads, in place of all cores.
     #[must_use]
     pub fn with_threads(self, threads: NonZeroUsize) -> Self {
-        match self.0 {
-            #[cfg(feature = "cpu")]
-            Backend::Cpu(cpu) => Self(Backend::Cpu(cpu.with_threads(threads))),
-            other => Self(other),
+        Self {
+            backend: self.backend.with_threads(threads),
+            fallback: self.fallback.map(|cpu| cpu.with_threads(threads)),
         }
     }
 
     /// The device that `auto` takes for `problem`. Any other device returns itself.
     #[must_use]
-    pub fn chosen_for(&self, _problem: &Problem) -> Self {
-        self.clone()
+    pub fn chosen_for(&self, problem: &Problem) -> Self {
+        Self { backend: self.backend_for(problem).clone(), fallback: None }
     }
 
     /// The name that [`open`](Self::open) takes. `Display` adds a description of the hardware.
     pub fn name(&self) -> String {
-        match &self.0 {
+        match &self.backend {
+            _ if self.fallback.is_some() => "auto".into(),
             Backend::Reference => "reference".into(),
             #[cfg(feature = "cpu")]
             Backend::Cpu(_) => "cpu".into(),
+            #[cfg(feature = "cuda")]
+            Backend::Cuda(gpu) => gpu.card().device_name(),
         }
     }
 
@@ -69,20 +90,87 @@ impl Device {
         lse: Option<&mut [f32]>,
         progress: Progress<'_>,
     ) -> Result<()> {
-        match &self.0 {
+        match self.backend_for(attention.problem()) {
             Backend::Reference => reference::forward(attention, out, lse, progress),
             #[cfg(feature = "cpu")]
             Backend::Cpu(cpu) => cpu.forward(attention, out, lse, progress),
+            #[cfg(feature = "cuda")]
+            Backend::Cuda(gpu) => {
+                attention.check_outputs(&out, lse.as_deref())?;
+                let mut staged = heedful_cuda::Staged::new(gpu, attention)?;
+                progress.report(0, 1)?;
+                staged.run(1)?;
+                staged.read(out, lse)?;
+                progress.report(1, 1)
+            }
+        }
+    }
+
+    fn backend_for(&self, problem: &Problem) -> &Backend {
+        self.fallback.as_ref().filter(|_| !self.backend.supports(problem)).unwrap_or(&self.backend)
+    }
+}
+
+#[cfg_attr(not(all(feature = "cpu", feature = "cuda")), allow(unused_variables))]
+impl Backend {
+    fn cpu() -> Result<Self> {
+        #[cfg(feature = "cpu")]
+        return Ok(Self::Cpu(heedful_cpu::Cpu::new()));
+        #[cfg(not(feature = "cpu"))]
+        Err(left_out("cpu"))
+    }
+
+    /// The GPU with this ordinal, or else the first that is usable.
+    fn cuda(ordinal: Option<usize>) -> Result<Self> {
+        #[cfg(feature = "cuda")]
+        {
+            let first_usable =
+                || heedful_cuda::survey().ok()?.cards.iter().position(|card| card.check_usable().is_ok());
+            heedful_cuda::Gpu::open(ordinal.or_else(first_usable).unwrap_or(0)).map(Self::Cuda)
+        }
+        #[cfg(not(feature = "cuda"))]
+        Err(left_out("cuda"))
+    }
+
+    fn with_threads(self, threads: NonZeroUsize) -> Self {
+        match self {
+            #[cfg(feature = "cpu")]
+            Self::Cpu(cpu) => Self::Cpu(cpu.with_threads(threads)),
+            _ => self,
+        }
+    }
+
+    fn supports(&self, problem: &Problem) -> bool {
+        match self {
+            #[cfg(feature = "cuda")]
+            Self::Cuda(gpu) => gpu.card().check_supports(problem).is_ok(),
+            _ => true,
         }
     }
 }
 
+#[cfg(not(all(feature = "cpu", feature = "cuda")))]
+fn left_out(device: &str) -> Error {
+    Error::Unavailable { device: device.into(), reason: format!("heedful was built without its feature `{device}`") }
+}
+
 impl fmt::Display for Device {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match &self.0 {
-            Backend::Reference => write!(f, "reference (f64)"),
+        match &self.fallback {
+            Some(fallback) => write!(f, "{}, else {fallback}", self.backend),
+            None => self.backend.fmt(f),
+        }
+    }
+}
+
+impl fmt::Display for Backend {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Reference => write!(f, "reference (f64)"),
             #[cfg(feature = "cpu")]
-            Backend::Cpu(cpu) => write!(f, "cpu ({cpu})"),
+            Self::Cpu(cpu) => write!(f, "cpu ({cpu})"),
+            #[cfg(feature = "cuda")]
+            Self::Cuda(gpu) => gpu.fmt(f),
         }
     }
 }

@@ -16,6 +16,8 @@
 //! # Ok::<(), heedful::Error>(())
 //! ```
 
+#[cfg(feature = "cuda")]
+pub mod cuda;
 mod device;
 
 pub use device::Device;

@@ -1,0 +1,133 @@
+//! The boundary between our plans and whatever runs them.
+
+mod api;
+mod native;
+
+use std::ffi::c_void;
+use std::fmt;
+use std::time::Duration;
+
+use heedful_core::Result;
+use heedful_ptx::{Argument, Module};
+
+pub(crate) use api::Api;
+pub(crate) use native::Native;
+
+/// A CUDA stream that somebody else owns.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Stream(usize);
+
+impl Stream {
+    /// The legacy default stream.
+    pub const DEFAULT: Self = Self(0);
+
+    /// Wraps a `CUstream` or `cudaStream_t`.
+    pub fn from_raw(stream: *mut c_void) -> Self {
+        Self(stream.expose_provenance())
+    }
+
+    /// The `CUstream`.
+    pub fn as_raw(self) -> *mut c_void {
+        std::ptr::with_exposed_provenance_mut(self.0)
+    }
+}
+
+/// What planning needs to know about a GPU.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Card {
+    /// Its number, as in `cuda:N`.
+    pub ordinal: usize,
+    /// The product's name.
+    pub name: String,
+    /// Major and minor.
+    pub compute_capability: (u32, u32),
+    /// Streaming multiprocessors.
+    pub multiprocessors: u32,
+    /// The size of the L2 cache.
+    pub l2_bytes: usize,
+    /// The size of its memory.
+    pub memory_bytes: usize,
+}
+
+impl Card {
+    /// Its name as a device: `cuda:N`.
+    pub fn device_name(&self) -> String {
+        format!("cuda:{}", self.ordinal)
+    }
+}
+
+impl fmt::Display for Card {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (major, minor) = self.compute_capability;
+        write!(f, "{}, sm_{major}{minor}, {} GiB", self.name, self.memory_bytes >> 30)
+    }
+}
+
+/// A kernel that a [`Driver`] has compiled.
+#[derive(Clone, Debug)]
+pub struct Function {
+    /// The driver's name for it.
+    pub handle: usize,
+    /// Threads in a block.
+    pub threads: u32,
+    /// Bytes of dynamic shared memory.
+    pub shared_bytes: u32,
+    /// What the compiler said: spills and serialised products show here.
+    pub log: String,
+}
+
+/// One GPU and one context on it. Every method may be called from any thread.
+///
+/// # Safety
+/// The `unsafe` methods need their streams, events and addresses to be live and of this context, and any memory that
+/// they touch to stay so until the stream has reached them.
+#[expect(clippy::missing_safety_doc, reason = "the trait states it once for all its methods")]
+pub trait Driver: fmt::Debug + Send + Sync {
+    /// The GPU.
+    fn card(&self) -> &Card;
+
+    /// Compiles a kernel, or loads `assembled` if that has been done already. It lasts as long as the driver.
+    fn load(&self, module: &Module, assembled: Option<&[u8]>) -> Result<Function>;
+
+    /// Queues a kernel.
+    unsafe fn launch(&self, function: &Function, blocks: u32, arguments: &[Argument], stream: Stream) -> Result<()>;
+
+    /// Queues setting `count` 32-bit words.
+    unsafe fn fill(&self, address: u64, word: u32, count: usize, stream: Stream) -> Result<()>;
+
+    /// Allocates at least one byte, aligned to 256.
+    fn allocate(&self, bytes: usize) -> Result<u64>;
+
+    /// Frees what [`allocate`](Self::allocate) gave, once the GPU is done with it.
+    unsafe fn free(&self, address: u64) -> Result<()>;
+
+    /// Allocates in a stream's order, without synchronising.
+    unsafe fn allocate_on(&self, bytes: usize, stream: Stream) -> Result<u64>;
+
+    /// Frees what [`allocate_on`](Self::allocate_on) gave, in a stream's order.
+    unsafe fn free_on(&self, address: u64, stream: Stream) -> Result<()>;
+
+    /// Copies to the GPU, and waits until the bytes are there.
+    unsafe fn upload(&self, address: u64, bytes: &[u8]) -> Result<()>;
+
+    /// Copies from the GPU, after the work in the default stream.
+    unsafe fn download(&self, address: u64, bytes: &mut [u8]) -> Result<()>;
+
+    /// A new stream that does not wait for the default one.
+    fn create_stream(&self) -> Result<Stream>;
+
+    /// Destroys a stream, once its work is done.
+    unsafe fn destroy_stream(&self, stream: Stream) -> Result<()>;
+
+    /// Waits for a stream's work.
+    unsafe fn synchronize(&self, stream: Stream) -> Result<()>;
+
+    /// Queues a new event, which notes when the stream reaches it.
+    unsafe fn record_event(&self, stream: Stream) -> Result<usize>;
+
+    /// Waits for the event `end`, and returns how long after `start` it came.
+    unsafe fn time_between(&self, start: usize, end: usize) -> Result<Duration>;
+
+    /// Destroys an event.
+    unsafe fn destroy_event(&self, event: usize) -> Result<()>;
+}

@@ -1,0 +1,407 @@
+//! [`Driver`] on NVIDIA's own.
+
+use std::ffi::{CStr, CString, c_int, c_void};
+use std::ptr::{null_mut, without_provenance_mut};
+use std::sync::{Mutex, OnceLock, PoisonError};
+use std::time::Duration;
+
+use heedful_core::{Error, Result};
+use heedful_ptx::{Argument, Module, TensorMap};
+
+use super::api::{Api, EncodedTensorMap, Handle, PoolProperties, Status};
+use super::{Card, Driver, Function, Stream};
+
+/// Enumerators of cuda.h.
+mod cu {
+    use std::ffi::{c_int, c_uint};
+
+    pub(super) const DEVICE_MULTIPROCESSOR_COUNT: c_int = 16;
+    pub(super) const DEVICE_L2_CACHE_SIZE: c_int = 38;
+    pub(super) const DEVICE_COMPUTE_CAPABILITY_MAJOR: c_int = 75;
+    pub(super) const DEVICE_COMPUTE_CAPABILITY_MINOR: c_int = 76;
+    pub(super) const FUNC_MAX_DYNAMIC_SHARED_SIZE_BYTES: c_int = 8;
+    pub(super) const JIT_INFO_LOG_BUFFER: c_int = 3;
+    pub(super) const JIT_INFO_LOG_BUFFER_SIZE_BYTES: c_int = 4;
+    pub(super) const JIT_ERROR_LOG_BUFFER: c_int = 5;
+    pub(super) const JIT_ERROR_LOG_BUFFER_SIZE_BYTES: c_int = 6;
+    pub(super) const JIT_LOG_VERBOSE: c_int = 12;
+    pub(super) const MEM_ALLOCATION_TYPE_PINNED: c_int = 1;
+    pub(super) const MEM_LOCATION_TYPE_DEVICE: c_int = 1;
+    pub(super) const MEMPOOL_RELEASE_THRESHOLD: c_int = 4;
+    pub(super) const STREAM_CAPTURE_MODE_RELAXED: c_int = 2;
+    pub(super) const STREAM_NON_BLOCKING: c_uint = 1;
+    pub(super) const TENSOR_MAP_DATA_TYPE_UINT16: c_int = 1;
+    pub(super) const TENSOR_MAP_INTERLEAVE_NONE: c_int = 0;
+    pub(super) const TENSOR_MAP_SWIZZLE_128B: c_int = 3;
+    pub(super) const TENSOR_MAP_L2_PROMOTION_128B: c_int = 2;
+    pub(super) const TENSOR_MAP_OOB_FILL_ZEROS: c_int = 0;
+}
+
+const LOG_BYTES: usize = 8192;
+
+/// What our pool keeps between calls. The default pool keeps nothing, so each call after a wait would map memory.
+const POOL_KEEPS_BYTES: u64 = 32 << 20;
+
+/// Calls the driver, and turns a failure into an error that names the function.
+macro_rules! call {
+    ($api:expr, $device:expr, $function:ident($($argument:expr),*)) => {
+        match ($api.$function)($($argument),*) {
+            Status::SUCCESS => Ok(()),
+            status => Err(failure($api, $device, stringify!($function), status)),
+        }
+    };
+    ($native:ident.$function:ident($($argument:expr),*)) => {
+        $native.enter().and_then(|_current| call!($native.api, $native.card.ordinal, $function($($argument),*)))
+    };
+}
+
+#[cold]
+fn failure(api: &Api, ordinal: usize, function: &str, status: Status) -> Error {
+    Error::DeviceFailure { device: format!("cuda:{ordinal}"), reason: format!("{function}: {}", api.describe(status)) }
+}
+
+/// A context of NVIDIA's driver.
+#[derive(Debug)]
+pub(crate) struct Native {
+    api: &'static Api,
+    card: Card,
+    context: Handle,
+    pool: OnceLock<Result<Handle>>,
+    modules: Mutex<Vec<Handle>>,
+}
+
+impl Api {
+    /// Every GPU that the driver sees.
+    pub(crate) fn cards(&self) -> Result<Vec<Card>> {
+        let mut count = 0;
+        // SAFETY: the pointer is to a local.
+        unsafe { call!(self, 0, cuDeviceGetCount(&mut count)) }?;
+        (0..count as usize).map(|ordinal| self.card(ordinal)).collect()
+    }
+
+    fn device(&self, ordinal: usize) -> Result<c_int> {
+        let mut device = 0;
+        // SAFETY: the pointer is to a local.
+        unsafe { call!(self, ordinal, cuDeviceGet(&mut device, ordinal as c_int)) }.map(|()| device)
+    }
+
+    fn card(&self, ordinal: usize) -> Result<Card> {
+        let device = self.device(ordinal)?;
+        let attribute = |which| {
+            let mut value = 0;
+            // SAFETY: the pointer is to a local.
+            unsafe { call!(self, ordinal, cuDeviceGetAttribute(&mut value, which, device)) }.map(|()| value as u32)
+        };
+        let (mut name, mut memory_bytes) = ([0u8; 256], 0);
+        // SAFETY: the pointers are to locals, of the size given.
+        unsafe {
+            call!(self, ordinal, cuDeviceGetName(name.as_mut_ptr().cast(), name.len() as c_int, device))?;
+            call!(self, ordinal, cuDeviceTotalMem_v2(&mut memory_bytes, device))?;
+        }
+        Ok(Card {
+            ordinal,
+            name: text(&name),
+            compute_capability: (
+                attribute(cu::DEVICE_COMPUTE_CAPABILITY_MAJOR)?,
+                attribute(cu::DEVICE_COMPUTE_CAPABILITY_MINOR)?,
+            ),
+            multiprocessors: attribute(cu::DEVICE_MULTIPROCESSOR_COUNT)?,
+            l2_bytes: attribute(cu::DEVICE_L2_CACHE_SIZE)? as usize,
+            memory_bytes,
+        })
+    }
+
+    /// The card of this thread's current context, and that context.
+    pub(crate) fn current_context(&self) -> Result<Option<(Card, Handle)>> {
+        let (mut context, mut device) = (0, 0);
+        // SAFETY: the pointers are to locals.
+        unsafe {
+            call!(self, 0, cuCtxGetCurrent(&mut context))?;
+            if context == 0 {
+                return Ok(None);
+            }
+            call!(self, 0, cuCtxGetDevice(&mut device))?;
+        }
+        Ok(self.cards()?.into_iter().find(|card| self.device(card.ordinal) == Ok(device)).map(|card| (card, context)))
+    }
+
+    /// The context that the runtime API uses, and so PyTorch. It is kept for the life of the process.
+    pub(crate) fn primary_context(&self, card: &Card) -> Result<Handle> {
+        let (mut context, device) = (0, self.device(card.ordinal)?);
+        // SAFETY: the pointer is to a local.
+        unsafe { call!(self, card.ordinal, cuDevicePrimaryCtxRetain(&mut context, device)) }.map(|()| context)
+    }
+}
+
+/// Undoes a change to this thread's state in the driver.
+struct Restore<F: FnMut()>(F);
+
+impl<F: FnMut()> Drop for Restore<F> {
+    fn drop(&mut self) {
+        (self.0)();
+    }
+}
+
+impl Native {
+    /// # Safety
+    /// `context` must be on `card`, and outlive the result.
+    pub(crate) unsafe fn new(api: &'static Api, card: Card, context: Handle) -> Self {
+        Self { api, card, context, pool: OnceLock::new(), modules: Mutex::default() }
+    }
+
+    /// Makes our context current until the result is dropped.
+    fn enter(&self) -> Result<Option<Restore<impl FnMut()>>> {
+        let (api, mut current) = (self.api, 0);
+        // SAFETY: the pointer is to a local, and the context is live.
+        unsafe {
+            call!(api, self.card.ordinal, cuCtxGetCurrent(&mut current))?;
+            if current == self.context {
+                return Ok(None);
+            }
+            call!(api, self.card.ordinal, cuCtxPushCurrent_v2(self.context))?;
+        }
+        // SAFETY: the pointer is to a temporary. It pops what was just pushed, which cannot fail.
+        Ok(Some(Restore(move || _ = unsafe { (api.cuCtxPopCurrent_v2)(&mut 0) })))
+    }
+
+    /// Lets this thread set things up, though a stream is being captured into a graph, until the result is dropped.
+    fn outside_capture(&self) -> Result<Restore<impl FnMut()>> {
+        let (api, mut mode) = (self.api, cu::STREAM_CAPTURE_MODE_RELAXED);
+        // SAFETY: the pointer is to a local.
+        unsafe { call!(self.cuThreadExchangeStreamCaptureMode(&mut mode)) }?;
+        // SAFETY: as above.
+        Ok(Restore(move || _ = unsafe { (api.cuThreadExchangeStreamCaptureMode)(&mut mode) }))
+    }
+
+    fn encode(&self, map: &TensorMap) -> Result<EncodedTensorMap> {
+        let mut encoded = EncodedTensorMap([0; 128]);
+        // SAFETY: each array has room for the greatest rank, and the driver only records the tensor's address.
+        unsafe {
+            call!(self.cuTensorMapEncodeTiled(
+                &mut encoded,
+                cu::TENSOR_MAP_DATA_TYPE_UINT16,
+                map.rank as u32,
+                map.address,
+                map.sizes.as_ptr(),
+                map.strides.as_ptr(),
+                map.box_sizes.as_ptr(),
+                [1; 5].as_ptr(),
+                cu::TENSOR_MAP_INTERLEAVE_NONE,
+                cu::TENSOR_MAP_SWIZZLE_128B,
+                cu::TENSOR_MAP_L2_PROMOTION_128B,
+                cu::TENSOR_MAP_OOB_FILL_ZEROS
+            ))
+        }?;
+        Ok(encoded)
+    }
+
+    fn create_pool(&self) -> Result<Handle> {
+        let _relaxed = self.outside_capture()?;
+        let (mut pool, mut keeps) = (0, POOL_KEEPS_BYTES);
+        let properties = PoolProperties {
+            allocation_type: cu::MEM_ALLOCATION_TYPE_PINNED,
+            location_type: cu::MEM_LOCATION_TYPE_DEVICE,
+            location_id: self.card.ordinal as c_int,
+            ..PoolProperties::default()
+        };
+        // SAFETY: the pointers are to locals of the types that the driver documents.
+        unsafe {
+            call!(self.cuMemPoolCreate(&mut pool, &properties))?;
+            call!(self.cuMemPoolSetAttribute(pool, cu::MEMPOOL_RELEASE_THRESHOLD, (&raw mut keeps).cast()))?;
+        }
+        Ok(pool)
+    }
+
+    fn allocate_with(&self, bytes: usize, function: &str, allocate: impl FnOnce(*mut u64) -> Status) -> Result<u64> {
+        let (_current, mut address) = (self.enter()?, 0);
+        match allocate(&mut address) {
+            Status::SUCCESS => Ok(address),
+            Status::OUT_OF_MEMORY => Err(Error::OutOfMemory { what: "a buffer on the GPU", bytes: bytes as u128 }),
+            status => Err(failure(self.api, self.card.ordinal, function, status)),
+        }
+    }
+}
+
+impl Driver for Native {
+    fn card(&self) -> &Card {
+        &self.card
+    }
+
+    fn load(&self, module: &Module, assembled: Option<&[u8]>) -> Result<Function> {
+        let _relaxed = self.outside_capture()?;
+        let [ptx, name] =
+            [&module.text, &module.name].map(|text| CString::new(text.as_str()).expect("we print no NUL"));
+        let image = assembled.unwrap_or(ptx.as_bytes_with_nul());
+        let (mut log, mut errors) = (vec![0u8; LOG_BYTES], vec![0u8; LOG_BYTES]);
+        let (mut options, mut values): (Vec<_>, Vec<*mut c_void>) = [
+            (cu::JIT_INFO_LOG_BUFFER, log.as_mut_ptr().cast()),
+            (cu::JIT_INFO_LOG_BUFFER_SIZE_BYTES, without_provenance_mut(LOG_BYTES)),
+            (cu::JIT_ERROR_LOG_BUFFER, errors.as_mut_ptr().cast()),
+            (cu::JIT_ERROR_LOG_BUFFER_SIZE_BYTES, without_provenance_mut(LOG_BYTES)),
+            (cu::JIT_LOG_VERBOSE, without_provenance_mut(1)),
+        ]
+        .into_iter()
+        .unzip();
+
+        let (mut loaded, mut handle, count) = (0, 0, options.len() as u32);
+        // SAFETY: the image is whole, and the logs have the sizes given.
+        unsafe {
+            call!(self.cuModuleLoadDataEx(
+                &mut loaded,
+                image.as_ptr().cast(),
+                count,
+                options.as_mut_ptr(),
+                values.as_mut_ptr()
+            ))
+        }
+        .map_err(|error| match error {
+            Error::DeviceFailure { device, reason } => {
+                Error::DeviceFailure { device, reason: format!("{reason} {}", text(&errors)).trim_end().into() }
+            }
+            other => other,
+        })?;
+        self.modules.lock().unwrap_or_else(PoisonError::into_inner).push(loaded);
+        // SAFETY: the module was just loaded, and the pointers are to locals.
+        unsafe {
+            call!(self.cuModuleGetFunction(&mut handle, loaded, name.as_ptr()))?;
+            call!(self.cuFuncSetAttribute(
+                handle,
+                cu::FUNC_MAX_DYNAMIC_SHARED_SIZE_BYTES,
+                module.shared_bytes as c_int
+            ))?;
+        }
+        Ok(Function { handle, threads: module.threads, shared_bytes: module.shared_bytes, log: text(&log) })
+    }
+
+    unsafe fn launch(&self, function: &Function, blocks: u32, arguments: &[Argument], stream: Stream) -> Result<()> {
+        let _current = self.enter()?;
+        let mut maps = Vec::with_capacity(4);
+        for argument in arguments {
+            if let Argument::TensorMap(map) = argument {
+                maps.push(self.encode(map)?);
+            }
+        }
+        let mut maps = maps.iter();
+        let mut pointers: Vec<*const c_void> = (arguments.iter())
+            .map(|argument| match argument {
+                Argument::Scalar(bits) => std::ptr::from_ref(bits).cast(),
+                Argument::TensorMap(_) => std::ptr::from_ref(maps.next().expect("each was encoded")).cast(),
+            })
+            .collect();
+        let (Function { handle, threads, shared_bytes, .. }, pointers) = (function, pointers.as_mut_ptr().cast());
+        // SAFETY: the caller's promise. The driver copies the arguments before it returns.
+        unsafe {
+            call!(self.cuLaunchKernel(
+                *handle,
+                blocks,
+                1,
+                1,
+                *threads,
+                1,
+                1,
+                *shared_bytes,
+                stream.as_raw(),
+                pointers,
+                null_mut()
+            ))
+        }
+    }
+
+    unsafe fn fill(&self, address: u64, word: u32, count: usize, stream: Stream) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { call!(self.cuMemsetD32Async(address, word, count, stream.as_raw())) }
+    }
+
+    fn allocate(&self, bytes: usize) -> Result<u64> {
+        // SAFETY: the pointer is to a local of `allocate_with`.
+        self.allocate_with(bytes, "cuMemAlloc", |address| unsafe { (self.api.cuMemAlloc_v2)(address, bytes) })
+    }
+
+    unsafe fn free(&self, address: u64) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { call!(self.cuMemFree_v2(address)) }
+    }
+
+    unsafe fn allocate_on(&self, bytes: usize, stream: Stream) -> Result<u64> {
+        let pool = self.pool.get_or_init(|| self.create_pool()).clone()?;
+        // SAFETY: the caller's promise, and the pointer is to a local of `allocate_with`.
+        let allocate = |address| unsafe { (self.api.cuMemAllocFromPoolAsync)(address, bytes, pool, stream.as_raw()) };
+        self.allocate_with(bytes, "cuMemAllocFromPoolAsync", allocate)
+    }
+
+    unsafe fn free_on(&self, address: u64, stream: Stream) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { call!(self.cuMemFreeAsync(address, stream.as_raw())) }
+    }
+
+    unsafe fn upload(&self, address: u64, bytes: &[u8]) -> Result<()> {
+        // SAFETY: the caller's promise. The copy may return while the bytes are still in a staging buffer.
+        unsafe {
+            call!(self.cuMemcpyHtoD_v2(address, bytes.as_ptr().cast(), bytes.len()))?;
+            self.synchronize(Stream::DEFAULT)
+        }
+    }
+
+    unsafe fn download(&self, address: u64, bytes: &mut [u8]) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { call!(self.cuMemcpyDtoH_v2(bytes.as_mut_ptr().cast(), address, bytes.len())) }
+    }
+
+    fn create_stream(&self) -> Result<Stream> {
+        let mut stream = null_mut();
+        // SAFETY: the pointer is to a local.
+        unsafe { call!(self.cuStreamCreate(&mut stream, cu::STREAM_NON_BLOCKING)) }.map(|()| Stream::from_raw(stream))
+    }
+
+    unsafe fn destroy_stream(&self, stream: Stream) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { call!(self.cuStreamDestroy_v2(stream.as_raw())) }
+    }
+
+    unsafe fn synchronize(&self, stream: Stream) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { call!(self.cuStreamSynchronize(stream.as_raw())) }
+    }
+
+    unsafe fn record_event(&self, stream: Stream) -> Result<usize> {
+        let mut event = 0;
+        // SAFETY: the caller's promise, and the pointer is to a local.
+        unsafe {
+            call!(self.cuEventCreate(&mut event, 0))?;
+            call!(self.cuEventRecord(event, stream.as_raw())).inspect_err(|_| _ = self.destroy_event(event))?;
+        }
+        Ok(event)
+    }
+
+    unsafe fn time_between(&self, start: usize, end: usize) -> Result<Duration> {
+        let mut milliseconds = 0.0;
+        // SAFETY: the caller's promise, and the pointer is to a local.
+        unsafe {
+            call!(self.cuEventSynchronize(end))?;
+            call!(self.cuEventElapsedTime(&mut milliseconds, start, end))?;
+        }
+        Ok(Duration::from_secs_f32(milliseconds.max(0.0) / 1e3))
+    }
+
+    unsafe fn destroy_event(&self, event: usize) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { call!(self.cuEventDestroy_v2(event)) }
+    }
+}
+
+impl Drop for Native {
+    fn drop(&mut self) {
+        let modules = std::mem::take(self.modules.get_mut().unwrap_or_else(PoisonError::into_inner));
+        // SAFETY: the handles are ours, and nothing can name them any more. A failure here only leaks.
+        unsafe {
+            modules.into_iter().for_each(|module| _ = call!(self.cuModuleUnload(module)));
+            if let Some(Ok(pool)) = self.pool.get() {
+                _ = call!(self.cuMemPoolDestroy(*pool));
+            }
+        }
+    }
+}
+
+fn text(nul_terminated: &[u8]) -> String {
+    CStr::from_bytes_until_nul(nul_terminated).unwrap_or_default().to_string_lossy().into_owned()
+}

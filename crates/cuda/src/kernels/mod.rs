@@ -1,0 +1,29 @@
+//! The kernels. Masks, softmax and scheduling are written once, here; a chip's folder has what is its alone.
+
+pub(crate) mod copy;
+pub mod hopper;
+mod integer;
+mod mask;
+pub(crate) mod schedule;
+mod softmax;
+
+use heedful_ptx::Module;
+
+/// Which kernel, specialised how. Lengths are arguments, never part of a variant, so a new length compiles nothing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Variant {
+    /// The forward pass on Hopper.
+    HopperForward(hopper::Forward),
+    /// A copy between any two layouts of 16-bit elements.
+    Copy,
+}
+
+impl Variant {
+    /// Prints the kernel.
+    pub fn module(&self) -> Module {
+        match self {
+            Self::HopperForward(forward) => forward.module(),
+            Self::Copy => copy::module(),
+        }
+    }
+}

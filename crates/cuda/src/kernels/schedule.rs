@@ -1,0 +1,192 @@
+//! How a problem is cut into tiles, and the order in which persistent blocks take them.
+//!
+//! A tile's rows are *packed*: they run over a few query heads of one KV head first, and over queries second, so that
+//! a short query still fills a tile and a mask's edge crosses few of its keys. One such pack of heads of one sequence
+//! is a *unit*. Units are grouped into *sections* whose keys and values fit in L2 together, and within a section the
+//! last queries come first, since under a causal mask they have the most work.
+
+use std::ops::Range;
+
+use heedful_core::Problem;
+use heedful_ptx::arguments;
+
+use super::integer::Integer;
+use crate::Card;
+
+/// A pack never spans two warpgroups.
+const MAX_PACK_LOG2: u32 = 6;
+
+/// The choices about order that are made for each call and need no other kernel.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Order {
+    /// The most bytes of keys and values in one section.
+    pub section_bytes: usize,
+    /// Whether a block takes its next tile from a shared counter. That evens out tiles of unequal work, at the price
+    /// of clearing the counter; without it, tiles are dealt round the blocks.
+    pub on_demand: bool,
+}
+
+impl Order {
+    /// The best known for `problem`.
+    pub fn for_problem(card: &Card, problem: &Problem) -> Self {
+        let band = problem.band();
+        let uneven = band.keys(0) != band.keys(problem.q_len().saturating_sub(1));
+        Self { section_bytes: card.l2_bytes / 3, on_demand: uneven }
+    }
+}
+
+/// The size of a tile.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct TileShape {
+    pub rows: u32,
+    /// Keys in one block: one step of the main loop.
+    pub keys: u32,
+}
+
+arguments! {
+    /// One sequence's lengths, and its [`Band`](heedful_core::Band).
+    pub(crate) struct Sequence<I> {
+        pub q_len: I,
+        pub kv_len: I,
+        band_start: I,
+        band_end: I,
+    }
+}
+
+arguments! {
+    /// All that it takes to turn a tile's number into its [`Tile`].
+    pub(crate) struct Schedule<I> {
+        pub tiles: I,
+        /// Tiles along the longest sequence.
+        query_tiles: I,
+        units: I,
+        units_per_section: I,
+        packs_per_kv_head: I,
+        pub pack_log2: I,
+        pub kv_heads: I,
+        pub group_size: I,
+    }
+}
+
+/// Some queries of some heads, and the blocks of keys that one block of threads is to take them through.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Tile<I> {
+    pub batch: I,
+    pub kv_head: I,
+    /// The first head, counted within the KV head's group.
+    pub member: I,
+    /// The first query.
+    pub query: I,
+    /// Which share of these rows' keys this is.
+    pub split: I,
+    /// Where the first block starts.
+    pub first_key: I,
+    /// Where the last block starts. Rows that see no key still get one block, all hidden.
+    pub last_key: I,
+}
+
+impl Sequence<i32> {
+    pub(crate) fn of(problem: &Problem) -> Self {
+        let band = problem.band().offsets();
+        Self {
+            q_len: problem.q_len() as i32,
+            kv_len: problem.kv_len() as i32,
+            band_start: band.start as i32,
+            band_end: band.end as i32,
+        }
+    }
+}
+
+impl<I: Integer> Sequence<I> {
+    /// The keys that query `first + offset` sees; past the end, those of the last query. No step overflows.
+    pub(crate) fn keys(&self, first: I, offset: I) -> Range<I> {
+        let zero = first.constant(0);
+        let query = (first + offset.at_most(self.q_len - first - first.constant(1))).at_least(zero);
+        let key = |band: I| (query + band.at_most(self.kv_len - query)).at_least(zero);
+        key(self.band_start)..key(self.band_end)
+    }
+}
+
+impl Schedule<i32> {
+    /// Cuts up a problem that has rows and keys. `None` if it has too many tiles to number.
+    pub(crate) fn new(problem: &Problem, shape: TileShape, splits: usize, section_bytes: usize) -> Option<Self> {
+        let cut = |pack_log2: u32| {
+            (
+                problem.group_size().div_ceil(1 << pack_log2),
+                problem.q_len().div_ceil((shape.rows >> pack_log2) as usize),
+            )
+        };
+        let widest = problem.group_size().next_power_of_two().ilog2().min(MAX_PACK_LOG2);
+        let pack_log2 = (0..=widest).rev().min_by_key(|&pack_log2| cut(pack_log2).0 * cut(pack_log2).1)?;
+        let (packs_per_kv_head, query_tiles) = cut(pack_log2);
+
+        let kv_heads = problem.batch() * problem.kv_heads();
+        let kv_head_bytes = problem.kv_len() * (problem.head_dim() + problem.v_head_dim()) * problem.dtype().size();
+        // Sections of equal size, so that the last is large enough to even out the end.
+        let sections = kv_heads.div_ceil((section_bytes / kv_head_bytes).max(1));
+        let units = kv_heads * packs_per_kv_head;
+        // Each block draws one number past the last tile, so leave room above it.
+        let tiles = (units * query_tiles).checked_mul(splits).filter(|&tiles| tiles < 1 << 30)?;
+        Some(Self {
+            tiles: tiles as i32,
+            query_tiles: query_tiles as i32,
+            units: units as i32,
+            units_per_section: (kv_heads.div_ceil(sections) * packs_per_kv_head) as i32,
+            packs_per_kv_head: packs_per_kv_head as i32,
+            pack_log2: pack_log2 as i32,
+            kv_heads: problem.kv_heads() as i32,
+            group_size: problem.group_size() as i32,
+        })
+    }
+}
+
+impl<I: Integer> Schedule<I> {
+    /// Tile number `index`, where each row's keys are cut into `splits` shares and `sequence` gives a batch entry's
+    /// lengths. A tile past the end of a short sequence has no row that exists.
+    pub(crate) fn tile(
+        &self,
+        index: I,
+        shape: TileShape,
+        splits: I,
+        sequence: impl FnOnce(I) -> Sequence<I>,
+    ) -> Tile<I> {
+        let [zero, one, rows, block_keys] =
+            [0, 1, shape.rows as i32, shape.keys as i32].map(|value| index.constant(value));
+        let (index, split) = index.div_rem(splits);
+        let (section, in_section) = index.div_rem(self.units_per_section * self.query_tiles);
+        let first_unit = section * self.units_per_section;
+        let (rank, unit) = in_section.div_rem(self.units_per_section.at_most(self.units - first_unit));
+        let (kv_index, pack) = (first_unit + unit).div_rem(self.packs_per_kv_head);
+        let (batch, kv_head) = kv_index.div_rem(self.kv_heads);
+
+        let queries = rows >> self.pack_log2;
+        let query = (self.query_tiles - one - rank) * queries;
+        let sequence = sequence(batch);
+        let (start, end) = (sequence.keys(query, zero).start, sequence.keys(query, queries - one).end);
+        let blocks = (end - start - one).at_least(zero) / block_keys + one;
+
+        // Shares differ by at most a block. One that is left with none stands at `end`, where all keys are hidden.
+        let (share, longer) = blocks.div_rem(splits);
+        let blocks_before = |split: I| share * split + split.at_most(longer);
+        let key_of = |block: I| block.if_below(blocks, start + block.at_most(blocks - one) * block_keys, end);
+        let first_key = key_of(blocks_before(split));
+        let last_key = key_of(blocks_before(split + one) - one).at_least(first_key);
+        Tile { batch, kv_head, member: pack << self.pack_log2, query, split, first_key, last_key }
+    }
+
+    /// Where a tile's row lies: how many queries past the tile's first, and how many heads.
+    pub(crate) fn unpack(&self, row: I) -> (I, I) {
+        let one = row.constant(1);
+        (row >> self.pack_log2, row & ((one << self.pack_log2) - one))
+    }
+}
+
+impl<I> Tile<I> {
+    pub(crate) fn into_array(self) -> [I; 7] {
+        [self.batch, self.kv_head, self.member, self.query, self.split, self.first_key, self.last_key]
+    }
+
+    pub(crate) fn from_array([batch, kv_head, member, query, split, first_key, last_key]: [I; 7]) -> Self {
+        Self { batch, kv_head, member, query, split, first_key, last_key }
+    }
+}

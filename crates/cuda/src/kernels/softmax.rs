@@ -1,0 +1,190 @@
+//! Softmax over a stream of score blocks.
+//!
+//! Weights are `2^((score − base) · scale)`, for a `base` near each row's maximum. The base follows the maximum only
+//! when that has outgrown it by [`HEADROOM_LOG2`], which on real data is rare after the first block. So most blocks
+//! need neither their maximum nor a correction of the sums: only proof that no score is past the limit.
+
+use std::f64::consts::LOG2_E;
+
+use heedful_ptx::instruction::Number;
+use heedful_ptx::tile::{Accumulator, PerRow};
+use heedful_ptx::{Kernel, Val, Var, arguments};
+
+/// Weights stay below `2^8`, which f16 holds with room to spare.
+const HEADROOM_LOG2: f64 = 8.0;
+
+/// `score · scale − base · scale` is one instruction, but carries the rounding of the second product. Where that
+/// product is larger than this, the base is subtracted first.
+const FUSED_OFFSET_LIMIT: f32 = 4096.0;
+
+/// Columns of a first block that are skipped together when no row sees them.
+const SKIPPED_TOGETHER: u32 = 32;
+
+arguments! {
+    /// The magnitude of the scale, in the forms that the kernel uses. Its sign is applied to the queries.
+    pub(crate) struct Scale => ScaleInKernel {
+        natural: f32,
+        base_2: f32,
+        /// The difference of scores that makes a factor of `2^HEADROOM_LOG2`.
+        headroom: f32,
+    }
+}
+
+impl Scale {
+    pub(crate) fn new(scale: f64) -> Self {
+        // Never zero, which would turn a hidden key's −∞ into NaN.
+        let base_2 = ((scale.abs() * LOG2_E) as f32).max(f32::from_bits(1));
+        Self {
+            natural: scale.abs() as f32,
+            base_2,
+            headroom: ((HEADROOM_LOG2 / f64::from(base_2)) as f32).min(f32::MAX),
+        }
+    }
+}
+
+/// The running state of a thread's two rows.
+pub(crate) struct Softmax<'k> {
+    k: &'k Kernel,
+    scale: ScaleInKernel<'k>,
+    screen: u32,
+    base: PerRow<Var<'k, f32>>,
+    /// The bits of the lowest score that needs a closer look.
+    limit: PerRow<Var<'k, i32>>,
+    /// This thread's share of the weights so far.
+    sum: PerRow<Var<'k, f32>>,
+}
+
+/// What the products with earlier weights must be multiplied by, now that a base has moved.
+#[must_use]
+pub(crate) struct Correction<'k> {
+    needed: Var<'k, bool>,
+    factors: PerRow<Var<'k, f32>>,
+}
+
+/// The end of a row's softmax.
+pub(crate) struct Totals<'k> {
+    /// One over the sum of the weights; zero for a row that saw no key.
+    pub normalisers: PerRow<Val<'k, f32>>,
+    pub log_sum_exps: PerRow<Val<'k, f32>>,
+}
+
+impl<'k> Softmax<'k> {
+    pub(crate) fn new(k: &'k Kernel, scale: ScaleInKernel<'k>, screen: u32) -> Self {
+        Self {
+            k,
+            scale,
+            screen,
+            base: per_row(|_| k.var(0.0)),
+            limit: per_row(|_| k.var(0)),
+            sum: per_row(|_| k.var(0.0)),
+        }
+    }
+
+    /// Begins new rows, and turns their first block of scores into weights. Columns from `live_columns` are hidden.
+    pub(crate) fn start(&self, scores: &mut Accumulator<'k>, live_columns: Option<Val<'k, i32>>) {
+        for row in 0..2 {
+            self.base[row].set(row_maximum(scores, row));
+            self.sum[row].set(0.0);
+        }
+        let offsets = self.settle(scores);
+        let Some(live_columns) = live_columns else { return self.exponentiate(scores, 0..scores.columns(), offsets) };
+        for first in (0..scores.columns()).step_by(SKIPPED_TOGETHER as usize) {
+            let columns = first..scores.columns().min(first + SKIPPED_TOGETHER);
+            (self
+                .k
+                .if_(live_columns.gt(first as i32).uniform(), || self.exponentiate(scores, columns.clone(), offsets)))
+            .otherwise(|| scores.fill(columns, 0.0));
+        }
+    }
+
+    /// Turns a further block of scores into weights.
+    pub(crate) fn step(&self, scores: &mut Accumulator<'k>) -> Correction<'k> {
+        let k = self.k;
+        let correction = Correction { needed: k.var(false), factors: per_row(|_| k.var(1.0)) };
+        let offsets = per_row(|row| k.var(self.base[row].get() * -self.scale.base_2));
+        let suspect = (self.screen != 0).then(|| self.may_pass_limit(scores).in_any_lane().uniform());
+        let mut look = || {
+            let outgrown = per_row(|row| {
+                let (base, maximum) = (self.base[row].get(), row_maximum(scores, row));
+                let outgrown = (maximum - base).gt(self.scale.headroom);
+                let factor = outgrown.select(((base - maximum) * self.scale.base_2).exp2(), 1.0);
+                self.base[row].set(outgrown.select(maximum, base));
+                self.sum[row].set(self.sum[row].get() * factor);
+                correction.factors[row].set(factor);
+                outgrown
+            });
+            correction.needed.set((outgrown[0] | outgrown[1]).in_any_lane());
+            offsets.iter().zip(self.settle(scores)).for_each(|(offset, settled)| offset.set(settled));
+        };
+        match suspect {
+            Some(suspect) => drop(k.if_(suspect, look)),
+            None => look(),
+        }
+        self.exponentiate(scores, 0..scores.columns(), per_row(|row| offsets[row].get()));
+        correction
+    }
+
+    /// Ends the rows.
+    pub(crate) fn finish(&self) -> Totals<'k> {
+        let sums = per_row(|row| Accumulator::across_row(self.sum[row].get(), |a, b| a + b));
+        let log_sum_exp =
+            |row: usize| self.base[row].get().mul_add(self.scale.natural, sums[row].log2() * std::f32::consts::LN_2);
+        Totals {
+            normalisers: per_row(|row| sums[row].eq(0.0).select(0.0, sums[row].recip())),
+            log_sum_exps: per_row(|row| sums[row].eq(0.0).select(f32::NEG_INFINITY, log_sum_exp(row))),
+        }
+    }
+
+    /// Compares scores as integers, whose maximum takes three inputs at once. Against a limit that is not negative,
+    /// the bits of floats order as the floats do.
+    fn may_pass_limit(&self, scores: &Accumulator<'k>) -> Val<'k, bool> {
+        let passes = per_row(|row| {
+            maximum(scores.row(row).into_iter().map(Val::cast::<i32>).collect()).ge(self.limit[row].get())
+        });
+        passes[0] | passes[1]
+    }
+
+    /// Derives the limits from new bases, and returns the offsets that take this block's scaled scores to exponents.
+    fn settle(&self, scores: &mut Accumulator<'k>) -> PerRow<Val<'k, f32>> {
+        let bases = per_row(|row| self.base[row].get().eq(f32::NEG_INFINITY).select(0.0, self.base[row].get()));
+        let offsets = bases.map(|base| base * -self.scale.base_2);
+        let huge = offsets.map(|offset| offset.abs().gt(FUSED_OFFSET_LIMIT));
+        for row in 0..2 {
+            let limit = self.base[row].get() + self.scale.headroom;
+            self.limit[row].set((limit.gt(0.0) & !huge[row]).select(limit.cast::<i32>(), i32::MIN));
+        }
+        let any_huge = (huge[0] | huge[1]).in_any_lane();
+        self.k.if_(any_huge.uniform(), || scores.update(|element, score| score - bases[element.row]));
+        offsets.map(|offset| any_huge.select(0.0, offset))
+    }
+
+    fn exponentiate(&self, scores: &mut Accumulator<'k>, columns: std::ops::Range<u32>, offsets: PerRow<Val<'k, f32>>) {
+        scores.update_columns(columns, |element, score| {
+            let weight = score.mul_add(self.scale.base_2, offsets[element.row]).exp2();
+            self.sum[element.row].set(self.sum[element.row].get() + weight);
+            weight
+        });
+    }
+}
+
+impl<'k> Correction<'k> {
+    pub(crate) fn apply(self, sums: &mut Accumulator<'k>) {
+        let needed = self.needed.get();
+        needed.kernel().if_(needed.uniform(), || sums.scale_rows(per_row(|row| self.factors[row].get())));
+    }
+}
+
+fn per_row<T>(make: impl FnMut(usize) -> T) -> PerRow<T> {
+    std::array::from_fn(make)
+}
+
+fn row_maximum<'k>(scores: &Accumulator<'k>, row: usize) -> Val<'k, f32> {
+    Accumulator::across_row(maximum(scores.row(row)), Val::max)
+}
+
+/// Two chains side by side hide each other's latency.
+fn maximum<T: Number>(values: Vec<Val<'_, T>>) -> Val<'_, T> {
+    let [left, right] = [&values[..values.len() / 2 + 1], &values[values.len() / 2 + 1..]]
+        .map(|chain| chain[1..].iter().fold(chain[0], |most, &value| most.max(value)));
+    left.max(right)
+}

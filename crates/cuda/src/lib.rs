@@ -1,0 +1,23 @@
+//! Attention on NVIDIA GPUs.
+//!
+//! A call becomes a [`Plan`], which is plain data: the [`Variant`]s of kernels to launch, and their arguments. A
+//! [`Gpu`] prints each variant as PTX when it is first needed and hands it to a [`Driver`] to compile and run, so
+//! nothing of CUDA is needed to build this crate, and only the driver to use it.
+//!
+//! This crate is an implementation detail of `heedful`, which re-exports its stable part.
+
+pub mod driver;
+mod gpu;
+mod kernels;
+mod plan;
+mod resources;
+mod staged;
+mod survey;
+
+pub use driver::{Card, Driver, Stream};
+pub use gpu::{Gpu, Workspace};
+pub use kernels::{Variant, hopper};
+pub use plan::{Plan, Step};
+pub use resources::{Buffer, Event, OwnedStream};
+pub use staged::Staged;
+pub use survey::{Survey, survey};

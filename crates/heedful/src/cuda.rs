@@ -1,0 +1,77 @@
+//! Attention on tensors that are already on an NVIDIA GPU, in the caller's stream.
+//!
+//! No call here waits for the GPU. The first use of a dtype and head width has the driver compile a kernel.
+
+use std::fmt;
+
+pub use heedful_core::DeviceView;
+use heedful_core::{Attention, Result};
+pub use heedful_cuda::{Stream, Workspace};
+
+/// A GPU and the kernels compiled for it. It is cheap to clone, and may be shared by threads.
+#[derive(Clone, Debug)]
+pub struct Gpu(heedful_cuda::Gpu);
+
+/// How one call on given tensors will run. It can be launched any number of times.
+#[derive(Clone, Debug)]
+pub struct Plan(heedful_cuda::Plan);
+
+impl Gpu {
+    /// The GPU with this ordinal, in its primary context: the one that PyTorch, candle and the runtime API use.
+    pub fn open(ordinal: usize) -> Result<Self> {
+        heedful_cuda::Gpu::open(ordinal).map(Self)
+    }
+
+    /// The GPU of this thread's current context, in that context. Keep the result: it holds the compiled kernels.
+    ///
+    /// # Safety
+    /// The context must outlive the result and its clones.
+    pub unsafe fn in_current_context() -> Result<Self> {
+        // SAFETY: the caller's promise.
+        unsafe { heedful_cuda::Gpu::in_current_context() }.map(Self)
+    }
+
+    /// Queues attention into `out` and, if given, the natural log-sum-exp into a dense f32 `[batch, heads, q_len]` at
+    /// the device pointer `lse`. Any workspace is allocated in the stream's order.
+    ///
+    /// # Safety
+    /// The stream and the tensors must belong to this GPU's context. Until the stream has passed the call they must
+    /// stay allocated, and nothing else may write the inputs or use the outputs.
+    pub unsafe fn forward(
+        &self,
+        attention: &Attention<DeviceView>,
+        out: DeviceView,
+        lse: Option<u64>,
+        stream: Stream,
+    ) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.0.forward(attention, out, lse, stream) }
+    }
+
+    /// The first half of [`forward`](Self::forward), for callers that bring their own workspace.
+    pub fn plan(&self, attention: &Attention<DeviceView>, out: DeviceView, lse: Option<u64>) -> Result<Plan> {
+        self.0.plan(attention, out, lse).map(Plan)
+    }
+
+    /// The second half of [`forward`](Self::forward). With no `workspace`, one is allocated if the plan needs it.
+    ///
+    /// # Safety
+    /// As for [`forward`](Self::forward), with the workspace as one more output.
+    pub unsafe fn launch(&self, plan: &Plan, stream: Stream, workspace: Option<Workspace>) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.0.launch(&plan.0, stream, workspace) }
+    }
+}
+
+impl Plan {
+    /// The scratch memory that a launch needs; often none.
+    pub fn workspace_bytes(&self) -> usize {
+        self.0.workspace_bytes()
+    }
+}
+
+impl fmt::Display for Gpu {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
