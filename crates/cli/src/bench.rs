@@ -9,11 +9,13 @@ use heedful::{Attention, DType, Device, Element, Layout, Options, Problem, Progr
 use rand::SeedableRng;
 use rand::rngs::Xoshiro256PlusPlus;
 use rand_distr::{Distribution, StandardNormal};
+use rayon::ThreadPool;
 use rayon::prelude::*;
 use serde_json::json;
 
 use crate::array::{Array, Axes, with_values};
 use crate::case::Window;
+use crate::console::with_progress;
 use crate::error::{Error, Status};
 use crate::json::{self, Audience};
 use crate::measure::{DeviceFlags, Outputs, Timing, measure, spread};
@@ -101,19 +103,15 @@ struct ShapeFlags {
 
 impl Bench {
     pub(crate) fn execute(&self) -> Result<Status, Error> {
-        self.device.in_pool(|| self.run())
-    }
-
-    fn run(&self) -> Result<Status, Error> {
         let audience = Audience::new(self.json.as_deref(), &[])?;
-        let (device, problems) = self.problems(&self.device.open()?)?;
+        let ((device, problems), pool) = (self.problems(&self.device.open()?)?, self.device.pool()?);
         audience.tell(format_args!("{} on {device}\n", problems[0].1.dtype()))?;
         let heading = ["shape", "batch", "heads", "queries", "keys", "dim", "mask", "time", "rate", "traffic", "check"];
         audience.tell(row(heading.map(String::from)))?;
 
         let (mut status, mut rows) = (Status::Fine, Vec::new());
         for (name, problem) in &problems {
-            let (timing, report) = time_and_check(&device, problem)?;
+            let (timing, report) = time_and_check(&device, &pool, problem)?;
             if !report.passed() {
                 status = Status::Wrong;
             }
@@ -181,15 +179,17 @@ fn byte_rate(problem: &Problem, timing: &Timing) -> f64 {
     if timing.seconds > 0.0 { footprint(problem) as f64 / timing.seconds } else { 0.0 }
 }
 
-fn time_and_check(device: &Device, problem: &Problem) -> Result<(Timing, Report), Error> {
+fn time_and_check(device: &Device, pool: &ThreadPool, problem: &Problem) -> Result<(Timing, Report), Error> {
     ensure_room(footprint(problem))?;
-    let [q, k, v] = [0, 1, 2].map(|input| normal(problem.dtype(), input_shapes(problem)[input], input as u64));
+    let [q, k, v] =
+        pool.install(|| [0, 1, 2].map(|input| normal(problem.dtype(), input_shapes(problem)[input], input as u64)));
     let (q, k, v) = (q?, k?, v?);
     let attention = Attention::new(q.view(Axes::BLHD)?, k.view(Axes::BLHD)?, v.view(Axes::BLHD)?, problem.options())?;
     let mut outputs = Outputs::new(problem, problem.out_shape().into(), Axes::BLHD)?;
     let timing = measure(device, &attention, &mut outputs, TIMING_BUDGET)?;
-    let queries = spread(problem.q_len(), CHECKED_QUERIES);
-    Ok((timing, check_queries(&attention, outputs.view()?, Some(&outputs.lse), queries, Progress::NONE)?))
+    let (out, queries) = (outputs.view()?, spread(problem.q_len(), CHECKED_QUERIES));
+    let check = |progress: Progress<'_>| check_queries(&attention, out, Some(&outputs.lse), queries, progress);
+    Ok((timing, pool.install(|| with_progress("checking", check))?))
 }
 
 /// Standard normal values. Zeros would flatter a GPU, which draws less power on them and so clocks higher.

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use clap::Args;
 use heedful::{Attention, Device, Problem, Progress, View};
 use heedful_core::try_filled;
+use rayon::{ThreadPool, ThreadPoolBuilder};
 use serde_json::{Value, json};
 
 use crate::array::{Array, Axes};
@@ -37,12 +38,11 @@ impl DeviceFlags {
         })
     }
 
-    /// Runs `work` in a pool of its own, which the reference then uses. Rayon's global pool would ignore `--threads`,
-    /// and panics if it cannot start.
-    pub(crate) fn in_pool<T: Send>(&self, work: impl FnOnce() -> Result<T, Error> + Send) -> Result<T, Error> {
+    /// Threads for the reference to run on. Rayon's global pool would ignore `--threads`, and panics if it cannot start.
+    pub(crate) fn pool(&self) -> Result<ThreadPool, Error> {
         let cores = std::thread::available_parallelism().map_or(1, NonZeroUsize::get);
-        let threads = self.threads.map_or(0, |threads| threads.get().min(cores));
-        rayon::ThreadPoolBuilder::new().num_threads(threads).build()?.install(work)
+        let threads = self.threads.map_or(cores, |threads| threads.get().min(cores));
+        Ok(ThreadPoolBuilder::new().num_threads(threads).build()?)
     }
 }
 
@@ -134,7 +134,7 @@ fn warm_median(
 }
 
 /// Up to `count` positions below `len`, evenly spread, the last included.
-pub(crate) fn spread(len: usize, count: usize) -> impl Iterator<Item = usize> + Clone {
+pub(crate) fn spread(len: usize, count: usize) -> impl Iterator<Item = usize> + Clone + Send {
     (0..len).rev().step_by(len.div_ceil(count).max(1))
 }
 

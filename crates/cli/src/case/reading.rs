@@ -112,6 +112,9 @@ impl<'a> Shapes<'a> {
         let both = match [Order::Blhd, Order::Bhld].map(|order| self.read(order, dtype, options)) {
             [Ok(blhd), Ok(bhld)] => [blhd, bhld],
             [Ok(only), Err(_)] | [Err(_), Ok(only)] => return Ok((only, Basis::Shapes)),
+            [Err(scale @ heedful::Error::Scale(_)), _] | [_, Err(scale @ heedful::Error::Scale(_))] => {
+                return Err(scale.into());
+            }
             [Err(blhd), Err(bhld)] if blhd == bhld => return Err(self.misfit("blhd or bhld", blhd)),
             [Err(blhd), Err(bhld)] => {
                 return Err(Error::NeitherOrder { shapes: self.to_string(), blhd: blhd.into(), bhld: bhld.into() });

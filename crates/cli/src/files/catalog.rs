@@ -77,12 +77,12 @@ impl<'a> Listed<'a> {
 
     /// Its shape and type, or an error if it is not a floating-point tensor.
     pub(crate) fn floats(self) -> Result<&'a Stored, Error> {
-        match self.content {
-            Content::Floats(stored) => Ok(stored),
-            Content::Other(kind) => {
-                Err(Error::NotFloats { name: self.name.into(), path: self.path().into(), kind: kind.clone() })
-            }
-        }
+        let kind = match self.content {
+            Content::Floats(stored) => return Ok(stored),
+            Content::OtherDType(dtype) => format!("of dtype '{dtype}'"),
+            Content::Exotic => "not a plain tensor".into(),
+        };
+        Err(Error::NotFloats { name: self.name.into(), path: self.path().into(), kind })
     }
 
     /// Whether the two are the same bytes, read in the same way.

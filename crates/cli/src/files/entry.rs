@@ -27,8 +27,10 @@ pub(super) struct Entry {
 
 pub(super) enum Content {
     Floats(Stored),
-    /// Something that we cannot compute with, such as "int64". It matters only if it is asked for.
-    Other(String),
+    /// A tensor of a dtype that we cannot compute with, as its file spells it. It matters only if it is asked for.
+    OtherDType(String),
+    /// One of PyTorch's sparse, quantized or otherwise unusual tensors.
+    Exotic,
 }
 
 /// A floating-point type that files hold.

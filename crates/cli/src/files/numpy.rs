@@ -54,7 +54,7 @@ fn read_entry(name: String, reader: &mut impl Read, len: u64, member: Option<usi
     let descr = between(descr, '\'', '\'').unwrap_or("records");
     let code = descr.trim_start_matches(['<', '>', '|', '=']);
     let Some(&(_, float)) = FLOATS.iter().find(|(known, _)| *known == code) else {
-        return Ok(Entry { name, content: Content::Other(descr.into()) });
+        return Ok(Entry { name, content: Content::OtherDType(descr.into()) });
     };
     let shape = field(&header, "shape").and_then(parse_shape).ok_or_else(|| damaged("no valid shape"))?;
     let strides = match field(&header, "fortran_order") {

@@ -52,7 +52,7 @@ pub(super) fn list(source: &Source) -> Result<Listing, Defect> {
                 let place = Place { member: None, offset: start.saturating_add(8 + header_len) };
                 Content::Floats(Stored { float, strides: row_major_strides(&shape), shape, big_endian: false, place })
             }
-            None => Content::Other(dtype),
+            None => Content::OtherDType(dtype),
         };
         listing.entries.push(Entry { name, content });
     }

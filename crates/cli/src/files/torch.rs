@@ -86,7 +86,7 @@ fn list_tensors(
             let name = if value == pickle.root { source.stem() } else { path };
             let content = match view(pickle, function, arguments) {
                 Some(view) => view.content(&name, big_endian, &mut locate)?,
-                None => Content::Other("not a plain dense tensor".into()),
+                None => Content::Exotic,
             };
             entries.push(Entry { name, content });
         } else if let Value::Object(index) = value
@@ -208,7 +208,7 @@ impl View<'_> {
             "Float" => Float::F32,
             "Half" => Float::F16,
             "BFloat16" => Float::BF16,
-            other => return Ok(Content::Other(other.into())),
+            other => return Ok(Content::OtherDType(other.into())),
         };
         let Extent { mut place, len: held } = locate(storage.key)?;
         if !shape.contains(&0) {

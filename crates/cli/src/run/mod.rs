@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::Args;
-use heedful::check::{Report, check};
+use heedful::check::check;
 use heedful::{Attention, DType, View};
 
 use self::report::Reporter;
@@ -18,7 +18,7 @@ use crate::json::Audience;
 use crate::measure::{DeviceFlags, Outputs, measure};
 
 static SAMPLE: &[u8] = include_bytes!("../../../../samples/smollm2.safetensors");
-const SAMPLE_NAME: &str = "the built-in sample (layer 15 of SmolLM2-135M-Instruct)";
+const SAMPLE_NAME: &str = "the built-in sample";
 
 /// Long enough for a steady median, and too short to be a wait.
 const TIMING_BUDGET: Duration = Duration::from_millis(250);
@@ -54,16 +54,12 @@ pub(crate) struct Run {
 
 impl Run {
     pub(crate) fn execute(&self) -> Result<Status, Error> {
-        self.device.in_pool(|| self.run())
-    }
-
-    fn run(&self) -> Result<Status, Error> {
         // Whatever can be refused without the tensors is refused before they are loaded.
         let catalog = Catalog::new(self.sources()?)?;
         let audience = Audience::new(self.json.as_deref(), &self.files)?;
         let output = self.output(&audience)?;
-        let device = self.device.open()?;
-        let case = Case::find(&catalog, &self.case)?;
+        let (device, pool) = (self.device.open()?, self.device.pool()?);
+        let case = pool.install(|| Case::find(&catalog, &self.case))?;
         let problem = &case.reading.problem;
         let inputs = case.load(Outputs::footprint(problem))?;
         let mut outputs = Outputs::new(problem, case.out_shape()?, case.reading.axes[0])?;
@@ -75,21 +71,10 @@ impl Run {
         reporter.device(&device)?;
         reporter.timing(&measure(&device, &attention, &mut outputs, TIMING_BUDGET)?)?;
 
-        let mut status = Status::Fine;
-        if self.check || self.sample {
-            let ours = check_outputs(&attention, &outputs)?;
-            reporter.check(&ours)?;
-            status = if ours.passed() { Status::Fine } else { Status::Wrong };
-            match &case.stored {
-                Some(Ok(stored)) => {
-                    let theirs =
-                        with_progress("checking the stored out", |progress| stored.check(&attention, progress));
-                    reporter.stored(stored, &theirs?, &ours)?;
-                }
-                Some(Err(unfit)) => reporter.stored_unfit(unfit)?,
-                None => {}
-            }
-        }
+        let status = match self.check || self.sample {
+            true => pool.install(|| check_results(&case, &attention, &outputs, &mut reporter))?,
+            false => Status::Fine,
+        };
 
         // The output replaces its predecessor last, so that any failure leaves that as it was.
         let Some((destination, format)) = output else { return reporter.finish(None).map(|()| status) };
@@ -121,6 +106,22 @@ impl Run {
     }
 }
 
-fn check_outputs(attention: &Attention<View<'_>>, outputs: &Outputs) -> heedful::Result<Report> {
-    with_progress("checking", |progress| check(attention, outputs.view()?, Some(&outputs.lse), progress))
+/// Compares our result and any stored one with the reference. Ours alone decides the status.
+fn check_results(
+    case: &Case<'_>,
+    attention: &Attention<View<'_>>,
+    outputs: &Outputs,
+    reporter: &mut Reporter<'_>,
+) -> Result<Status, Error> {
+    let ours = with_progress("checking", |progress| check(attention, outputs.view()?, Some(&outputs.lse), progress))?;
+    reporter.check(&ours)?;
+    match &case.stored {
+        Some(Ok(stored)) => {
+            let theirs = with_progress("checking the stored out", |progress| stored.check(attention, progress))?;
+            reporter.stored(stored, &theirs, &ours)?;
+        }
+        Some(Err(unfit)) => reporter.stored_unfit(unfit)?,
+        None => {}
+    }
+    Ok(if ours.passed() { Status::Fine } else { Status::Wrong })
 }

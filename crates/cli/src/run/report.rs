@@ -55,6 +55,7 @@ impl<'a> Reporter<'a> {
 
         let files: Vec<_> = catalog.files().map(|(path, _)| path.to_string_lossy()).collect();
         self.line("read", files.join(", "))?;
+        catalog.files().filter_map(|(_, metadata)| metadata.get("source")).try_for_each(|note| self.line("", note))?;
         self.line("", format_args!("{}; {dtypes}", shapes.join(", ")))?;
         self.line("layout", format_args!("{} ({})", reading.order.name(), case.basis))?;
         self.line("", reading)?;

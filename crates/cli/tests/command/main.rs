@@ -1,0 +1,11 @@
+//! The `heedful` command, as a user meets it.
+
+mod axis_order;
+mod bad_input;
+mod bench;
+mod formats;
+mod mutation;
+mod output;
+mod run;
+mod sandbox;
+mod tensors;
