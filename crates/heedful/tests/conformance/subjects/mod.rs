@@ -2,6 +2,8 @@
 
 #[cfg(feature = "cpu")]
 mod cpu;
+#[cfg(feature = "cuda")]
+mod cuda;
 
 use std::sync::Arc;
 use std::thread;
@@ -55,6 +57,8 @@ pub(crate) fn candidates() -> Vec<Candidate> {
     let families: &[fn() -> Vec<Candidate>] = &[
         #[cfg(feature = "cpu")]
         cpu::candidates,
+        #[cfg(feature = "cuda")]
+        cuda::candidates,
     ];
     families.iter().flat_map(|family| family()).collect()
 }

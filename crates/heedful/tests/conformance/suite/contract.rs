@@ -23,7 +23,9 @@ fn prefill_and_decode(dtype: DType) -> [Case; 2] {
 fn same_bits_again(subject: &dyn Subject) -> Verdict {
     for case in dtypes(subject).flat_map(prefill_and_decode) {
         let first = case.call().sampled().run(subject)?;
-        (0..3).try_for_each(|_| case.call().run_unjudged(subject)?.same_bits(&first))?;
+        for lends_workspace in [false, true, false] {
+            Case { lends_workspace, ..case }.call().run_unjudged(subject)?.same_bits(&first)?;
+        }
     }
     Ok(())
 }

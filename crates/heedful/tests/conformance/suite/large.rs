@@ -69,7 +69,8 @@ fn many_tiles(subject: &dyn Subject) -> Verdict {
 fn many_tiles_some_empty(subject: &dyn Subject) -> Verdict {
     for (anchor, dtype) in [(Anchor::BottomRight, DType::BF16), (Anchor::TopLeft, DType::F16)] {
         let options = Options::new().causal(true).window(12, None).anchor(anchor);
-        Case::new(dtype, 700, 270).heads(4, 11, 2).width(32).options(options).run(subject)?;
+        let case = Case::new(dtype, 700, 270).heads(4, 11, 2).width(32).options(options);
+        Case { lends_workspace: anchor == Anchor::TopLeft, ..case }.run(subject)?;
     }
     Ok(())
 }
