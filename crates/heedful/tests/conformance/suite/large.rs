@@ -9,7 +9,8 @@ use crate::rig::{Axis, Case, Data, Placement, Role, Verdict};
 use crate::subjects::Subject;
 
 tests!("large":
-    every_key_counts, every_edge_counts_for_one_query, splits_with_unequal_maxima, many_tiles,
+    every_key_counts, every_edge_counts_for_one_query, splits_with_unequal_maxima, splits_that_a_row_cannot_see,
+    many_tiles,
     many_tiles_some_empty, many_sequences, many_heads, many_sequences_and_heads;
     full: offsets_past_31_bits
 );
@@ -53,6 +54,16 @@ fn splits_with_unequal_maxima(subject: &dyn Subject) -> Verdict {
     for ((step, options), dtype) in iproduct!([0.5, -100.0], masks).zip(dtypes(subject).cycle()) {
         let case = Case { threads: 7, ..Case::new(dtype, 3, 12_001) }.heads(1, 1, 2);
         case.options(options).data(Data::Steps { tile: 1000, step }).run(subject)?;
+    }
+    Ok(())
+}
+
+/// An empty part must weigh nothing in the merge, however low the scores of the other parts are.
+fn splits_that_a_row_cannot_see(subject: &dyn Subject) -> Verdict {
+    let shapes = [(400, 1500, Some(1100)), (100, 4100, None), (7, 130, Some(120))];
+    for ((q_len, kv_len, left), dtype) in shapes.into_iter().zip(dtypes(subject).cycle()) {
+        let case = Case { threads: 32, ..Case::new(dtype, q_len, kv_len) }.data(Data::Shifted(-1000.0));
+        case.options(Options::new().causal(true).window(left, None)).call().sampled().run(subject)?;
     }
     Ok(())
 }
