@@ -74,8 +74,11 @@ pub(crate) enum Error {
     #[error("{} is in format {version}, which this Heedful does not know; upgrade it", path.display())]
     NewerFormat { path: PathBuf, version: String },
 
-    #[error("there is not enough memory: the tensors need {} and {} is available", Bytes(*needed), Bytes((*available).into()))]
-    NoRoom { needed: u128, available: u64 },
+    #[error("there is not enough memory: the tensors need {needed} and {available} is available")]
+    NoRoom { needed: Bytes, available: Bytes },
+
+    #[error("there is not enough memory: the tensors need {needed}, and the system refuses this process that much")]
+    Refused { needed: Bytes },
 
     #[error("there is not enough memory, or there are too many processes, to start a thread ({0}); try --threads 1")]
     Threads(#[from] rayon::ThreadPoolBuildError),

@@ -38,7 +38,7 @@ impl DeviceFlags {
         })
     }
 
-    /// Threads for the reference to run on. Rayon's global pool would ignore `--threads`, and panics if it cannot start.
+    /// Threads for the reference. Rayon's global pool would ignore `--threads`, and panics if it cannot start.
     pub(crate) fn pool(&self) -> Result<ThreadPool, Error> {
         let cores = std::thread::available_parallelism().map_or(1, NonZeroUsize::get);
         let threads = self.threads.map_or(cores, |threads| threads.get().min(cores));

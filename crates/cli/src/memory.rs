@@ -4,16 +4,25 @@
 //! is not enough there.
 
 use std::fs;
+use std::hint::black_box;
 use std::path::Path;
 
 use crate::error::Error;
+use crate::units::Bytes;
 
-/// Fails if the system is known to have less than `needed` bytes left.
+/// Left over for threads' stacks and for the many small allocations whose failure would abort.
+const HEADROOM: usize = 16 << 20;
+
+/// Fails if the system has less than `needed` bytes left, or would not grant them to this process.
 pub(crate) fn ensure_room(needed: u128) -> Result<(), Error> {
-    match available() {
-        Some(available) if needed > available.into() => Err(Error::NoRoom { needed, available }),
-        _ => Ok(()),
+    if let Some(available) = available().filter(|&available| needed > available.into()) {
+        return Err(Error::NoRoom { needed: Bytes(needed), available: Bytes(available.into()) });
     }
+    let mut trial = Vec::<u8>::new();
+    let granted = trial.try_reserve_exact(usize::try_from(needed).unwrap_or(usize::MAX).saturating_add(HEADROOM));
+    // The optimiser may otherwise remove an allocation that nothing uses, and assume that it succeeded.
+    black_box(trial);
+    granted.map_err(|_| Error::Refused { needed: Bytes(needed) })
 }
 
 fn available() -> Option<u64> {

@@ -8,6 +8,7 @@ pub(crate) struct FlopRate(pub f64);
 
 pub(crate) struct ByteRate(pub f64);
 
+#[derive(Debug)]
 pub(crate) struct Bytes(pub u128);
 
 /// A number of things, and their name in the singular and the plural.

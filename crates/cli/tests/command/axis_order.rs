@@ -81,8 +81,8 @@ fn the_output_keeps_the_inputs_order() {
 #[test]
 fn lower_ranks_are_one_sequence_or_one_head() {
     let sandbox = Sandbox::new();
-    let cases: [(&[usize], &[usize], &[usize], &str); 4] = [
-        (&[1, 6, 1, 4], &[6, 4], &[6], ""),
+    let cases = [
+        (&[1, 6, 1, 4], &[6, 4][..], &[6][..], ""),
         (&[1, 6, 1, 4], &[6, 4, 1], &[6], ""),
         (&[1, 6, 3, 4], &[6, 3, 4], &[3, 6], "blhd"),
         (&[1, 6, 3, 4], &[6, 3, 4], &[6, 3], "bhld"),

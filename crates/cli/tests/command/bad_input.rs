@@ -205,7 +205,8 @@ mod memory {
         let sandbox = Sandbox::new();
         sandbox.write("kept", "precious");
         save_sparse(&sandbox, &[("q", 1), ("k", 2 << 20), ("v", 2 << 20)]);
-        let message = "error: cannot read x: there is not enough memory for 'k' (536870912 bytes)\n";
+        let message = "error: there is not enough memory: the tensors need 1.00 GiB, and the system refuses this \
+                       process that much\n";
         run_in_512_mib(&sandbox).code(2).stderr(message);
         assert_eq!(sandbox.read("kept"), b"precious");
     }
