@@ -18,7 +18,7 @@ use crate::case::Window;
 use crate::console::with_progress;
 use crate::error::{Error, Status};
 use crate::json::{self, Audience};
-use crate::measure::{DeviceFlags, Outputs, Timing, measure, spread};
+use crate::measure::{DeviceFlags, Outputs, Timing, gpu_ordinal, measure, spread};
 use crate::memory::ensure_room;
 use crate::units::{ByteRate, FlopRate, Seconds};
 
@@ -142,7 +142,7 @@ impl Bench {
         };
         let for_gpu = with(&GPU_WORKLOADS, DType::BF16)?;
         let device = device.chosen_for(&for_gpu[0].1);
-        let problems = if device.name().starts_with("cuda") { for_gpu } else { with(&CPU_WORKLOADS, DType::F32)? };
+        let problems = if gpu_ordinal(&device).is_some() { for_gpu } else { with(&CPU_WORKLOADS, DType::F32)? };
         Ok((device, problems))
     }
 }

@@ -7,11 +7,13 @@ mod array;
 mod bench;
 mod case;
 mod console;
+mod devices;
 mod error;
 mod files;
 mod json;
 mod measure;
 mod memory;
+mod ptx;
 mod run;
 mod units;
 
@@ -29,6 +31,10 @@ enum Command {
     Run(run::Run),
     /// Time this machine on a few shapes, or on one that you give
     Bench(bench::Bench),
+    /// List the devices, and say why any cannot be used
+    Devices(devices::Devices),
+    /// Print a GPU kernel as PTX; no GPU is needed
+    Ptx(ptx::Ptx),
 }
 
 const AFTER_HELP: &str = "Start with: heedful run --sample
@@ -40,6 +46,8 @@ pub fn main(args: impl IntoIterator<Item = OsString>) -> u8 {
     let outcome = match Command::try_parse_from(args) {
         Ok(Command::Run(run)) => run.execute(),
         Ok(Command::Bench(bench)) => bench.execute(),
+        Ok(Command::Devices(devices)) => devices.execute(),
+        Ok(Command::Ptx(ptx)) => ptx.execute(),
         Err(usage) => {
             // Help and the version arrive here too. If they cannot be printed, nor can a complaint.
             let _ = usage.print();

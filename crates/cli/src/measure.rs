@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use clap::Args;
 use heedful::{Attention, Device, Problem, Progress, View};
 use heedful_core::try_filled;
+use heedful_cuda::{Gpu, Staged, survey};
 use rayon::{ThreadPool, ThreadPoolBuilder};
 use serde_json::{Value, json};
 
@@ -16,6 +17,9 @@ use crate::error::Error;
 use crate::units::{FlopRate, Seconds};
 
 const MAX_WARM_RUNS: usize = 200;
+/// A GPU's short kernels are timed about this long at a stretch, so that the wait for the first launch is a small part.
+const GPU_STRETCH: Duration = Duration::from_millis(2);
+const MAX_LAUNCHES_IN_A_STRETCH: u32 = 200;
 
 /// The flags that say where to compute.
 #[derive(Args, Debug)]
@@ -108,6 +112,9 @@ pub(crate) fn measure(
     outputs: &mut Outputs,
     budget: Duration,
 ) -> Result<Timing, Error> {
+    if let Some(ordinal) = gpu_ordinal(device) {
+        return measure_on_gpu(&Gpu::open(ordinal)?, attention, outputs, budget);
+    }
     let mut run = |progress: Progress<'_>| {
         let (out, start) = (outputs.out.view_mut(outputs.axes)?, Instant::now());
         device.forward_with_progress(attention, out, Some(&mut outputs.lse), progress)?;
@@ -116,6 +123,34 @@ pub(crate) fn measure(
     let first = with_progress("computing", &mut run)?;
     let (time, warm_runs) = warm_median(first, budget, || run(Progress::NONE))?;
     Ok(Timing { seconds: time.as_secs_f64(), flops: attention.problem().flops(), warm_runs, kernel: None })
+}
+
+fn measure_on_gpu(
+    gpu: &Gpu,
+    attention: &Attention<View<'_>>,
+    outputs: &mut Outputs,
+    budget: Duration,
+) -> Result<Timing, Error> {
+    let mut staged = Staged::new(gpu, attention)?;
+    let mut first = staged.run(1)?;
+    if first < GPU_STRETCH {
+        first = staged.run(1)?;
+    }
+    let launches = (GPU_STRETCH.div_duration_f64(first) as u32).clamp(1, MAX_LAUNCHES_IN_A_STRETCH);
+    let (time, warm_runs) = warm_median(first, budget / launches, || Ok(staged.run(launches)?))?;
+    staged.read(outputs.out.view_mut(outputs.axes)?, Some(&mut outputs.lse))?;
+    let kernel = staged.plan().kernel().map(|kernel| kernel.to_string());
+    Ok(Timing { seconds: time.as_secs_f64(), flops: attention.problem().flops(), warm_runs, kernel })
+}
+
+pub(crate) fn gpu_ordinal(device: &Device) -> Option<usize> {
+    device.name().strip_prefix("cuda:")?.parse().ok()
+}
+
+/// Why `auto` has a GPU and does not take it for `problem`.
+pub(crate) fn why_not_the_gpu(device: &Device, problem: &Problem) -> Option<heedful::Error> {
+    let cards = (device.name() == "auto").then(survey)?.ok()?.cards;
+    cards.iter().find(|card| card.check_usable().is_ok())?.check_supports(problem).err()
 }
 
 fn warm_median(

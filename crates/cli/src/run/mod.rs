@@ -15,7 +15,7 @@ use crate::console::with_progress;
 use crate::error::{Error, Status};
 use crate::files::{Catalog, Dense, Destination, Format, Source};
 use crate::json::Audience;
-use crate::measure::{DeviceFlags, Outputs, measure};
+use crate::measure::{DeviceFlags, Outputs, measure, why_not_the_gpu};
 
 static SAMPLE: &[u8] = include_bytes!("../../../../samples/smollm2.safetensors");
 const SAMPLE_NAME: &str = "the built-in sample";
@@ -67,8 +67,8 @@ impl Run {
 
         let mut reporter = Reporter::new(&audience);
         reporter.case(&catalog, &case)?;
-        let device = device.chosen_for(problem);
-        reporter.device(&device)?;
+        let (device, passed_over) = (device.chosen_for(problem), why_not_the_gpu(&device, problem));
+        reporter.device(&device, passed_over)?;
         reporter.timing(&measure(&device, &attention, &mut outputs, TIMING_BUDGET)?)?;
 
         let status = match self.check || self.sample {

@@ -65,9 +65,12 @@ impl<'a> Reporter<'a> {
         }
     }
 
-    pub(super) fn device(&mut self, device: &Device) -> Result<(), Error> {
+    pub(super) fn device(&mut self, device: &Device, passed_over: Option<heedful::Error>) -> Result<(), Error> {
         self.json["device"] = json!({"name": device.name(), "description": device.to_string()});
-        self.line("device", device)
+        match passed_over {
+            Some(reason) => self.line("device", format_args!("{device}; {reason}")),
+            None => self.line("device", device),
+        }
     }
 
     pub(super) fn timing(&mut self, timing: &Timing) -> Result<(), Error> {

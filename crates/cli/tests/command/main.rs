@@ -4,6 +4,7 @@ mod axis_order;
 mod bad_input;
 mod bench;
 mod formats;
+mod gpu;
 mod mutation;
 mod output;
 mod run;

@@ -1,0 +1,109 @@
+//! `heedful devices`: what can compute here, and why the rest cannot.
+
+use std::path::PathBuf;
+
+use clap::Args;
+use heedful::Device;
+use heedful_cuda::{Card, Survey, survey};
+use serde::Serialize;
+use serde_json::json;
+
+use crate::error::{Error, Status};
+use crate::json::Audience;
+
+#[derive(Args, Debug)]
+pub(crate) struct Devices {
+    /// Also write the report as JSON; - is standard output
+    #[arg(long, value_name = "FILE")]
+    json: Option<PathBuf>,
+}
+
+#[derive(Serialize)]
+struct Row {
+    name: String,
+    usable: bool,
+    /// What it is, or why it cannot be used.
+    detail: String,
+}
+
+impl Devices {
+    pub(crate) fn execute(&self) -> Result<Status, Error> {
+        let audience = Audience::new(self.json.as_deref(), &[])?;
+        let rows = rows(&Device::open("cpu")?.to_string(), survey());
+        audience.tell(table(&rows))?;
+        audience.report("devices", json!({"devices": rows}))?;
+        Ok(Status::Fine)
+    }
+}
+
+/// `cpu` is that device as it describes itself.
+fn rows(cpu: &str, survey: heedful::Result<Survey>) -> Vec<Row> {
+    let gpus = match survey {
+        Ok(Survey { cards, .. }) if cards.is_empty() => vec![unusable("cuda", "the NVIDIA driver sees no GPU")],
+        Ok(Survey { cards, cuda_version }) => cards.iter().map(|card| gpu(card, cuda_version)).collect(),
+        Err(error) => vec![unusable("cuda", reason(error))],
+    };
+    let auto = match gpus.iter().find(|gpu| gpu.usable) {
+        Some(gpu) => format!("{} where it has a kernel, else cpu", gpu.name),
+        None => "cpu".into(),
+    };
+    let cpu = cpu.strip_prefix("cpu (").and_then(|rest| rest.strip_suffix(')')).unwrap_or(cpu);
+    let mut rows = vec![usable("auto", auto), usable("cpu", cpu)];
+    rows.extend(gpus);
+    rows.push(usable("reference", "the textbook formula in f64, slow"));
+    rows
+}
+
+fn gpu(card: &Card, (major, minor): (u32, u32)) -> Row {
+    match card.check_usable() {
+        Ok(()) => usable(card.device_name(), format!("{card}, driver for CUDA {major}.{minor}")),
+        Err(error) => unusable(card.device_name(), reason(error)),
+    }
+}
+
+fn usable(name: impl Into<String>, description: impl Into<String>) -> Row {
+    Row { name: name.into(), usable: true, detail: description.into() }
+}
+
+fn unusable(name: impl Into<String>, reason: impl Into<String>) -> Row {
+    Row { name: name.into(), usable: false, detail: reason.into() }
+}
+
+fn reason(error: heedful::Error) -> String {
+    match error {
+        heedful::Error::Unavailable { reason, .. } => reason,
+        other => other.to_string(),
+    }
+}
+
+fn table(rows: &[Row]) -> String {
+    let line =
+        |row: &Row| format!("{:10} {:9} {}", row.name, if row.usable { "usable" } else { "unusable" }, row.detail);
+    rows.iter().map(line).collect::<Vec<_>>().join("\n")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_old_card_is_explained_and_auto_passes_over_it() {
+        let card = |ordinal, name: &str, compute_capability| Card {
+            ordinal,
+            name: name.into(),
+            compute_capability,
+            multiprocessors: 100,
+            l2_bytes: 40 << 20,
+            memory_bytes: 80 << 30,
+        };
+        let cards = vec![card(0, "NVIDIA A100", (8, 0)), card(1, "NVIDIA H100", (9, 0))];
+        let rows = rows("cpu (AVX2, 8 threads)", Ok(Survey { cuda_version: (12, 4), cards }));
+        insta::assert_snapshot!(table(&rows), @r"
+        auto       usable    cuda:1 where it has a kernel, else cpu
+        cpu        usable    AVX2, 8 threads
+        cuda:0     unusable  NVIDIA A100 is sm_80, and the kernels need Hopper (sm_90), such as an H100
+        cuda:1     usable    NVIDIA H100, sm_90, 80 GiB, driver for CUDA 12.4
+        reference  usable    the textbook formula in f64, slow
+        ");
+    }
+}

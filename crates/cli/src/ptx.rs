@@ -1,0 +1,34 @@
+//! `heedful ptx`: a GPU kernel as the driver receives it.
+
+use std::num::NonZeroUsize;
+
+use clap::Args;
+use heedful::DType;
+use heedful_cuda::Variant;
+use heedful_cuda::hopper::Forward;
+
+use crate::console;
+use crate::error::{Error, Status};
+
+#[derive(Args, Debug)]
+pub(crate) struct Ptx {
+    /// f16 or bf16
+    #[arg(long, default_value_t = DType::BF16)]
+    dtype: DType,
+
+    /// The width of a head, which is rounded up to that of a kernel
+    #[arg(long, value_name = "N", default_value = "128")]
+    head_dim: NonZeroUsize,
+
+    /// The kernel that a causal mask or a window gets
+    #[arg(long)]
+    causal: bool,
+}
+
+impl Ptx {
+    pub(crate) fn execute(&self) -> Result<Status, Error> {
+        let kernel = Variant::HopperForward(Forward::new(self.dtype, self.head_dim.get(), self.causal)?);
+        console::print(kernel.module().text.trim_end())?;
+        Ok(Status::Fine)
+    }
+}

@@ -1,0 +1,70 @@
+//! `devices`, `ptx`, and the GPU's side of `run` and `bench`.
+
+use std::io::Write;
+
+use serde_json::Value;
+
+use crate::sandbox::Sandbox;
+
+fn gpus(sandbox: &Sandbox) -> Vec<Value> {
+    let devices = sandbox.json("devices")["devices"].as_array().unwrap().clone();
+    devices.into_iter().filter(|device| device["name"].as_str().unwrap().starts_with("cuda")).collect()
+}
+
+#[test]
+fn devices_tells_the_truth_about_each() {
+    let sandbox = Sandbox::new();
+    let listing = sandbox.succeeds("devices");
+    for device in sandbox.json("devices")["devices"].as_array().unwrap() {
+        let [name, detail] = ["name", "detail"].map(|field| device[field].as_str().unwrap());
+        assert!(listing.lines().any(|line| line.starts_with(name) && line.ends_with(detail)));
+        let line = format!("run bf16.npz --check --device {name}");
+        if device["usable"] == true {
+            assert!(sandbox.succeeds(&line).contains("passed"));
+        } else {
+            assert!(sandbox.fails(3, &line).starts_with("cuda"));
+        }
+    }
+    assert!(!gpus(&sandbox).is_empty());
+}
+
+#[test]
+fn a_gpu_that_is_not_there_is_never_replaced() {
+    let sandbox = Sandbox::new();
+    for line in ["run bf16.npz --device cuda:999 -o o.npz", "bench --device cuda:999"] {
+        assert!(sandbox.fails(3, line).contains("is not available: "));
+    }
+}
+
+#[test]
+fn a_gpu_runs_what_it_has_a_kernel_for() {
+    let sandbox = Sandbox::new();
+    let Some(gpu) = gpus(&sandbox).into_iter().find(|gpu| gpu["usable"] == true) else {
+        // Written directly, since the harness hides what a passing test prints.
+        return writeln!(std::io::stderr(), "the command's GPU test is skipped: no usable GPU").unwrap();
+    };
+    let name = gpu["name"].as_str().unwrap();
+    let sample = sandbox.json("run --sample");
+    assert_eq!(sample["device"]["name"], name);
+    assert_eq!(sample["check"]["passed"], true);
+    assert!(sample["kernel"].as_str().unwrap().contains("bf16_d64"));
+
+    let row = &sandbox.json("bench --q-len 300 --head-dim 72 --causal")["rows"][0];
+    assert_eq!(row["check"]["passed"], true);
+    assert!(row["kernel"].is_string());
+
+    assert!(sandbox.succeeds("run stored.npz").contains(&format!("; {name} cannot run this: ")));
+    assert!(sandbox.fails(3, &format!("run stored.npz --device {name}")).contains("not f32"));
+}
+
+#[test]
+fn ptx_prints_the_kernel_that_a_call_would_get() {
+    use heedful_cuda::hopper::Forward;
+
+    let sandbox = Sandbox::new();
+    let kernel = heedful_cuda::Variant::HopperForward(Forward::new(heedful::DType::F16, 72, true).unwrap());
+    assert_eq!(sandbox.succeeds("ptx --dtype f16 --head-dim 72 --causal").trim_end(), kernel.module().text.trim_end());
+    assert!(sandbox.fails(3, "ptx --dtype f32").contains("not f32"));
+    assert!(sandbox.fails(3, "ptx --head-dim 257").contains("at most 256"));
+    sandbox.command("ptx --head-dim 0").assert().code(2);
+}
