@@ -3,8 +3,11 @@ import torch
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
-        pytest.skip("there is no CUDA GPU")
+    # PyTorch is asked, not Heedful, so that a fault in finding the GPU is a failure.
+    if item.get_closest_marker("cuda") and not (
+        torch.cuda.is_available() and torch.cuda.get_device_capability()[0] == 9
+    ):
+        pytest.skip("there is no Hopper GPU")
 
 
 def on_cuda(*values, **options):

@@ -70,5 +70,5 @@ def test_a_result_beyond_memory(device):
 
 
 def test_a_missing_gpu_is_not_replaced():
-    with pytest.raises(RuntimeError, match="cuda:999 is not available"):
+    with pytest.raises(RuntimeError, match=r"^cuda(:999)? is not available"):
         heedful.attention(*inputs(), device="cuda:999")

@@ -6,8 +6,8 @@ use pyo3::prelude::*;
 
 use crate::arguments::{self, Axes};
 use crate::error::{OrRaise, type_name};
-use crate::host;
 use crate::library::{self, Argument, Array, Library, Place};
+use crate::{cuda, host};
 
 /// A call's tensors, each as the address of its first element and its `blhd` layout. They are all in one place.
 pub(crate) struct Tensors {
@@ -60,7 +60,7 @@ pub(crate) fn attention<'py>(
                 let threads = if threads.is_some() { threads } else { call.library.threads(py)? };
                 host::forward(py, &tensors, options, device, threads)?;
             }
-            Place::Cuda(_) => return Err(PyValueError::new_err("this build has no CUDA kernels")),
+            Place::Cuda(ordinal) => cuda::forward(py, &tensors, options, device, ordinal)?,
         }
     }
     let out = if given_out.is_some() { out.object } else { call.library.adopt(&call.q, out.object)? };

@@ -1,10 +1,11 @@
 //! `heedful._native`: what `python/heedful` calls. That package holds the public signatures and their documentation.
 //!
-//! A [`library`] says where its arrays' elements lie and allocates the results; [`call`] validates them; [`host`] or
-//! [`cuda`] runs the kernel. Nothing here links NumPy or PyTorch, so one wheel serves all their versions.
+//! A `library` says where its arrays' elements lie and allocates the results; `call` validates them; `host` or
+//! `cuda` runs the kernel. Nothing here links NumPy or PyTorch, so one wheel serves all their versions.
 
 mod arguments;
 mod call;
+mod cuda;
 mod error;
 mod host;
 mod library;

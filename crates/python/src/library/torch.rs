@@ -1,4 +1,4 @@
-//! PyTorch's tensors, read through their attributes, which costs a fifth of `__dlpack__`.
+//! PyTorch's tensors, read through their attributes, which is quicker than `__dlpack__`.
 //!
 //! Writing through a pointer is invisible to PyTorch, so whatever relies on seeing each operation (autograd, tracing,
 //! tensors that only stand for values) is refused here.
@@ -148,7 +148,7 @@ impl Torch {
                  call it under torch.no_grad(), or pass {name}.detach()"
             )));
         }
-        // The private level only saves the public question, which is ten times slower.
+        // The private level only saves the public question, which is slower.
         let forward_ad = self.forward_ad.bind(py);
         let level = forward_ad.getattr_opt(intern!(py, "_current_level"))?;
         if level.is_none_or(|level| !level.extract().is_ok_and(|level: i64| level < 0))
@@ -220,7 +220,7 @@ impl Library for Torch {
     fn allocate<'py>(&self, like: &Array<'py>, dtype: DType, shape: &[usize]) -> PyResult<(Bound<'py, PyAny>, u64)> {
         let py = like.object.py();
         let options = (dtype != like.layout.dtype()).then(|| self.dtype_option(py, dtype)).transpose()?;
-        // Sizes go one by one: given as a tuple, they take PyTorch's parser several times as long.
+        // Sizes go one by one: given as a tuple, they cost PyTorch's parser most of a microsecond more.
         match like.object.call_method(intern!(py, "new_empty"), PyTuple::new(py, shape)?, options.as_ref()) {
             // The CPU allocator raises a bare RuntimeError. CUDA's OutOfMemoryError is what its users catch.
             Err(error) if error.is_instance_of::<PyRuntimeError>(py) && error.to_string().contains("CPUAllocator") => {
