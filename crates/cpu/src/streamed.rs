@@ -178,6 +178,7 @@ fn sweep<S: Simd, T: Stored>(
 /// Four keys or values of one head.
 #[derive(Clone, Copy)]
 struct Quad<'a, T> {
+    /// Each has at least `vectors` vectors of channels.
     keys: [&'a [T]; QUAD],
     vectors: usize,
     /// Bytes from what is loaded to what is prefetched.
@@ -193,9 +194,11 @@ impl<T: Stored> Quad<'_, T> {
     /// One vector of channels from each key.
     #[inline(always)]
     fn load<S: Simd>(&self, simd: S, vector: usize) -> [S::Vector; QUAD] {
+        assert!(vector < self.vectors);
         let mut loaded = [simd.zero(); QUAD];
         for key in 0..QUAD {
-            let channels = &self.keys[key][vector * S::LANES..][..S::LANES];
+            // SAFETY: each key has `self.vectors` vectors. Checking each would spill the loop's pointers.
+            let channels = unsafe { self.keys[key].get_unchecked(vector * S::LANES..(vector + 1) * S::LANES) };
             if (vector * S::LANES * size_of::<T>()).is_multiple_of(CACHE_LINE) {
                 simd.prefetch(channels.as_ptr().addr().wrapping_add_signed(self.ahead));
             }

@@ -1,5 +1,6 @@
 //! Eight lanes in each of 16 registers.
 
+use std::arch::asm;
 use std::arch::x86_64::*;
 
 use heedful_core::{bf16, f16};
@@ -31,6 +32,19 @@ impl Simd for Avx2 {
         }
         // SAFETY: `self` proves that the processor has these features.
         unsafe { with_avx2(body) }
+    }
+
+    #[inline(always)]
+    fn pin(self, vector: __m256) -> __m256 {
+        #[inline]
+        #[target_feature(enable = "avx")]
+        fn in_register(mut vector: __m256) -> __m256 {
+            // SAFETY: there is no instruction.
+            unsafe { asm!("/* {} */", inout(ymm_reg) vector, options(nostack, preserves_flags)) };
+            vector
+        }
+        // SAFETY: `self` proves that the processor has AVX.
+        unsafe { in_register(vector) }
     }
 
     intrinsics! {

@@ -66,6 +66,15 @@ pub(crate) trait Simd: Copy + Send + Sync {
     /// Asks for a cache line to be brought into L2. It is a hint that reads nothing, so any address will do.
     fn prefetch(self, address: usize);
 
+    /// Returns `vector`, having made the compiler finish it before it starts any later load.
+    ///
+    /// Left alone, the compiler hoists loads for latency that the processor would hide anyway. In a loop that needs
+    /// every register, that spills the sums and halves the speed.
+    #[inline(always)]
+    fn pin(self, vector: Self::Vector) -> Self::Vector {
+        vector
+    }
+
     #[inline(always)]
     fn zero(self) -> Self::Vector {
         self.splat(0.0)

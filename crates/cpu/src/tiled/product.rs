@@ -69,7 +69,7 @@ unsafe fn accumulate<S: Simd, const N: usize>(
         // SAFETY: the line is below the strip's height.
         let scalar = simd.splat(unsafe { *column.add(line * per_line) });
         for index in 0..N {
-            sums[index] = simd.mul_add(vectors[index], scalar, sums[index]);
+            sums[index] = simd.pin(simd.mul_add(vectors[index], scalar, sums[index]));
         }
     }
 }
