@@ -64,12 +64,6 @@ impl<'a, T: Stored> Source<'a, T> {
         self.0.shape[3]
     }
 
-    /// Bytes from a row to the one at the next position.
-    #[inline(always)]
-    pub(crate) fn pitch(&self) -> isize {
-        self.0.strides[1].wrapping_mul(size_of::<T>() as isize)
-    }
-
     #[inline(always)]
     pub(crate) fn addresses(&self, at: RowIndex) -> Range<usize> {
         self.0.addresses(at)

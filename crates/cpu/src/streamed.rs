@@ -1,7 +1,8 @@
 //! The kernel for a few rows, whose time goes into fetching keys and values.
 //!
-//! It reads them once, in place and in the order of their addresses: four keys of one head, then the same four of the
-//! next. Channels lie along the lanes.
+//! It reads them once and in place, with channels along the lanes. A block of keys is read as four quarters side by
+//! side, each in the order of its addresses: one key of each head, then the next key. Hardware prefetchers follow such
+//! streams faster than a core can issue prefetches itself.
 
 use std::ops::Range;
 
@@ -11,15 +12,12 @@ use crate::forward::Call;
 use crate::meter::{PAIRS_PER_ROW, Tally};
 use crate::plan::{Task, intersect};
 use crate::rows::Source;
-use crate::scratch::{self, CACHE_LINE};
+use crate::scratch;
 use crate::simd::{Simd, Stored, lanes, lanes_mut};
 use crate::softmax::{NO_SCORE, Summary};
 
 /// Keys that are read side by side.
 const QUAD: usize = 4;
-
-/// How far prefetching runs ahead of reading, measured on Zen 3.
-const PREFETCH_BYTES: usize = 8 << 10;
 
 /// Stands in for the keys and values past the end of a block, in any dtype.
 static ZEROS: [f32; MAX_HEAD_DIM] = [0.0; MAX_HEAD_DIM];
@@ -29,11 +27,12 @@ pub(crate) fn run<S: Simd, T: Stored>(call: &Call<'_, S, T>, tally: &mut Tally<'
     let Call { simd, plan, q, v, queue, .. } = *call;
     let rows = plan.heads_per_job * plan.rows;
     let [k_vectors, v_vectors, score_vectors] = [q.width(), v.width(), plan.key_block].map(|n| n.div_ceil(S::LANES));
-    let vectors =
-        [rows * k_vectors, rows * v_vectors, rows * score_vectors, rows, rows, QUAD * k_vectors.max(v_vectors)];
+    let staged = QUAD * k_vectors.max(v_vectors);
+    let vectors = [rows * k_vectors, rows * v_vectors, rows * v_vectors, rows * score_vectors, rows, rows, staged];
     scratch::with_buffers(&scratch::TILES, vectors.map(|count| count * size_of::<S::Vector>()), |buffers| {
-        let [q, out, scores, max, sum, staged] = buffers.map(scratch::Buffer::typed);
-        let mut worker = Worker { call, k_vectors, v_vectors, score_vectors, q, out, scores, max, sum, staged };
+        let [q, out, block_out, scores, max, sum, staged] = buffers.map(scratch::Buffer::typed);
+        let mut worker =
+            Worker { call, k_vectors, v_vectors, score_vectors, q, out, block_out, scores, max, sum, staged };
         while let Some(task) = queue.take() {
             simd.enter(
                 #[inline(always)]
@@ -52,6 +51,8 @@ struct Worker<'a, S: Simd, T> {
     score_vectors: usize,
     q: &'a mut [S::Vector],
     out: &'a mut [S::Vector],
+    /// One block's share of `out`, summed apart so that rounding errors do not pile up over a long sequence.
+    block_out: &'a mut [S::Vector],
     scores: &'a mut [S::Vector],
     /// The same in all lanes.
     max: &'a mut [S::Vector],
@@ -87,8 +88,13 @@ impl<S: Simd, T: Stored> Worker<'_, S, T> {
                 pairs += visible.len();
                 self.weigh(row, keys.len(), visible.start - keys.start..visible.end - keys.start);
             }
-            let pass = AddValues { out: self.out, weights: lanes(self.scores), pitch: self.score_vectors * S::LANES };
+            self.block_out.fill(simd.zero());
+            let pass =
+                AddValues { out: self.block_out, weights: lanes(self.scores), pitch: self.score_vectors * S::LANES };
             sweep(simd, v, task, &keys, plan.rows, self.staged, pass);
+            for (out, &block_out) in self.out.iter_mut().zip(&*self.block_out) {
+                *out = simd.add(*out, block_out);
+            }
             tally.add(pairs)?;
         }
 
@@ -140,34 +146,31 @@ fn sweep<S: Simd, T: Stored>(
 ) {
     let (batch, heads, keys) = (task.batch, task.kv_heads.clone(), keys.clone());
     let vectors = source.width().div_ceil(S::LANES);
-    let keys_ahead = (PREFETCH_BYTES / (heads.len() * source.width() * size_of::<T>())).max(QUAD);
-    let ahead = source.pitch().wrapping_mul(keys_ahead as isize);
+    let quarter = keys.len().div_ceil(QUAD);
     simd.enter(
         #[inline(always)]
         move || {
-            for first in keys.clone().step_by(QUAD) {
-                let (column, present) = (first - keys.start, QUAD.min(keys.end - first));
+            for first in 0..quarter {
+                let columns: [_; QUAD] = std::array::from_fn(|key| first + key * quarter);
                 for (index, head) in heads.clone().enumerate() {
                     let rows = index * rows..(index + 1) * rows;
                     if source.is_vectors::<S>() {
-                        let mut quad = Quad::<T>::zeros(vectors, ahead);
+                        let mut quad = Quad::<T>::zeros(columns, vectors);
                         for key in 0..QUAD {
-                            if key < present {
-                                quad.keys[key] = source.vectors::<S>([batch, first + key, head]);
+                            if columns[key] < keys.len() {
+                                quad.keys[key] = source.vectors::<S>([batch, keys.start + columns[key], head]);
                             }
                         }
-                        pass.apply_to_all(simd, quad, column, rows);
+                        pass.apply_to_all(simd, quad, rows);
                     } else {
-                        let mut quad = Quad::<f32>::zeros(vectors, 0);
-                        for (key, copy) in staged.chunks_exact_mut(vectors).take(present).enumerate() {
-                            let at = [batch, first + key, head];
-                            for address in source.addresses(at).step_by(CACHE_LINE) {
-                                simd.prefetch(address.wrapping_add_signed(ahead));
+                        let mut quad = Quad::<f32>::zeros(columns, vectors);
+                        for (key, copy) in staged.chunks_exact_mut(vectors).take(QUAD).enumerate() {
+                            if columns[key] < keys.len() {
+                                source.widen(simd, [batch, keys.start + columns[key], head], copy, 1);
+                                quad.keys[key] = lanes(copy);
                             }
-                            source.widen(simd, at, copy, 1);
-                            quad.keys[key] = lanes(copy);
                         }
-                        pass.apply_to_all(simd, quad, column, rows);
+                        pass.apply_to_all(simd, quad, rows);
                     }
                 }
             }
@@ -181,14 +184,14 @@ struct Quad<'a, T> {
     /// Each has at least `vectors` vectors of channels.
     keys: [&'a [T]; QUAD],
     vectors: usize,
-    /// Bytes from what is loaded to what is prefetched.
-    ahead: isize,
+    /// Their places in the block.
+    columns: [usize; QUAD],
 }
 
 impl<T: Stored> Quad<'_, T> {
     #[inline(always)]
-    fn zeros(vectors: usize, ahead: isize) -> Self {
-        Self { keys: [bytemuck::cast_slice(&ZEROS); QUAD], vectors, ahead }
+    fn zeros(columns: [usize; QUAD], vectors: usize) -> Self {
+        Self { keys: [bytemuck::cast_slice(&ZEROS); QUAD], vectors, columns }
     }
 
     /// One vector of channels from each key.
@@ -199,9 +202,6 @@ impl<T: Stored> Quad<'_, T> {
         for key in 0..QUAD {
             // SAFETY: each key has `self.vectors` vectors. Checking each would spill the loop's pointers.
             let channels = unsafe { self.keys[key].get_unchecked(vector * S::LANES..(vector + 1) * S::LANES) };
-            if (vector * S::LANES * size_of::<T>()).is_multiple_of(CACHE_LINE) {
-                simd.prefetch(channels.as_ptr().addr().wrapping_add_signed(self.ahead));
-            }
             loaded[key] = T::load(simd, channels);
         }
         loaded
@@ -210,21 +210,21 @@ impl<T: Stored> Quad<'_, T> {
 
 /// One of the two products.
 trait Pass<S: Simd> {
-    /// Multiplies a quad, whose first key is at `column` of the block, with `ROWS` rows from `first_row` on.
-    fn apply<T: Stored, const ROWS: usize>(&mut self, simd: S, quad: Quad<'_, T>, column: usize, first_row: usize);
+    /// Multiplies a quad with `ROWS` rows from `first_row` on.
+    fn apply<T: Stored, const ROWS: usize>(&mut self, simd: S, quad: Quad<'_, T>, first_row: usize);
 
     #[inline(always)]
-    fn apply_to_all<T: Stored>(&mut self, simd: S, quad: Quad<'_, T>, column: usize, mut rows: Range<usize>) {
+    fn apply_to_all<T: Stored>(&mut self, simd: S, quad: Quad<'_, T>, mut rows: Range<usize>) {
         while S::REGISTERS >= 32 && rows.len() >= 4 {
-            self.apply::<T, 4>(simd, quad, column, rows.start);
+            self.apply::<T, 4>(simd, quad, rows.start);
             rows.start += 4;
         }
         while rows.len() >= 2 {
-            self.apply::<T, 2>(simd, quad, column, rows.start);
+            self.apply::<T, 2>(simd, quad, rows.start);
             rows.start += 2;
         }
         if !rows.is_empty() {
-            self.apply::<T, 1>(simd, quad, column, rows.start);
+            self.apply::<T, 1>(simd, quad, rows.start);
         }
     }
 }
@@ -237,7 +237,7 @@ struct Score<'a, V> {
 
 impl<S: Simd> Pass<S> for Score<'_, S::Vector> {
     #[inline(always)]
-    fn apply<T: Stored, const ROWS: usize>(&mut self, simd: S, quad: Quad<'_, T>, column: usize, first_row: usize) {
+    fn apply<T: Stored, const ROWS: usize>(&mut self, simd: S, quad: Quad<'_, T>, first_row: usize) {
         let q: [_; ROWS] = std::array::from_fn(|row| &self.q[(first_row + row) * quad.vectors..][..quad.vectors]);
         let mut sums = [[simd.zero(); QUAD]; ROWS];
         for vector in 0..quad.vectors {
@@ -249,7 +249,10 @@ impl<S: Simd> Pass<S> for Score<'_, S::Vector> {
             }
         }
         for (row, sums) in sums.into_iter().enumerate() {
-            self.scores[(first_row + row) * self.pitch + column..][..QUAD].copy_from_slice(&simd.sum_each(sums));
+            let (scores, sums) = (&mut self.scores[(first_row + row) * self.pitch..], simd.sum_each(sums));
+            for key in 0..QUAD {
+                scores[quad.columns[key]] = sums[key];
+            }
         }
     }
 }
@@ -262,12 +265,12 @@ struct AddValues<'a, V> {
 
 impl<S: Simd> Pass<S> for AddValues<'_, S::Vector> {
     #[inline(always)]
-    fn apply<T: Stored, const ROWS: usize>(&mut self, simd: S, quad: Quad<'_, T>, column: usize, first_row: usize) {
+    fn apply<T: Stored, const ROWS: usize>(&mut self, simd: S, quad: Quad<'_, T>, first_row: usize) {
         let mut weights = [[simd.zero(); QUAD]; ROWS];
         for (row, weights) in weights.iter_mut().enumerate() {
-            let scalars = &self.weights[(first_row + row) * self.pitch + column..][..QUAD];
+            let scalars = &self.weights[(first_row + row) * self.pitch..];
             for key in 0..QUAD {
-                weights[key] = simd.splat(scalars[key]);
+                weights[key] = simd.splat(scalars[quad.columns[key]]);
             }
         }
         let mut rest = &mut self.out[first_row * quad.vectors..];

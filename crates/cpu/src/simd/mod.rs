@@ -196,3 +196,24 @@ macro_rules! intrinsics {
 }
 #[cfg(any(target_arch = "x86_64", all(target_arch = "aarch64", target_feature = "neon")))]
 use intrinsics;
+
+/// Defines tests that run with each instruction set, and say which were skipped.
+#[cfg(test)]
+macro_rules! test_each_isa {
+    ($(fn $name:ident<$S:ident>($simd:ident) $body:block)*) => {$(
+        #[test]
+        fn $name() {
+            struct Test;
+            impl $crate::simd::WithSimd for Test {
+                type Output = ();
+                fn run<$S: Simd>(self, $simd: $S) $body
+            }
+            for isa in $crate::Isa::ALL {
+                let ran = $crate::simd::dispatch(isa, Test).is_some();
+                eprintln!("{isa}: {}", if ran { "passed" } else { "skipped, since this processor lacks it" });
+            }
+        }
+    )*};
+}
+#[cfg(test)]
+pub(crate) use test_each_isa;

@@ -1,1 +1,63 @@
+use std::array::from_fn;
 
+use heedful_core::{bf16, f16};
+
+use super::{MAX_LANES, Simd, Stored, lanes, test_each_isa};
+
+fn vector<S: Simd>(simd: S, lane: impl Fn(usize) -> f32) -> S::Vector {
+    f32::load(simd, &from_fn::<_, MAX_LANES, _>(lane))
+}
+
+fn same(a: f32, b: f32) -> bool {
+    a.to_bits() == b.to_bits() || a.is_nan() && b.is_nan()
+}
+
+fn converts_like_half<S: Simd, T: Stored>(simd: S) {
+    let all: Vec<T> = (0..=u16::MAX).map(bytemuck::cast).collect();
+    for elements in all.chunks(S::LANES) {
+        for (&wide, element) in lanes(&[T::load(simd, elements)]).iter().zip(elements) {
+            assert!(same(wide, element.to_f32()), "{} widened to {wide}", element.to_f32());
+        }
+    }
+
+    // Every exponent and every tie of both types, with the numbers on either side.
+    let ties = (0..1u32 << 20).map(|high| high << 12);
+    let inputs: Vec<_> = ties.flat_map(|tie| [tie.wrapping_sub(1), tie, tie + 1]).map(f32::from_bits).collect();
+    for inputs in inputs.chunks(S::LANES) {
+        let mut narrow = [T::zeroed(); MAX_LANES];
+        T::store(simd, &mut narrow, f32::load(simd, inputs));
+        for (narrow, &input) in narrow.iter().zip(inputs) {
+            assert!(same(narrow.to_f32(), T::from_f32(input).to_f32()), "{input} narrowed to {}", narrow.to_f32());
+        }
+    }
+}
+
+test_each_isa! {
+    fn f16_converts_exactly<S>(simd) {
+        converts_like_half::<S, f16>(simd);
+    }
+
+    fn bf16_converts_exactly<S>(simd) {
+        converts_like_half::<S, bf16>(simd);
+    }
+
+    fn a_square_is_transposed<S>(simd) {
+        let mut square = from_fn(|row| vector(simd, |lane| (100 * row + lane) as f32));
+        simd.transpose(&mut square);
+        for row in 0..S::LANES {
+            assert_eq!(lanes(&square[row..=row]), lanes(&[vector(simd, |lane| (100 * lane + row) as f32)]));
+        }
+    }
+
+    fn each_vector_is_summed_over_all_lanes<S>(simd) {
+        let vectors = from_fn(|index| vector(simd, |lane| ((index + 1) << lane) as f32));
+        assert_eq!(simd.sum_each(vectors), from_fn(|index| ((index + 1) * ((1 << S::LANES) - 1)) as f32));
+    }
+
+    fn if_less_is_strict<S>(simd) {
+        let chosen = simd.if_less(vector(simd, |lane| lane as f32), simd.splat(2.0), simd.splat(1.0), simd.splat(f32::NAN));
+        let chosen = [chosen];
+        let (below, rest) = lanes(&chosen).split_at(2);
+        assert!(below == [1.0; 2] && rest.iter().all(|lane| lane.is_nan()));
+    }
+}

@@ -1,9 +1,9 @@
-//! The kernel for many rows. A task transposes its queries into panels once, then packs each block of keys and values
-//! into f32 and runs all its panels over it.
+//! The kernel for many rows. A task packs each block of keys and values into f32, and runs all its panels over it.
 
 mod panel;
 mod prefetch;
 mod product;
+mod transfer;
 
 use std::ops::Range;
 
@@ -11,118 +11,65 @@ use heedful_core::Result;
 
 use self::panel::{Block, Panel, Step};
 use self::prefetch::{ENTRY_BYTES, Prefetcher, Wishlist};
-use self::product::{MAX_STRIP, strip};
+pub(crate) use self::product::MAX_STRIP;
+use self::product::strip;
 use crate::forward::Call;
 use crate::meter::{PAIRS_PER_ROW, Tally};
-use crate::plan::{Plan, Task, intersect};
-use crate::scratch;
-use crate::simd::{MAX_LANES, Simd, Stored, lanes, lanes_mut};
-use crate::softmax::{NO_SCORE, Summary};
+use crate::plan::{Task, intersect};
+use crate::scratch::{self, Buffer, CACHE_LINE};
+use crate::simd::{Simd, Stored};
 
 /// The most that is prefetched during one block. More would push the block itself out of Zen 3's L2.
 const PREFETCH_BYTES: usize = 256 << 10;
 
 /// Runs tasks until none is left.
 pub(crate) fn run<S: Simd, T: Stored>(call: &Call<'_, S, T>, tally: &mut Tally<'_, '_>) -> Result<()> {
-    let (plan, sizes) = (call.plan, Sizes::new::<S>(call.plan));
-    let vectors = [
-        plan.panels_per_task * S::PANEL_VECTORS * sizes.state(),
-        (plan.key_block + MAX_STRIP) * sizes.k_vectors,
-        sizes.v_vectors * sizes.v_pitch,
-        (plan.key_block + MAX_STRIP) * S::PANEL_VECTORS,
-        S::LANES * sizes.k_vectors.max(sizes.v_vectors),
+    let Call { plan, k, v, queue, .. } = *call;
+    let [k_vectors, v_vectors] = [k, v].map(|source| source.width().div_ceil(S::LANES));
+    // Not a power of two, which would put all of a value's vectors in one cache set.
+    let v_pitch = plan.key_block + CACHE_LINE / size_of::<S::Vector>();
+    let vectors = |count| count * size_of::<S::Vector>();
+    let sizes = [
+        vectors(plan.panels_per_task * Panel::<S>::room(&plan.problem)),
+        vectors((plan.key_block + MAX_STRIP) * k_vectors),
+        vectors(v_vectors * v_pitch),
+        vectors((plan.key_block + MAX_STRIP) * S::PANEL_VECTORS),
+        vectors(S::LANES * k_vectors.max(v_vectors)),
+        PREFETCH_BYTES / ENTRY_BYTES * size_of::<usize>(),
     ];
-    let [states, k, v, scores, rows] = vectors.map(|count| count * size_of::<S::Vector>());
-    let wishes = PREFETCH_BYTES / ENTRY_BYTES * size_of::<usize>();
-    scratch::with_buffers(
-        &scratch::TILES,
-        [states, k, v, scores, rows, wishes],
-        |[states, k, v, scores, rows, wishes]| {
-            let [states, k, v, scores, rows] = [states, k, v, scores, rows].map(scratch::Buffer::typed);
-            let mut worker = Worker { call, sizes, states, k, v, scores, rows };
-            let (wishes, mut next) = (wishes.typed(), None);
-            while let Some(task) = next.or_else(|| call.queue.take()) {
-                next = worker.run(&task, wishes, tally)?;
-            }
-            Ok(())
-        },
-    )
-}
-
-/// Sizes in vectors.
-#[derive(Clone, Copy)]
-struct Sizes {
-    /// Of a key and of a value, with channels along the lanes.
-    k_vectors: usize,
-    v_vectors: usize,
-    /// From one vector of a packed value to its next. Not a power of two, which would put them all in one cache set.
-    v_pitch: usize,
-    /// Of a vector of rows' queries and weighted sums, with rows along the lanes.
-    q: usize,
-    out: usize,
-}
-
-impl Sizes {
-    fn new<S: Simd>(plan: &Plan) -> Self {
-        let (head_dim, v_head_dim) = (plan.problem.head_dim(), plan.problem.v_head_dim());
-        Self {
-            k_vectors: head_dim.div_ceil(S::LANES),
-            v_vectors: v_head_dim.div_ceil(S::LANES),
-            v_pitch: plan.key_block + scratch::CACHE_LINE / size_of::<S::Vector>(),
-            q: head_dim,
-            out: v_head_dim.next_multiple_of(strip::<S>(1)),
+    scratch::with_buffers(&scratch::TILES, sizes, |[tiles @ .., wishes]| {
+        let [panels, k, v, scores, staged] = tiles.map(Buffer::typed);
+        let block = Block { keys: 0..0, k, k_pitch: k_vectors, v, v_pitch };
+        let mut worker = Worker { call, panels, block, scores, staged };
+        let (wishes, mut next) = (wishes.typed(), None);
+        while let Some(task) = next.or_else(|| queue.take()) {
+            next = worker.run(&task, wishes, tally)?;
         }
-    }
-
-    /// All that a [`Panel`] holds for a vector of rows.
-    fn state(self) -> usize {
-        3 + self.q + self.out
-    }
-
-    /// A task's panels, each with its rows.
-    #[inline(always)]
-    fn panels<'a, S: Simd>(
-        self,
-        plan: &'a Plan,
-        task: &Task,
-        mut states: &'a mut [S::Vector],
-    ) -> impl Iterator<Item = (Range<usize>, Panel<'a, S>)> + use<'a, S> {
-        task.panels.clone().map(move |index| {
-            let rows = plan.rows_of(&(index..index + 1));
-            let width = rows.len().div_ceil(S::LANES);
-            let [offsets, max, sum, q, out] = [1, 1, 1, self.q, self.out]
-                .map(|size| states.split_off_mut(..size * width).expect("there is room for the largest task"));
-            let queries = plan.query_of(rows.start)..plan.query_of(rows.end - 1) + 1;
-            (rows, Panel { width, queries, offsets, max, sum, q, out })
-        })
-    }
+        Ok(())
+    })
 }
 
 struct Worker<'a, S: Simd, T> {
     call: &'a Call<'a, S, T>,
-    sizes: Sizes,
-    states: &'a mut [S::Vector],
-    k: &'a mut [S::Vector],
-    v: &'a mut [S::Vector],
+    panels: &'a mut [S::Vector],
+    block: Block<'a, S>,
     scores: &'a mut [S::Vector],
-    /// A vector of rows with channels along the lanes, on their way into or out of a panel.
-    rows: &'a mut [S::Vector],
+    /// A vector of rows on their way into or out of a panel.
+    staged: &'a mut [S::Vector],
 }
 
 impl<S: Simd, T: Stored> Worker<'_, S, T> {
     /// Runs a task, and returns the next if it took one early.
     fn run(&mut self, task: &Task, wishes: &mut [usize], tally: &mut Tally<'_, '_>) -> Result<Option<Task>> {
-        let Call { simd, plan, queue, .. } = *self.call;
+        let Call { simd, plan, queue, v, .. } = *self.call;
+        let width = plan.rows_of(&task.panels).len().div_ceil(S::LANES) / task.panels.len();
         let mut next = None;
-        simd.enter(
-            #[inline(always)]
-            || self.load_queries(task),
-        );
         let mut blocks = plan.blocks(&task.keys).peekable();
         while let Some(keys) = blocks.next() {
+            let products = task.panels.len() * (keys.len() + v.width()) / strip::<S>(width);
             simd.enter(
                 #[inline(always)]
-                || self.pack(task, keys.clone()),
+                || self.pack(task, keys),
             );
             let mut wishlist = Wishlist::new(wishes);
             if let Some(keys) = blocks.peek() {
@@ -131,128 +78,97 @@ impl<S: Simd, T: Stored> Worker<'_, S, T> {
                 next = queue.take_early();
                 self.wish_for_handover(&mut wishlist, task, next.as_ref());
             }
-            let products = task.panels.len() * (keys.len() + self.sizes.out) / strip::<S>(S::PANEL_VECTORS);
-            tally.add(self.attend(task, keys, &mut wishlist.spread_over(products)))?;
+            tally.add(self.attend(task, &mut wishlist.spread_over(products)))?;
         }
-        simd.enter(
-            #[inline(always)]
-            || self.write_rows(task),
-        );
+        self.write_empty_panels(task);
         tally.add(plan.rows_of(&task.panels).len() * PAIRS_PER_ROW / plan.splits)?;
         Ok(next)
     }
 
-    /// Starts the task's panels. Lanes past the last row get queries of zeros, and their results are never read.
-    #[inline(always)]
-    fn load_queries(&mut self, task: &Task) {
-        let Call { simd, plan, softmax, q, .. } = *self.call;
-        let (vectors, factor) = (self.sizes.k_vectors, simd.splat(softmax.query_factor));
-        for (rows, panel) in self.sizes.panels::<S>(plan, task, self.states) {
-            panel.max.fill(simd.splat(NO_SCORE));
-            panel.sum.fill(simd.zero());
-            panel.out.fill(simd.zero());
-            let mut rows = plan.locate(task.batch, task.kv_heads.start, rows);
-            for column in 0..panel.width {
-                let offsets = lanes_mut(&mut panel.offsets[column..=column]);
-                for (offset, row) in offsets.iter_mut().zip(self.rows.chunks_exact_mut(vectors)) {
-                    if let Some(at @ [_, query, _]) = rows.next() {
-                        *offset = (query - panel.queries.start) as u8 as f32;
-                        q.widen(simd, at, row, 1);
-                    } else {
-                        *offset = 0.0;
-                        row.fill(simd.zero());
-                    }
-                }
-                for (vector, channels) in panel.q.chunks_mut(S::LANES * panel.width).enumerate() {
-                    let mut square = [simd.zero(); MAX_LANES];
-                    for lane in 0..S::LANES {
-                        square[lane] = simd.mul(self.rows[lane * vectors + vector], factor);
-                    }
-                    simd.transpose(&mut square);
-                    for lane in 0..S::LANES {
-                        if let Some(channel) = channels.get_mut(lane * panel.width + column) {
-                            *channel = square[lane];
-                        }
-                    }
-                }
-            }
-        }
-    }
-
     #[inline(always)]
     fn pack(&mut self, task: &Task, keys: Range<usize>) {
-        let (Call { simd, k, v, .. }, sizes) = (self.call, self.sizes);
-        let (simd, k, v, batch, head) = (*simd, *k, *v, task.batch, task.kv_heads.start);
-        for (key, to) in keys.clone().zip(self.k.chunks_exact_mut(sizes.k_vectors)) {
+        let Call { simd, k, v, .. } = *self.call;
+        let (batch, head) = (task.batch, task.kv_heads.start);
+        for (key, to) in keys.clone().zip(self.block.k.chunks_exact_mut(self.block.k_pitch)) {
             k.widen(simd, [batch, key, head], to, 1);
         }
-        let packed = &mut *self.v;
-        for (index, key) in keys.enumerate() {
-            v.widen(simd, [batch, key, head], &mut packed[index..], sizes.v_pitch);
+        // A strip may run past the last key. Its scores there are ignored, but stale subnormals would make it slow.
+        self.block.k[keys.len() * self.block.k_pitch..][..MAX_STRIP * self.block.k_pitch].fill(simd.zero());
+        let (packed, pitch) = (&mut *self.block.v, self.block.v_pitch);
+        for (index, key) in keys.clone().enumerate() {
+            v.widen(simd, [batch, key, head], &mut packed[index..], pitch);
         }
+        self.block.keys = keys;
     }
 
     /// Runs each panel over what it sees of the packed block. Returns about how many pairs were visible.
-    fn attend(&mut self, task: &Task, keys: Range<usize>, prefetcher: &mut Prefetcher<'_>) -> usize {
-        let (Call { simd, plan, softmax, .. }, sizes) = (self.call, self.sizes);
-        let block = &Block { keys, k: self.k, k_pitch: sizes.k_vectors, v: self.v, v_pitch: sizes.v_pitch };
-        let mut step = Step { simd: *simd, softmax: *softmax, band: plan.band, block, scores: self.scores, prefetcher };
+    ///
+    /// A panel is loaded just before its first keys and written just after its last, while it is in L1.
+    fn attend(&mut self, task: &Task, prefetcher: &mut Prefetcher<'_>) -> usize {
+        let (call @ &Call { simd, plan, softmax, .. }, block) = (self.call, &self.block);
+        let (band, head_dim, v_head_dim) = (plan.band, call.k.width(), call.v.width());
+        let mut step = Step { simd, softmax, band, head_dim, v_head_dim, block, scores: self.scores, prefetcher };
+        // With one block no panel outlives its turn, so all use the same memory.
+        let spacing = if block.keys == task.keys { 0 } else { Panel::<S>::room(&plan.problem) };
         let mut pairs = 0;
-        for (rows, panel) in sizes.panels(plan, task, self.states) {
-            let middle = panel.queries.start.midpoint(panel.queries.end);
-            pairs += rows.len() * intersect(&plan.band.keys(middle), &block.keys).len();
-            let keys = intersect(&plan.keys_of(&rows), &block.keys);
-            if !keys.is_empty() {
-                step.attend(panel, keys);
+        for (place, index) in task.panels.clone().enumerate() {
+            let mut panel = Panel::new(plan, index, &mut self.panels[place * spacing..]);
+            let all_keys = intersect(&plan.keys_of(&panel.rows), &task.keys);
+            let keys = intersect(&all_keys, &block.keys);
+            if keys.is_empty() {
+                continue;
             }
+            let (first, last) = (keys.start == all_keys.start, keys.end == all_keys.end);
+            if first {
+                simd.enter(
+                    #[inline(always)]
+                    || transfer::load_queries(call, task, &mut panel, self.staged),
+                );
+            }
+            step.attend(&mut panel, keys, first);
+            if last {
+                write_rows(call, task, &panel, self.staged);
+            }
+            let middle = panel.queries.start.midpoint(panel.queries.end);
+            pairs += panel.rows.len() * intersect(&plan.band.keys(middle), &block.keys).len();
         }
         pairs
     }
 
-    #[inline(always)]
-    fn write_rows(&mut self, task: &Task) {
-        let Call { simd, plan, ref output, .. } = *self.call;
-        let vectors = self.sizes.v_vectors;
-        for (rows, panel) in self.sizes.panels::<S>(plan, task, self.states) {
-            let mut rows = plan.locate(task.batch, task.kv_heads.start, rows);
-            for column in 0..panel.width {
-                for (vector, channels) in panel.out.chunks(S::LANES * panel.width).enumerate() {
-                    let mut square = [simd.zero(); MAX_LANES];
-                    for lane in 0..S::LANES {
-                        if let Some(channel) = channels.get(lane * panel.width + column) {
-                            square[lane] = *channel;
-                        }
-                    }
-                    simd.transpose(&mut square);
-                    for lane in 0..S::LANES {
-                        self.rows[lane * vectors + vector] = square[lane];
-                    }
-                }
-                let (max, sum) = (lanes(&panel.max[column..=column]), lanes(&panel.sum[column..=column]));
-                for (lane, at) in (0..S::LANES).zip(&mut rows) {
-                    let (sums, summary) =
-                        (&self.rows[lane * vectors..][..vectors], Summary { max: max[lane], sum: sum[lane] });
-                    // SAFETY: the queue gives each split of each row to one task.
-                    unsafe { output.write(simd, at, task.split, sums, summary) };
-                }
+    /// Writes the panels that see none of the task's keys.
+    fn write_empty_panels(&mut self, task: &Task) {
+        let plan = self.call.plan;
+        for index in task.panels.clone() {
+            if intersect(&plan.keys_of(&plan.rows_of(&(index..index + 1))), &task.keys).is_empty() {
+                let mut panel = Panel::new(plan, index, self.panels);
+                panel.clear_softmax();
+                bytemuck::fill_zeroes(panel.out);
+                write_rows(self.call, task, &panel, self.staged);
             }
         }
     }
 
     fn wish_for_block(&self, wishlist: &mut Wishlist<'_>, task: &Task, keys: Range<usize>) {
         for source in [self.call.k, self.call.v] {
-            keys.clone().for_each(|key| wishlist.add(source.addresses([task.batch, key, task.kv_heads.start])));
+            wishlist.add(keys.clone().map(|key| source.addresses([task.batch, key, task.kv_heads.start])));
         }
     }
 
-    /// What comes between the last block of `task` and the first of `next`.
+    /// What is needed from the last block of `task` to the first of `next`, in that order.
     fn wish_for_handover(&self, wishlist: &mut Wishlist<'_>, task: &Task, next: Option<&Task>) {
         let Call { plan, q, ref output, .. } = *self.call;
         let rows = |task: &Task| plan.locate(task.batch, task.kv_heads.start, plan.rows_of(&task.panels));
+        wishlist.add(rows(task).map(|at| output.addresses(at)));
         if let Some(next) = next {
-            rows(next).for_each(|at| wishlist.add(q.addresses(at)));
             plan.blocks(&next.keys).take(1).for_each(|keys| self.wish_for_block(wishlist, next, keys));
+            wishlist.add(rows(next).map(|at| q.addresses(at)));
         }
-        rows(task).for_each(|at| wishlist.add(output.addresses(at)));
     }
+}
+
+fn write_rows<S: Simd, T: Stored>(call: &Call<'_, S, T>, task: &Task, panel: &Panel<'_, S>, staged: &mut [S::Vector]) {
+    call.simd.enter(
+        #[inline(always)]
+        || transfer::write_rows(call, task, panel, staged),
+    );
 }

@@ -5,34 +5,63 @@
 
 use std::ops::Range;
 
-use heedful_core::Band;
+use heedful_core::{Band, Problem};
 
 use super::prefetch::Prefetcher;
 use super::product::{Scalars, product, strip};
-use crate::simd::{Simd, lanes};
-use crate::softmax::Softmax;
+use crate::plan::Plan;
+use crate::simd::{Simd, lanes, lanes_mut};
+use crate::softmax::{NO_SCORE, Softmax};
 
 /// A block's keys and values in f32.
 pub(super) struct Block<'a, S: Simd> {
     pub keys: Range<usize>,
-    /// `[key][channel]`, followed by a strip of anything.
-    pub k: &'a [S::Vector],
+    /// `[key][channel]`, followed by a strip of zeros.
+    pub k: &'a mut [S::Vector],
     pub k_pitch: usize,
     /// `[vector of channels][key]`.
-    pub v: &'a [S::Vector],
+    pub v: &'a mut [S::Vector],
     pub v_pitch: usize,
 }
 
 /// The state of `width` vectors of rows. Each field is `[..][width]`.
 pub(super) struct Panel<'a, S: Simd> {
     pub width: usize,
+    pub rows: Range<usize>,
     /// The query positions, of which `offsets` holds each lane's, counted from the first.
     pub queries: Range<usize>,
     pub offsets: &'a mut [S::Vector],
     pub max: &'a mut [S::Vector],
     pub sum: &'a mut [S::Vector],
+    /// These two have a line for each channel, rounded up to whole vectors of channels.
     pub q: &'a mut [S::Vector],
     pub out: &'a mut [S::Vector],
+}
+
+impl<'a, S: Simd> Panel<'a, S> {
+    /// The vectors that the widest panel takes.
+    pub(super) fn room(problem: &Problem) -> usize {
+        Self::lines(problem).iter().sum::<usize>() * S::PANEL_VECTORS
+    }
+
+    fn lines(problem: &Problem) -> [usize; 5] {
+        [1, 1, 1, problem.head_dim().next_multiple_of(S::LANES), problem.v_head_dim().next_multiple_of(S::LANES)]
+    }
+
+    /// Sees a job's panel number `index` in `memory`, whatever that holds.
+    pub(super) fn new(plan: &Plan, index: usize, mut memory: &'a mut [S::Vector]) -> Self {
+        let rows = plan.rows_of(&(index..index + 1));
+        let width = rows.len().div_ceil(S::LANES);
+        let queries = plan.query_of(rows.start)..plan.query_of(rows.end - 1) + 1;
+        let [offsets, max, sum, q, out] = Self::lines(&plan.problem)
+            .map(|lines| memory.split_off_mut(..lines * width).expect("there is room for the widest panel"));
+        Self { width, rows, queries, offsets, max, sum, q, out }
+    }
+
+    pub(super) fn clear_softmax(&mut self) {
+        lanes_mut(self.max).fill(NO_SCORE);
+        lanes_mut(self.sum).fill(0.0);
+    }
 }
 
 /// What a panel needs besides its own state.
@@ -40,6 +69,8 @@ pub(super) struct Step<'a, 'list, S: Simd> {
     pub simd: S,
     pub softmax: Softmax,
     pub band: Band,
+    pub head_dim: usize,
+    pub v_head_dim: usize,
     pub block: &'a Block<'a, S>,
     /// Room for a panel's scores on the whole block and one more strip.
     pub scores: &'a mut [S::Vector],
@@ -47,32 +78,35 @@ pub(super) struct Step<'a, 'list, S: Simd> {
 }
 
 impl<S: Simd> Step<'_, '_, S> {
-    /// Adds `keys`, a part of the block, to the panel's running result.
-    pub(super) fn attend(&mut self, panel: Panel<'_, S>, keys: Range<usize>) {
+    /// Adds `keys`, a part of the block, to the panel's running result, or starts that with its `first` keys.
+    pub(super) fn attend(&mut self, panel: &mut Panel<'_, S>, keys: Range<usize>, first: bool) {
+        if first {
+            panel.clear_softmax();
+        }
         match panel.width {
-            1 => self.attend_at_width::<1>(panel, keys),
-            2 => self.attend_at_width::<2>(panel, keys),
-            3 if const { S::PANEL_VECTORS >= 3 } => self.attend_at_width::<3>(panel, keys),
-            4 if const { S::PANEL_VECTORS >= 4 } => self.attend_at_width::<4>(panel, keys),
-            5 if const { S::PANEL_VECTORS >= 5 } => self.attend_at_width::<5>(panel, keys),
+            1 => self.attend_at_width::<1>(panel, keys, first),
+            2 => self.attend_at_width::<2>(panel, keys, first),
+            3 if const { S::PANEL_VECTORS >= 3 } => self.attend_at_width::<3>(panel, keys, first),
+            4 if const { S::PANEL_VECTORS >= 4 } => self.attend_at_width::<4>(panel, keys, first),
+            5 if const { S::PANEL_VECTORS >= 5 } => self.attend_at_width::<5>(panel, keys, first),
             width => unreachable!("no plan has panels of {width} vectors"),
         }
     }
 
-    fn attend_at_width<const N: usize>(&mut self, mut panel: Panel<'_, S>, keys: Range<usize>) {
+    fn attend_at_width<const N: usize>(&mut self, panel: &mut Panel<'_, S>, keys: Range<usize>, first: bool) {
         let simd = self.simd;
         let mut max = panel.max.as_chunks::<N>().0[0];
         simd.enter(
             #[inline(always)]
-            || self.score(&panel, &keys, &mut max),
+            || self.score(panel, &keys, &mut max),
         );
         let correction = simd.enter(
             #[inline(always)]
-            || self.weigh(&mut panel, keys.len(), max),
+            || self.weigh(panel, keys.len(), max),
         );
         simd.enter(
             #[inline(always)]
-            || self.add_values(&mut panel, &keys, &correction),
+            || self.add_values(panel, &keys, (!first).then_some(&correction)),
         );
     }
 
@@ -81,7 +115,7 @@ impl<S: Simd> Step<'_, '_, S> {
     fn score<const N: usize>(&mut self, panel: &Panel<'_, S>, keys: &Range<usize>, max: &mut [S::Vector; N]) {
         let (simd, block, strip) = (self.simd, self.block, strip::<S>(N));
         let (k, per_line) = (lanes(block.k), block.k_pitch * S::LANES);
-        let (q, scores) = (panel.q.as_chunks::<N>().0, self.scores.as_chunks_mut::<N>().0);
+        let (q, scores) = (&panel.q.as_chunks::<N>().0[..self.head_dim], self.scores.as_chunks_mut::<N>().0);
         let seen_by_all =
             self.band.keys(panel.queries.end - 1).start..self.band.keys(panel.queries.start).end.min(keys.end);
 
@@ -110,36 +144,47 @@ impl<S: Simd> Step<'_, '_, S> {
     #[inline(always)]
     fn weigh<const N: usize>(&mut self, panel: &mut Panel<'_, S>, keys: usize, max: [S::Vector; N]) -> [S::Vector; N] {
         let (simd, softmax) = (self.simd, self.softmax);
-        let mut sum = [simd.zero(); N];
-        for scores in &mut self.scores.as_chunks_mut::<N>().0[..keys] {
-            for index in 0..N {
-                scores[index] = softmax.weight(simd, scores[index], max[index]);
-                sum[index] = simd.add(sum[index], scores[index]);
-            }
-        }
+        let (quads, rest) = self.scores.as_chunks_mut::<N>().0[..keys].as_chunks_mut::<4>();
         let mut correction = max;
         for index in 0..N {
+            let mut sum = simd.zero();
+            for [a, b, c, d] in quads.iter_mut() {
+                let weights = softmax.weights(simd, [a[index], b[index], c[index], d[index]], max[index]);
+                [a[index], b[index], c[index], d[index]] = weights;
+                sum = simd.add(sum, simd.add(simd.add(weights[0], weights[1]), simd.add(weights[2], weights[3])));
+            }
+            for scores in rest.iter_mut() {
+                scores[index] = softmax.weight(simd, scores[index], max[index]);
+                sum = simd.add(sum, scores[index]);
+            }
             correction[index] = softmax.correction(simd, panel.max[index], max[index]);
-            panel.sum[index] = simd.mul_add(panel.sum[index], correction[index], sum[index]);
+            panel.sum[index] = simd.mul_add(panel.sum[index], correction[index], sum);
             panel.max[index] = max[index];
         }
         correction
     }
 
+    /// Adds the weighted values to the corrected earlier sums, if there are any.
     #[inline(always)]
     fn add_values<const N: usize>(
         &mut self,
         panel: &mut Panel<'_, S>,
         keys: &Range<usize>,
-        correction: &[S::Vector; N],
+        correction: Option<&[S::Vector; N]>,
     ) {
         let (simd, block, strip) = (self.simd, self.block, strip::<S>(N));
         let weights = &self.scores.as_chunks::<N>().0[..keys.len()];
         let v = lanes(&block.v[keys.start - block.keys.start..]);
-        for (index, out) in panel.out.as_chunks_mut::<N>().0.chunks_exact_mut(strip).enumerate() {
+        let (out, padding) = panel.out.as_chunks_mut::<N>().0.split_at_mut(self.v_head_dim.next_multiple_of(strip));
+        padding.fill([simd.zero(); N]);
+        for (index, out) in out.chunks_exact_mut(strip).enumerate() {
             let (vector, lane) = (index * strip / S::LANES, index * strip % S::LANES);
             let v = Scalars { data: &v[vector * block.v_pitch * S::LANES + lane..], per_line: 1, per_step: S::LANES };
             let products = product(simd, v, weights, self.prefetcher);
+            let Some(correction) = correction else {
+                out.copy_from_slice(&products[..strip]);
+                continue;
+            };
             for line in 0..strip {
                 for index in 0..N {
                     out[line][index] = simd.mul_add(out[line][index], correction[index], products[line][index]);

@@ -23,13 +23,19 @@ impl<'a> Wishlist<'a> {
 
     /// Adds as much as there is room for.
     #[inline(always)]
-    pub(super) fn add(&mut self, addresses: Range<usize>) {
-        let mut line = addresses.start / CACHE_LINE * CACHE_LINE;
-        while line < addresses.end && self.len < self.entries.len() {
-            self.entries[self.len] = line;
-            self.len += 1;
-            line += ENTRY_BYTES;
+    pub(super) fn add(&mut self, rows: impl Iterator<Item = Range<usize>>) {
+        let mut free = self.entries[self.len..].iter_mut();
+        for row in rows {
+            let mut line = row.start / CACHE_LINE * CACHE_LINE;
+            while line < row.end
+                && let Some(entry) = free.next()
+            {
+                *entry = line;
+                line += ENTRY_BYTES;
+            }
         }
+        let free = free.len();
+        self.len = self.entries.len() - free;
     }
 
     #[inline(always)]

@@ -3,7 +3,7 @@
 use super::prefetch::{Prefetcher, fetch};
 use crate::simd::Simd;
 
-pub(super) const MAX_STRIP: usize = 8;
+pub(crate) const MAX_STRIP: usize = 8;
 
 /// Steps between two prefetches.
 const UNROLL: usize = 4;
@@ -33,43 +33,45 @@ pub(super) fn product<S: Simd, const N: usize>(
     let Scalars { data, per_line, per_step } = scalars;
     assert!((strip::<S>(N) - 1) * per_line + panel.len().saturating_sub(1) * per_step < data.len());
 
-    let mut sums = [[simd.zero(); N]; MAX_STRIP];
-    let mut column = data.as_ptr();
+    let (mut sums, mut column) = ([[simd.zero(); N]; MAX_STRIP], data.as_ptr());
     let (unrolled, rest) = panel.as_chunks::<UNROLL>();
-    let mut wishes = prefetcher.share(unrolled.len()).iter();
-    for steps in unrolled {
-        if let Some(&entry) = wishes.next() {
+    let wishes = prefetcher.share(unrolled.len());
+    let (fetching, plain) = unrolled.split_at(wishes.len());
+    // SAFETY: the loops take each of the panel's steps once, and the assertion covers every line of every step.
+    unsafe {
+        for (steps, &entry) in fetching.iter().zip(wishes) {
             fetch(simd, entry);
+            column = accumulate(simd, &mut sums, column, [per_line, per_step], steps);
         }
-        for vectors in steps {
-            // SAFETY: the assertion covers every line of every step.
-            unsafe { accumulate(simd, &mut sums, column, per_line, *vectors) };
-            column = column.wrapping_add(per_step);
+        for steps in plain {
+            column = accumulate(simd, &mut sums, column, [per_line, per_step], steps);
         }
-    }
-    for vectors in rest {
-        // SAFETY: as above.
-        unsafe { accumulate(simd, &mut sums, column, per_line, *vectors) };
-        column = column.wrapping_add(per_step);
+        accumulate(simd, &mut sums, column, [per_line, per_step], rest);
     }
     sums
 }
 
+/// Adds some steps to `sums`, and returns the column after them.
+///
 /// # Safety
-/// `column` must point at [`strip`] numbers that are `per_line` apart.
+/// `column` must point at a matrix of [`strip`] lines and as many steps as are given.
 #[inline(always)]
 unsafe fn accumulate<S: Simd, const N: usize>(
     simd: S,
     sums: &mut [[S::Vector; N]; MAX_STRIP],
-    column: *const f32,
-    per_line: usize,
-    vectors: [S::Vector; N],
-) {
-    for (line, sums) in sums[..strip::<S>(N)].iter_mut().enumerate() {
-        // SAFETY: the line is below the strip's height.
-        let scalar = simd.splat(unsafe { *column.add(line * per_line) });
-        for index in 0..N {
-            sums[index] = simd.pin(simd.mul_add(vectors[index], scalar, sums[index]));
+    mut column: *const f32,
+    [per_line, per_step]: [usize; 2],
+    steps: &[[S::Vector; N]],
+) -> *const f32 {
+    for &vectors in steps {
+        for (line, sums) in sums[..strip::<S>(N)].iter_mut().enumerate() {
+            // SAFETY: the line is below the strip's height.
+            let scalar = simd.splat(unsafe { *column.add(line * per_line) });
+            for index in 0..N {
+                sums[index] = simd.pin(simd.mul_add(vectors[index], scalar, sums[index]));
+            }
         }
+        column = column.wrapping_add(per_step);
     }
+    column
 }

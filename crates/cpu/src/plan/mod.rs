@@ -4,19 +4,26 @@
 //! A *job* is some KV heads of one sequence against one split of the keys. Its rows are cut into *panels*, and a
 //! [`Task`] is a run of one job's panels.
 
+#[cfg(test)]
+mod tests;
+
 use std::ops::Range;
 
 use heedful_core::{Band, Layout, Problem};
 
 use crate::rows::RowIndex;
 use crate::simd::Simd;
+use crate::tiled::MAX_STRIP;
 
 // The constants below were measured on Zen 3 with AVX2.
 
-/// The most keys between two updates of the running softmax.
-const KEY_BLOCK: usize = 128;
+/// With fewer rows than this, or than a vector and a half, packing keys costs more than it saves.
+const FEWEST_TILED_ROWS: usize = 16;
+/// The bounds on the keys between two updates of the running softmax.
+const SHORTEST_BLOCK: usize = 48;
+const LONGEST_BLOCK: usize = 128;
 /// The most f32 numbers in a block of keys and values, and in a task's queries and sums. Together they stay in L2.
-const BLOCK_FLOATS: usize = 32 << 10;
+const BLOCK_FLOATS: usize = 24 << 10;
 const TASK_FLOATS: usize = 64 << 10;
 /// The multiply-adds, about 20 µs of them, that are worth another thread.
 const WORK_PER_THREAD: f64 = 1e6;
@@ -29,12 +36,21 @@ const PARTIAL_FLOATS: usize = 2 << 20;
 /// The streamed kernel takes adjacent heads together up to this many bytes for each key, and this many rows.
 const STREAM_BYTES: usize = 16 << 10;
 const STREAM_ROWS: usize = 64;
+/// Its blocks of keys are long, since each starts new streams that the hardware must first detect.
+const STREAM_BLOCK: usize = 512;
+
+/// The fewest keys that repay a split's partial result, in the tiled and in the streamed kernel.
+const TILED_SPLIT: usize = 256;
+const STREAMED_SPLIT: usize = 32;
+
+/// More than any machine has cores, so that an absurd thread count cannot exhaust the system's threads.
+const MAX_THREADS: usize = 1024;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Kernel {
     /// Rows along the lanes; bound by arithmetic.
     Tiled,
-    /// Channels along the lanes, for rows too few to fill a vector; bound by memory.
+    /// Channels along the lanes, for a few rows; bound by memory.
     Streamed,
 }
 
@@ -94,21 +110,26 @@ impl Plan {
 
         let fetches = (problem.batch() * problem.kv_heads()) as f64 * keys.len() as f64 + problem.rows() as f64;
         let work = problem.flops() / 2.0 + fetches * ROWS_PER_FETCH * channels as f64;
-        let threads = ((work / WORK_PER_THREAD) as usize).clamp(1, machine.threads);
+        let threads = ((work / WORK_PER_THREAD) as usize).clamp(1, machine.threads.min(MAX_THREADS));
 
-        let kernel = if rows < machine.lanes.max(8) { Kernel::Streamed } else { Kernel::Tiled };
+        let kernel = if rows < FEWEST_TILED_ROWS.max(machine.lanes * 3 / 2) { Kernel::Streamed } else { Kernel::Tiled };
         let vectors = rows.div_ceil(machine.lanes);
         let (heads_per_job, panels_per_job, key_block, shortest_split) = match kernel {
             Kernel::Tiled => {
-                let longest = (BLOCK_FLOATS / channels).clamp(32, KEY_BLOCK);
-                (1, vectors.div_ceil(machine.panel_vectors), even_part(keys.len(), longest).next_multiple_of(8), 256)
+                let longest = (BLOCK_FLOATS / channels).clamp(SHORTEST_BLOCK, LONGEST_BLOCK);
+                (
+                    1,
+                    vectors.div_ceil(machine.panel_vectors),
+                    even_part(keys.len(), longest).next_multiple_of(MAX_STRIP),
+                    TILED_SPLIT,
+                )
             }
-            Kernel::Streamed => (adjacent_heads(k, rows), 1, KEY_BLOCK, 32),
+            Kernel::Streamed => (adjacent_heads(k, rows), 1, keys.len().clamp(1, STREAM_BLOCK), STREAMED_SPLIT),
         };
         let panel_floats = machine.panel_vectors * machine.lanes * channels;
 
         let panels = problem.batch() * problem.kv_heads().div_ceil(heads_per_job) * panels_per_job;
-        let wanted = if threads == 1 { 1 } else { threads.saturating_mul(PANELS_PER_THREAD).div_ceil(panels) };
+        let wanted = if threads == 1 { 1 } else { (threads * PANELS_PER_THREAD).div_ceil(panels) };
         let keys_per_row = (band.pairs(problem.q_len()) / problem.q_len() as u64) as usize;
         let affordable = PARTIAL_FLOATS / problem.rows() / (problem.v_head_dim() + 2 * machine.lanes);
         let splits = wanted.min(keys_per_row / shortest_split).min(affordable).max(1);

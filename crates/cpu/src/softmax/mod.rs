@@ -1,5 +1,8 @@
 //! From scores to weights: the scale, the exponential, and the two numbers that sum up a row.
 
+#[cfg(test)]
+mod tests;
+
 use std::f64::consts::LOG2_E;
 
 use crate::simd::Simd;
@@ -48,18 +51,43 @@ impl Softmax {
         Self { query_factor: power_of_two.copysign(scale) as f32, score_factor, cutoff: -127.0 / score_factor }
     }
 
-    /// The weight of `score` in a row whose maximum is `max`: zero if it is hidden or would underflow, NaN for NaN.
+    /// The weights of scores in a row whose maximum is `max`: zero if hidden or about to underflow, NaN for NaN.
+    ///
+    /// Each step depends on the last, so several vectors go through the steps together to keep the pipelines full.
+    #[inline(always)]
+    pub(crate) fn weights<S: Simd, const N: usize>(
+        self,
+        simd: S,
+        scores: [S::Vector; N],
+        max: S::Vector,
+    ) -> [S::Vector; N] {
+        let (factor, rounder) = (simd.splat(self.score_factor), simd.splat(ROUNDER));
+        let (mut whole, mut fraction) = (scores, scores);
+        for index in 0..N {
+            fraction[index] = simd.pin(simd.max(simd.splat(self.cutoff), simd.sub(scores[index], max)));
+        }
+        for index in 0..N {
+            whole[index] = simd.pin(simd.mul_add(fraction[index], factor, rounder));
+        }
+        for index in 0..N {
+            fraction[index] = simd.pin(simd.mul_add(fraction[index], factor, simd.sub(rounder, whole[index])));
+        }
+        let mut power = [simd.splat(EXP2[0] * TOP_WEIGHT); N];
+        for coefficient in &EXP2[1..] {
+            for index in 0..N {
+                power[index] =
+                    simd.pin(simd.mul_add(power[index], fraction[index], simd.splat(coefficient * TOP_WEIGHT)));
+            }
+        }
+        for index in 0..N {
+            power[index] = simd.mul(power[index], simd.shift_into_exponent(whole[index]));
+        }
+        power
+    }
+
     #[inline(always)]
     pub(crate) fn weight<S: Simd>(self, simd: S, score: S::Vector, max: S::Vector) -> S::Vector {
-        let (factor, rounder) = (simd.splat(self.score_factor), simd.splat(ROUNDER));
-        let difference = simd.max(simd.splat(self.cutoff), simd.sub(score, max));
-        let whole = simd.mul_add(difference, factor, rounder);
-        let fraction = simd.mul_add(difference, factor, simd.sub(rounder, whole));
-        let mut power = simd.splat(EXP2[0] * TOP_WEIGHT);
-        for coefficient in &EXP2[1..] {
-            power = simd.mul_add(power, fraction, simd.splat(coefficient * TOP_WEIGHT));
-        }
-        simd.mul(power, simd.shift_into_exponent(whole))
+        self.weights(simd, [score], max)[0]
     }
 
     /// The factor that makes sums relative to the maximum `old` relative to `new`.
