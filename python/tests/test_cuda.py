@@ -31,6 +31,8 @@ def test_work_is_queued_on_the_current_stream_and_not_awaited(tensors):
     late_v, out = torch.zeros_like(v), torch.empty_like(q)
     torch.cuda.synchronize()
     with torch.cuda.stream(side := torch.cuda.Stream()):
+        # PyTorch's first allocation for a stream may itself wait.
+        heedful.attention(q, k, late_v, out=out)
         occupy_stream()
         # On any other stream the kernel would read the zeros.
         late_v.copy_(v)
