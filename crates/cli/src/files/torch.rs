@@ -4,7 +4,7 @@
 //! copies of whole tensors as bytes.
 
 use std::collections::{HashMap, HashSet};
-use std::io::{BufReader, Read, Seek};
+use std::io::{BufReader, Seek};
 
 use zip::CompressionMethod;
 
@@ -32,14 +32,15 @@ pub(super) fn folder(archive: &Archive<'_>) -> Option<(usize, String)> {
 
 pub(super) fn list(source: &Source, mut archive: Archive<'_>, pickle: usize, folder: &str) -> Result<Listing, Defect> {
     let pickle = Pickle::read(&mut BufReader::new(archive.member(pickle)?))?;
-    let mut byte_order = Vec::new();
-    if let Some(index) = archive.index_of(&format!("{folder}/byteorder")) {
-        archive.member(index)?.take(8).read_to_end(&mut byte_order)?;
-    }
-    list_tensors(source, &pickle, byte_order == b"big", |key| {
+    // No member is read past its end, which would verify a checksum that PyTorch may have been told to leave out.
+    let big_endian = match archive.index_of(&format!("{folder}/byteorder")) {
+        Some(index) => read_array(&mut archive.member(index)?)? == *b"b",
+        None => false,
+    };
+    list_tensors(source, &pickle, big_endian, |key| {
         let index = archive.index_of(&format!("{folder}/data/{key}")).ok_or_else(|| missing(key))?;
         let member = archive.member(index)?;
-        // Read in place where possible: a view may need little of its storage, and checksums are optional here.
+        // Read in place where possible: a view may need little of its storage.
         let place = match member.data_start() {
             Some(offset) if member.compression() == CompressionMethod::Stored => Place { member: None, offset },
             _ => Place { member: Some(index), offset: 0 },
@@ -64,7 +65,7 @@ pub(super) fn list_legacy(source: &Source) -> Result<Listing, Defect> {
         let offset = reader.stream_position()?;
         let held = source.len().saturating_sub(offset);
         if len > held {
-            return Err(Defect::Promise { what: format!("storage {key}"), promised: len.into(), held });
+            return Err(Defect::Promise { what: "a storage".into(), promised: len.into(), held });
         }
         reader.seek_relative(len.cast_signed())?;
         extents.insert(key, Extent { place: Place { member: None, offset }, len });

@@ -6,7 +6,7 @@ use crate::sandbox::Sandbox;
 use crate::tensors::Tensor;
 
 /// `fixtures/make_fixtures.py` saves the same q, k and v in each of these.
-pub(crate) const FIXTURES: [&str; 10] = [
+pub(crate) const FIXTURES: [&str; 11] = [
     "plain.safetensors",
     "stored.npz",
     "compressed-f16.npz",
@@ -16,6 +16,7 @@ pub(crate) const FIXTURES: [&str; 10] = [
     "legacy.pt",
     "rezipped.pt",
     "nested.pt",
+    "no-checksums.pt",
     "q.pt key.npy layer.0.v.npy",
 ];
 
