@@ -14,7 +14,6 @@ pub(crate) struct Mask<'k> {
     query: Val<'k, i32>,
     first_row: Val<'k, i32>,
     seen_by_all: Range<Val<'k, i32>>,
-    seen_by_any: Range<Val<'k, i32>>,
 }
 
 impl<'k> Mask<'k> {
@@ -25,20 +24,8 @@ impl<'k> Mask<'k> {
         first_row: Val<'k, i32>,
     ) -> Self {
         let [top, bottom] =
-            [0, WARP_ROWS as i32 - 1].map(|row| sequence.keys(tile.query, schedule.unpack(first_row + row).0));
-        Self {
-            sequence,
-            schedule,
-            query: tile.query,
-            first_row,
-            seen_by_all: bottom.start..top.end,
-            seen_by_any: top.start..bottom.end,
-        }
-    }
-
-    /// How many columns of the block at `key` come before those that no row sees.
-    pub(crate) fn live_columns(&self, key: Val<'k, i32>) -> Val<'k, i32> {
-        self.seen_by_any.end - key
+            [0, WARP_ROWS as i32 - 1].map(|row| sequence.keys(tile.query + schedule.unpack(first_row + row).0));
+        Self { sequence, schedule, query: tile.query, first_row, seen_by_all: bottom.start..top.end }
     }
 
     /// Sets the hidden scores of the block at `key` to −∞. A block inside the band costs one branch.
@@ -48,7 +35,7 @@ impl<'k> Mask<'k> {
         k.if_(at_edge.uniform(), || {
             // One bit for each element: the assembler moves seven bits into predicates with one instruction.
             let visible: PerRow<Vec<_>> = Accumulator::rows_of_thread(k).map(|row| {
-                let keys = self.sequence.keys(self.query, self.schedule.unpack(self.first_row + row).0);
+                let keys = self.sequence.keys(self.query + self.schedule.unpack(self.first_row + row).0);
                 let [start, end] = [keys.start, keys.end].map(|edge| Accumulator::rank_of_column((edge - key).max(0)));
                 let bits_from = |rank: Val<'k, i32>| k.value(u32::MAX) << rank.max(0);
                 (0..columns / 4).step_by(32).map(|first| bits_from(start - first) & !bits_from(end - first)).collect()

@@ -9,6 +9,7 @@ use std::ops::Range;
 
 use heedful_core::Problem;
 use heedful_ptx::arguments;
+use heedful_ptx::tile::WARP_ROWS;
 
 use super::integer::Integer;
 use crate::Card;
@@ -31,7 +32,7 @@ impl Order {
     pub fn for_problem(card: &Card, problem: &Problem) -> Self {
         let band = problem.band();
         let uneven = band.keys(0) != band.keys(problem.q_len().saturating_sub(1));
-        Self { section_bytes: card.l2_bytes / 3, on_demand: uneven }
+        Self { section_bytes: if uneven { card.l2_bytes / 3 } else { 0 }, on_demand: uneven }
     }
 }
 
@@ -59,6 +60,8 @@ arguments! {
         pub tiles: I,
         /// Tiles along the longest sequence.
         query_tiles: I,
+        /// The first query of the last of them.
+        last_query: I,
         units: I,
         units_per_section: I,
         packs_per_kv_head: I,
@@ -75,7 +78,7 @@ pub(crate) struct Tile<I> {
     pub kv_head: I,
     /// The first head, counted within the KV head's group.
     pub member: I,
-    /// The first query.
+    /// The first query. It may be negative, but no warp has rows on both sides of zero.
     pub query: I,
     /// Which share of these rows' keys this is.
     pub split: I,
@@ -98,10 +101,10 @@ impl Sequence<i32> {
 }
 
 impl<I: Integer> Sequence<I> {
-    /// The keys that query `first + offset` sees; past the end, those of the last query. No step overflows.
-    pub(crate) fn keys(&self, first: I, offset: I) -> Range<I> {
-        let zero = first.constant(0);
-        let query = (first + offset.at_most(self.q_len - first - first.constant(1))).at_least(zero);
+    /// The keys that `query` sees; outside the sequence, those of the nearest query. No step overflows.
+    pub(crate) fn keys(&self, query: I) -> Range<I> {
+        let zero = query.constant(0);
+        let query = query.at_most(self.q_len - query.constant(1)).at_least(zero);
         let key = |band: I| (query + band.at_most(self.kv_len - query)).at_least(zero);
         key(self.band_start)..key(self.band_end)
     }
@@ -120,6 +123,11 @@ impl Schedule<i32> {
         let pack_log2 = (0..=widest).rev().min_by_key(|&pack_log2| cut(pack_log2).0 * cut(pack_log2).1)?;
         let (packs_per_kv_head, query_tiles) = cut(pack_log2);
 
+        // Tiles end with the queries, so the one that is not full comes first, where a causal mask leaves least to do.
+        let queries = i64::from(shape.rows >> pack_log2);
+        let last_query = (problem.q_len().next_multiple_of(WARP_ROWS as usize) as i64 - queries)
+            .min((query_tiles as i64 - 1) * queries);
+
         let kv_heads = problem.batch() * problem.kv_heads();
         let kv_head_bytes = problem.kv_len() * (problem.head_dim() + problem.v_head_dim()) * problem.dtype().size();
         // Sections of equal size, so that the last is large enough to even out the end.
@@ -130,6 +138,7 @@ impl Schedule<i32> {
         Some(Self {
             tiles: tiles as i32,
             query_tiles: query_tiles as i32,
+            last_query: last_query as i32,
             units: units as i32,
             units_per_section: (kv_heads.div_ceil(sections) * packs_per_kv_head) as i32,
             packs_per_kv_head: packs_per_kv_head as i32,
@@ -160,9 +169,9 @@ impl<I: Integer> Schedule<I> {
         let (batch, kv_head) = kv_index.div_rem(self.kv_heads);
 
         let queries = rows >> self.pack_log2;
-        let query = (self.query_tiles - one - rank) * queries;
+        let query = self.last_query - rank * queries;
         let sequence = sequence(batch);
-        let (start, end) = (sequence.keys(query, zero).start, sequence.keys(query, queries - one).end);
+        let (start, end) = (sequence.keys(query).start, sequence.keys(query + (queries - one)).end);
         let blocks = (end - start - one).at_least(zero) / block_keys + one;
 
         // Shares differ by at most a block. One that is left with none stands at `end`, where all keys are hidden.

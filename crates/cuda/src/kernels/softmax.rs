@@ -5,8 +5,9 @@
 //! need neither their maximum nor a correction of the sums: only proof that no score is past the limit.
 
 use std::f64::consts::LOG2_E;
+use std::ops::Range;
 
-use heedful_ptx::instruction::Number;
+use heedful_ptx::instruction::{Condition, Number};
 use heedful_ptx::tile::{Accumulator, PerRow};
 use heedful_ptx::{Kernel, Val, Var, arguments};
 
@@ -16,9 +17,6 @@ const HEADROOM_LOG2: f64 = 8.0;
 /// `score · scale − base · scale` is one instruction, but carries the rounding of the second product. Where that
 /// product is larger than this, the base is subtracted first.
 const FUSED_OFFSET_LIMIT: f32 = 4096.0;
-
-/// Columns of a first block that are skipped together when no row sees them.
-const SKIPPED_TOGETHER: u32 = 32;
 
 arguments! {
     /// The magnitude of the scale, in the forms that the kernel uses. Its sign is applied to the queries.
@@ -46,7 +44,6 @@ impl Scale {
 pub(crate) struct Softmax<'k> {
     k: &'k Kernel,
     scale: ScaleInKernel<'k>,
-    screen: u32,
     base: PerRow<Var<'k, f32>>,
     /// The bits of the lowest score that needs a closer look.
     limit: PerRow<Var<'k, i32>>,
@@ -54,11 +51,15 @@ pub(crate) struct Softmax<'k> {
     sum: PerRow<Var<'k, f32>>,
 }
 
-/// What the products with earlier weights must be multiplied by, now that a base has moved.
+/// What takes one block's scaled scores to the exponents of its weights.
+#[derive(Clone, Copy)]
+pub(crate) struct Offsets<'k>(PerRow<Val<'k, f32>>);
+
+/// What the products with earlier weights must be multiplied by, if a base has moved.
 #[must_use]
 pub(crate) struct Correction<'k> {
-    needed: Var<'k, bool>,
-    factors: PerRow<Var<'k, f32>>,
+    pub needed: Condition<'k>,
+    pub factors: PerRow<Val<'k, f32>>,
 }
 
 /// The end of a row's softmax.
@@ -69,59 +70,48 @@ pub(crate) struct Totals<'k> {
 }
 
 impl<'k> Softmax<'k> {
-    pub(crate) fn new(k: &'k Kernel, scale: ScaleInKernel<'k>, screen: u32) -> Self {
-        Self {
-            k,
-            scale,
-            screen,
-            base: per_row(|_| k.var(0.0)),
-            limit: per_row(|_| k.var(0)),
-            sum: per_row(|_| k.var(0.0)),
-        }
+    pub(crate) fn new(k: &'k Kernel, scale: ScaleInKernel<'k>) -> Self {
+        Self { k, scale, base: per_row(|_| k.var(0.0)), limit: per_row(|_| k.var(0)), sum: per_row(|_| k.var(0.0)) }
     }
 
-    /// Begins new rows, and turns their first block of scores into weights. Columns from `live_columns` are hidden.
-    pub(crate) fn start(&self, scores: &mut Accumulator<'k>, live_columns: Option<Val<'k, i32>>) {
+    /// Begins new rows, and turns their first block of scores into weights.
+    pub(crate) fn start(&self, scores: &mut Accumulator<'k>) {
         for row in 0..2 {
             self.base[row].set(row_maximum(scores, row));
             self.sum[row].set(0.0);
         }
         let offsets = self.settle(scores);
-        let Some(live_columns) = live_columns else { return self.exponentiate(scores, 0..scores.columns(), offsets) };
-        for first in (0..scores.columns()).step_by(SKIPPED_TOGETHER as usize) {
-            let columns = first..scores.columns().min(first + SKIPPED_TOGETHER);
-            (self
-                .k
-                .if_(live_columns.gt(first as i32).uniform(), || self.exponentiate(scores, columns.clone(), offsets)))
-            .otherwise(|| scores.fill(columns, 0.0));
-        }
+        self.exponentiate(scores, 0..scores.columns(), offsets);
     }
 
-    /// Turns a further block of scores into weights.
-    pub(crate) fn step(&self, scores: &mut Accumulator<'k>) -> Correction<'k> {
+    /// Takes in a further block of scores, which must then be [exponentiated](Self::exponentiate).
+    pub(crate) fn admit(&self, scores: &mut Accumulator<'k>) -> (Offsets<'k>, Correction<'k>) {
         let k = self.k;
-        let correction = Correction { needed: k.var(false), factors: per_row(|_| k.var(1.0)) };
+        let (any_moved, factors) = (k.var(false), per_row(|_| k.var(1.0)));
         let offsets = per_row(|row| k.var(self.base[row].get() * -self.scale.base_2));
-        let suspect = (self.screen != 0).then(|| self.may_pass_limit(scores).in_any_lane().uniform());
-        let mut look = || {
-            let outgrown = per_row(|row| {
+        k.if_(self.may_pass_limit(scores).in_any_lane().uniform(), || {
+            let moved = per_row(|row| {
                 let (base, maximum) = (self.base[row].get(), row_maximum(scores, row));
                 let outgrown = (maximum - base).gt(self.scale.headroom);
-                let factor = outgrown.select(((base - maximum) * self.scale.base_2).exp2(), 1.0);
+                factors[row].set(outgrown.select(((base - maximum) * self.scale.base_2).exp2(), 1.0));
                 self.base[row].set(outgrown.select(maximum, base));
-                self.sum[row].set(self.sum[row].get() * factor);
-                correction.factors[row].set(factor);
+                self.sum[row].set(self.sum[row].get() * factors[row].get());
                 outgrown
             });
-            correction.needed.set((outgrown[0] | outgrown[1]).in_any_lane());
-            offsets.iter().zip(self.settle(scores)).for_each(|(offset, settled)| offset.set(settled));
-        };
-        match suspect {
-            Some(suspect) => drop(k.if_(suspect, look)),
-            None => look(),
-        }
-        self.exponentiate(scores, 0..scores.columns(), per_row(|row| offsets[row].get()));
-        correction
+            any_moved.set((moved[0] | moved[1]).in_any_lane());
+            offsets.iter().zip(self.settle(scores).0).for_each(|(offset, settled)| offset.set(settled));
+        });
+        let correction = Correction { needed: any_moved.get().uniform(), factors: per_row(|row| factors[row].get()) };
+        (Offsets(per_row(|row| offsets[row].get())), correction)
+    }
+
+    /// Turns some columns of scores into weights.
+    pub(crate) fn exponentiate(&self, scores: &mut Accumulator<'k>, columns: Range<u32>, offsets: Offsets<'k>) {
+        scores.update_columns(columns, |element, score| {
+            let weight = score.mul_add(self.scale.base_2, offsets.0[element.row]).exp2();
+            self.sum[element.row].set(self.sum[element.row].get() + weight);
+            weight
+        });
     }
 
     /// Ends the rows.
@@ -144,33 +134,18 @@ impl<'k> Softmax<'k> {
         passes[0] | passes[1]
     }
 
-    /// Derives the limits from new bases, and returns the offsets that take this block's scaled scores to exponents.
-    fn settle(&self, scores: &mut Accumulator<'k>) -> PerRow<Val<'k, f32>> {
+    /// Derives the limits and this block's offsets from new bases.
+    fn settle(&self, scores: &mut Accumulator<'k>) -> Offsets<'k> {
         let bases = per_row(|row| self.base[row].get().eq(f32::NEG_INFINITY).select(0.0, self.base[row].get()));
         let offsets = bases.map(|base| base * -self.scale.base_2);
         let huge = offsets.map(|offset| offset.abs().gt(FUSED_OFFSET_LIMIT));
-        for row in 0..2 {
+        for (row, huge) in huge.into_iter().enumerate() {
             let limit = self.base[row].get() + self.scale.headroom;
-            self.limit[row].set((limit.gt(0.0) & !huge[row]).select(limit.cast::<i32>(), i32::MIN));
+            self.limit[row].set((limit.gt(0.0) & !huge).select(limit.cast::<i32>(), i32::MIN));
         }
         let any_huge = (huge[0] | huge[1]).in_any_lane();
         self.k.if_(any_huge.uniform(), || scores.update(|element, score| score - bases[element.row]));
-        offsets.map(|offset| any_huge.select(0.0, offset))
-    }
-
-    fn exponentiate(&self, scores: &mut Accumulator<'k>, columns: std::ops::Range<u32>, offsets: PerRow<Val<'k, f32>>) {
-        scores.update_columns(columns, |element, score| {
-            let weight = score.mul_add(self.scale.base_2, offsets[element.row]).exp2();
-            self.sum[element.row].set(self.sum[element.row].get() + weight);
-            weight
-        });
-    }
-}
-
-impl<'k> Correction<'k> {
-    pub(crate) fn apply(self, sums: &mut Accumulator<'k>) {
-        let needed = self.needed.get();
-        needed.kernel().if_(needed.uniform(), || sums.scale_rows(per_row(|row| self.factors[row].get())));
+        Offsets(offsets.map(|offset| any_huge.select(0.0, offset)))
     }
 }
 

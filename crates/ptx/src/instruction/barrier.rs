@@ -45,6 +45,13 @@ impl Kernel {
         emit!(self, "bar.sync 0");
     }
 
+    /// Makes new mbarriers visible to the whole block and to the copy engine. All threads call it.
+    #[track_caller]
+    pub fn publish_barriers(&self) {
+        emit!(self, "fence.mbarrier_init.release.cluster");
+        self.sync_block();
+    }
+
     /// Arrives at a named barrier, and waits until `threads` have.
     #[track_caller]
     pub(crate) fn sync_named(&self, barrier: Val<'_, i32>, threads: u32) {

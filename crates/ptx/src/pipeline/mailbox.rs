@@ -15,7 +15,7 @@ impl<'k, const N: usize> Mailbox<'k, N> {
     /// Aligned so that the assembler can move four words at once.
     const SLOT_BYTES: u32 = (4 * N as u32).next_multiple_of(16);
 
-    /// Room for `slots` unread messages. The block must synchronise between this and the first use.
+    /// Room for `slots` unread messages. [`Kernel::publish_barriers`] must come before the first use.
     #[track_caller]
     pub fn new(k: &'k Kernel, slots: u32, reading_warps: u32) -> Self {
         Self { slots: k.shared(slots * Self::SLOT_BYTES, 16), stages: Stages::new(k, slots, reading_warps) }

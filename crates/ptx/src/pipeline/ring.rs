@@ -15,7 +15,7 @@ pub struct Ring<'k> {
 impl<'k> Ring<'k> {
     /// A ring of `stages` tiles that were reserved together, each of which `reading_warps` warps read.
     ///
-    /// The block must synchronise between this and the first use.
+    /// [`Kernel::publish_barriers`] must come before the first use.
     #[track_caller]
     pub fn new(k: &'k Kernel, first: SharedTile<'k>, stages: u32, reading_warps: u32) -> Self {
         Self { first, stages: Stages::new(k, stages, reading_warps) }

@@ -28,7 +28,7 @@ pub(super) struct Cursor<'k> {
 }
 
 impl<'k> Stages<'k> {
-    /// The block must synchronise between this and the first use.
+    /// [`Kernel::publish_barriers`] must come before the first use.
     #[track_caller]
     pub(super) fn new(k: &'k Kernel, count: u32, reading_warps: u32) -> Self {
         let stages = Self { barriers: k.shared(2 * count * Mbarrier::BYTES, Mbarrier::BYTES), count };
@@ -38,7 +38,6 @@ impl<'k> Stages<'k> {
                 stage.full.init(1);
                 stage.empty.init(reading_warps);
             }
-            k.fence_async_proxy();
         });
         stages
     }

@@ -4,6 +4,7 @@ use std::marker::PhantomData;
 
 use super::{Accumulator, Packed, SharedTile};
 use crate::Kernel;
+use crate::instruction::Condition;
 use crate::instruction::wgmma::{self, Descriptor, Group, Wgmma};
 use crate::pipeline::Lease;
 
@@ -100,6 +101,20 @@ impl<T> InFlight<'_, '_, T> {
     }
 }
 
+impl<'k, T> InFlight<'_, 'k, T> {
+    /// Where `condition` holds, waits now and lets `change` work on the result. [`wait`](Self::wait) must still follow.
+    ///
+    /// The branch also keeps the assembler from moving that wait up, above the work that was to overlap the product.
+    #[track_caller]
+    pub fn amend_if(&mut self, condition: Condition<'k>, change: impl FnOnce(&mut T)) {
+        let (result, _) = self.held.as_mut().expect("only `wait` takes it");
+        self.kernel.if_(condition, || {
+            self.kernel.wait_for_products(self.group);
+            change(result);
+        });
+    }
+}
+
 impl<T> Drop for InFlight<'_, '_, T> {
     fn drop(&mut self) {
         assert!(self.held.is_none() || std::thread::panicking(), "a product was never waited for");
@@ -127,10 +142,10 @@ impl Kernel {
         sums: &'a mut Accumulator<'k>,
         left: impl Into<Left<'a, 'k>>,
         right: impl Into<Right<'k>>,
-    ) -> InFlight<'a, 'k, ()> {
+    ) -> InFlight<'a, 'k, &'a mut Accumulator<'k>> {
         let right = right.into();
         let group = self.issue(sums, left.into(), &right, true);
-        InFlight { kernel: self, group, held: Some(((), right.lease)), operands: PhantomData }
+        InFlight { kernel: self, group, held: Some((sums, right.lease)), operands: PhantomData }
     }
 
     #[track_caller]

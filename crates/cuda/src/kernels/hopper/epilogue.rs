@@ -67,7 +67,9 @@ impl<'a, 'k> Epilogue<'a, 'k> {
         sums.scale_rows(normalisers);
         let rows = sums.pack(self.kernel.dtype);
         if let Some(staging) = self.staging {
-            staging.send(&rows, out.map, &packed_corner(&self.call.schedule, tile, self.first_row));
+            // TMA leaves out the rows past a tensor's end, but refuses to start before its beginning.
+            let corner @ [_, query, ..] = packed_corner(&self.call.schedule, tile, self.first_row);
+            self.k.if_(query.ge(0).uniform(), || staging.send(&rows, out.map, &corner));
         } else {
             let places = self.places(tile);
             let addresses = places.each_ref().map(|place| {
@@ -88,9 +90,10 @@ impl<'a, 'k> Epilogue<'a, 'k> {
         let schedule = &self.call.schedule;
         Accumulator::rows_of_thread(self.k).map(|row| {
             let (query, member) = schedule.unpack(self.first_row + row);
+            let query = tile.query + query;
             Place {
-                exists: query.lt(self.call.sequence.q_len - tile.query) & member.lt(schedule.group_size - tile.member),
-                query: tile.query + query,
+                exists: query.ge(0) & query.lt(self.call.sequence.q_len) & member.lt(schedule.group_size - tile.member),
+                query,
                 head: tile.kv_head * schedule.group_size + tile.member + member,
             }
         })

@@ -5,10 +5,10 @@
 //! the softmax of the first while the second runs. That pipeline never drains between tiles: a tile's first scores
 //! are started with the last values of the tile before, whose output is then written.
 
-use heedful_ptx::instruction::{WARPGROUP_WARPS, Warp};
+use heedful_ptx::instruction::{WARP_THREADS, WARPGROUP_WARPS, Warp};
 use heedful_ptx::pipeline::Turns;
-use heedful_ptx::tile::{Accumulator, Left, Packed, SharedTile, WARP_ROWS};
-use heedful_ptx::{Kernel, Module, Target};
+use heedful_ptx::tile::{Accumulator, InFlight, Left, Packed, SharedTile, WARP_ROWS};
+use heedful_ptx::{Kernel, Module, Target, Val};
 
 use super::Forward;
 use super::epilogue::Epilogue;
@@ -23,9 +23,12 @@ impl Forward {
     pub fn module(&self) -> Module {
         let k = &Kernel::new(format!("heedful_{self}"), Target::Sm90a, self.tiling.threads());
         let call = k.argument::<Call>("call");
+        k.if_(k.thread().eq(WARP_THREADS as i32), || {
+            [call.k.map, call.q, call.v.map].into_iter().for_each(|map| map.prefetch())
+        });
         let staging = Epilogue::reserve(k, self);
         let pipes = Pipes::new(k, self);
-        k.sync_block();
+        k.publish_barriers();
 
         let (warp, (producer_registers, consumer_registers)) = (k.warp(), self.tiling.registers());
         k.if_(warp.group.eq(0).uniform(), || {
@@ -51,12 +54,10 @@ impl Forward {
         let warp_in_tile = warp.group * WARPGROUP_WARPS as i32 + warp.in_group;
         let queries = pipes.queries.dealt_reader(warp.group, tiling.consumers);
         let (keys, values) = (pipes.keys.reader(), pipes.values.reader());
-        let turns = (tiling.turns > 0).then(|| Turns::new(k, warp.group, tiling.consumers));
-        let take = || turns.iter().for_each(Turns::take);
-        let pass = |when: u32| turns.iter().filter(|_| when == 0 || when == tiling.turns).for_each(Turns::pass);
+        let turns = if tiling.takes_turns { Turns::new(k, warp.group, tiling.consumers) } else { Turns::free() };
         let epilogue = Epilogue::new(k, self, call, staging, warp_in_tile);
 
-        let softmax = Softmax::new(k, call.scale, tiling.screen);
+        let softmax = Softmax::new(k, call.scale);
         let mut weights = Packed::zeros(k, self.dtype, tiling.keys);
         let mut sums = Accumulator::zeros(k, self.width);
         let is_first_tile = k.var(true);
@@ -70,31 +71,30 @@ impl Forward {
             let q = Left::cached(query_stage.tile(), &cached).negated_if(self.negates);
             let start_scores = || {
                 let keys = keys.next();
-                take();
+                turns.take();
                 k.multiply(q, keys.transposed())
             };
-            let masked = |mut scores, key: heedful_ptx::Val<'k, i32>| {
+            let finish_scores = |scores: InFlight<'_, 'k, Accumulator<'k>>, key: Val<'k, i32>| {
+                let mut scores = scores.wait();
                 query_stage.release_if(key.eq(tile.first_key));
                 mask.apply(&mut scores, key);
                 scores
             };
-            let live_columns = (tiling.skip > 0).then(|| mask.live_columns(tile.last_key));
 
             k.if_(is_first_tile.get().uniform(), || {
                 let scores = start_scores();
-                pass(0);
-                let mut scores = masked(scores.wait(), tile.last_key);
-                softmax.start(&mut scores, live_columns);
+                turns.pass();
+                let mut scores = finish_scores(scores, tile.last_key);
+                softmax.start(&mut scores);
                 weights.assign(&scores);
             })
             .otherwise(|| {
                 let scores = start_scores();
-                pass(2);
                 let summed = k.multiply_into(&mut sums, &weights, values.next());
-                pass(1);
+                turns.pass();
                 let normalisers = epilogue.write_lse(&unfinished_tile(), softmax.finish());
-                let mut scores = masked(scores.wait(), tile.last_key);
-                softmax.start(&mut scores, live_columns);
+                let mut scores = finish_scores(scores, tile.last_key);
+                softmax.start(&mut scores);
                 summed.wait();
                 weights.assign(&scores);
                 epilogue.write_out(&unfinished_tile(), &mut sums, normalisers);
@@ -104,14 +104,15 @@ impl Forward {
 
             for_each_block(tile.first_key, tile.last_key - tiling.keys as i32, tiling.keys, |key| {
                 let scores = start_scores();
-                pass(2);
-                let summed = k.multiply_into(&mut sums, &weights, values.next());
-                pass(1);
-                let mut scores = masked(scores.wait(), key);
-                let correction = softmax.step(&mut scores);
+                let mut summed = k.multiply_into(&mut sums, &weights, values.next());
+                turns.pass();
+                let mut scores = finish_scores(scores, key);
+                let (offsets, correction) = softmax.admit(&mut scores);
+                softmax.exponentiate(&mut scores, 0..tiling.early_keys, offsets);
+                summed.amend_if(correction.needed, |sums| sums.scale_rows(correction.factors));
                 summed.wait();
+                softmax.exponentiate(&mut scores, tiling.early_keys..tiling.keys, offsets);
                 weights.assign(&scores);
-                correction.apply(&mut sums);
             });
         });
 
@@ -120,7 +121,7 @@ impl Forward {
         let normalisers = epilogue.write_lse(&unfinished_tile(), softmax.finish());
         summed.wait();
         epilogue.write_out(&unfinished_tile(), &mut sums, normalisers);
-        turns.into_iter().for_each(Turns::finish);
+        turns.finish();
         epilogue.finish();
     }
 }

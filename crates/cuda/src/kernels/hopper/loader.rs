@@ -31,7 +31,7 @@ pub(super) struct Pipes<'k> {
 }
 
 impl<'k> Pipes<'k> {
-    /// The block must synchronise between this and the first use.
+    /// [`Kernel::publish_barriers`] must come between this and the first use.
     pub(super) fn new(k: &'k Kernel, kernel: &Forward) -> Self {
         let tiling = kernel.tiling;
         let query_stages = tiling.query_stages * tiling.consumers;
@@ -90,7 +90,6 @@ pub(super) fn produce<'k>(
 ) {
     k.if_(warp.eq(0).uniform(), || lead(k, kernel, call, pipes));
     k.if_(warp.eq(1).uniform(), || {
-        k.one_lane(|| [call.q, call.v.map].into_iter().for_each(|map| map.prefetch()));
         let values = pipes.values.writer();
         pipes.for_each_tile(k, |tile| {
             for_each_block(tile.first_key, tile.last_key, kernel.tiling.keys, |key| call.v.load(&values, &tile, key));
@@ -102,7 +101,6 @@ pub(super) fn produce<'k>(
 fn lead<'k>(k: &'k Kernel, kernel: &Forward, call: &CallInKernel<'k>, pipes: Pipes<'k>) {
     let (tiling, schedule) = (kernel.tiling, &call.schedule);
     let (tiles, queries, keys) = (pipes.tiles.sender(), pipes.queries.writer(), pipes.keys.writer());
-    k.one_lane(|| call.k.map.prefetch());
 
     let index = k.var(k.block());
     k.while_(

@@ -40,12 +40,10 @@ pub struct Tiling {
     pub cached_columns: u32,
     /// Whether the output goes through shared memory and TMA, rather than straight from registers.
     pub staged_output: bool,
-    /// Experiment.
-    pub turns: u32,
-    /// Experiment.
-    pub screen: u32,
-    /// Experiment.
-    pub skip: u32,
+    /// Whether the consumers start their products in a fixed order.
+    pub takes_turns: bool,
+    /// Keys of a block whose weights are computed before the wait for the previous block's product with its values.
+    pub early_keys: u32,
 }
 
 impl Forward {
@@ -116,15 +114,14 @@ impl Tiling {
             query_stages: 2,
             cached_columns: 0,
             staged_output: true,
-            turns: 1,
-            screen: 1,
-            skip: 1,
+            takes_turns: true,
+            early_keys: 48,
         };
         match width {
             ..=64 => Self { consumers: 3, stages: 3, ..base },
-            ..=128 => base,
-            ..=192 => Self { keys: 96, query_stages: 1, staged_output: false, ..base },
-            _ => Self { keys: 80, query_stages: 1, staged_output: false, ..base },
+            65..=128 => Self { cached_columns: width, ..base },
+            129..=192 => Self { keys: 96, query_stages: 1, staged_output: false, ..base },
+            _ => Self { keys: 64, query_stages: 1, staged_output: false, ..base },
         }
     }
 
