@@ -93,7 +93,6 @@ mod tests {
             name: name.into(),
             compute_capability,
             multiprocessors: 100,
-            l2_bytes: 40 << 20,
             memory_bytes: 80 << 30,
         };
         let cards = vec![card(0, "NVIDIA A100", (8, 0)), card(1, "NVIDIA H100", (9, 0))];

@@ -19,15 +19,11 @@ pub(crate) struct Ptx {
     /// The width of a head, which is rounded up to that of a kernel
     #[arg(long, value_name = "N", default_value = "128")]
     head_dim: NonZeroUsize,
-
-    /// The kernel that a causal mask or a window gets
-    #[arg(long)]
-    causal: bool,
 }
 
 impl Ptx {
     pub(crate) fn execute(&self) -> Result<Status, Error> {
-        let kernel = Variant::HopperForward(Forward::new(self.dtype, self.head_dim.get(), self.causal)?);
+        let kernel = Variant::HopperForward(Forward::new(self.dtype, self.head_dim.get())?);
         console::print(kernel.module().text.trim_end())?;
         Ok(Status::Fine)
     }

@@ -49,7 +49,7 @@ fn a_gpu_runs_what_it_has_a_kernel_for() {
     assert_eq!(sample["check"]["passed"], true);
     assert!(sample["kernel"].as_str().unwrap().contains("bf16_d64"));
 
-    let row = &sandbox.json("bench --q-len 300 --head-dim 72 --causal")["rows"][0];
+    let row = &sandbox.json("bench --q-len 300 --head-dim 72")["rows"][0];
     assert_eq!(row["check"]["passed"], true);
     assert!(row["kernel"].is_string());
 
@@ -62,7 +62,7 @@ fn ptx_prints_the_kernel_that_a_call_would_get() {
     use heedful_cuda::hopper::Forward;
 
     let sandbox = Sandbox::new();
-    let kernel = heedful_cuda::Variant::HopperForward(Forward::new(heedful::DType::F16, 72, true).unwrap());
+    let kernel = heedful_cuda::Variant::HopperForward(Forward::new(heedful::DType::F16, 72).unwrap());
     assert_eq!(sandbox.succeeds("ptx --dtype f16 --head-dim 72 --causal").trim_end(), kernel.module().text.trim_end());
     assert!(sandbox.fails(3, "ptx --dtype f32").contains("not f32"));
     assert!(sandbox.fails(3, "ptx --head-dim 257").contains("at most 256"));

@@ -24,14 +24,7 @@ pub(crate) struct Candidate {
 
 pub(crate) fn h100() -> Card {
     let name = "H100".into();
-    Card {
-        ordinal: 0,
-        name,
-        compute_capability: (9, 0),
-        multiprocessors: 132,
-        l2_bytes: 50 << 20,
-        memory_bytes: 80 << 30,
-    }
+    Card { ordinal: 0, name, compute_capability: (9, 0), multiprocessors: 132, memory_bytes: 80 << 30 }
 }
 
 pub(crate) fn heats(workloads: &str, requests: impl Iterator<Item = String>, card: &Card) -> Result<Vec<Heat>> {
@@ -73,9 +66,7 @@ fn vary(candidates: &[Candidate], word: &str) -> Result<Vec<Candidate>> {
             "query_stages" => tiling.query_stages = number,
             "cached_columns" => tiling.cached_columns = number,
             "staged_output" => tiling.staged_output = number != 0,
-            "takes_turns" => tiling.takes_turns = number != 0,
-            "early_keys" => tiling.early_keys = number,
-            "section_mib" => order.section_bytes = (number as usize) << 20,
+            "tail_tiles" => order.tail_tiles = number as usize,
             "on_demand" => order.on_demand = number != 0,
             _ => return Err(format!("unknown field {field}").into()),
         }

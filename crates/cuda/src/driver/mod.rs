@@ -43,8 +43,6 @@ pub struct Card {
     pub compute_capability: (u32, u32),
     /// Streaming multiprocessors.
     pub multiprocessors: u32,
-    /// The size of the L2 cache.
-    pub l2_bytes: usize,
     /// The size of its memory.
     pub memory_bytes: usize,
 }

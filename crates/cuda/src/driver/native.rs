@@ -16,7 +16,6 @@ mod cu {
     use std::ffi::{c_int, c_uint};
 
     pub(super) const DEVICE_MULTIPROCESSOR_COUNT: c_int = 16;
-    pub(super) const DEVICE_L2_CACHE_SIZE: c_int = 38;
     pub(super) const DEVICE_COMPUTE_CAPABILITY_MAJOR: c_int = 75;
     pub(super) const DEVICE_COMPUTE_CAPABILITY_MINOR: c_int = 76;
     pub(super) const FUNC_MAX_DYNAMIC_SHARED_SIZE_BYTES: c_int = 8;
@@ -106,7 +105,6 @@ impl Api {
                 attribute(cu::DEVICE_COMPUTE_CAPABILITY_MINOR)?,
             ),
             multiprocessors: attribute(cu::DEVICE_MULTIPROCESSOR_COUNT)?,
-            l2_bytes: attribute(cu::DEVICE_L2_CACHE_SIZE)? as usize,
             memory_bytes,
         })
     }

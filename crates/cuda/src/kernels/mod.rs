@@ -7,6 +7,8 @@ mod mask;
 pub(crate) mod schedule;
 mod softmax;
 
+use std::fmt;
+
 use heedful_ptx::Module;
 
 /// Which kernel, specialised how. Lengths are arguments, never part of a variant, so a new length compiles nothing.
@@ -24,6 +26,15 @@ impl Variant {
         match self {
             Self::HopperForward(forward) => forward.module(),
             Self::Copy => copy::module(),
+        }
+    }
+}
+
+impl fmt::Display for Variant {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::HopperForward(forward) => forward.fmt(f),
+            Self::Copy => f.write_str("copy"),
         }
     }
 }

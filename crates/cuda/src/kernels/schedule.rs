@@ -2,8 +2,11 @@
 //!
 //! A tile's rows are *packed*: they run over a few query heads of one KV head first, and over queries second, so that
 //! a short query still fills a tile and a mask's edge crosses few of its keys. One such pack of heads of one sequence
-//! is a *unit*. Units are grouped into *sections* whose keys and values fit in L2 together, and within a section the
-//! last queries come first, since under a causal mask they have the most work.
+//! is a *unit*.
+//!
+//! Units are taken one after another, so that the blocks at work share few keys and find them in L2. Within a unit the
+//! last queries come first, since under a causal mask they have the most work. The final few units, the *tail*, are
+//! taken together in that order, so that the kernel ends on its shortest tiles and all blocks finish at once.
 
 use std::ops::Range;
 
@@ -17,11 +20,14 @@ use crate::Card;
 /// A pack never spans two warpgroups.
 const MAX_PACK_LOG2: u32 = 6;
 
+/// Measured on an H100 by `examples/tune`: fewer leave blocks idle at the end, and more spill out of L2.
+const TAIL_TILES_PER_BLOCK: u32 = 2;
+
 /// The choices about order that are made for each call and need no other kernel.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Order {
-    /// The most bytes of keys and values in one section.
-    pub section_bytes: usize,
+    /// The least number of tiles in the tail.
+    pub tail_tiles: usize,
     /// Whether a block takes its next tile from a shared counter. That evens out tiles of unequal work, at the price
     /// of clearing the counter; without it, tiles are dealt round the blocks.
     pub on_demand: bool,
@@ -32,7 +38,10 @@ impl Order {
     pub fn for_problem(card: &Card, problem: &Problem) -> Self {
         let band = problem.band();
         let uneven = band.keys(0) != band.keys(problem.q_len().saturating_sub(1));
-        Self { section_bytes: if uneven { card.l2_bytes / 3 } else { 0 }, on_demand: uneven }
+        Self {
+            tail_tiles: if uneven { (TAIL_TILES_PER_BLOCK * card.multiprocessors) as usize } else { 0 },
+            on_demand: uneven,
+        }
     }
 }
 
@@ -62,8 +71,8 @@ arguments! {
         query_tiles: I,
         /// The first query of the last of them.
         last_query: I,
-        units: I,
-        units_per_section: I,
+        units_before_tail: I,
+tail_units: I,
         packs_per_kv_head: I,
         pub pack_log2: I,
         pub kv_heads: I,
@@ -112,7 +121,7 @@ impl<I: Integer> Sequence<I> {
 
 impl Schedule<i32> {
     /// Cuts up a problem that has rows and keys. `None` if it has too many tiles to number.
-    pub(crate) fn new(problem: &Problem, shape: TileShape, splits: usize, section_bytes: usize) -> Option<Self> {
+    pub(crate) fn new(problem: &Problem, shape: TileShape, splits: usize, tail_tiles: usize) -> Option<Self> {
         let cut = |pack_log2: u32| {
             (
                 problem.group_size().div_ceil(1 << pack_log2),
@@ -128,19 +137,16 @@ impl Schedule<i32> {
         let last_query = (problem.q_len().next_multiple_of(WARP_ROWS as usize) as i64 - queries)
             .min((query_tiles as i64 - 1) * queries);
 
-        let kv_heads = problem.batch() * problem.kv_heads();
-        let kv_head_bytes = problem.kv_len() * (problem.head_dim() + problem.v_head_dim()) * problem.dtype().size();
-        // Sections of equal size, so that the last is large enough to even out the end.
-        let sections = kv_heads.div_ceil((section_bytes / kv_head_bytes).max(1));
-        let units = kv_heads * packs_per_kv_head;
+        let units = problem.batch() * problem.kv_heads() * packs_per_kv_head;
+        let tail_units = tail_tiles.div_ceil(query_tiles * splits).min(units);
         // Each block draws one number past the last tile, so leave room above it.
         let tiles = (units * query_tiles).checked_mul(splits).filter(|&tiles| tiles < 1 << 30)?;
         Some(Self {
             tiles: tiles as i32,
             query_tiles: query_tiles as i32,
             last_query: last_query as i32,
-            units: units as i32,
-            units_per_section: (kv_heads.div_ceil(sections) * packs_per_kv_head) as i32,
+            units_before_tail: (units - tail_units) as i32,
+            tail_units: tail_units as i32,
             packs_per_kv_head: packs_per_kv_head as i32,
             pack_log2: pack_log2 as i32,
             kv_heads: problem.kv_heads() as i32,
@@ -162,10 +168,11 @@ impl<I: Integer> Schedule<I> {
         let [zero, one, rows, block_keys] =
             [0, 1, shape.rows as i32, shape.keys as i32].map(|value| index.constant(value));
         let (index, split) = index.div_rem(splits);
-        let (section, in_section) = index.div_rem(self.units_per_section * self.query_tiles);
-        let first_unit = section * self.units_per_section;
-        let (rank, unit) = in_section.div_rem(self.units_per_section.at_most(self.units - first_unit));
-        let (kv_index, pack) = (first_unit + unit).div_rem(self.packs_per_kv_head);
+        let tail = self.units_before_tail * self.query_tiles;
+        let before_tail = |before: I, within: I| index.if_below(tail, before, within);
+        let (slow, fast) = before_tail(index, index - tail).div_rem(before_tail(self.query_tiles, self.tail_units));
+        let (unit, rank) = (before_tail(slow, self.units_before_tail + fast), before_tail(fast, slow));
+        let (kv_index, pack) = unit.div_rem(self.packs_per_kv_head);
         let (batch, kv_head) = kv_index.div_rem(self.kv_heads);
 
         let queries = rows >> self.pack_log2;
@@ -190,12 +197,17 @@ impl<I: Integer> Schedule<I> {
     }
 }
 
+pub(crate) const TILE_FIELDS: usize = 7;
+
 impl<I> Tile<I> {
-    pub(crate) fn into_array(self) -> [I; 7] {
+    pub(crate) fn into_array(self) -> [I; TILE_FIELDS] {
         [self.batch, self.kv_head, self.member, self.query, self.split, self.first_key, self.last_key]
     }
 
-    pub(crate) fn from_array([batch, kv_head, member, query, split, first_key, last_key]: [I; 7]) -> Self {
+    pub(crate) fn from_array([batch, kv_head, member, query, split, first_key, last_key]: [I; TILE_FIELDS]) -> Self {
         Self { batch, kv_head, member, query, split, first_key, last_key }
     }
 }
+
+#[cfg(test)]
+mod tests;

@@ -93,7 +93,8 @@ impl<'k> Softmax<'k> {
             let moved = per_row(|row| {
                 let (base, maximum) = (self.base[row].get(), row_maximum(scores, row));
                 let outgrown = (maximum - base).gt(self.scale.headroom);
-                factors[row].set(outgrown.select(((base - maximum) * self.scale.base_2).exp2(), 1.0));
+                // Earlier weights may be above 1, so a subnormal factor can still leave them normal.
+                factors[row].set(outgrown.select(((base - maximum) * self.scale.base_2).exp2_gradual(), 1.0));
                 self.base[row].set(outgrown.select(maximum, base));
                 self.sum[row].set(self.sum[row].get() * factors[row].get());
                 outgrown

@@ -159,6 +159,12 @@ impl Val<'_, f32> {
         self.kernel().compute("ex2.approx.ftz.f32", self)
     }
 
+    /// Like [`exp2`](Self::exp2), but slower, as it does not flush a subnormal result to zero.
+    #[track_caller]
+    pub fn exp2_gradual(self) -> Self {
+        self.kernel().compute("ex2.approx.f32", self)
+    }
+
     /// `log2(self)`, by the special function unit.
     #[track_caller]
     pub fn log2(self) -> Self {

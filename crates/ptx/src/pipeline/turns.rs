@@ -8,10 +8,7 @@ const THREADS: u32 = 2 * WARPGROUP_WARPS * WARP_THREADS;
 
 /// A token that goes round the warpgroups in order. Holding it while starting products keeps them out of step, so
 /// that the tensor cores work for one while the others do arithmetic.
-pub struct Turns<'k>(Option<Seat<'k>>);
-
-#[derive(Clone, Copy)]
-struct Seat<'k> {
+pub struct Turns<'k> {
     is_first: Val<'k, bool>,
     own: Val<'k, i32>,
     next: Val<'k, i32>,
@@ -23,39 +20,27 @@ impl<'k> Turns<'k> {
     pub fn new(k: &'k Kernel, player: Val<'k, i32>, players: u32) -> Self {
         let first = k.reserve_named_barriers(players) as i32;
         let is_last = player.eq(players as i32 - 1);
-        let seat =
-            Seat { is_first: player.eq(0), own: player + first, next: is_last.select(first, player + (first + 1)) };
-        let turns = Self(Some(seat));
+        let turns =
+            Self { is_first: player.eq(0), own: player + first, next: is_last.select(first, player + (first + 1)) };
         k.if_(is_last.uniform(), || turns.pass());
         turns
-    }
-
-    /// No token: it is always everybody's turn.
-    pub fn free() -> Self {
-        Self(None)
     }
 
     /// Waits for this warpgroup's turn.
     #[track_caller]
     pub fn take(&self) {
-        if let Some(Seat { own, .. }) = self.0 {
-            own.kernel().sync_named(own, THREADS);
-        }
+        self.own.kernel().sync_named(self.own, THREADS);
     }
 
     /// Ends this warpgroup's turn.
     #[track_caller]
     pub fn pass(&self) {
-        if let Some(Seat { next, .. }) = self.0 {
-            next.kernel().arrive_named(next, THREADS);
-        }
+        self.own.kernel().arrive_named(self.next, THREADS);
     }
 
     /// Takes the token out of play, so that no barrier is left half arrived at.
     #[track_caller]
     pub fn finish(self) {
-        if let Some(Seat { is_first, .. }) = self.0 {
-            is_first.kernel().if_(is_first.uniform(), || self.take());
-        }
+        self.own.kernel().if_(self.is_first.uniform(), || self.take());
     }
 }

@@ -15,7 +15,7 @@ use super::epilogue::Epilogue;
 use super::launch::{Call, CallInKernel};
 use super::loader::{Pipes, for_each_block, produce};
 use crate::kernels::mask::Mask;
-use crate::kernels::schedule::Tile;
+use crate::kernels::schedule::{TILE_FIELDS, Tile};
 use crate::kernels::softmax::Softmax;
 
 impl Forward {
@@ -54,14 +54,14 @@ impl Forward {
         let warp_in_tile = warp.group * WARPGROUP_WARPS as i32 + warp.in_group;
         let queries = pipes.queries.dealt_reader(warp.group, tiling.consumers);
         let (keys, values) = (pipes.keys.reader(), pipes.values.reader());
-        let turns = if tiling.takes_turns { Turns::new(k, warp.group, tiling.consumers) } else { Turns::free() };
+        let turns = Turns::new(k, warp.group, tiling.consumers);
         let epilogue = Epilogue::new(k, self, call, staging, warp_in_tile);
 
         let softmax = Softmax::new(k, call.scale);
         let mut weights = Packed::zeros(k, self.dtype, tiling.keys);
         let mut sums = Accumulator::zeros(k, self.width);
         let is_first_tile = k.var(true);
-        let unfinished = [(); 7].map(|()| k.var(0));
+        let unfinished = [(); TILE_FIELDS].map(|()| k.var(0));
         let unfinished_tile = || Tile::from_array(unfinished.each_ref().map(|field| field.get()));
 
         pipes.for_each_tile(k, |tile| {
@@ -108,10 +108,11 @@ impl Forward {
                 turns.pass();
                 let mut scores = finish_scores(scores, key);
                 let (offsets, correction) = softmax.admit(&mut scores);
-                softmax.exponentiate(&mut scores, 0..tiling.early_keys, offsets);
+                // The product ends about halfway, and rounding the weights can then hide among the exponentials.
+                softmax.exponentiate(&mut scores, 0..tiling.keys / 2, offsets);
                 summed.amend_if(correction.needed, |sums| sums.scale_rows(correction.factors));
                 summed.wait();
-                softmax.exponentiate(&mut scores, tiling.early_keys..tiling.keys, offsets);
+                softmax.exponentiate(&mut scores, tiling.keys / 2..tiling.keys, offsets);
                 weights.assign(&scores);
             });
         });

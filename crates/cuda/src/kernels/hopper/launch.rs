@@ -111,12 +111,11 @@ pub(crate) struct Launch {
 impl Launch {
     /// `problem` must have rows and keys.
     pub(crate) fn new(card: &Card, problem: &Problem, kernel: Forward, order: Order) -> Result<Self> {
-        let schedule = Schedule::new(problem, kernel.tiling.shape(), 1, order.section_bytes).ok_or_else(|| {
-            Error::Unsupported {
+        let schedule =
+            Schedule::new(problem, kernel.tiling.shape(), 1, order.tail_tiles).ok_or_else(|| Error::Unsupported {
                 device: card.device_name(),
                 reason: "the problem has more than 2^30 tiles; split the batch".into(),
-            }
-        })?;
+            })?;
         let (tiles, blocks) = (schedule.tiles as u32, card.multiprocessors.min(schedule.tiles as u32));
         let (sequence, scale) = (Sequence::of(problem), Scale::new(problem.scale()));
         Ok(Self { kernel, blocks, counts_tiles: order.on_demand && tiles > blocks, schedule, sequence, scale })

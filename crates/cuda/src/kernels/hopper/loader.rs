@@ -3,13 +3,13 @@
 //! The consumers see only [`Pipes`], so another loader (one that gathers pages, say) can take this one's place.
 
 use heedful_ptx::instruction::WARPGROUP_WARPS;
-use heedful_ptx::pipeline::{Mailbox, Receiver, Ring, Writer};
+use heedful_ptx::pipeline::{Mailbox, Ring, Writer};
 use heedful_ptx::tile::{SharedTile, TileLayout, WARPGROUP_ROWS};
 use heedful_ptx::{Kernel, Val};
 
 use super::Forward;
 use super::launch::{CallInKernel, KeysInKernel};
-use crate::kernels::schedule::{Schedule, Tile};
+use crate::kernels::schedule::{Schedule, TILE_FIELDS, Tile};
 
 /// Lets the loaders run ahead by several tiles where each is a single block.
 const MAILBOX_SLOTS: u32 = 4;
@@ -22,7 +22,7 @@ pub(super) type DeviceTile<'k> = Tile<Val<'k, i32>>;
 /// What passes from the producer to the consumers.
 #[derive(Clone, Copy)]
 pub(super) struct Pipes<'k> {
-    tiles: Mailbox<'k, 7>,
+    tiles: Mailbox<'k, TILE_FIELDS>,
     /// Each consumer's 64 rows, dealt in turn.
     pub queries: Ring<'k>,
     /// A tile's blocks, from the last to the first.
@@ -49,7 +49,7 @@ impl<'k> Pipes<'k> {
 
     /// Runs `body` on each tile of this block.
     pub(super) fn for_each_tile(&self, k: &'k Kernel, body: impl FnOnce(DeviceTile<'k>)) {
-        let receiver: Receiver<'k, 7> = self.tiles.receiver();
+        let receiver = self.tiles.receiver();
         let receive = || {
             let tile = Tile::from_array(receiver.receive());
             (tile.batch.ne(NO_MORE_TILES).uniform(), tile)
@@ -129,7 +129,7 @@ fn lead<'k>(k: &'k Kernel, kernel: &Forward, call: &CallInKernel<'k>, pipes: Pip
             index.set(index.get().of_first_lane() + k.blocks());
         },
     );
-    tiles.send([k.value(NO_MORE_TILES); 7]);
+    tiles.send([k.value(NO_MORE_TILES); TILE_FIELDS]);
 }
 
 impl<'k> KeysInKernel<'k> {

@@ -9,8 +9,20 @@ use heedful_ptx::tile::WARPGROUP_ROWS;
 use crate::Card;
 use crate::kernels::schedule::TileShape;
 
-/// The widths that heads are rounded up to. The loads fill the rest with zeros.
-const WIDTHS: [u32; 7] = [32, 64, 80, 96, 128, 192, 256];
+/// The widths that heads are rounded up to, each with its fastest tiling. The loads fill the rest with zeros.
+///
+/// Measured on an H100 80GB HBM3 by `examples/tune`, over `bench/workloads.csv` and `bench/tuning.csv`. Narrow heads
+/// are bound by the exponentials and want many warps; wide ones are bound by the products and want registers.
+#[rustfmt::skip]
+const TILINGS: [(u32, Tiling); 7] = [
+    (32,  Tiling { consumers: 4, keys: 64,  stages: 4, query_stages: 2, cached_columns: 0,   staged_output: true }),
+    (64,  Tiling { consumers: 4, keys: 64,  stages: 4, query_stages: 2, cached_columns: 0,   staged_output: true }),
+    (80,  Tiling { consumers: 3, keys: 80,  stages: 2, query_stages: 1, cached_columns: 0,   staged_output: true }),
+    (96,  Tiling { consumers: 3, keys: 80,  stages: 2, query_stages: 1, cached_columns: 0,   staged_output: true }),
+    (128, Tiling { consumers: 2, keys: 128, stages: 2, query_stages: 2, cached_columns: 128, staged_output: true }),
+    (192, Tiling { consumers: 2, keys: 80,  stages: 2, query_stages: 1, cached_columns: 192, staged_output: true }),
+    (256, Tiling { consumers: 2, keys: 64,  stages: 2, query_stages: 1, cached_columns: 64,  staged_output: false }),
+];
 
 /// One specialisation of the forward kernel.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -40,27 +52,23 @@ pub struct Tiling {
     pub cached_columns: u32,
     /// Whether the output goes through shared memory and TMA, rather than straight from registers.
     pub staged_output: bool,
-    /// Whether the consumers start their products in a fixed order.
-    pub takes_turns: bool,
-    /// Keys of a block whose weights are computed before the wait for the previous block's product with its values.
-    pub early_keys: u32,
 }
 
 impl Forward {
     /// The fastest known for `problem`, or why there is none.
     pub fn for_problem(card: &Card, problem: &Problem) -> Result<Self> {
-        let masked = problem.options().causal || problem.options().window != (None, None);
-        let kernel = Self::new(problem.dtype(), problem.head_dim().max(problem.v_head_dim()), masked);
-        let kernel = kernel.map_err(|error| match error {
-            Error::Unsupported { reason, .. } => Error::Unsupported { device: card.device_name(), reason },
-            other => other,
-        })?;
+        let head_dim = problem.head_dim().max(problem.v_head_dim());
+        let kernel = Self::on(|| card.device_name(), problem.dtype(), head_dim)?;
         Ok(Self { negates: problem.scale() < 0.0, ..kernel })
     }
 
-    /// The fastest known for heads of `head_dim`, with a causal mask or a window if `masked`, and a positive scale.
-    pub fn new(dtype: DType, head_dim: usize, masked: bool) -> Result<Self> {
-        let unsupported = |reason| Error::Unsupported { device: "cuda".into(), reason };
+    /// The fastest known for heads of `head_dim` and a positive scale. One kernel serves every mask.
+    pub fn new(dtype: DType, head_dim: usize) -> Result<Self> {
+        Self::on(|| "cuda".into(), dtype, head_dim)
+    }
+
+    fn on(device: impl Fn() -> String, dtype: DType, head_dim: usize) -> Result<Self> {
+        let unsupported = |reason| Error::Unsupported { device: device(), reason };
         let dtype = match dtype {
             DType::F16 => Half::F16,
             DType::BF16 => Half::BF16,
@@ -70,25 +78,20 @@ impl Forward {
                 )));
             }
         };
-        let width = WIDTHS.into_iter().find(|&width| head_dim <= width as usize).ok_or_else(|| {
-            unsupported(format!(
-                "its kernels take a head_dim of at most {}, not {head_dim}; use the CPU",
-                WIDTHS[WIDTHS.len() - 1]
-            ))
-        })?;
-        Ok(Self { dtype, width, negates: false, tiling: Tiling::best(width, masked) })
+        let [.., (widest, _)] = TILINGS;
+        let (width, tiling) =
+            (TILINGS.into_iter().find(|&(width, _)| head_dim <= width as usize)).ok_or_else(|| {
+                unsupported(format!("its kernels take a head_dim of at most {widest}, not {head_dim}; use the CPU"))
+            })?;
+        Ok(Self { dtype, width, negates: false, tiling })
     }
 
     /// Every kernel that a plan can name.
-    pub fn all() -> Vec<Self> {
-        let mut all = Vec::new();
-        for (width, dtype) in WIDTHS.into_iter().flat_map(|width| [(width, Half::BF16), (width, Half::F16)]) {
-            for (negates, masked) in [(false, false), (false, true), (true, false), (true, true)] {
-                all.push(Self { dtype, width, negates, tiling: Tiling::best(width, masked) });
-            }
-        }
-        all.dedup();
-        all
+    pub fn all() -> impl Iterator<Item = Self> {
+        let kinds = [(Half::BF16, false), (Half::F16, false), (Half::BF16, true), (Half::F16, true)];
+        kinds
+            .into_iter()
+            .flat_map(|(dtype, negates)| TILINGS.map(|(width, tiling)| Self { dtype, width, negates, tiling }))
     }
 }
 
@@ -106,25 +109,6 @@ impl fmt::Display for Forward {
 }
 
 impl Tiling {
-    fn best(width: u32, _masked: bool) -> Self {
-        let base = Self {
-            consumers: 2,
-            keys: 128,
-            stages: 2,
-            query_stages: 2,
-            cached_columns: 0,
-            staged_output: true,
-            takes_turns: true,
-            early_keys: 48,
-        };
-        match width {
-            ..=64 => Self { consumers: 3, stages: 3, ..base },
-            65..=128 => Self { cached_columns: width, ..base },
-            129..=192 => Self { keys: 96, query_stages: 1, staged_output: false, ..base },
-            _ => Self { keys: 64, query_stages: 1, staged_output: false, ..base },
-        }
-    }
-
     pub(crate) fn shape(&self) -> TileShape {
         TileShape { rows: self.consumers * WARPGROUP_ROWS, keys: self.keys }
     }

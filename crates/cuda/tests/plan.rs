@@ -1,0 +1,86 @@
+//! What a call is turned into, seen with no GPU.
+
+use heedful_core::{Attention, DType, DeviceView, ErrorKind, Layout, Options, Result};
+use heedful_cuda::{Card, Plan, Step, Variant};
+
+const WORKSPACE: u64 = 1 << 60;
+
+fn card(name: &str, compute_capability: (u32, u32)) -> Card {
+    Card { ordinal: 0, name: name.into(), compute_capability, multiprocessors: 132, memory_bytes: 80 << 30 }
+}
+
+fn dense(shape: [usize; 4]) -> Layout {
+    Layout::contiguous(DType::BF16, shape).unwrap()
+}
+
+/// Plans q, k and v, each `shift` bytes past an aligned address, into a dense output.
+fn plan(inputs: [Layout; 3], shift: u64, options: Options) -> Result<Plan> {
+    let [q, k, v] = [0, 1, 2].map(|n| DeviceView::new(((n as u64 + 1) << 50) + shift, inputs[n]).unwrap());
+    let attention = Attention::new(q, k, v, options)?;
+    let out = DeviceView::new(4 << 50, Layout::contiguous(inputs[0].dtype(), attention.problem().out_shape())?)?;
+    Plan::new(&card("H100", (9, 0)), &attention, out, Some(5 << 50))
+}
+
+fn outline(plan: Result<Plan>) -> Vec<&'static str> {
+    let name = |step| match step {
+        Step::Fill { .. } => "fill",
+        Step::Launch { variant: Variant::Copy, .. } => "copy",
+        Step::Launch { variant: Variant::HopperForward(_), .. } => "attend",
+    };
+    plan.unwrap().steps(WORKSPACE).into_iter().map(name).collect()
+}
+
+#[test]
+fn common_layouts_are_read_where_they_lie() {
+    let shape = [2, 300, 4, 72];
+    let bhld = dense([2, 4, 300, 72]).transposed();
+    let slice_of_qkv = Layout::strided(DType::BF16, shape, [300 * 864, 864, 72, 1]).unwrap();
+    let broadcast = Layout::strided(DType::BF16, shape, [0, 72, 0, 1]).unwrap();
+    for inputs in [[dense(shape); 3], [bhld; 3], [slice_of_qkv; 3], [dense(shape), broadcast, broadcast]] {
+        assert_eq!(plan(inputs, 16, Options::new()).unwrap().workspace_bytes(), 0);
+        assert_eq!(outline(plan(inputs, 16, Options::new())), ["attend"]);
+    }
+}
+
+#[test]
+fn only_what_the_copy_engine_cannot_reach_is_copied() {
+    let (aligned, odd) = (dense([1, 100, 2, 64]), dense([1, 100, 2, 63]));
+    assert_eq!(outline(plan([aligned; 3], 2, Options::new())), ["copy", "copy", "copy", "attend"]);
+    assert_eq!(outline(plan([odd, odd, aligned], 0, Options::new())), ["copy", "copy", "attend"]);
+    assert_eq!(outline(plan([aligned, aligned, odd], 0, Options::new())), ["copy", "attend", "copy"]);
+}
+
+#[test]
+fn a_causal_call_of_128k_tokens_needs_only_a_counter() {
+    let (q, kv) = (dense([1, 1 << 17, 32, 128]), dense([1, 1 << 17, 8, 128]));
+    let plan = plan([q, kv, kv], 0, Options::new().causal(true));
+    assert!(plan.as_ref().unwrap().workspace_bytes() < 256);
+    assert_eq!(outline(plan), ["fill", "attend"]);
+}
+
+#[test]
+fn nothing_of_length_zero_is_bound_or_launched() {
+    let (some, none) = (dense([1, 8, 2, 64]), dense([1, 0, 2, 64]));
+    assert!(outline(plan([none, some, some], 0, Options::new())).is_empty());
+    assert_eq!(outline(plan([some, none, none], 0, Options::new())), ["fill", "copy", "fill"]);
+}
+
+#[test]
+fn lengths_and_masks_compile_nothing_new() {
+    let kernel = |length, options| plan([dense([1, length, 2, 64]); 3], 0, options).unwrap().kernel().unwrap();
+    assert_eq!(kernel(1, Options::new()), kernel(50_000, Options::new().causal(true).window(127, None)));
+}
+
+#[test]
+fn what_has_no_kernel_is_refused_by_name() {
+    let single = Layout::contiguous(DType::F32, [1, 8, 2, 64]).unwrap();
+    for (layout, named) in [(single, "not f32"), (dense([1, 8, 2, 264]), "not 264")] {
+        let error = plan([layout; 3], 0, Options::new()).unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::Unsupported);
+        assert!(error.to_string().contains(named), "{error}");
+    }
+    assert_eq!(
+        card("NVIDIA A100", (8, 0)).check_usable().unwrap_err().to_string(),
+        "cuda:0 is not available: NVIDIA A100 is sm_80, and the kernels need Hopper (sm_90), such as an H100"
+    );
+}
