@@ -1,0 +1,82 @@
+//! The chips that can be emulated.
+
+use std::fmt;
+use std::str::FromStr;
+
+use serde::{Deserialize, Serialize};
+
+use crate::Error;
+
+/// A GPU architecture.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum Arch {
+    /// Ampere, as in the A100.
+    #[serde(rename = "sm_80")]
+    Sm80,
+    /// Hopper, as in the H100.
+    #[serde(rename = "sm_90a")]
+    Sm90a,
+    /// Blackwell, as in the B200.
+    #[serde(rename = "sm_100a")]
+    Sm100a,
+}
+
+impl Arch {
+    /// From the oldest.
+    pub const ALL: [Self; 3] = [Self::Sm80, Self::Sm90a, Self::Sm100a];
+
+    /// Its name as a PTX target.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Sm80 => "sm_80",
+            Self::Sm90a => "sm_90a",
+            Self::Sm100a => "sm_100a",
+        }
+    }
+
+    /// Major and minor.
+    pub fn compute_capability(self) -> (u32, u32) {
+        (self.number() / 10, self.number() % 10)
+    }
+
+    /// The most shared memory that one block may have, static and dynamic together.
+    pub fn max_shared_bytes(self) -> u32 {
+        if self == Self::Sm80 { 163 << 10 } else { 227 << 10 }
+    }
+
+    /// The multiprocessors of the chip's best-known card.
+    pub fn multiprocessors(self) -> u32 {
+        match self {
+            Self::Sm80 => 108,
+            Self::Sm90a => 132,
+            Self::Sm100a => 148,
+        }
+    }
+
+    /// The most blocks in a cluster.
+    pub fn max_cluster_blocks(self) -> u32 {
+        if self == Self::Sm80 { 1 } else { 16 }
+    }
+
+    pub(crate) fn number(self) -> u32 {
+        match self {
+            Self::Sm80 => 80,
+            Self::Sm90a => 90,
+            Self::Sm100a => 100,
+        }
+    }
+}
+
+impl fmt::Display for Arch {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.name())
+    }
+}
+
+impl FromStr for Arch {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self, Error> {
+        Self::ALL.into_iter().find(|arch| arch.name() == name).ok_or_else(|| Error::UnknownArch(name.into()))
+    }
+}

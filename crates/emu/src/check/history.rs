@@ -1,0 +1,240 @@
+//! The accesses to each byte that a later one might race with.
+
+use foldhash::HashMap;
+
+use super::clock::{Agent, Proxy, Time};
+use super::knowledge::{Knowledge, Order};
+use crate::machine::Mask;
+use crate::program::Pc;
+
+/// Bytes that share a record until something touches only some of them.
+const GRANULE: usize = 16;
+/// How many accesses of other clusters a cell keeps. Any one of them exposes a write that is ordered after none.
+const KEPT_FROM_ABROAD: usize = 2;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub(crate) enum Effect {
+    #[default]
+    Read,
+    Write,
+    /// Atomic, volatile or relaxed. Strong accesses do not race with each other.
+    StrongRead,
+    StrongWrite,
+    /// A write of what a concurrent write had already put there, as compilers make of replicated values.
+    Rewrite,
+}
+
+impl Effect {
+    pub(crate) fn writes(self) -> bool {
+        !matches!(self, Self::Read | Self::StrongRead)
+    }
+
+    fn bit(self) -> u8 {
+        1 << self as u8
+    }
+
+    /// The bits of the effects, other than `Write`, that it must be ordered after.
+    fn rivals(self) -> u8 {
+        match self {
+            Self::Read => Self::StrongWrite.bit(),
+            Self::Write => u8::MAX,
+            Self::StrongWrite => Self::Read.bit() | Self::Rewrite.bit(),
+            Self::StrongRead | Self::Rewrite => 0,
+        }
+    }
+}
+
+/// What makes an access.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) enum Route {
+    #[default]
+    Thread,
+    /// `ldmatrix` or `stmatrix`.
+    Matrix,
+    /// An operation on an mbarrier.
+    Barrier,
+    /// `cp.async`, or `st.async`.
+    Copy,
+    /// The copy engine.
+    Bulk,
+    /// A tensor core.
+    Product,
+    /// The copy engine, fetching a tensor map.
+    TensorMap,
+}
+
+impl Route {
+    /// A read whose data the whole warp has received once any lane goes on.
+    pub(crate) fn is_collective_read(self, effect: Effect) -> bool {
+        self == Self::Matrix && effect == Effect::Read
+    }
+
+    pub(crate) fn proxy(self, is_shared: bool) -> Option<Proxy> {
+        match self {
+            Self::Bulk | Self::Product => Some(if is_shared { Proxy::AsyncShared } else { Proxy::AsyncGlobal }),
+            Self::TensorMap => Some(Proxy::TensorMap),
+            _ => None,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Access {
+    pub cluster: u64,
+    pub agent: Agent,
+    /// Zero for no access at all.
+    pub time: Time,
+    /// The lanes that made or issued it.
+    pub lanes: Mask,
+    pub pc: Pc,
+    /// Their warp, in the cluster.
+    pub warp: u16,
+    pub effect: Effect,
+    pub route: Route,
+}
+
+/// From the least bad.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Hazard {
+    /// See [`Order::Executed`].
+    OnlyExecuted,
+    /// Ordered, but with no proxy fence between.
+    Unfenced,
+    Race,
+}
+
+/// One access on its way through the cells that it touches.
+pub(crate) struct Probe<'a> {
+    pub access: Access,
+    pub knowledge: &'a Knowledge,
+    pub proxy: Option<Proxy>,
+    /// It is a thread's plain write of the bytes that are there already.
+    pub changes_nothing: bool,
+    /// The worst hazard that it met, and with which earlier access.
+    pub worst: Option<(Hazard, Access)>,
+    /// The last write that it was found to follow, which the next cell most likely holds too.
+    pub cleared: Access,
+}
+
+impl Probe<'_> {
+    fn hazard(&self, earlier: &Access) -> Option<(Hazard, Access)> {
+        let lanes = self.access.lanes;
+        match self.knowledge.order(lanes, earlier) {
+            Order::Concurrent(lanes) => Some((Hazard::Race, Access { lanes, ..*earlier })),
+            Order::Executed => Some((Hazard::OnlyExecuted, *earlier)),
+            Order::Before => {
+                let is_generic_write = earlier.effect.writes() && earlier.route.proxy(true).is_none();
+                let unfenced = |proxy| is_generic_write && !self.knowledge.is_fenced(lanes, earlier, proxy);
+                self.proxy.is_some_and(unfenced).then_some((Hazard::Unfenced, *earlier))
+            }
+        }
+    }
+
+    fn note(&mut self, found: Option<(Hazard, Access)>) {
+        if found.map(|(hazard, _)| hazard) > self.worst.map(|(hazard, _)| hazard) {
+            self.worst = found;
+        }
+    }
+}
+
+/// The last plain write to some bytes, and the other accesses since.
+#[derive(Clone, Default)]
+struct Cell {
+    write: Access,
+    since: Vec<Access>,
+    /// The bits of their effects.
+    effects: u8,
+}
+
+impl Cell {
+    fn visit(&mut self, probe: &mut Probe) {
+        let mut access = probe.access;
+        if self.write.time != 0 && self.write != probe.cleared {
+            let is_writer = |earlier: &Access| {
+                let is_ordered = |lane: usize| probe.hazard(&Access { lanes: 1u32 << lane, ..*earlier }).is_none();
+                earlier.effect == Effect::Rewrite && crate::machine::lanes_of(earlier.lanes).any(is_ordered)
+            };
+            match probe.hazard(&self.write) {
+                None => probe.cleared = self.write,
+                Some(_) if probe.changes_nothing && self.write.route == access.route => access.effect = Effect::Rewrite,
+                Some(_) if !access.effect.writes() && self.since.iter().any(is_writer) => {}
+                found => probe.note(found),
+            }
+        }
+        let rivals = access.effect.rivals() & self.effects;
+        if rivals != 0 {
+            for earlier in self.since.iter().filter(|earlier| earlier.effect.bit() & rivals != 0) {
+                probe.note(probe.hazard(earlier));
+            }
+        }
+        if access.effect == Effect::Write {
+            (self.write, self.effects) = (access, 0);
+            self.since.clear();
+        } else {
+            self.remember(access);
+        }
+    }
+
+    fn remember(&mut self, access: Access) {
+        self.effects |= access.effect.bit();
+        if let Some(last) = self.since.last_mut()
+            && (last.cluster, last.agent, last.effect) == (access.cluster, access.agent, access.effect)
+        {
+            if (last.time, last.pc) == (access.time, access.pc) {
+                last.lanes |= access.lanes;
+                return;
+            } else if last.lanes & !access.lanes == 0 {
+                *last = access;
+                return;
+            }
+        }
+        if self.since.len() >= 16 && self.since.len() == self.since.capacity() {
+            self.forget_superseded(access.cluster);
+        }
+        self.since.push(access);
+    }
+
+    /// Whatever follows a lane's access follows its earlier ones too.
+    fn forget_superseded(&mut self, cluster: u64) {
+        let (mut covered, mut from_abroad) = (HashMap::<_, Mask>::default(), [0; 8]);
+        for earlier in self.since.iter_mut().rev() {
+            if earlier.cluster == cluster {
+                let covered = covered.entry((earlier.agent, earlier.effect)).or_default();
+                (earlier.lanes, *covered) = (earlier.lanes & !*covered, earlier.lanes | *covered);
+            } else {
+                from_abroad[earlier.effect as usize] += 1;
+                earlier.lanes *= Mask::from(from_abroad[earlier.effect as usize] <= KEPT_FROM_ABROAD);
+            }
+        }
+        self.since.retain(|earlier| earlier.lanes != 0);
+        self.since.reserve(self.since.len());
+    }
+}
+
+/// The history of a stretch of memory. Each granule has no cell until it is touched, and then 1, 2, 4, 8 or 16.
+#[derive(Default)]
+pub(crate) struct History(Vec<Vec<Cell>>);
+
+impl History {
+    pub(crate) fn visit(&mut self, mut start: usize, length: usize, probe: &mut Probe) {
+        let end = start + length;
+        if self.0.len() * GRANULE < end {
+            self.0.resize_with(end.div_ceil(GRANULE), Vec::new);
+        }
+        while start < end {
+            let (cells, from) = (&mut self.0[start / GRANULE], start % GRANULE);
+            let to = GRANULE.min(from + end - start);
+            let needed = GRANULE >> (from | to | GRANULE).trailing_zeros();
+            if cells.len() < needed {
+                let part = |index: usize| cells.get(index * cells.len() / needed).cloned().unwrap_or_default();
+                *cells = (0..needed).map(part).collect();
+            }
+            let count = cells.len();
+            cells[from * count / GRANULE..to * count / GRANULE].iter_mut().for_each(|cell| cell.visit(probe));
+            if needed == 1 && probe.access.effect == Effect::Write && !probe.changes_nothing {
+                cells.truncate(1);
+            }
+            start += to - from;
+        }
+    }
+}

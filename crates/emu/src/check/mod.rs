@@ -1,0 +1,6 @@
+//! What the checks remember.
+
+pub(crate) mod clock;
+pub(crate) mod history;
+pub(crate) mod knowledge;
+pub(crate) mod taint;

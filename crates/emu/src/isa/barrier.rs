@@ -1,0 +1,258 @@
+//! A block's sixteen named barriers, and its cluster's barrier.
+
+use std::rc::Rc;
+
+use super::fence::Semantics;
+use super::{run, warp};
+use crate::check::clock::Clock;
+use crate::check::taint::{Taint, Value};
+use crate::finding::Draft;
+use crate::machine::{Exec, LANES, Mask, Step, counted, lanes_of};
+use crate::program::{Decoder, Pc, Run, Source};
+use crate::syntax::{Parsed, Type};
+use crate::{Kind, Severity};
+
+const BARRIERS: u64 = 16;
+
+/// The barriers that a block has used.
+#[derive(Default)]
+pub(super) struct Named(Vec<Barrier>);
+
+#[derive(Default)]
+struct Barrier {
+    /// How often it has completed.
+    generation: u64,
+    /// None for all the threads that have not exited.
+    threads: Option<u64>,
+    /// For each warp, the lanes that have arrived and where.
+    arrived: [(Mask, Pc); LANES],
+    /// How many of them wait.
+    waiting: u32,
+    pending: Outcome,
+    /// Outcomes by generation, with the count of lanes that have yet to collect each.
+    completed: Vec<(u64, u32, Rc<Outcome>)>,
+}
+
+#[derive(Default)]
+struct Outcome {
+    clock: Rc<Clock>,
+    /// For `bar.red`: how many threads brought false, and how many true.
+    votes: [u32; 2],
+    taint: Taint,
+}
+
+impl Barrier {
+    /// Those whose lanes are all here.
+    fn whole_warps(&self, live: &[Mask]) -> Mask {
+        let is_whole = |warp: &usize| self.arrived[*warp].0 != 0 && live[*warp] & !self.arrived[*warp].0 == 0;
+        (0..live.len()).filter(is_whole).fold(0, |warps, warp| warps | 1 << warp)
+    }
+}
+
+pub(super) fn decode(d: &mut Decoder) -> Parsed<Run> {
+    if d.take("warp") && d.take("sync") {
+        return warp::synchronise(d);
+    } else if d.take("cluster") {
+        return of_cluster(d);
+    }
+    d.ignore(&["cta"]);
+    let is_aligned = d.take("aligned") || d.opcode() == "bar";
+    let action = d.one_of(&["sync", "arrive", "red"]).ok_or_else(|| d.unsupported())?;
+    let (waits, mut reduction) = (action != "arrive", None);
+    if action == "red" {
+        let (operation, ty) = (d.one_of(&["popc", "and", "or"]), d.ty()?);
+        let reduce: fn([u32; 2]) -> u64 = match operation.ok_or_else(|| d.unsupported())? {
+            "popc" => |[_, yes]| yes.into(),
+            "and" => |[no, _]| (no == 0).into(),
+            _ => |[_, yes]| (yes > 0).into(),
+        };
+        reduction = Some((d.destination(ty)?, reduce));
+    }
+    let name = d.source(Type::U32)?;
+    let threads =
+        (d.operands_left() > usize::from(reduction.is_some()) || !waits).then(|| d.source(Type::U32)).transpose()?;
+    let vote = reduction.map(|_| d.source(Type::Pred)).transpose()?;
+    run(move |x| {
+        let name = x.get_uniform(name, "the number of a barrier");
+        if name >= BARRIERS {
+            return Err(x.stop(Kind::InvalidCall, format!("there is no barrier {name}; they run from 0 to 15")));
+        }
+        let generation = match x.path.ticket {
+            Some(generation) => generation,
+            None => arrive(x, name as usize, threads, vote, is_aligned, waits)?,
+        };
+        settle(x, name as usize);
+        if waits {
+            let outcome = collect(x, name as usize, generation)?;
+            x.warp.knowledge.adopt(x.lanes, outcome.clock.clone());
+            if let Some((destination, reduce)) = reduction {
+                x.set(destination, &Value { taint: outcome.taint, ..Value::splat(reduce(outcome.votes)) });
+            }
+        }
+        Ok(())
+    })
+}
+
+/// Returns the generation that the lanes have joined.
+fn arrive(
+    x: &mut Exec,
+    name: usize,
+    threads: Option<Source>,
+    vote: Option<Source>,
+    is_aligned: bool,
+    waits: bool,
+) -> Step<u64> {
+    let threads = threads.map(|threads| x.get_uniform(threads, "a barrier's count of threads"));
+    if let Some(threads) = threads.filter(|threads| *threads == 0 || !threads.is_multiple_of(LANES as u64)) {
+        return Err(
+            x.stop(Kind::InvalidCall, format!("a barrier counts {threads} threads, but needs a multiple of 32"))
+        );
+    }
+    let (warp, lanes, pc) = (x.warp.in_block, x.lanes, x.pc);
+    let barriers = &mut x.block().units.barriers.0;
+    barriers.resize_with(barriers.len().max(name + 1), Barrier::default);
+    let ((present, there), expected) = (barriers[name].arrived[warp], barriers[name].threads);
+    let other = barriers[name].arrived.iter().find(|(lanes, _)| *lanes != 0).map(|(_, pc)| *pc);
+    let whole = x.context.block_warps() as u64 * LANES as u64;
+    if let Some(other) = other.filter(|_| expected.unwrap_or(whole) != threads.unwrap_or(whole)) {
+        x.report(Kind::InvalidCall, Severity::Error, other, |x| {
+            let label = format!("{} counts {} threads", x.who(lanes), threads.unwrap_or(whole));
+            x.draft(format!("warps disagree about the size of barrier {name}"), label)
+                .site(other, format!("another counts {}", expected.unwrap_or(whole)))
+        });
+    }
+    if present & lanes != 0 {
+        x.report(Kind::Race, Severity::Error, there, |x| {
+            x.draft(
+                format!("a warp arrives twice at barrier {name} before it completes"),
+                format!("{} arrives again", x.who(lanes)),
+            )
+            .site(there, "it had arrived here")
+            .help("between two arrivals, a warp must wait for something that follows the barrier's completion")
+        });
+    } else if present != 0 && there != pc && is_aligned {
+        x.report(Kind::InactiveLane, Severity::Error, there, |x| {
+            x.draft(
+                "the lanes of one warp are at different barrier instructions",
+                format!("{} came here", x.who(lanes)),
+            )
+            .site(there, format!("{} came here", counted("lane", present)))
+            .help("all threads must reach the same `__syncthreads()`; take it out of the divergent code")
+        });
+    }
+    let vote = vote.map(|vote| x.get(vote));
+    x.cluster.progress += 1;
+    let barrier = &mut x.cluster.blocks[x.warp.block].units.barriers.0[name];
+    (barrier.arrived[warp], barrier.threads) = ((present | lanes, pc), threads);
+    barrier.waiting += u32::from(waits) * lanes.count_ones();
+    x.warp.knowledge.release(lanes, Rc::make_mut(&mut barrier.pending.clock));
+    if let Some(vote) = vote {
+        lanes_of(lanes).for_each(|lane| barrier.pending.votes[vote.bits[lane] as usize & 1] += 1);
+        barrier.pending.taint.derive(Mask::MAX, &vote.taint, lanes);
+    }
+    Ok(barrier.generation)
+}
+
+/// Completes the barrier if enough warps have arrived, which an exit can bring about too.
+fn settle(x: &mut Exec, name: usize) {
+    let block = &mut x.cluster.blocks[x.warp.block];
+    let Some(barrier) = block.units.barriers.0.get_mut(name) else { return };
+    let warps = barrier.whole_warps(&block.live);
+    let is_complete = match barrier.threads.filter(|&threads| threads != (block.live.len() * LANES) as u64) {
+        Some(threads) => u64::from(warps.count_ones()) * LANES as u64 >= threads,
+        None => warps != 0 && block.live.iter().enumerate().all(|(warp, lanes)| *lanes == 0 || warps >> warp & 1 == 1),
+    };
+    if is_complete {
+        let mut outcome = std::mem::take(&mut barrier.pending);
+        if barrier.threads.is_none_or(|threads| threads == (block.live.len() * LANES) as u64) {
+            Rc::make_mut(&mut outcome.clock).join(&block.exited);
+        }
+        barrier
+            .completed
+            .extend((barrier.waiting > 0).then(|| (barrier.generation, barrier.waiting, Rc::new(outcome))));
+        (barrier.generation, barrier.waiting, barrier.arrived) = (barrier.generation + 1, 0, Default::default());
+        x.cluster.progress += 1;
+    }
+}
+
+fn collect(x: &mut Exec, name: usize, generation: u64) -> Step<Rc<Outcome>> {
+    let lanes = x.lanes.count_ones();
+    let completed = x.block().units.barriers.0.get_mut(name).map(|barrier| &mut barrier.completed);
+    if let Some(completed) = completed
+        && let Some((_, left, outcome)) = completed.iter_mut().find(|(found, ..)| *found == generation)
+    {
+        let outcome = outcome.clone();
+        *left = left.saturating_sub(lanes);
+        completed.retain(|(_, left, _)| *left > 0);
+        return Ok(outcome);
+    }
+    Err(x.wait(Some(generation), |x| {
+        let block = &x.cluster.blocks[x.warp.block];
+        let Some(barrier) = block.units.barriers.0.get(name) else { return format!("at barrier {name}") };
+        let needed = barrier.threads.map_or("the whole block".into(), |threads| format!("{threads} threads"));
+        match barrier.whole_warps(&block.live) {
+            0 => format!("at barrier {name} for {needed}; no whole warp arrived"),
+            warps => format!("at barrier {name} for {needed}; {} arrived", counted("warp", warps)),
+        }
+    }))
+}
+
+pub(super) fn end_block(x: &mut Exec) {
+    for (name, barrier) in std::mem::take(&mut x.block().units.barriers.0).into_iter().enumerate() {
+        let Some(warp) = barrier.arrived.iter().position(|(lanes, _)| *lanes != 0) else { continue };
+        let pc = barrier.arrived[warp].1;
+        x.report(Kind::InvalidCall, Severity::Warning, pc, |x| {
+            let block = x.context.name_block(x.cluster.index, x.warp.block);
+            Draft::new(format!("{block} ends with arrivals at barrier {name} that nothing waited for"))
+                .site(pc, format!("warp {warp} arrived here"))
+        });
+    }
+}
+
+/// `barrier.cluster`.
+#[derive(Default)]
+pub(super) struct OfCluster {
+    /// For each warp, the lanes that have arrived in this generation, and those that have yet to wait for the last.
+    warps: Vec<[Mask; 2]>,
+    pending: Clock,
+    completed: Clock,
+}
+
+fn of_cluster(d: &mut Decoder) -> Parsed<Run> {
+    d.require(90)?;
+    d.ignore(&["aligned"]);
+    let arrives = d.one_of(&["arrive", "wait"]).ok_or_else(|| d.unsupported())? == "arrive";
+    let semantics = Semantics::decode(d, "acq_rel");
+    run(move |x| {
+        let (barrier, lanes) = (&mut x.cluster.units.barrier, x.lanes);
+        barrier.warps.resize(x.context.cluster_warps(), [0; 2]);
+        let [arrived, released] = barrier.warps[x.warp.index];
+        if arrives {
+            if (arrived | released) & lanes != 0 {
+                return Err(
+                    x.stop(Kind::InvalidCall, "threads arrive at the cluster's barrier twice with no wait between")
+                );
+            }
+            barrier.warps[x.warp.index][0] |= lanes;
+            match semantics.releases {
+                true => x.warp.knowledge.release(lanes, &mut barrier.pending),
+                false => x.warp.knowledge.release_relaxed(lanes, &mut barrier.pending),
+            }
+            x.cluster.progress += 1;
+            return Ok(());
+        }
+        let live = x.cluster.blocks.iter().flat_map(|block| &block.live);
+        let missing: u32 = live.zip(&barrier.warps).map(|(live, [arrived, _])| (live & !arrived).count_ones()).sum();
+        if missing == 0 {
+            barrier.completed = std::mem::take(&mut barrier.pending);
+            x.cluster.blocks.iter().for_each(|block| barrier.completed.join(&block.exited));
+            barrier.warps.iter_mut().for_each(|lanes| *lanes = [0, lanes[0]]);
+            x.cluster.progress += 1;
+        } else if lanes & !released != 0 {
+            return Err(x.wait(None, |_| format!("at the cluster's barrier, where {missing} threads have not arrived")));
+        }
+        barrier.warps[x.warp.index][1] &= !lanes;
+        x.warp.knowledge.acquire(lanes, &barrier.completed);
+        Ok(())
+    })
+}

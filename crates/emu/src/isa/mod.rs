@@ -1,0 +1,85 @@
+//! The instruction set. Each family is a module that decodes its instructions into closures that execute them.
+
+mod atomic;
+mod barrier;
+mod bits;
+mod compare;
+mod control;
+mod convert;
+mod fence;
+mod float;
+mod integer;
+mod lanewise;
+mod load_store;
+mod moves;
+mod print;
+mod warp;
+
+use crate::machine::{Exec, Mask, Step};
+use crate::program::{Decoder, Op, Run};
+use crate::syntax::{Parsed, Type};
+
+/// What families keep for each warp.
+#[derive(Default)]
+pub(crate) struct WarpUnits {
+    carry: Mask,
+    meeting: warp::Meeting,
+}
+
+/// What families keep for each block.
+#[derive(Default)]
+pub(crate) struct BlockUnits {
+    barriers: barrier::Named,
+}
+
+/// What families keep for each cluster.
+#[derive(Default)]
+pub(crate) struct ClusterUnits {
+    barrier: barrier::OfCluster,
+}
+
+pub(crate) fn decode(d: &mut Decoder) -> Parsed<Run> {
+    let is_float = d.peek_type().is_some_and(Type::is_float);
+    match d.opcode() {
+        "add" | "sub" | "mul" | "mad" | "div" | "abs" | "neg" | "min" | "max" if is_float => float::decode(d),
+        "fma" | "rcp" | "sqrt" | "rsqrt" | "sin" | "cos" | "lg2" | "ex2" | "tanh" | "copysign" => float::decode(d),
+        "add" | "sub" | "mul" | "mad" | "div" | "rem" | "abs" | "neg" | "min" | "max" => integer::decode(d),
+        "addc" | "subc" | "madc" | "mul24" | "mad24" | "sad" | "dp4a" | "dp2a" => integer::decode(d),
+        "and" | "or" | "xor" | "not" | "cnot" | "lop3" | "shl" | "shr" | "shf" | "prmt" => bits::decode(d),
+        "popc" | "clz" | "bfind" | "fns" | "brev" | "bfe" | "bfi" | "szext" | "bmsk" => bits::decode(d),
+        "setp" | "set" | "selp" | "slct" | "testp" => compare::decode(d),
+        "cvt" => convert::decode(d),
+        "mov" | "cvta" | "isspacep" | "mapa" | "getctarank" | "createpolicy" => moves::decode(d),
+        "ld" | "ldu" => load_store::load(d),
+        "st" => load_store::store(d),
+        "prefetch" | "prefetchu" | "applypriority" => load_store::hint(d),
+        "atom" | "red" => atomic::decode(d),
+        "bra" | "brx" | "call" | "ret" | "exit" | "trap" | "brkpt" => control::decode(d),
+        "nanosleep" | "pmevent" | "griddepcontrol" => control::hint(d),
+        "shfl" | "vote" | "match" | "redux" | "elect" | "activemask" => warp::decode(d),
+        "bar" | "barrier" => barrier::decode(d),
+        "fence" | "membar" => fence::decode(d),
+        _ => Err(d.unsupported()),
+    }
+}
+
+/// Checks that any instruction is subject to, just before it runs.
+#[inline]
+pub(crate) fn before(_: &mut Exec, _: &Op) {}
+
+/// Checks that are due when a block's last thread has exited.
+pub(crate) fn end_block(x: &mut Exec) {
+    barrier::end_block(x);
+}
+
+fn run(execute: impl Fn(&mut Exec) -> Step + Send + Sync + 'static) -> Parsed<Run> {
+    Ok(Box::new(execute))
+}
+
+/// For an instruction that always goes on to the next.
+fn run_through(execute: impl Fn(&mut Exec) + Send + Sync + 'static) -> Parsed<Run> {
+    run(move |x| {
+        execute(x);
+        Ok(())
+    })
+}

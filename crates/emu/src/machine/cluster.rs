@@ -1,0 +1,174 @@
+//! The blocks of a cluster, and the turns that their warps take.
+
+use foldhash::HashMap;
+
+use super::deadlock::Waiter;
+use super::global::Global;
+use super::grid::MAX_OUTPUT_BYTES;
+use super::warp::{Turn, Warp};
+use super::{Context, Mask};
+use crate::check::clock::{Agent, Clock};
+use crate::check::history::{Access, History};
+use crate::check::taint::Buffer;
+use crate::finding::{Draft, Log};
+use crate::program::Pc;
+use crate::{Kind, Severity, Statistics, isa};
+
+/// Rounds in which every warp polls the same values in vain, before that counts as a deadlock.
+const MAX_IDLE_ROUNDS: u32 = 30_000;
+/// Fruitless polls of global memory, before other clusters get a turn.
+const POLLS_PER_TURN: u32 = 64;
+/// What the registers of a cluster's warps may take of the host's memory.
+const MAX_REGISTER_BYTES: usize = 4 << 30;
+
+pub(crate) struct Block {
+    pub id: [u32; 3],
+    pub shared: Buffer,
+    pub history: History,
+    /// For each warp, the lanes that have not exited.
+    pub live: Vec<Mask>,
+    /// What those that have exited did and knew.
+    pub exited: Clock,
+    /// The latest uses of its shared memory by copies and by other blocks, which it must outlive.
+    pub guests: Vec<Access>,
+    pub units: isa::BlockUnits,
+}
+
+impl Block {
+    pub(crate) fn has_ended(&self) -> bool {
+        self.live.iter().all(|lanes| *lanes == 0)
+    }
+}
+
+/// Where a tainted value came from.
+pub(super) struct Origin {
+    pub kind: Kind,
+    pub pc: Pc,
+    pub label: String,
+}
+
+pub(crate) struct Cluster {
+    pub index: u64,
+    pub blocks: Vec<Block>,
+    pub units: isa::ClusterUnits,
+    /// What releasing writes have published at each shared address.
+    pub published: HashMap<(usize, u32), Clock>,
+    /// Counts whatever might let a waiting thread go on.
+    pub progress: u64,
+    pub statistics: Statistics,
+    pub(super) log: Log,
+    pub(super) output: String,
+    pub(super) origins: Vec<Origin>,
+    pub(super) fruitless_global_polls: u32,
+    /// Set for one last round, in which each thread says what it waits for.
+    pub(super) waiters: Option<Vec<Waiter>>,
+    extra_agents: usize,
+    idle_rounds: u32,
+    /// What the counts of progress and of global writes were after the last round.
+    last_seen: (u64, u64),
+    /// The count of instructions at which it has run out of patience.
+    deadline: u64,
+}
+
+/// Why a cluster is not running.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Pause {
+    Finished,
+    /// It seems to wait for another.
+    Yielded,
+    Stopped,
+}
+
+impl Cluster {
+    pub(super) fn new(context: &Context, index: u64) -> (Self, Vec<Warp>) {
+        let warps: Vec<_> = (0..context.cluster_warps()).map(|warp| Warp::new(context, index, warp)).collect();
+        let shared_end = (context.entry.shared.dynamic_start + context.launch.shared_bytes) as usize;
+        let block = |(rank, warps): (usize, &[Warp])| Block {
+            id: context.block_id(index, rank),
+            shared: Buffer::unwritten(shared_end),
+            history: History::default(),
+            live: warps.iter().map(|warp| warp.live).collect(),
+            exited: Clock::default(),
+            guests: Vec::new(),
+            units: isa::BlockUnits::default(),
+        };
+        let cluster = Self {
+            index,
+            blocks: warps.chunks(context.block_warps()).enumerate().map(block).collect(),
+            units: isa::ClusterUnits::default(),
+            published: HashMap::default(),
+            progress: 0,
+            statistics: Statistics::default(),
+            log: Log::default(),
+            output: String::new(),
+            origins: Vec::new(),
+            fruitless_global_polls: 0,
+            waiters: None,
+            extra_agents: 0,
+            idle_rounds: 0,
+            last_seen: (0, 0),
+            deadline: context.options.patience,
+        };
+        (cluster, warps)
+    }
+
+    /// An agent that belongs to no warp.
+    pub(crate) fn new_agent(&mut self, context: &Context) -> Agent {
+        self.extra_agents += 1;
+        Agent::extra(self.extra_agents - 1, context.cluster_warps())
+    }
+
+    pub(crate) fn print(&mut self, text: &str) {
+        if self.output.len() < MAX_OUTPUT_BYTES {
+            self.output += text;
+        }
+    }
+
+    /// The registers that one warp may have, over all its frames.
+    pub(crate) fn register_budget(context: &Context) -> usize {
+        MAX_REGISTER_BYTES / size_of::<crate::check::taint::Value>() / context.cluster_warps()
+    }
+
+    pub(super) fn run(&mut self, warps: &mut [Warp], context: &Context, global: &mut Global) -> Pause {
+        let registers = context.program.functions[context.entry.function as usize].register_names.len();
+        if registers > Self::register_budget(context) {
+            let message = format!("{registers} registers for each of {} warps are more than is modelled", warps.len());
+            self.log.add((Kind::Unsupported, Severity::Error, [0; 2]), 1, || Draft::new(message));
+            return Pause::Stopped;
+        }
+        self.fruitless_global_polls = 0;
+        loop {
+            let (pages, live) = (global.touched_pages(), live_threads(warps));
+            if live == 0 {
+                return Pause::Finished;
+            }
+            let mut busiest = Turn::Waited;
+            for warp in warps.iter_mut() {
+                busiest = busiest.max(warp.take_turn(context, self, global));
+                if busiest == Turn::Stopped || global.attempt.is_abandoned() {
+                    return Pause::Stopped;
+                }
+            }
+            let seen = (self.progress, global.version);
+            let is_idle = std::mem::replace(&mut self.last_seen, seen) == seen && busiest < Turn::Worked;
+            self.idle_rounds = if is_idle { self.idle_rounds + 1 } else { 0 };
+            if is_idle && (busiest == Turn::Waited || self.idle_rounds > MAX_IDLE_ROUNDS) {
+                self.report_deadlock(warps, context, global);
+                return Pause::Stopped;
+            }
+            if (pages, live) != (global.touched_pages(), live_threads(warps)) {
+                self.deadline = self.statistics.instructions.saturating_add(context.options.patience);
+            } else if self.statistics.instructions > self.deadline {
+                self.report_endless_loop(warps, context);
+                return Pause::Stopped;
+            }
+            if self.fruitless_global_polls > POLLS_PER_TURN {
+                return Pause::Yielded;
+            }
+        }
+    }
+}
+
+fn live_threads(warps: &[Warp]) -> u32 {
+    warps.iter().map(|warp| warp.live.count_ones()).sum()
+}

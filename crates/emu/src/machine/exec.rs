@@ -1,0 +1,281 @@
+//! The machine as one instruction sees it.
+
+use super::cluster::{Block, Cluster, Origin};
+use super::deadlock::Waiter;
+use super::global::Global;
+use super::warp::{Frame, Path, Warp};
+use super::{Context, Mask, counted, lanes_of};
+use crate::check::taint::{State, Value};
+use crate::finding::Draft;
+use crate::program::{Pc, RANK_SHIFT, Register, Source};
+use crate::{Kind, Severity, isa};
+
+/// Why lanes do not simply go on to the next instruction.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Interrupt {
+    Jump(Pc),
+    /// They execute this instruction again later, and then find this ticket in their path.
+    Wait(Option<u64>),
+    Call(Frame, Pc),
+    /// They execute their call again, with the function that returned as their ticket.
+    Return,
+    Exit,
+    /// The launch cannot go on, and a finding says why.
+    Stop,
+}
+
+pub(crate) type Step<T = ()> = Result<T, Interrupt>;
+
+pub(crate) struct Exec<'x, 'a> {
+    pub context: &'x Context<'x>,
+    pub cluster: &'x mut Cluster,
+    pub global: &'x mut Global<'a>,
+    pub warp: &'x mut Warp,
+    pub path: &'x mut Path,
+    pub pc: Pc,
+    /// The lanes that execute the instruction. There is at least one.
+    pub lanes: Mask,
+    /// Lanes that will execute it separately.
+    pub(super) deferred: Mask,
+}
+
+impl<'x, 'a> Exec<'x, 'a> {
+    pub(super) fn new(
+        context: &'x Context<'x>,
+        cluster: &'x mut Cluster,
+        global: &'x mut Global<'a>,
+        warp: &'x mut Warp,
+        path: &'x mut Path,
+    ) -> Self {
+        Self { context, cluster, global, warp, path, pc: 0, lanes: 0, deferred: 0 }
+    }
+
+    pub(super) fn step(&mut self, pc: Pc) -> Step {
+        let op = &self.context.program.ops[pc as usize];
+        (self.pc, self.lanes) = (pc, self.path.lanes);
+        self.cluster.statistics.instructions += 1;
+        if let Some(guard) = op.guard {
+            self.lanes &= self.get_defined(guard, "a branch or predicate").true_lanes();
+            if self.lanes == 0 {
+                return Ok(());
+            }
+        }
+        isa::before(self, op);
+        (op.run)(self)
+    }
+
+    /// Goes on with only these lanes, and leaves the others to execute the instruction afterwards.
+    pub(crate) fn narrow(&mut self, lanes: Mask) {
+        self.deferred |= self.lanes & !lanes;
+        self.lanes &= lanes;
+    }
+
+    pub(crate) fn each_lane(&self) -> impl Iterator<Item = usize> + use<> {
+        lanes_of(self.lanes)
+    }
+
+    pub(crate) fn first_lane(&self) -> usize {
+        self.lanes.trailing_zeros() as usize
+    }
+
+    /// The active lanes that have the same value as the first.
+    pub(crate) fn lanes_like_first(&self, value: &Value) -> Mask {
+        let first = value.bits[self.first_lane()];
+        self.each_lane().fold(0, |same, lane| same | Mask::from(value.bits[lane] == first) << lane)
+    }
+
+    pub(crate) fn block(&mut self) -> &mut Block {
+        &mut self.cluster.blocks[self.warp.block]
+    }
+
+    /// The index of a register among the warp's.
+    pub(crate) fn slot(&self, register: Register) -> usize {
+        (self.path.frame.registers + register.index) as usize
+    }
+
+    /// Each lane's value, zero-extended. Only active lanes are tainted.
+    #[inline]
+    pub(crate) fn get(&mut self, source: Source) -> Value {
+        match source {
+            Source::Register(register) => {
+                let mut value = self.warp.registers[self.slot(register)].clone();
+                value.taint.lanes &= self.lanes;
+                if value.taint.lanes != 0 && value.taint.state == State::UNWRITTEN {
+                    value.taint.state = self.unwritten_register(register, value.taint.lanes);
+                }
+                value
+            }
+            Source::Constant(bits) => Value::splat(bits),
+            other => self.get_rare(other),
+        }
+    }
+
+    fn get_rare(&mut self, source: Source) -> Value {
+        match source {
+            Source::Not(register) => {
+                let value = self.get(Source::Register(register));
+                Value { bits: value.bits.map(|bit| bit ^ 1), ..value }
+            }
+            Source::Special(special, axis) => Value::from_fn(|lane| special(self, lane, axis.into())),
+            Source::Shared(index, offset) => {
+                let address =
+                    self.context.entry.shared.addresses[index as usize] | (self.warp.block as u32) << RANK_SHIFT;
+                Value::splat(address.wrapping_add_signed(offset).into())
+            }
+            Source::Local(offset) => Value::splat(u64::from(self.path.frame.local).wrapping_add_signed(offset)),
+            Source::Register(_) | Source::Constant(_) => self.get(source),
+        }
+    }
+
+    #[cold]
+    fn unwritten_register(&mut self, register: Register, lanes: Mask) -> State {
+        self.origin(Kind::Uninitialised, |x| {
+            let name =
+                &x.context.program.functions[x.path.frame.function as usize].register_names[register.index as usize];
+            format!("{} reads `{name}`, which it never wrote", x.who(lanes & lanes.wrapping_neg()))
+        })
+    }
+
+    /// The value of an operand that decides what happens, so that taint in it is a finding about `what`.
+    pub(crate) fn get_defined(&mut self, source: Source, what: &str) -> Value {
+        let value = self.get(source);
+        if value.taint.lanes != 0 {
+            self.report_taint(value.taint.state, value.taint.lanes, what);
+        }
+        value
+    }
+
+    /// The value of an operand on which all lanes must agree.
+    pub(crate) fn get_uniform(&mut self, source: Source, what: &str) -> u64 {
+        let value = self.get_defined(source, what);
+        let others = self.lanes & !self.lanes_like_first(&value);
+        if others != 0 {
+            self.error(Kind::InvalidCall, |x| {
+                let label = format!("{} disagree with lane {}", counted("lane", others), x.first_lane());
+                x.draft(format!("{what} must be the same in all lanes of a warp"), label)
+            });
+        }
+        value.bits[self.first_lane()]
+    }
+
+    /// Writes the active lanes, cut to the register's width.
+    #[inline]
+    pub(crate) fn set(&mut self, destination: Option<Register>, value: &Value) {
+        let Some(register) = destination else { return };
+        let (slot, width) = (self.slot(register), register.ty.mask());
+        let target = &mut self.warp.registers[slot];
+        if self.lanes == Mask::MAX {
+            target.bits.iter_mut().zip(&value.bits).for_each(|(target, bits)| *target = bits & width);
+        } else {
+            lanes_of(self.lanes).for_each(|lane| target.bits[lane] = value.bits[lane] & width);
+        }
+        target.taint.assign(self.lanes, &value.taint, register.ty.bytes().min(8));
+    }
+
+    /// Some lanes of this warp, in words.
+    pub(crate) fn who(&self, lanes: Mask) -> String {
+        self.context.name_threads(self.cluster.index, self.warp.index, lanes)
+    }
+
+    /// A finding's words, with this instruction as its first site.
+    pub(crate) fn draft(&self, message: impl Into<String>, label: impl Into<String>) -> Draft {
+        Draft::new(message).site(self.pc, label)
+    }
+
+    /// Reports a fault between this instruction and `other`. `describe` is called only for its first occurrence.
+    #[cold]
+    pub(crate) fn report(&mut self, kind: Kind, severity: Severity, other: Pc, describe: impl FnOnce(&Self) -> Draft) {
+        let [own, other] = [self.pc, other].map(|pc| self.context.program.ops[pc as usize].likeness);
+        let key = (kind, severity, [own.min(other), own.max(other)]);
+        if !self.cluster.log.count(key, 1) {
+            let draft = describe(self);
+            self.cluster.log.add(key, 1, || draft);
+        }
+    }
+
+    pub(crate) fn error(&mut self, kind: Kind, describe: impl FnOnce(&Self) -> Draft) {
+        self.report(kind, Severity::Error, self.pc, describe);
+    }
+
+    /// Reports an error after which the launch cannot go on.
+    pub(crate) fn stop(&mut self, kind: Kind, message: impl Into<String>) -> Interrupt {
+        self.error(kind, |x| x.draft(message, format!("executed by {}", x.who(x.lanes))));
+        Interrupt::Stop
+    }
+
+    /// The state of a copy of something undefined that this instruction reads.
+    #[cold]
+    pub(crate) fn origin(&mut self, kind: Kind, label: impl FnOnce(&Self) -> String) -> State {
+        let (ops, origins) = (&self.context.program.ops, &self.cluster.origins);
+        let is_same = |origin: &Origin| ops[origin.pc as usize].likeness == ops[self.pc as usize].likeness;
+        let known = origins.iter().position(|origin| origin.kind == kind && is_same(origin));
+        let index = known.unwrap_or(origins.len().min(State::ORIGINS - 1));
+        // The last state stands for all the origins that there is no room for.
+        if index == origins.len() && index < State::ORIGINS - 1 {
+            let origin = Origin { kind, pc: self.pc, label: label(self) };
+            self.cluster.origins.push(origin);
+        }
+        State::copied_from(index)
+    }
+
+    /// Reports that `what` depends on a tainted value.
+    #[cold]
+    pub(crate) fn report_taint(&mut self, state: State, lanes: Mask, what: &str) {
+        let origin = state.origin().filter(|&index| index < self.cluster.origins.len());
+        let (kind, pc) = origin.map_or((Kind::Uninitialised, self.pc), |index| {
+            (self.cluster.origins[index].kind, self.cluster.origins[index].pc)
+        });
+        // One origin is one fault, wherever its value ends up.
+        let (here, there) = (std::mem::replace(&mut self.pc, pc), pc);
+        self.report(kind, Severity::Error, there, |x| {
+            let cause = if kind == Kind::InactiveLane { "a lane that is not there" } else { "something never written" };
+            let draft = Draft::new(format!("{what} depends on {cause}"));
+            let draft = draft.site(here, format!("{} uses the value", x.who(lanes & lanes.wrapping_neg())));
+            origin.into_iter().fold(draft, |draft, index| draft.site(there, &x.cluster.origins[index].label))
+        });
+        self.pc = here;
+    }
+
+    /// Makes the lanes execute this instruction again later. `reason` follows "waiting", if that never ends.
+    pub(crate) fn wait(&mut self, ticket: Option<u64>, reason: impl FnOnce(&Self) -> String) -> Interrupt {
+        self.explain(false, reason);
+        Interrupt::Wait(ticket)
+    }
+
+    pub(crate) fn wait_for_lanes(&mut self, missing: Mask) -> Interrupt {
+        self.explain(true, |_| format!("for {} of the same warp", counted("lane", missing)));
+        Interrupt::Wait(None)
+    }
+
+    /// Notes a look at something that another thread may change. A loop whose looks repeat is a spin.
+    pub(crate) fn poll(&mut self, seen: u64, is_global: bool, reason: impl FnOnce(&Self) -> String) {
+        let (digest, was_global) = self.path.polled.unwrap_or_default();
+        self.path.polled =
+            Some(((digest ^ seen).wrapping_mul(0x9e37_79b9_7f4a_7c15).rotate_left(29), was_global | is_global));
+        self.explain(false, reason);
+    }
+
+    fn explain(&mut self, misses_lanes: bool, reason: impl FnOnce(&Self) -> String) {
+        if self.cluster.waiters.is_some() {
+            let waiter =
+                Waiter { pc: self.pc, warp: self.warp.index, lanes: self.lanes, reason: reason(self), misses_lanes };
+            self.cluster.waiters.get_or_insert_default().push(waiter);
+        }
+    }
+
+    pub(super) fn exit(&mut self) {
+        self.warp.live &= !self.lanes;
+        self.cluster.progress += 1;
+        let block = &mut self.cluster.blocks[self.warp.block];
+        block.live[self.warp.in_block] = self.warp.live;
+        self.warp.knowledge.release(self.lanes, &mut block.exited);
+        if block.has_ended() {
+            self.cluster.statistics.blocks += 1;
+            self.check_guests();
+            isa::end_block(self);
+        }
+        if self.warp.live == 0 {
+            self.warp.registers = Vec::new();
+        }
+    }
+}

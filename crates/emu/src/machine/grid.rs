@@ -1,0 +1,136 @@
+//! Runs a grid's clusters, in parallel if that gives what running them in order would.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Mutex, PoisonError};
+
+use super::cluster::{Cluster, Pause};
+use super::global::{Attempt, Changes, Global};
+use super::{Context, LANES};
+use crate::finding::Log;
+use crate::{Arch, Kernel, Launch, Memory, Options, Report, Statistics};
+
+/// What one multiprocessor can hold.
+const RESIDENT_BLOCKS: usize = 32;
+const RESIDENT_THREADS: usize = 2048;
+/// The size of the driver's buffer for `printf`.
+pub(super) const MAX_OUTPUT_BYTES: usize = 8 << 20;
+
+/// What some clusters have to report.
+#[derive(Default)]
+struct Tally {
+    log: Log,
+    output: String,
+    statistics: Statistics,
+    is_stopped: bool,
+}
+
+impl Tally {
+    fn of(cluster: Cluster) -> Self {
+        Self { log: cluster.log, output: cluster.output, statistics: cluster.statistics, is_stopped: false }
+    }
+
+    fn absorb(&mut self, later: Self) {
+        self.log.absorb(later.log);
+        if self.output.len() < MAX_OUTPUT_BYTES {
+            self.output += &later.output;
+        }
+        self.statistics += later.statistics;
+    }
+}
+
+pub(crate) fn run(
+    kernel: &Kernel,
+    launch: &Launch,
+    cluster: [u32; 3],
+    arch: Arch,
+    options: &Options,
+    memory: &mut Memory,
+) -> Report {
+    let context = Context { program: &kernel.program, entry: kernel.entry(), launch, cluster, arch, options, memory };
+    let clusters = context.clusters().into_iter().map(u64::from).product();
+    let mut attempt = Attempt::first(memory, clusters > 1);
+    let (tally, changes) = loop {
+        let run = if attempt.is_parallel { in_parallel } else { in_order };
+        let outcome = run(&context, &attempt, clusters);
+        if !attempt.is_abandoned() {
+            break outcome;
+        }
+        attempt = attempt.next();
+    };
+    changes.pages.into_iter().for_each(|(number, page)| memory.replace_page(number, page));
+    let findings = tally.log.finish(&kernel.program, kernel.name());
+    Report { findings, output: tally.output, completed: !tally.is_stopped, statistics: tally.statistics }
+}
+
+fn in_parallel(context: &Context, attempt: &Attempt, clusters: u64) -> (Tally, Changes) {
+    #[derive(Default)]
+    struct Gathered {
+        tally: Tally,
+        changes: Changes,
+        /// Tallies are absorbed in order, so some have to wait for this many before them.
+        absorbed: u64,
+        early: BTreeMap<u64, Tally>,
+    }
+    let (next, gathered) = (AtomicU64::new(0), Mutex::new(Gathered::default()));
+    let work = || {
+        let indices = std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed));
+        for index in indices.take_while(|&index| index < clusters && !attempt.is_abandoned()) {
+            let mut global = Global::new(context.memory, &context.program.constants, attempt);
+            let (mut cluster, mut warps) = Cluster::new(context, index);
+            if cluster.run(&mut warps, context, &mut global) != Pause::Finished && !attempt.is_abandoned() {
+                attempt.demand_order();
+            }
+            let tally = Tally::of(cluster);
+            let gathered = &mut *gathered.lock().unwrap_or_else(PoisonError::into_inner);
+            gathered.changes.absorb(global);
+            gathered.early.insert(index, tally);
+            while let Some(tally) = gathered.early.remove(&gathered.absorbed) {
+                gathered.tally.absorb(tally);
+                gathered.absorbed += 1;
+            }
+        }
+    };
+    std::thread::scope(|scope| {
+        for _ in 1..clusters.min(context.options.threads.get() as u64) {
+            // A thread that cannot be started leaves its share to the others.
+            drop(std::thread::Builder::new().spawn_scoped(scope, work));
+        }
+        work();
+    });
+    let Gathered { tally, changes, .. } = gathered.into_inner().unwrap_or_else(PoisonError::into_inner);
+    (tally, changes)
+}
+
+/// Runs each cluster to its end. One that waits for another stays resident, while later ones get their turn.
+fn in_order(context: &Context, attempt: &Attempt, clusters: u64) -> (Tally, Changes) {
+    let mut global = Global::new(context.memory, &context.program.constants, attempt);
+    let by_shared =
+        context.arch.max_shared_bytes() / (context.launch.shared_bytes + context.entry.shared.static_bytes).max(1);
+    let blocks = RESIDENT_BLOCKS.min(RESIDENT_THREADS / (context.block_warps() * LANES)).min(by_shared as usize);
+    let capacity = blocks * context.arch.multiprocessors() as usize / context.cluster_blocks();
+    let (mut tally, mut resident, mut unstarted) = (Tally::default(), VecDeque::new(), 0..clusters);
+    let mut idle_turns = 0;
+    while !tally.is_stopped {
+        if idle_turns >= resident.len()
+            && resident.len() < capacity
+            && let Some(index) = unstarted.next()
+        {
+            resident.push_front(Cluster::new(context, index));
+        }
+        let Some((mut cluster, mut warps)) = resident.pop_front() else { break };
+        let version = global.version;
+        let pause = cluster.run(&mut warps, context, &mut global);
+        idle_turns = if global.version == version { idle_turns + 1 } else { 0 };
+        if pause == Pause::Yielded {
+            resident.push_back((cluster, warps));
+        } else {
+            tally.absorb(Tally::of(cluster));
+            tally.is_stopped = pause == Pause::Stopped;
+        }
+    }
+    resident.into_iter().for_each(|(cluster, _)| tally.absorb(Tally::of(cluster)));
+    let mut changes = Changes::default();
+    changes.absorb(global);
+    (tally, changes)
+}

@@ -1,0 +1,127 @@
+//! Puts hazards between accesses into words.
+
+use super::{Exec, Place};
+use crate::check::history::{Access, Hazard, Route};
+use crate::check::knowledge::Order;
+use crate::{Kind, Severity};
+
+impl Exec<'_, '_> {
+    /// Who makes an access, in words.
+    pub(crate) fn actor(&self, access: &Access) -> String {
+        let lanes =
+            if access.route == Route::Product { access.lanes } else { access.lanes & access.lanes.wrapping_neg() };
+        let who = self.context.name_threads(access.cluster, access.warp.into(), lanes);
+        match access.route {
+            Route::Thread | Route::Matrix | Route::Barrier => who,
+            Route::Copy => format!("a copy issued by {who}"),
+            Route::Bulk | Route::TensorMap => format!("a bulk copy issued by {who}"),
+            Route::Product => format!("a product issued by {who}"),
+        }
+    }
+
+    #[cold]
+    pub(crate) fn report_hazard(&mut self, hazard: Hazard, access: &Access, earlier: &Access, place: Place) {
+        // Compilers put no proxy fence after `cp.async`, nor before a bulk copy that only overwrites.
+        let is_forgiven = earlier.route == Route::Copy || access.effect.writes() || earlier.route == Route::Barrier;
+        let severity = match hazard {
+            Hazard::Race => Severity::Error,
+            Hazard::Unfenced if !is_forgiven => Severity::Error,
+            _ => Severity::Warning,
+        };
+        self.report(Kind::Race, severity, earlier.pc, |x| {
+            let memory = if matches!(place, Place::Shared(..)) { "shared memory" } else { "global memory" };
+            let (later_use, earlier_use) = (noun(access), noun(earlier));
+            let message = match hazard {
+                Hazard::Race => format!("{later_use} races with {earlier_use} in {memory}"),
+                Hazard::Unfenced => {
+                    format!("{later_use} follows {earlier_use} in {memory} with no proxy fence between")
+                }
+                Hazard::OnlyExecuted => {
+                    format!("{later_use} follows {earlier_use} in {memory}, but no fence or barrier orders them")
+                }
+            };
+            x.draft(message, format!("{} {} {}", x.actor(access), verb(access), x.describe(place)))
+                .site(earlier.pc, format!("{} {} it", x.actor(earlier), verb(earlier)))
+                .help(x.remedy(hazard, access, earlier))
+        });
+    }
+
+    fn remedy(&self, hazard: Hazard, access: &Access, earlier: &Access) -> &'static str {
+        let block_of = |access: &Access| (access.cluster, usize::from(access.warp) / self.context.block_warps());
+        match (hazard, earlier.route) {
+            (Hazard::Unfenced, _) if access.route == Route::TensorMap => {
+                "acquire the map with `fence.proxy.tensormap::generic.acquire` before it is used"
+            }
+            (Hazard::Unfenced, _) => "put `fence.proxy.async` after the write, before the barrier that follows it",
+            _ if earlier.cluster != access.cluster => {
+                "blocks are ordered only by an atomic or flag with a fence on each side; or use atomics, or two launches"
+            }
+            (_, Route::Copy) => "wait for the copy first; if another thread issued it, a barrier must follow that wait",
+            (_, Route::Bulk) => "wait for the copy first, on its mbarrier's phase or with `cp.async.bulk.wait_group`",
+            (_, Route::Product) => "wait for the product before its operands are released or overwritten",
+            _ if block_of(earlier) != block_of(access) => "order the two blocks with `barrier.cluster` or an mbarrier",
+            _ if earlier.warp == access.warp => "put `__syncwarp()` (`bar.warp.sync`) between the two",
+            _ => "put a barrier between the two, such as `__syncthreads()` (`bar.sync`)",
+        }
+    }
+
+    /// Notes a use of a block's shared memory that must be over before that block ends.
+    pub(super) fn add_guest(&mut self, rank: usize, access: &Access) {
+        let block = &mut self.cluster.blocks[rank];
+        if block.has_ended() {
+            return self.report_outlived(rank, access, false);
+        }
+        match block.guests.iter_mut().rfind(|guest| (guest.agent, guest.lanes) == (access.agent, access.lanes)) {
+            Some(guest) => *guest = *access,
+            None => block.guests.push(*access),
+        }
+    }
+
+    /// Reports the uses that this block, which has just ended, did not wait for.
+    pub(super) fn check_guests(&mut self) {
+        for guest in std::mem::take(&mut self.block().guests) {
+            let exited = &self.cluster.blocks[self.warp.block].exited;
+            if matches!(exited.order(self.cluster.index, &guest, guest.lanes), Order::Concurrent(_)) {
+                self.report_outlived(self.warp.block, &guest, true);
+            }
+        }
+    }
+
+    fn report_outlived(&mut self, rank: usize, guest: &Access, is_ending: bool) {
+        let end = std::mem::replace(&mut self.pc, guest.pc);
+        self.error(Kind::Race, |x| {
+            let block = x.context.name_block(x.cluster.index, rank);
+            let message = format!("{block} can end while {} still uses its shared memory", noun(guest));
+            let draft = x.draft(message, format!("{} {} it", x.actor(guest), verb(guest))).help(match guest.route {
+                Route::Bulk => "wait for the copy before the block ends",
+                _ => "end the kernel with `barrier.cluster.arrive` and `barrier.cluster.wait`",
+            });
+            if is_ending { draft.site(end, "its last thread ends here") } else { draft }
+        });
+        self.pc = end;
+    }
+}
+
+fn noun(access: &Access) -> &'static str {
+    match (access.route, access.effect.writes()) {
+        (Route::Thread | Route::Matrix, false) => "a read",
+        (Route::Thread | Route::Matrix, true) => "a write",
+        (Route::Barrier, false) => "a use of an mbarrier",
+        (Route::Barrier, true) => "an mbarrier's initialisation or invalidation",
+        (Route::Copy, false) => "an asynchronous copy's read",
+        (Route::Copy, true) => "an asynchronous copy's write",
+        (Route::Bulk, false) => "a bulk copy's read",
+        (Route::Bulk, true) => "a bulk copy's write",
+        (Route::Product, false) => "a tensor core's read",
+        (Route::Product, true) => "a tensor core's write",
+        (Route::TensorMap, _) => "a use of a tensor map",
+    }
+}
+
+fn verb(access: &Access) -> &'static str {
+    match (access.route, access.effect.writes()) {
+        (Route::Barrier, false) => "uses",
+        (_, false) => "reads",
+        (_, true) => "writes",
+    }
+}

@@ -1,0 +1,261 @@
+//! Gives a module's variables and functions their addresses.
+
+use std::collections::BTreeSet;
+
+use foldhash::HashMap;
+
+use super::body::{Uses, decode_function};
+use super::scope::Symbol;
+use super::source_map::SourceMap;
+use super::{Entry, Function, Op, Program, SharedLayout, window};
+use crate::syntax::{self, Initial, Location, Parsed, Rejection, Storage, Unit, Variable};
+use crate::{Allocation, Arch, Error, Finding, Memory, Parameter, Result, number};
+
+/// The driver keeps the first kibibyte of shared memory for itself.
+const FIRST_SHARED_ADDRESS: u64 = 1024;
+/// Left between shared variables. It keeps each one's place in the period of every swizzle.
+const SHARED_GAP: u64 = 1024;
+/// So many gaps leave every address within the 18 bits of a matrix descriptor.
+const MAX_SHARED_GAPS: usize = 24;
+const MAX_PARAMETER_BYTES: u64 = 32764;
+/// Enough to list every unknown instruction of a real module.
+const MAX_FINDINGS: usize = 200;
+
+pub(super) struct Linker<'a, 'm> {
+    memory: &'m mut Memory,
+    /// The number of the `.target`, and whether it has features of that architecture alone.
+    pub target: (u32, bool),
+    pub symbols: HashMap<&'a str, Symbol>,
+    pub shared: Vec<Variable<'a>>,
+    pub ops: Vec<Op>,
+    pub functions: Vec<Function>,
+    /// Which of them have a body.
+    pub is_defined: Vec<bool>,
+    variables: Vec<Allocation>,
+    constants: Vec<u64>,
+    sources: SourceMap,
+    findings: Vec<Finding>,
+}
+
+pub(crate) fn load(name: &str, text: &str, arch: Arch, memory: &mut Memory) -> Result<Program> {
+    let mut sources = SourceMap::new(name, text);
+    let parsed = syntax::parse(text).and_then(|unit| Ok((target(&unit, arch)?, unit)));
+    let (target, unit) = parsed.map_err(|rejection| Error::Module(vec![sources.finding(rejection, None)]))?;
+    sources.files = unit.files.iter().map(|&(index, path)| (index, path.to_owned())).collect();
+    let mut linker = Linker {
+        memory,
+        target,
+        symbols: HashMap::default(),
+        shared: Vec::new(),
+        ops: Vec::new(),
+        functions: Vec::new(),
+        is_defined: Vec::new(),
+        variables: Vec::new(),
+        constants: Vec::new(),
+        sources,
+        findings: Vec::new(),
+    };
+    let entries = linker.link(&unit, arch);
+    let Linker { ops, functions, variables, constants, sources, findings, .. } = linker;
+    if !findings.is_empty() {
+        variables.iter().try_for_each(|variable| memory.free(variable.address))?;
+        return Err(Error::Module(findings));
+    }
+    Ok(Program { ops, functions, entries, variables, constants, sources })
+}
+
+fn target(unit: &Unit, arch: Arch) -> Parsed<(u32, bool)> {
+    let (name, span) = unit.target;
+    let digits = name.trim_start_matches("sm_").trim_start_matches("compute_");
+    let number: u32 = (digits.trim_end_matches(['a', 'f']).parse())
+        .map_err(|_| Rejection::invalid(span, format!("`{name}` is not a target; expected one such as sm_90a")))?;
+    let is_specific = digits.ends_with(['a', 'f']);
+    let runs_on = |arch: Arch| number == arch.number() || number < arch.number() && !is_specific;
+    if runs_on(arch) {
+        return Ok((number, is_specific));
+    }
+    let advice = match Arch::ALL.into_iter().find(|arch| runs_on(*arch)) {
+        Some(other) => format!("emulate {other}, or compile it for {arch}"),
+        None => format!("compile it for {arch}"),
+    };
+    Err(Rejection::unsupported(span, format!("this PTX is for {name}, which {arch} cannot run; {advice}")))
+}
+
+impl<'a> Linker<'a, '_> {
+    fn link(&mut self, unit: &Unit<'a>, arch: Arch) -> Vec<Entry> {
+        let mut indices = Vec::new();
+        for function in &unit.functions {
+            let index = match self.symbols.get(function.name) {
+                Some(&Symbol::Function(index)) => index,
+                _ => {
+                    self.functions.push(Function {
+                        name: function.name.into(),
+                        is_entry: function.is_entry,
+                        ..Function::default()
+                    });
+                    self.is_defined.push(false);
+                    self.functions.len() as u32 - 1
+                }
+            };
+            if function.body.is_some() && std::mem::replace(&mut self.is_defined[index as usize], true) {
+                self.reject(Rejection::invalid(function.span, format!("`{}` is defined twice", function.name)), None);
+            }
+            self.symbols.insert(function.name, Symbol::Function(index));
+            indices.push(index);
+        }
+        for (alias, name) in &unit.aliases {
+            self.symbols.extend(self.symbols.get(name).cloned().map(|symbol| (*alias, symbol)));
+        }
+        let placed: Vec<_> = (unit.variables.iter())
+            .map(|variable| {
+                self.place(variable).inspect(|symbol| drop(self.symbols.insert(variable.name, symbol.clone())))
+            })
+            .collect();
+        for (variable, symbol) in unit.variables.iter().zip(placed) {
+            if let Err(rejection) = symbol.and_then(|symbol| self.initialise(variable, &symbol)) {
+                self.reject(rejection, None);
+            }
+        }
+
+        let mut uses = vec![Uses::default(); self.functions.len()];
+        let mut kernels = Vec::new();
+        for (function, &index) in unit.functions.iter().zip(&indices).filter(|(function, _)| function.body.is_some()) {
+            let parameters = if function.is_entry { lay_out_parameters(function) } else { Ok(Vec::new()) };
+            match parameters {
+                Ok(parameters) => {
+                    uses[index as usize] = decode_function(self, function, index, &parameters);
+                    kernels.extend(function.is_entry.then_some((function, index, parameters)));
+                }
+                Err(rejection) => self.reject(rejection, None),
+            }
+        }
+        let entries = kernels.into_iter().filter_map(|(function, index, parameters)| {
+            let attribute =
+                |name| function.attributes.iter().find(|(found, _)| *found == name).map(|(_, sizes)| *sizes);
+            let shared = self.lay_out_shared(&uses, index, arch).map_err(|rejection| self.reject(rejection, None));
+            let limit = attribute("maxntid").map_or(u32::MAX, |sizes| sizes.into_iter().fold(1, u32::saturating_mul));
+            Some(Entry {
+                name: function.name.into(),
+                function: index,
+                parameters,
+                shared: shared.ok()?,
+                max_threads: limit.min(1024),
+                required_block: attribute("reqntid"),
+                required_cluster: attribute("reqnctapercluster"),
+            })
+        });
+        entries.collect()
+    }
+
+    /// Notes why the module cannot be loaded, once for each reason.
+    pub(super) fn reject(&mut self, rejection: Rejection, location: Option<Location>) {
+        if let Some(same) = self.findings.iter_mut().find(|finding| finding.message == rejection.message) {
+            same.count += 1;
+        } else if self.findings.len() < MAX_FINDINGS {
+            self.findings.push(self.sources.finding(rejection, location));
+        }
+    }
+
+    /// Finds room for a variable that all of a block's threads share.
+    pub(super) fn place(&mut self, variable: &Variable<'a>) -> Parsed<Symbol> {
+        let Variable { name, span, .. } = *variable;
+        let element_bytes = variable.ty.bytes() as u32;
+        match variable.storage {
+            Storage::Shared => {
+                self.shared.push(variable.clone());
+                Ok(Symbol::Shared { index: self.shared.len() as u32 - 1, element_bytes })
+            }
+            Storage::Global | Storage::Const if variable.is_extern => {
+                Err(Rejection::unsupported(span, format!("`{name}` is in another module, and linking is not modelled")))
+            }
+            Storage::Global | Storage::Const => {
+                let bytes = variable.bytes();
+                let address = self.memory.allocate(bytes, name).map_err(|e| Rejection::invalid(span, e.to_string()))?;
+                self.memory.zero_lazily(address);
+                self.variables.push(Allocation { name: name.into(), address, bytes });
+                self.constants.extend((variable.storage == Storage::Const).then_some(address));
+                Ok(Symbol::Fixed { address, element_bytes })
+            }
+            _ => Err(Rejection::unsupported(span, "such a variable is not modelled outside a function")),
+        }
+    }
+
+    pub(super) fn initialise(&mut self, variable: &Variable<'a>, symbol: &Symbol) -> Parsed<()> {
+        let &Symbol::Fixed { address, element_bytes } = symbol else { return Ok(()) };
+        let invalid = |message: String| Rejection::invalid(variable.span, message);
+        for &(index, initial) in &variable.initial {
+            let bits = match initial {
+                Initial::Number(literal) => number::literal(literal, variable.ty)
+                    .ok_or_else(|| invalid(format!("a value of `{}` is not of its type", variable.name)))?,
+                Initial::Address { name, offset, mask } => {
+                    let base = match self.symbols.get(name) {
+                        Some(Symbol::Fixed { address, .. }) => *address,
+                        Some(Symbol::Function(index)) => window::CODE + u64::from(*index),
+                        _ => return Err(invalid(format!("`{name}` is neither a global variable nor a function"))),
+                    };
+                    (base.wrapping_add_signed(offset) & mask) >> (mask.trailing_zeros() % 64)
+                }
+            };
+            if index >= variable.elements.unwrap_or(0) {
+                return Err(invalid(format!("`{}` has more values than elements", variable.name)));
+            }
+            let bytes = &u128::from(bits).to_le_bytes()[..element_bytes as usize];
+            self.memory.write(address + index * bytes.len() as u64, bytes).map_err(|e| invalid(e.to_string()))?;
+        }
+        Ok(())
+    }
+
+    fn lay_out_shared(&self, uses: &[Uses], entry: u32, arch: Arch) -> Parsed<SharedLayout> {
+        let (mut reached, mut pending, mut used) = (BTreeSet::from([entry]), vec![entry], BTreeSet::new());
+        while let Some(function) = pending.pop() {
+            let uses = &uses[function as usize];
+            used.extend(uses.shared.iter().map(|&index| index as usize));
+            let any = 0..if uses.calls_by_address { self.functions.len() as u32 } else { 0 };
+            let callees =
+                uses.functions.iter().copied().chain(any.filter(|&index| !self.functions[index as usize].is_entry));
+            pending.extend(callees.filter(|&callee| reached.insert(callee)));
+        }
+        let (dynamic, fixed): (Vec<_>, Vec<_>) = used.into_iter().partition(|&index| self.shared[index].is_extern);
+        let mut addresses = vec![0; self.shared.len()];
+        let (mut variables, mut end, mut gaps) = (Vec::new(), FIRST_SHARED_ADDRESS, 0);
+        for index in fixed {
+            let variable = &self.shared[index];
+            let (address, bytes) = (end.next_multiple_of(variable.alignment), variable.bytes());
+            end = address.saturating_add(bytes);
+            if end - gaps - FIRST_SHARED_ADDRESS > arch.max_shared_bytes().into() {
+                let (name, limit) = (variable.name, arch.max_shared_bytes());
+                let message = format!("`{name}` takes a block's shared memory past the {limit} bytes of {arch}");
+                return Err(Rejection::invalid(variable.span, message));
+            }
+            let gap = if variables.len() < MAX_SHARED_GAPS { SHARED_GAP } else { 0 };
+            (end, gaps, addresses[index]) = (end + gap, gaps + gap, address as u32);
+            variables.push(Allocation { name: variable.name.into(), address, bytes });
+        }
+        let alignment = dynamic.iter().map(|&index| self.shared[index].alignment).fold(16, u64::max);
+        let dynamic_start = end.next_multiple_of(alignment) as u32;
+        dynamic.iter().for_each(|&index| addresses[index] = dynamic_start);
+        let dynamic_name = dynamic.first().map_or("dynamic shared memory", |&index| self.shared[index].name).into();
+        let static_bytes = (end - gaps - FIRST_SHARED_ADDRESS) as u32;
+        Ok(SharedLayout { addresses, variables, static_bytes, dynamic_name, dynamic_start })
+    }
+}
+
+fn lay_out_parameters(function: &syntax::Function) -> Parsed<Vec<Parameter>> {
+    let mut end = 0u64;
+    let place = |variable: &Variable| {
+        let offset = end.next_multiple_of(variable.alignment);
+        end = offset.saturating_add(variable.bytes());
+        if end > MAX_PARAMETER_BYTES {
+            let message = format!("a kernel's parameters may take at most {MAX_PARAMETER_BYTES} bytes");
+            return Err(Rejection::invalid(variable.span, message));
+        }
+        Ok(Parameter {
+            name: variable.name.into(),
+            element: variable.ty.name().into(),
+            bytes: variable.bytes() as usize,
+            alignment: variable.alignment as usize,
+            offset: offset as usize,
+        })
+    };
+    function.parameters.iter().map(place).collect()
+}

@@ -1,0 +1,271 @@
+//! Tensor maps, in the 128 bytes that the hardware reads.
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Error, Result};
+
+/// The type of a tensor's elements, in the order of `CUtensorMapDataType`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[expect(missing_docs, reason = "the names are those of PTX")]
+pub enum Element {
+    U8,
+    U16,
+    U32,
+    S32,
+    U64,
+    S64,
+    F16,
+    F32,
+    F64,
+    Bf16,
+    F32Ftz,
+    Tf32,
+    Tf32Ftz,
+}
+
+impl Element {
+    /// In the order of `tensormap.replace`, which up to `Bf16` is the hardware's.
+    pub(crate) const BY_PTX_CODE: [Self; 13] = {
+        use Element::*;
+        [U8, U16, U32, S32, U64, S64, F16, F32, F32Ftz, F64, Bf16, Tf32, Tf32Ftz]
+    };
+
+    /// The type with this `CUtensorMapDataType`. Those narrower than a byte are not modelled.
+    pub fn from_driver(code: u32) -> Option<Self> {
+        Self::BY_PTX_CODE.into_iter().find(|element| *element as u32 == code)
+    }
+
+    /// Its size.
+    pub fn bytes(self) -> u32 {
+        match self {
+            Self::U8 => 1,
+            Self::U16 | Self::F16 | Self::Bf16 => 2,
+            Self::U64 | Self::S64 | Self::F64 => 8,
+            _ => 4,
+        }
+    }
+
+    fn is_float(self) -> bool {
+        self as u32 >= Self::F16 as u32
+    }
+}
+
+/// How the 16-byte pieces of a tile's rows are permuted in shared memory, in the order of `CUtensorMapSwizzle`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Swizzle {
+    /// Not at all.
+    #[default]
+    None,
+    /// Within rows of 32 bytes.
+    Bytes32,
+    /// Within rows of 64 bytes.
+    Bytes64,
+    /// Within rows of 128 bytes.
+    Bytes128,
+}
+
+impl Swizzle {
+    const ALL: [Self; 4] = [Self::None, Self::Bytes32, Self::Bytes64, Self::Bytes128];
+
+    /// The swizzle with this `CUtensorMapSwizzle`. Those with pieces wider than 16 bytes are not modelled.
+    pub fn from_driver(code: u32) -> Option<Self> {
+        Self::ALL.get(code as usize).copied()
+    }
+
+    /// The bytes of a row, or 16 if nothing is permuted.
+    pub fn span(self) -> u32 {
+        16 << self as u32
+    }
+
+    /// Where the byte that would be at this address of shared memory is instead.
+    pub fn apply(self, address: u32) -> u32 {
+        address ^ (address >> 3 & (self.span() - 16))
+    }
+}
+
+/// A tiled tensor map with no interleaving: the arguments of `cuTensorMapEncodeTiled`. Axes run from the fastest.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct TensorMap {
+    /// The type of the elements.
+    pub element: Element,
+    /// The first of them.
+    pub address: u64,
+    /// Elements along each axis. Its length is the rank.
+    pub sizes: Vec<u64>,
+    /// Bytes along each axis but the first.
+    pub strides: Vec<u64>,
+    /// The extent of a box along each axis.
+    pub box_sizes: Vec<u32>,
+    /// The step between the elements taken along each axis; usually all 1.
+    pub element_strides: Vec<u32>,
+    /// The box's layout in shared memory.
+    pub swizzle: Swizzle,
+    /// A `CUtensorMapL2promotion`, which changes no result.
+    pub l2_promotion: u32,
+    /// Whether loads fill what lies outside the tensor with NaN, not zero.
+    pub fill_nan: bool,
+}
+
+/// Some bits of an encoded map: the first, and how many.
+#[derive(Clone, Copy)]
+pub(crate) struct Field(usize, usize);
+
+impl Field {
+    pub(crate) const ADDRESS: Self = Self(0, 64);
+    const IM2COL: Self = Self(64, 1);
+    pub(crate) const RANK: Self = Self(68, 3);
+    const ELEMENT: Self = Self(71, 4);
+    pub(crate) const INTERLEAVE: Self = Self(75, 2);
+    pub(crate) const SWIZZLE: Self = Self(77, 2);
+    pub(crate) const FILL: Self = Self(79, 1);
+    const TF32: Self = Self(80, 1);
+    const L2_PROMOTION: Self = Self(81, 2);
+    pub(crate) const SWIZZLE_ATOM: Self = Self(83, 2);
+    const IS_LARGE: Self = Self(85, 1);
+    const BOX_BYTES: Self = Self(512, 64);
+    const SWIZZLE_PERIOD: Self = Self(576, 64);
+
+    /// This and the next two hold one less than their value.
+    pub(crate) fn size(axis: usize) -> Self {
+        Self(256 + 32 * axis, 32)
+    }
+
+    pub(crate) fn element_stride(axis: usize) -> Self {
+        Self(416 + 3 * axis, 3)
+    }
+
+    pub(crate) fn box_size(axis: usize) -> Self {
+        Self(440 + 8 * axis, 8)
+    }
+
+    /// Bits 4 to 35 of a stride, and bits 36 to 39.
+    fn stride(index: usize) -> [Self; 2] {
+        [Self(96 + 32 * index, 32), Self(224 + 4 * index, 4)]
+    }
+
+    fn get(self, map: &Encoded) -> u64 {
+        let bytes = map[self.0 / 8..(self.0 + self.1).div_ceil(8)].iter().rev();
+        bytes.fold(0, |word, &byte| word << 8 | u64::from(byte)) >> (self.0 % 8) & u64::MAX >> (64 - self.1)
+    }
+
+    pub(crate) fn set(self, map: &mut Encoded, value: u64) {
+        for (index, bit) in (self.0..self.0 + self.1).enumerate() {
+            map[bit / 8] = map[bit / 8] & !(1 << (bit % 8)) | ((value >> index & 1) as u8) << (bit % 8);
+        }
+    }
+
+    pub(crate) fn set_stride(map: &mut Encoded, index: usize, bytes: u64) {
+        let [low, high] = Self::stride(index);
+        low.set(map, bytes >> 4);
+        high.set(map, bytes >> 36);
+    }
+
+    pub(crate) fn set_element(map: &mut Encoded, element: Element) {
+        let stored = match element {
+            Element::Tf32 => Element::F32,
+            Element::Tf32Ftz => Element::F32Ftz,
+            other => other,
+        };
+        Self::ELEMENT.set(map, Element::BY_PTX_CODE.iter().take_while(|other| **other != stored).count() as u64);
+        Self::TF32.set(map, u64::from(stored != element));
+    }
+}
+
+pub(crate) type Encoded = [u8; TensorMap::BYTES];
+
+impl TensorMap {
+    /// The size of an encoded map.
+    pub const BYTES: usize = 128;
+
+    /// The bytes that the driver would give, after the checks that it would make.
+    pub fn encode(&self) -> Result<[u8; Self::BYTES]> {
+        if let Some(reason) = self.objection() {
+            return Err(Error::InvalidTensorMap(reason));
+        }
+        let mut map = [0; Self::BYTES];
+        let element_bytes = u64::from(self.element.bytes());
+        let tensor_bytes = self.sizes.iter().fold(element_bytes, |bytes, &size| bytes.wrapping_mul(size));
+        let taken = self.box_sizes.iter().zip(&self.element_strides).map(|(size, step)| u64::from(size / step));
+        let period = if self.swizzle == Swizzle::None { 16 } else { 8 * self.swizzle.span() };
+        for (field, value) in [
+            (Field::ADDRESS, self.address),
+            (Field::RANK, self.sizes.len() as u64 - 1),
+            (Field::SWIZZLE, self.swizzle as u64),
+            (Field::FILL, self.fill_nan.into()),
+            (Field::L2_PROMOTION, self.l2_promotion.into()),
+            (Field::IS_LARGE, (tensor_bytes >= 128 << 10).into()),
+            (Field::BOX_BYTES, element_bytes * taken.product::<u64>()),
+            (Field::SWIZZLE_PERIOD, period.into()),
+        ] {
+            field.set(&mut map, value);
+        }
+        Field::set_element(&mut map, self.element);
+        for axis in 0..self.sizes.len() {
+            Field::size(axis).set(&mut map, self.sizes[axis] - 1);
+            Field::box_size(axis).set(&mut map, u64::from(self.box_sizes[axis]) - 1);
+            Field::element_stride(axis).set(&mut map, u64::from(self.element_strides[axis]) - 1);
+        }
+        self.strides.iter().enumerate().for_each(|(index, &stride)| Field::set_stride(&mut map, index, stride));
+        Ok(map)
+    }
+
+    /// Reads an encoded map, unless it is of a sort that is not modelled: im2col, interleaved, with elements narrower
+    /// than a byte or with a swizzle of wider pieces.
+    pub fn decode(map: &[u8; Self::BYTES]) -> Option<Self> {
+        if [Field::IM2COL, Field::INTERLEAVE, Field::SWIZZLE_ATOM].iter().any(|field| field.get(map) != 0) {
+            return None;
+        }
+        let rank = Some(Field::RANK.get(map) as usize + 1).filter(|rank| *rank <= 5)?;
+        let element = match (*Element::BY_PTX_CODE[..11].get(Field::ELEMENT.get(map) as usize)?, Field::TF32.get(map)) {
+            (Element::F32, 1) => Element::Tf32,
+            (Element::F32Ftz, 1) => Element::Tf32Ftz,
+            (element, _) => element,
+        };
+        let stride = |[low, high]: [Field; 2]| low.get(map) << 4 | high.get(map) << 36;
+        Some(Self {
+            element,
+            address: Field::ADDRESS.get(map),
+            sizes: (0..rank).map(|axis| Field::size(axis).get(map) + 1).collect(),
+            strides: (0..rank - 1).map(Field::stride).map(stride).collect(),
+            box_sizes: (0..rank).map(|axis| Field::box_size(axis).get(map) as u32 + 1).collect(),
+            element_strides: (0..rank).map(|axis| Field::element_stride(axis).get(map) as u32 + 1).collect(),
+            swizzle: Swizzle::ALL[Field::SWIZZLE.get(map) as usize],
+            l2_promotion: Field::L2_PROMOTION.get(map) as u32,
+            fill_nan: Field::FILL.get(map) == 1,
+        })
+    }
+
+    /// Why the driver would refuse it.
+    pub(crate) fn objection(&self) -> Option<String> {
+        let Self { address, sizes, strides, box_sizes, element_strides, .. } = self;
+        let rank = sizes.len();
+        let row_bytes = u64::from(*box_sizes.first().unwrap_or(&0)) * u64::from(self.element.bytes());
+        Some(if !(1..=5).contains(&rank) {
+            format!("its rank is {rank}, but must be from 1 to 5")
+        } else if strides.len() != rank - 1 || box_sizes.len() != rank || element_strides.len() != rank {
+            format!("at rank {rank} it needs {} strides, {rank} box sizes and {rank} element strides", rank - 1)
+        } else if !address.is_multiple_of(16) || *address >= 1 << 57 {
+            format!("its address is {address:#x}, but must be a multiple of 16 below 2^57")
+        } else if sizes.iter().any(|size| !(1..=1 << 32).contains(size)) {
+            format!("its sizes are {sizes:?}, but each must be from 1 to 2^32")
+        } else if strides.iter().any(|stride| !stride.is_multiple_of(16) || *stride >= 1 << 40) {
+            format!("its strides are {strides:?} bytes, but each must be a multiple of 16 below 2^40")
+        } else if box_sizes.iter().any(|size| !(1..=256).contains(size)) {
+            format!("its box is {box_sizes:?}, but each size must be from 1 to 256")
+        } else if element_strides.iter().any(|step| !(1..=8).contains(step)) {
+            format!("its element strides are {element_strides:?}, but each must be from 1 to 8")
+        } else if !row_bytes.is_multiple_of(16) {
+            format!("a row of its box is {row_bytes} bytes, but must be a multiple of 16")
+        } else if self.swizzle != Swizzle::None && row_bytes > self.swizzle.span().into() {
+            format!("a row of its box is {row_bytes} bytes, but its swizzle allows {}", self.swizzle.span())
+        } else if self.l2_promotion > 3 {
+            format!("its L2 promotion is {}, but must be from 0 to 3", self.l2_promotion)
+        } else if self.fill_nan && !self.element.is_float() {
+            format!("it fills with NaN, which needs floating-point elements, not {:?}", self.element)
+        } else {
+            return None;
+        })
+    }
+}
