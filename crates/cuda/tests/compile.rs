@@ -10,6 +10,8 @@ use libtest_mimic::{Arguments, Failed, Trial};
 const SHARED_BYTES: u32 = 227 << 10;
 
 fn main() {
+    // SAFETY: there is no other thread yet. A kernel from the driver's cache would come with no log.
+    unsafe { std::env::set_var("CUDA_CACHE_DISABLE", "1") };
     let ptxas = std::env::var_os("PTXAS").unwrap_or("ptxas".into());
     let no_ptxas = Command::new(&ptxas).arg("--version").output().is_err();
     if no_ptxas {

@@ -29,6 +29,29 @@ fn devices_tells_the_truth_about_each() {
 }
 
 #[test]
+#[cfg(target_os = "linux")]
+fn an_old_or_incomplete_driver_is_explained_and_the_cpu_still_runs() {
+    let cases = [
+        (11_080, "the NVIDIA driver serves CUDA 11.8 but 12.2 is needed; install driver 535 or newer"),
+        (13_000, "libcuda.so.1 has no cuInit; install driver 535 or newer"),
+    ];
+    for (version, explanation) in cases {
+        let sandbox = Sandbox::new();
+        sandbox
+            .write("driver.c", format!("int cuDriverGetVersion(int *version) {{ *version = {version}; return 0; }}"));
+        let mut compiler = std::process::Command::new("cc");
+        compiler.args(["-shared", "-fPIC", "-o", "libcuda.so.1", "driver.c"]).current_dir(sandbox.path(""));
+        assert!(compiler.status().unwrap().success());
+        let printed = |line| {
+            let run = sandbox.command(line).env("LD_LIBRARY_PATH", sandbox.path("")).assert().success();
+            String::from_utf8_lossy(&run.get_output().stdout).into_owned()
+        };
+        assert!(printed("devices").contains(explanation));
+        assert!(printed("run bf16.npz --check").contains("device   cpu"));
+    }
+}
+
+#[test]
 fn a_gpu_that_is_not_there_is_never_replaced() {
     let sandbox = Sandbox::new();
     for line in ["run bf16.npz --device cuda:999 -o o.npz", "bench --device cuda:999"] {
@@ -49,7 +72,7 @@ fn a_gpu_runs_what_it_has_a_kernel_for() {
     assert_eq!(sample["check"]["passed"], true);
     assert!(sample["kernel"].as_str().unwrap().contains("bf16_d64"));
 
-    let row = &sandbox.json("bench --q-len 300 --head-dim 72")["rows"][0];
+    let row = &sandbox.json("bench --q-len 300 --head-dim 72 --causal")["rows"][0];
     assert_eq!(row["check"]["passed"], true);
     assert!(row["kernel"].is_string());
 
@@ -63,7 +86,7 @@ fn ptx_prints_the_kernel_that_a_call_would_get() {
 
     let sandbox = Sandbox::new();
     let kernel = heedful_cuda::Variant::HopperForward(Forward::new(heedful::DType::F16, 72).unwrap());
-    assert_eq!(sandbox.succeeds("ptx --dtype f16 --head-dim 72 --causal").trim_end(), kernel.module().text.trim_end());
+    assert_eq!(sandbox.succeeds("ptx --dtype f16 --head-dim 72").trim_end(), kernel.module().text.trim_end());
     assert!(sandbox.fails(3, "ptx --dtype f32").contains("not f32"));
     assert!(sandbox.fails(3, "ptx --head-dim 257").contains("at most 256"));
     sandbox.command("ptx --head-dim 0").assert().code(2);

@@ -166,6 +166,29 @@ impl Api {
     }
 }
 
+/// Calls the driver, and turns a failure into an error that names the function.
+macro_rules! call {
+    ($api:expr, $device:expr, $function:ident($($argument:expr),*)) => {
+        match ($api.$function)($($argument),*) {
+            $crate::driver::api::Status::SUCCESS => Ok(()),
+            status => Err($crate::driver::api::failure($api, $device, stringify!($function), status)),
+        }
+    };
+    ($native:ident.$function:ident($($argument:expr),*)) => {
+        $native.enter().and_then(|_current| call!($native.api, $native.card.ordinal, $function($($argument),*)))
+    };
+}
+pub(super) use call;
+
+#[cold]
+pub(super) fn failure(api: &Api, ordinal: usize, function: &str, status: Status) -> Error {
+    Error::DeviceFailure { device: format!("cuda:{ordinal}"), reason: format!("{function}: {}", api.describe(status)) }
+}
+
+pub(super) fn text(nul_terminated: &[u8]) -> String {
+    CStr::from_bytes_until_nul(nul_terminated).unwrap_or_default().to_string_lossy().into_owned()
+}
+
 /// # Safety
 /// `F` must be the function's type, and not outlive `library`.
 unsafe fn symbol<F: Copy>(library: &Library, name: &str) -> Result<F> {

@@ -1,6 +1,8 @@
 //! The boundary between our plans and whatever runs them.
 
 mod api;
+mod cards;
+mod cu;
 mod native;
 
 use std::ffi::c_void;

@@ -1,6 +1,6 @@
 //! [`Driver`] on NVIDIA's own.
 
-use std::ffi::{CStr, CString, c_int, c_void};
+use std::ffi::{CString, c_int, c_void};
 use std::ptr::{null_mut, without_provenance_mut};
 use std::sync::{Mutex, OnceLock, PoisonError};
 use std::time::Duration;
@@ -8,56 +8,13 @@ use std::time::Duration;
 use heedful_core::{Error, Result};
 use heedful_ptx::{Argument, Module, TensorMap};
 
-use super::api::{Api, EncodedTensorMap, Handle, PoolProperties, Status};
-use super::{Card, Driver, Function, Stream};
-
-/// Enumerators of cuda.h.
-mod cu {
-    use std::ffi::{c_int, c_uint};
-
-    pub(super) const DEVICE_MULTIPROCESSOR_COUNT: c_int = 16;
-    pub(super) const DEVICE_COMPUTE_CAPABILITY_MAJOR: c_int = 75;
-    pub(super) const DEVICE_COMPUTE_CAPABILITY_MINOR: c_int = 76;
-    pub(super) const FUNC_MAX_DYNAMIC_SHARED_SIZE_BYTES: c_int = 8;
-    pub(super) const JIT_INFO_LOG_BUFFER: c_int = 3;
-    pub(super) const JIT_INFO_LOG_BUFFER_SIZE_BYTES: c_int = 4;
-    pub(super) const JIT_ERROR_LOG_BUFFER: c_int = 5;
-    pub(super) const JIT_ERROR_LOG_BUFFER_SIZE_BYTES: c_int = 6;
-    pub(super) const JIT_LOG_VERBOSE: c_int = 12;
-    pub(super) const MEM_ALLOCATION_TYPE_PINNED: c_int = 1;
-    pub(super) const MEM_LOCATION_TYPE_DEVICE: c_int = 1;
-    pub(super) const MEMPOOL_RELEASE_THRESHOLD: c_int = 4;
-    pub(super) const STREAM_CAPTURE_MODE_RELAXED: c_int = 2;
-    pub(super) const STREAM_NON_BLOCKING: c_uint = 1;
-    pub(super) const TENSOR_MAP_DATA_TYPE_UINT16: c_int = 1;
-    pub(super) const TENSOR_MAP_INTERLEAVE_NONE: c_int = 0;
-    pub(super) const TENSOR_MAP_SWIZZLE_128B: c_int = 3;
-    pub(super) const TENSOR_MAP_L2_PROMOTION_128B: c_int = 2;
-    pub(super) const TENSOR_MAP_OOB_FILL_ZEROS: c_int = 0;
-}
+use super::api::{Api, EncodedTensorMap, Handle, PoolProperties, Status, call, failure, text};
+use super::{Card, Driver, Function, Stream, cu};
 
 const LOG_BYTES: usize = 8192;
 
 /// What our pool keeps between calls. The default pool keeps nothing, so each call after a wait would map memory.
 const POOL_KEEPS_BYTES: u64 = 32 << 20;
-
-/// Calls the driver, and turns a failure into an error that names the function.
-macro_rules! call {
-    ($api:expr, $device:expr, $function:ident($($argument:expr),*)) => {
-        match ($api.$function)($($argument),*) {
-            Status::SUCCESS => Ok(()),
-            status => Err(failure($api, $device, stringify!($function), status)),
-        }
-    };
-    ($native:ident.$function:ident($($argument:expr),*)) => {
-        $native.enter().and_then(|_current| call!($native.api, $native.card.ordinal, $function($($argument),*)))
-    };
-}
-
-#[cold]
-fn failure(api: &Api, ordinal: usize, function: &str, status: Status) -> Error {
-    Error::DeviceFailure { device: format!("cuda:{ordinal}"), reason: format!("{function}: {}", api.describe(status)) }
-}
 
 /// A context of NVIDIA's driver.
 #[derive(Debug)]
@@ -67,68 +24,6 @@ pub(crate) struct Native {
     context: Handle,
     pool: OnceLock<Result<Handle>>,
     modules: Mutex<Vec<Handle>>,
-}
-
-impl Api {
-    /// Every GPU that the driver sees.
-    pub(crate) fn cards(&self) -> Result<Vec<Card>> {
-        let mut count = 0;
-        // SAFETY: the pointer is to a local.
-        unsafe { call!(self, 0, cuDeviceGetCount(&mut count)) }?;
-        (0..count as usize).map(|ordinal| self.card(ordinal)).collect()
-    }
-
-    fn device(&self, ordinal: usize) -> Result<c_int> {
-        let mut device = 0;
-        // SAFETY: the pointer is to a local.
-        unsafe { call!(self, ordinal, cuDeviceGet(&mut device, ordinal as c_int)) }.map(|()| device)
-    }
-
-    fn card(&self, ordinal: usize) -> Result<Card> {
-        let device = self.device(ordinal)?;
-        let attribute = |which| {
-            let mut value = 0;
-            // SAFETY: the pointer is to a local.
-            unsafe { call!(self, ordinal, cuDeviceGetAttribute(&mut value, which, device)) }.map(|()| value as u32)
-        };
-        let (mut name, mut memory_bytes) = ([0u8; 256], 0);
-        // SAFETY: the pointers are to locals, of the size given.
-        unsafe {
-            call!(self, ordinal, cuDeviceGetName(name.as_mut_ptr().cast(), name.len() as c_int, device))?;
-            call!(self, ordinal, cuDeviceTotalMem_v2(&mut memory_bytes, device))?;
-        }
-        Ok(Card {
-            ordinal,
-            name: text(&name),
-            compute_capability: (
-                attribute(cu::DEVICE_COMPUTE_CAPABILITY_MAJOR)?,
-                attribute(cu::DEVICE_COMPUTE_CAPABILITY_MINOR)?,
-            ),
-            multiprocessors: attribute(cu::DEVICE_MULTIPROCESSOR_COUNT)?,
-            memory_bytes,
-        })
-    }
-
-    /// The card of this thread's current context, and that context.
-    pub(crate) fn current_context(&self) -> Result<Option<(Card, Handle)>> {
-        let (mut context, mut device) = (0, 0);
-        // SAFETY: the pointers are to locals.
-        unsafe {
-            call!(self, 0, cuCtxGetCurrent(&mut context))?;
-            if context == 0 {
-                return Ok(None);
-            }
-            call!(self, 0, cuCtxGetDevice(&mut device))?;
-        }
-        Ok(self.cards()?.into_iter().find(|card| self.device(card.ordinal) == Ok(device)).map(|card| (card, context)))
-    }
-
-    /// The context that the runtime API uses, and so PyTorch. It is kept for the life of the process.
-    pub(crate) fn primary_context(&self, card: &Card) -> Result<Handle> {
-        let (mut context, device) = (0, self.device(card.ordinal)?);
-        // SAFETY: the pointer is to a local.
-        unsafe { call!(self, card.ordinal, cuDevicePrimaryCtxRetain(&mut context, device)) }.map(|()| context)
-    }
 }
 
 /// Undoes a change to this thread's state in the driver.
@@ -398,8 +293,4 @@ impl Drop for Native {
             }
         }
     }
-}
-
-fn text(nul_terminated: &[u8]) -> String {
-    CStr::from_bytes_until_nul(nul_terminated).unwrap_or_default().to_string_lossy().into_owned()
 }

@@ -130,7 +130,7 @@ impl<'k> Softmax<'k> {
     /// the bits of floats order as the floats do.
     fn may_pass_limit(&self, scores: &Accumulator<'k>) -> Val<'k, bool> {
         let passes = per_row(|row| {
-            maximum(scores.row(row).into_iter().map(Val::cast::<i32>).collect()).ge(self.limit[row].get())
+            maximum(scores.row(row).into_iter().map(|score| score.cast::<i32>()).collect()).ge(self.limit[row].get())
         });
         passes[0] | passes[1]
     }
@@ -155,7 +155,7 @@ fn per_row<T>(make: impl FnMut(usize) -> T) -> PerRow<T> {
 }
 
 fn row_maximum<'k>(scores: &Accumulator<'k>, row: usize) -> Val<'k, f32> {
-    Accumulator::across_row(maximum(scores.row(row)), Val::max)
+    Accumulator::across_row(maximum(scores.row(row)), |a, b| a.max(b))
 }
 
 /// Two chains side by side hide each other's latency.

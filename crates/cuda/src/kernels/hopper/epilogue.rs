@@ -83,7 +83,9 @@ impl<'a, 'k> Epilogue<'a, 'k> {
 
     /// Keeps the block, and so its shared memory, alive until the last copy has read it.
     pub(super) fn finish(self) {
-        self.staging.into_iter().for_each(SharedTile::drain);
+        if let Some(staging) = self.staging {
+            staging.drain();
+        }
     }
 
     fn places(&self, tile: &DeviceTile<'k>) -> PerRow<Place<'k>> {
