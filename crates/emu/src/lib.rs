@@ -48,7 +48,6 @@
 //! findings are those of that order.
 
 #![forbid(unsafe_code)]
-#![allow(dead_code, reason = "the asynchronous instruction families use the rest")]
 
 mod arch;
 mod check;

@@ -162,7 +162,15 @@ impl Field {
         high.set(map, bytes >> 36);
     }
 
-    pub(crate) fn set_element(map: &mut Encoded, element: Element) {
+    /// By the numbers of `tensormap.replace`. A type that is not modelled makes a map that does not decode.
+    pub(crate) fn set_element_code(map: &mut Encoded, code: u64) {
+        match Element::BY_PTX_CODE.get(code as usize) {
+            Some(&element) => Self::set_element(map, element),
+            None => Self::ELEMENT.set(map, u64::MAX),
+        }
+    }
+
+    fn set_element(map: &mut Encoded, element: Element) {
         let stored = match element {
             Element::Tf32 => Element::F32,
             Element::Tf32Ftz => Element::F32Ftz,

@@ -1,5 +1,6 @@
 //! The instruction set. Each family is a module that decodes its instructions into closures that execute them.
 
+mod async_copy;
 mod atomic;
 mod barrier;
 mod bits;
@@ -11,9 +12,17 @@ mod float;
 mod integer;
 mod lanewise;
 mod load_store;
+mod loans;
+mod matrix_move;
+mod mbarrier;
+mod mma;
 mod moves;
+mod phase;
 mod print;
+mod product;
+mod tensor_copy;
 mod warp;
+mod wgmma;
 
 use crate::machine::{Exec, Mask, Step};
 use crate::program::{Decoder, Op, Run};
@@ -24,12 +33,17 @@ use crate::syntax::{Parsed, Type};
 pub(crate) struct WarpUnits {
     carry: Mask,
     meeting: warp::Meeting,
+    refusals: mbarrier::Refusals,
+    groups: wgmma::Groups,
+    loans: loans::Loans,
 }
 
 /// What families keep for each block.
 #[derive(Default)]
 pub(crate) struct BlockUnits {
     barriers: barrier::Named,
+    mbarriers: phase::Mbarriers,
+    issued: wgmma::Issued,
 }
 
 /// What families keep for each cluster.
@@ -51,6 +65,7 @@ pub(crate) fn decode(d: &mut Decoder) -> Parsed<Run> {
         "cvt" => convert::decode(d),
         "mov" | "cvta" | "isspacep" | "mapa" | "getctarank" | "createpolicy" => moves::decode(d),
         "ld" | "ldu" => load_store::load(d),
+        "st" | "red" if d.take("async") => async_copy::from_registers(d),
         "st" => load_store::store(d),
         "prefetch" | "prefetchu" | "applypriority" => load_store::hint(d),
         "atom" | "red" => atomic::decode(d),
@@ -59,13 +74,24 @@ pub(crate) fn decode(d: &mut Decoder) -> Parsed<Run> {
         "shfl" | "vote" | "match" | "redux" | "elect" | "activemask" => warp::decode(d),
         "bar" | "barrier" => barrier::decode(d),
         "fence" | "membar" => fence::decode(d),
+        "mbarrier" => mbarrier::decode(d),
+        "cp" => async_copy::decode(d),
+        "tensormap" => tensor_copy::edit(d),
+        "ldmatrix" | "stmatrix" | "movmatrix" => matrix_move::decode(d),
+        "mma" | "wmma" => mma::decode(d),
+        "wgmma" => wgmma::decode(d),
+        "setmaxnreg" => wgmma::set_registers(d),
         _ => Err(d.unsupported()),
     }
 }
 
 /// Checks that any instruction is subject to, just before it runs.
 #[inline]
-pub(crate) fn before(_: &mut Exec, _: &Op) {}
+pub(crate) fn before(x: &mut Exec, op: &Op) {
+    if x.warp.units.loans.is_in_use() {
+        loans::watch(x, op);
+    }
+}
 
 /// Checks that are due when a block's last thread has exited.
 pub(crate) fn end_block(x: &mut Exec) {

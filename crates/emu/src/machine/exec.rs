@@ -93,6 +93,10 @@ impl<'x, 'a> Exec<'x, 'a> {
         (self.path.frame.registers + register.index) as usize
     }
 
+    pub(crate) fn register_name(&self, register: Register) -> &str {
+        &self.context.program.functions[self.path.frame.function as usize].register_names[register.index as usize]
+    }
+
     /// Each lane's value, zero-extended. Only active lanes are tainted.
     #[inline]
     pub(crate) fn get(&mut self, source: Source) -> Value {
@@ -130,8 +134,7 @@ impl<'x, 'a> Exec<'x, 'a> {
     #[cold]
     fn unwritten_register(&mut self, register: Register, lanes: Mask) -> State {
         self.origin(Kind::Uninitialised, |x| {
-            let name =
-                &x.context.program.functions[x.path.frame.function as usize].register_names[register.index as usize];
+            let name = x.register_name(register);
             format!("{} reads `{name}`, which it never wrote", x.who(lanes & lanes.wrapping_neg()))
         })
     }
@@ -185,7 +188,18 @@ impl<'x, 'a> Exec<'x, 'a> {
     /// Reports a fault between this instruction and `other`. `describe` is called only for its first occurrence.
     #[cold]
     pub(crate) fn report(&mut self, kind: Kind, severity: Severity, other: Pc, describe: impl FnOnce(&Self) -> Draft) {
-        let [own, other] = [self.pc, other].map(|pc| self.context.program.ops[pc as usize].likeness);
+        self.report_at(kind, severity, [self.pc, other], describe);
+    }
+
+    /// The same, for a fault that is one and the same wherever it shows, as long as these instructions are.
+    pub(crate) fn report_at(
+        &mut self,
+        kind: Kind,
+        severity: Severity,
+        pcs: [Pc; 2],
+        describe: impl FnOnce(&Self) -> Draft,
+    ) {
+        let [own, other] = pcs.map(|pc| self.context.program.ops[pc as usize].likeness);
         let key = (kind, severity, [own.min(other), own.max(other)]);
         if !self.cluster.log.count(key, 1) {
             let draft = describe(self);
@@ -226,14 +240,12 @@ impl<'x, 'a> Exec<'x, 'a> {
             (self.cluster.origins[index].kind, self.cluster.origins[index].pc)
         });
         // One origin is one fault, wherever its value ends up.
-        let (here, there) = (std::mem::replace(&mut self.pc, pc), pc);
-        self.report(kind, Severity::Error, there, |x| {
+        self.report_at(kind, Severity::Error, [pc; 2], |x| {
             let cause = if kind == Kind::InactiveLane { "a lane that is not there" } else { "something never written" };
             let draft = Draft::new(format!("{what} depends on {cause}"));
-            let draft = draft.site(here, format!("{} uses the value", x.who(lanes & lanes.wrapping_neg())));
-            origin.into_iter().fold(draft, |draft, index| draft.site(there, &x.cluster.origins[index].label))
+            let draft = draft.site(x.pc, format!("{} uses the value", x.who(lanes & lanes.wrapping_neg())));
+            origin.into_iter().fold(draft, |draft, index| draft.site(pc, &x.cluster.origins[index].label))
         });
-        self.pc = here;
     }
 
     /// Makes the lanes execute this instruction again later. `reason` follows "waiting", if that never ends.

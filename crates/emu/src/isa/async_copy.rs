@@ -1,0 +1,225 @@
+//! `cp.async`, bulk copies of plain bytes, and `st.async`.
+
+use super::atomic::Reduction;
+use super::load_store::{ignore_cache_hints, ignore_cache_policy, lay_out, vector_length};
+use super::phase::{self, Handle};
+use super::{mbarrier, run, run_through, tensor_copy};
+use crate::Kind;
+use crate::check::clock::Stream;
+use crate::check::history::{Access, Effect, Route};
+use crate::check::taint::Buffer;
+use crate::machine::{Exec, Interrupt, Mask, Place, Step, lanes_of};
+use crate::program::{Address, Decoder, RANK_SHIFT, Run, Source, Space};
+use crate::syntax::{Parsed, Type};
+
+/// What the addresses and sizes of bulk copies are multiples of.
+pub(super) const PIECE: usize = 16;
+
+pub(super) fn decode(d: &mut Decoder) -> Parsed<Run> {
+    let reduces = d.take("reduce");
+    if !d.take("async") {
+        return Err(d.unsupported());
+    } else if d.take("mbarrier") {
+        return mbarrier::arrive_after_copies(d);
+    }
+    let is_bulk = d.take("bulk");
+    d.require(if is_bulk { 90 } else { 80 })?;
+    ignore_cache_hints(d);
+    let mut streams: &[Stream] = if is_bulk { &[Stream::BulkRead, Stream::BulkWrite] } else { &[Stream::Copy] };
+    if let Some(action) = d.one_of(&["commit_group", "wait_group", "wait_all"]) {
+        if is_bulk && d.take("read") {
+            streams = &[Stream::BulkRead];
+        }
+        let (commits, waits) = (action != "wait_group", action != "commit_group");
+        let pending = if commits { 0 } else { d.immediate()? as usize };
+        return run_through(move |x| {
+            for &stream in streams {
+                if commits {
+                    x.warp.knowledge.commit(stream, x.lanes);
+                }
+                if waits {
+                    x.warp.knowledge.await_groups(stream, x.lanes, pending);
+                }
+            }
+        });
+    }
+    let reduction = reduces.then(|| d.take_with(Reduction::named).ok_or_else(|| d.unsupported())).transpose()?;
+    match is_bulk {
+        true if d.take("tensor") => tensor_copy::decode(d, reduction),
+        true => bulk(d, reduction),
+        false => small(d),
+    }
+}
+
+fn small(d: &mut Decoder) -> Parsed<Run> {
+    d.ignore(&["ca", "cg"]);
+    let spaces = [d.space(), d.space()];
+    let (to, from, bytes) = (d.address(spaces[0])?, d.address(spaces[1])?, d.immediate()? as usize);
+    if ![4, 8, 16].contains(&bytes) {
+        return Err(d.invalid("copies 4, 8 or 16 bytes"));
+    }
+    let is_flag = d.next_is_predicate();
+    let has_limit = d.operands_left() > usize::from(d.mnemonic().contains("cache_hint"));
+    let limit = if has_limit {
+        d.source(if is_flag { Type::Pred } else { Type::U32 })?
+    } else {
+        Source::Constant(bytes as u64)
+    };
+    ignore_cache_policy(d)?;
+    run(move |x| {
+        let limits = x.get_defined(limit, "the size of a copy").bits;
+        let lengths = limits.map(|limit| if is_flag { bytes * usize::from(limit == 0) } else { limit as usize });
+        let (targets, sources) = (x.addresses(to), x.addresses(from));
+        let mut data = Buffer::zeroed(crate::machine::LANES * bytes);
+        for lane in x.each_lane() {
+            let (length, at) = (lengths[lane], lane * bytes);
+            if length > bytes {
+                return Err(x.stop(Kind::InvalidCall, format!("a copy of {bytes} bytes is to read {length}")));
+            }
+            let read = x.access(Stream::Copy, 1 << lane, Route::Copy, Effect::Read);
+            if let Some(place) =
+                (length > 0).then(|| x.locate(&read, from.space, sources[lane], length, bytes)).flatten()
+            {
+                x.read(&read, place, &mut data, at..at + length);
+            }
+            let write = Access { effect: Effect::Write, ..read };
+            if let Some(place) = x.locate(&write, to.space, targets[lane], bytes, bytes) {
+                x.write(&write, place, &data, at..at + bytes);
+            }
+        }
+        Ok(())
+    })
+}
+
+/// The operands of a copy that ends by signalling an mbarrier, in one block or in several.
+#[derive(Clone, Copy)]
+pub(super) struct Signal {
+    barrier: Address,
+    blocks: Option<Source>,
+}
+
+impl Signal {
+    /// Takes the modifiers of a copy's completion, and says whether it has an mbarrier and whether it multicasts.
+    pub(super) fn modifiers(d: &mut Decoder) -> Parsed<Option<bool>> {
+        d.ignore(&["cta_group::1"]);
+        match d.one_of(&["mbarrier::complete_tx::bytes", "bulk_group"]).ok_or_else(|| d.unsupported())? {
+            "bulk_group" => Ok(None),
+            _ => Ok(Some(d.take("multicast::cluster"))),
+        }
+    }
+
+    pub(super) fn decode(d: &mut Decoder, space: Space, multicasts: bool) -> Parsed<Self> {
+        Ok(Self { barrier: d.address(space)?, blocks: multicasts.then(|| d.source(Type::B16)).transpose()? })
+    }
+
+    /// For each block that a lane's copy goes to, what `address` becomes there, and its mbarrier.
+    pub(super) fn targets(self, x: &mut Exec, lane: usize, address: u64) -> Step<Vec<(u64, Handle)>> {
+        let (space, barrier) = (self.barrier.space, x.addresses(self.barrier)[lane]);
+        let Some(blocks) = self.blocks else { return Ok(vec![(address, phase::find(x, 1 << lane, space, barrier)?)]) };
+        let (blocks, size) = (x.get_defined(blocks, "a mask of blocks").bits[lane] as Mask, x.context.cluster_blocks());
+        if blocks == 0 || blocks >> size != 0 {
+            return Err(
+                x.stop(Kind::InvalidCall, format!("a copy's mask is {blocks:#b}, but its cluster has {size} blocks"))
+            );
+        }
+        let moved = |address: u64, rank: usize| address & ((1 << RANK_SHIFT) - 1) | (rank as u64) << RANK_SHIFT;
+        let target =
+            |rank| Ok((moved(address, rank), phase::find(x, 1 << lane, Space::Cluster, moved(barrier, rank))?));
+        lanes_of(blocks).map(target).collect()
+    }
+}
+
+/// Checks that a copy signals an mbarrier of the block that it writes to.
+pub(super) fn check_same_block(x: &mut Exec, place: Place, barrier: Handle) -> Step {
+    match place {
+        Place::Shared(block, _) if block == barrier.block => Ok(()),
+        _ => Err(
+            x.stop(Kind::InvalidCall, "a copy's mbarrier must be in the shared memory of the block that it writes to")
+        ),
+    }
+}
+
+/// Writes `data`, or combines it with what is there.
+pub(super) fn deposit(x: &mut Exec, access: &Access, place: Place, data: Buffer, reduction: Option<(Reduction, Type)>) {
+    let Some((reduction, ty)) = reduction else { return x.write(access, place, &data, 0..data.bytes.len()) };
+    if matches!(place, Place::Global(_)) {
+        x.global.demand_order();
+    }
+    reduction.update(x, &Access { effect: Effect::StrongWrite, ..*access }, place, ty, data);
+}
+
+fn bulk(d: &mut Decoder, reduction: Option<Reduction>) -> Parsed<Run> {
+    if d.take("prefetch") {
+        let (_, space) = (d.take("L2"), d.space());
+        let _ = (d.address(space)?, d.source(Type::U32)?, ignore_cache_policy(d)?);
+        return run_through(|_| {});
+    }
+    d.ignore(&["noftz"]);
+    let (spaces, multicasts) = ([d.space(), d.space()], Signal::modifiers(d)?);
+    let reduction = reduction.map(|reduction| d.ty().map(|ty| (reduction, ty))).transpose()?;
+    let (to, from, bytes) = (d.address(spaces[0])?, d.address(spaces[1])?, d.source(Type::U32)?);
+    let signal = multicasts.map(|multicasts| Signal::decode(d, spaces[0], multicasts)).transpose()?;
+    ignore_cache_policy(d)?;
+    run(move |x| {
+        x.narrow(1 << x.first_lane());
+        let (lane, lanes) = (x.first_lane(), x.lanes);
+        let (target, source) = (x.addresses(to)[lane], x.addresses(from)[lane]);
+        let bytes = x.get_defined(bytes, "the size of a copy").bits[lane] as usize;
+        if !bytes.is_multiple_of(PIECE) || bytes > x.context.arch.max_shared_bytes() as usize {
+            let message =
+                format!("a bulk copy has {bytes} bytes, but needs a multiple of 16 that fits in shared memory");
+            return Err(x.stop(if bytes.is_multiple_of(PIECE) { Kind::OutOfBounds } else { Kind::Misaligned }, message));
+        }
+        let fetch = |x: &mut Exec, read: Access| {
+            let mut data = Buffer::zeroed(bytes);
+            if let Some(place) = x.locate(&read, from.space, source, bytes, PIECE) {
+                x.read(&read, place, &mut data, 0..bytes);
+            }
+            data
+        };
+        let Some(signal) = signal else {
+            let data = fetch(x, x.access(Stream::BulkRead, lanes, Route::Bulk, Effect::Read));
+            let write = x.access(Stream::BulkWrite, lanes, Route::Bulk, Effect::Write);
+            x.locate(&write, to.space, target, bytes, PIECE)
+                .into_iter()
+                .for_each(|place| deposit(x, &write, place, data.clone(), reduction));
+            return Ok(());
+        };
+        let targets = signal.targets(x, lane, target)?;
+        let data = fetch(x, targets[0].1.signalling(x, lanes, Route::Bulk, Effect::Read));
+        for (target, barrier) in targets {
+            let write = barrier.signalling(x, lanes, Route::Bulk, Effect::Write);
+            if let Some(place) = x.locate(&write, to.space, target, bytes, PIECE) {
+                check_same_block(x, place, barrier)?;
+                deposit(x, &write, place, data.clone(), reduction);
+            }
+            barrier.deliver(x, bytes as u64);
+        }
+        Ok(())
+    })
+}
+
+/// `st.async` and `red.async`, once `.async` has been taken.
+pub(super) fn from_registers(d: &mut Decoder) -> Parsed<Run> {
+    d.require(90)?;
+    d.ignore(&["weak", "relaxed", "cluster"]);
+    let Some(false) = Signal::modifiers(d)? else { return Err(d.unsupported()) };
+    let (space, count, ty) = (d.space(), vector_length(d), d.ty()?);
+    let reduction =
+        (d.opcode() == "red").then(|| d.take_with(Reduction::named)).flatten().map(|reduction| (reduction, ty));
+    let (to, sources, signal) = (d.address(space)?, d.sources(ty, count)?, Signal::decode(d, space, false)?);
+    let bytes = count * ty.bytes();
+    run(move |x| {
+        x.narrow(1 << x.first_lane());
+        let (lane, data) = (x.first_lane(), lay_out(x, &sources, ty.bytes()));
+        let target = x.addresses(to)[lane];
+        for (target, barrier) in signal.targets(x, lane, target)? {
+            let write = barrier.signalling(x, x.lanes, Route::Copy, Effect::Write);
+            let place = x.locate(&write, to.space, target, bytes, bytes).ok_or(Interrupt::Stop)?;
+            check_same_block(x, place, barrier)?;
+            deposit(x, &write, place, data.part(lane * bytes, bytes), reduction);
+            barrier.deliver(x, bytes as u64);
+        }
+        Ok(())
+    })
+}

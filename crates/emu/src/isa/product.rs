@@ -1,0 +1,299 @@
+//! What tensor cores share: fragments, operands in shared memory, and the product itself.
+
+use std::ops::{Add, Mul, Range};
+
+use crate::Swizzle;
+use crate::check::history::Access;
+use crate::check::taint::{Buffer, State, Value};
+use crate::machine::{Exec, LANES};
+use crate::number::{self, Rounding};
+use crate::program::Space;
+use crate::syntax::Type;
+
+/// The bytes of a row of a core matrix.
+const PIECE: usize = 16;
+
+/// What products are summed in. `f32` is exact for one instruction's 8-bit integers too.
+pub(super) trait Scalar: Copy + Default + Add<Output = Self> + Mul<Output = Self> + Into<f64> {
+    fn decode(ty: Type, bits: u64) -> Self;
+}
+
+impl Scalar for f32 {
+    #[inline]
+    fn decode(ty: Type, bits: u64) -> Self {
+        if ty.is_float() { number::single(ty, bits) } else { ty.extend(bits) as i32 as f32 }
+    }
+}
+
+impl Scalar for f64 {
+    fn decode(ty: Type, bits: u64) -> Self {
+        number::double(ty, bits)
+    }
+}
+
+/// How a matrix is spread over a warp's registers: in tiles of 8 lines, which run down the lines first. Each lane has
+/// a run of elements of each tile. A line is a row of A or of an accumulator, or a column of B.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Fragment {
+    pub ty: Type,
+    pub lines: usize,
+    pub length: usize,
+    run: usize,
+}
+
+impl Fragment {
+    /// A lane's run is one register.
+    pub(super) fn operand(ty: Type, lines: usize, length: usize) -> Self {
+        Self { ty, lines, length, run: (4 / ty.bytes()).max(1) }
+    }
+
+    pub(super) fn accumulator(ty: Type, lines: usize, length: usize) -> Self {
+        Self { ty, lines, length, run: 2 }
+    }
+
+    pub(super) fn is_whole(self) -> bool {
+        self.lines > 0 && self.length > 0 && self.lines.is_multiple_of(8) && self.length.is_multiple_of(4 * self.run)
+    }
+
+    pub(super) fn register_type(self) -> Type {
+        if self.ty == Type::F64 { Type::B64 } else { Type::B32 }
+    }
+
+    pub(super) fn per_register(self) -> usize {
+        self.register_type().bytes() / self.ty.bytes()
+    }
+
+    pub(super) fn registers(self) -> usize {
+        self.lines * self.length / LANES / self.per_register()
+    }
+
+    /// For each lane, the line of an element of a register, and its place along that line.
+    #[inline]
+    pub(super) fn places(self, register: usize, part: usize) -> impl Iterator<Item = (usize, usize, usize)> {
+        let element = register * self.per_register() + part;
+        let (tile, across) = (element / self.run, self.lines / 8);
+        let (line, along) = (tile % across * 8, tile / across * 4 * self.run + element % self.run);
+        (0..LANES).map(move |lane| (lane, line + lane / 4, along + lane % 4 * self.run))
+    }
+}
+
+/// An operand as the tensor core sees it.
+pub(super) struct Factor<T> {
+    lines: usize,
+    /// By k, and then by line.
+    values: Vec<T>,
+    /// For each line, whether any of its elements is tainted.
+    taints: Vec<Option<State>>,
+}
+
+impl<T: Scalar> Factor<T> {
+    fn new(lines: usize, depth: usize) -> Self {
+        Self { lines, values: vec![T::default(); lines * depth], taints: vec![None; lines] }
+    }
+
+    pub(super) fn from_registers(fragment: Fragment, registers: &[Value]) -> Self {
+        let (mut factor, ty) = (Self::new(fragment.lines, fragment.length), fragment.ty);
+        for (index, register) in registers.iter().enumerate().take(fragment.registers()) {
+            for part in 0..fragment.per_register() {
+                for (lane, line, k) in fragment.places(index, part) {
+                    factor.values[k * fragment.lines + line] =
+                        T::decode(ty, register.bits[lane] >> (part * 8 * ty.bytes()));
+                    if register.taint.bytes(lane) != 0 {
+                        factor.taints[line] = Some(register.taint.state);
+                    }
+                }
+            }
+        }
+        factor
+    }
+}
+
+impl Factor<f32> {
+    pub(super) fn negate(&mut self) {
+        self.values.iter_mut().for_each(|value| *value = -*value);
+    }
+
+    /// Reads `lines` of a matrix in shared memory. Along K it is always 32 bytes.
+    pub(super) fn from_shared(
+        x: &mut Exec,
+        access: &Access,
+        matrix: SharedMatrix,
+        ty: Type,
+        lines: Range<usize>,
+    ) -> Self {
+        let (width, count) = (ty.bytes(), lines.len());
+        let (per_piece, depth) = (PIECE / width, 2 * PIECE / width);
+        let mut data = Buffer::zeroed(count * depth * width);
+        // The line and the k of a piece's first element, and the step to the next element.
+        let (first, step): (&dyn Fn(usize) -> (usize, usize), _) = match matrix.is_k_major {
+            true => (&|piece| (piece / 2, piece % 2 * per_piece), (0, 1)),
+            false => (&|piece| (piece / depth * per_piece, piece % depth), (1, 0)),
+        };
+        let pieces = data.bytes.len() / PIECE;
+        for piece in 0..pieces {
+            let (line, k) = first(piece);
+            let address = matrix.address(lines.start + line, k, width).into();
+            if let Some(place) = x.locate(access, Space::Shared, address, PIECE, PIECE) {
+                x.read(access, place, &mut data, piece * PIECE..(piece + 1) * PIECE);
+            }
+        }
+        let (mut factor, is_clean) = (Self::new(count, depth), State::all_written(&data.states));
+        let elements = decode_all(ty, &data.bytes);
+        for (piece, elements) in elements.chunks_exact(per_piece).enumerate() {
+            let (line, k) = first(piece);
+            let targets = factor.values[k * count + line..].iter_mut().step_by(step.0 + step.1 * count);
+            targets.zip(elements).for_each(|(target, element)| *target = *element);
+            for index in 0..if is_clean { 0 } else { per_piece } {
+                let taint = &mut factor.taints[line + index * step.0];
+                *taint = taint.or(data.taint(piece * PIECE + index * width, width));
+            }
+        }
+        factor
+    }
+}
+
+fn decode_all(ty: Type, bytes: &[u8]) -> Vec<f32> {
+    let halves = bytes.as_chunks::<2>().0.iter().map(|pair| u16::from_le_bytes(*pair));
+    match ty.bytes() {
+        1 => bytes.iter().map(|&byte| f32::decode(ty, byte.into())).collect(),
+        2 if ty == Type::Bf16 => halves.map(|bits| f32::decode(Type::Bf16, bits.into())).collect(),
+        2 => {
+            use half::slice::HalfFloatSliceExt;
+            halves.map(half::f16::from_bits).collect::<Vec<_>>().to_f32_vec()
+        }
+        _ => bytes.as_chunks::<4>().0.iter().map(|word| f32::decode(ty, u32::from_le_bytes(*word).into())).collect(),
+    }
+}
+
+/// What a matrix descriptor says.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct SharedMatrix {
+    pub start: u32,
+    pub leading_bytes: u32,
+    pub stride_bytes: u32,
+    /// The row of the swizzle's pattern at which it starts.
+    pub base_offset: u32,
+    pub swizzle: Swizzle,
+    pub is_k_major: bool,
+}
+
+impl SharedMatrix {
+    /// The fields that all architectures keep in the same bits.
+    pub(super) fn new(descriptor: u64, swizzle: Swizzle, is_k_major: bool) -> Self {
+        let [start, leading_bytes, stride_bytes] =
+            [0, 16, 32].map(|shift| ((descriptor >> shift) as u32 & 0x3fff) << 4);
+        Self { start, leading_bytes, stride_bytes, base_offset: (descriptor >> 49) as u32 & 7, swizzle, is_k_major }
+    }
+
+    /// Of the element of `width` bytes at `k` of `line`.
+    pub(super) fn address(self, line: usize, k: usize, width: usize) -> u32 {
+        let (span, is_swizzled) = (self.swizzle.span(), self.swizzle != Swizzle::None);
+        // Eight rows of `span` bytes make an atom.
+        let (row, byte) =
+            if self.is_k_major { (line as u32, (k * width) as u32) } else { (k as u32, (line * width) as u32) };
+        let (along, across) = match (self.is_k_major, is_swizzled) {
+            (false, false) => (self.stride_bytes, self.leading_bytes),
+            _ => (self.leading_bytes, self.stride_bytes),
+        };
+        let address = self.start + row % 8 * span + row / 8 * across + byte % span + byte / span * along;
+        let shift = self.base_offset << 7;
+        self.swizzle.apply(address.wrapping_sub(shift)).wrapping_add(shift)
+    }
+}
+
+/// A × Bᵀ, by rows.
+pub(super) struct Product<T> {
+    columns: usize,
+    pub sums: Vec<T>,
+    taints: [Vec<Option<State>>; 2],
+}
+
+impl<T: Scalar> Product<T> {
+    pub(super) fn new(a: Factor<T>, b: Factor<T>) -> Self {
+        let mut sums = vec![T::default(); a.lines * b.lines];
+        if b.lines.is_multiple_of(32) {
+            multiply::<T, 32>(&a, &b, &mut sums)
+        } else {
+            multiply::<T, 8>(&a, &b, &mut sums)
+        }
+        Self { columns: b.lines, sums, taints: [a.taints, b.taints] }
+    }
+
+    pub(super) fn taint(&self, row: usize, column: usize) -> Option<State> {
+        self.taints[0][row].or(self.taints[1][column]).map(State::derived)
+    }
+
+    /// One register of the product plus an accumulator. `addend` gives that one's registers, and its type.
+    pub(super) fn register(
+        &self,
+        result: Fragment,
+        index: usize,
+        addend: Option<(&[Value], Type)>,
+        saturates: bool,
+    ) -> Value {
+        let (ty, mut value) = (result.ty, Value::default());
+        let is_clean = self.taints.iter().flatten().fold(true, |is_clean, taint| is_clean & taint.is_none());
+        for part in 0..result.per_register() {
+            let (element, zero) = (index * result.per_register() + part, Value::default());
+            let (old, old_ty, shift) = match addend {
+                Some((registers, Type::F16)) => (&registers[element / 2], Type::F16, element % 2 * 16),
+                Some((registers, old_ty)) => (&registers[element], old_ty, 0),
+                None => (&zero, ty, 0),
+            };
+            let sums = result
+                .places(index, part)
+                .map(|(lane, row, column)| (lane, self.sums[row * self.columns + column].into()));
+            if (ty, old_ty) == (Type::F32, Type::F32) {
+                sums.for_each(|(lane, sum): (_, f64)| {
+                    value.bits[lane] = number::single_bits(sum as f32 + f32::from_bits(old.bits[lane] as u32))
+                });
+            } else {
+                for (lane, sum) in sums {
+                    value.bits[lane] |= add(ty, sum, old_ty, old.bits[lane] >> shift, saturates) << (part * 16);
+                }
+            }
+            for (lane, row, column) in
+                result.places(index, part).take(if is_clean && old.taint.lanes == 0 { 0 } else { LANES })
+            {
+                let inherited = (old.taint.bytes(lane) != 0).then(|| old.taint.state.derived());
+                if let Some(state) = self.taint(row, column).or(inherited) {
+                    value.taint.add(lane, (u8::MAX >> (8 - ty.bytes())) << (part * 2), state);
+                }
+            }
+        }
+        value
+    }
+}
+
+/// The bits of `sum` plus an accumulator's element, as a `ty`.
+pub(super) fn add(ty: Type, sum: f64, old_ty: Type, old: u64, saturates: bool) -> u64 {
+    if ty.is_float() {
+        return number::round(ty, sum + number::double(old_ty, old), Rounding::Nearest);
+    }
+    let exact = i128::from(sum as i64) + old_ty.integer(old);
+    (if saturates { ty.saturate(exact) } else { exact as u64 }) & ty.mask()
+}
+
+/// `WIDTH` sums of a row stay in the host's vector registers.
+fn multiply<T: Scalar, const WIDTH: usize>(a: &Factor<T>, b: &Factor<T>, sums: &mut [T]) {
+    for (row, sums) in sums.chunks_exact_mut(b.lines).enumerate() {
+        for (chunk, sums) in sums.as_chunks_mut::<WIDTH>().0.iter_mut().enumerate() {
+            let mut partial = [T::default(); WIDTH];
+            for (left, right) in a.values.chunks_exact(a.lines).zip(b.values.chunks_exact(b.lines)) {
+                let (left, right) = (left[row], &right.as_chunks::<WIDTH>().0[chunk]);
+                for column in 0..WIDTH {
+                    partial[column] = partial[column] + left * right[column];
+                }
+            }
+            *sums = partial;
+        }
+    }
+}
+
+/// The sizes in a modifier such as `m16n8k16`.
+pub(super) fn shape(name: &str) -> Option<[usize; 3]> {
+    let (m, rest) = name.strip_prefix('m')?.split_once('n')?;
+    let (n, k) = rest.split_once('k')?;
+    let sizes = [m.parse().ok()?, n.parse().ok()?, k.parse().ok()?];
+    sizes.iter().all(|size| (1..=256).contains(size)).then_some(sizes)
+}
