@@ -4,8 +4,8 @@ import sys
 
 from safetensors.torch import load_file
 
-# Each processor rounds the model's bf16 layers in its own way, which moves the tensors by about 2%. Another layer or
-# another text moves them by more than their own size.
+# Processors round the model's bf16 layers differently. Running it in f32 moves the tensors by up to 1.7%, and taking
+# the layer before by 140%.
 ROUNDING = 0.05
 
 
