@@ -80,6 +80,7 @@ impl<T: Tensor> Attention<T> {
 
 impl Attention<View<'_>> {
     /// Checks that the outputs fit and overlap nothing. Every device does this before it writes.
+    #[doc(hidden)]
     pub fn check_outputs(&self, out: &ViewMut<'_>, lse: Option<&[f32]>) -> Result<()> {
         self.check_outputs_at(out, lse.map(|lse| (lse.as_ptr().addr() as u64, lse.len())))
     }
@@ -87,6 +88,7 @@ impl Attention<View<'_>> {
 
 impl Attention<DeviceView> {
     /// Checks that the outputs fit and overlap nothing. Every device does this before it writes.
+    #[doc(hidden)]
     pub fn check_outputs(&self, out: &DeviceView, lse: Option<u64>) -> Result<()> {
         self.check_outputs_at(out, lse.map(|address| (address, self.problem.rows())))
     }

@@ -6,10 +6,12 @@ use crate::DType;
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// Why a call did not run. Programs branch on [`Error::kind`]; people read the message.
+///
+/// The variants are for Heedful's own crates. They are hidden, and may change in any release.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
 #[non_exhaustive]
-#[expect(missing_docs, reason = "each message documents its variant")]
 pub enum Error {
+    #[doc(hidden)]
     #[error("{first} has {axis} {first_size} but {second} has {axis} {second_size}; they must be equal")]
     SizeMismatch {
         axis: &'static str,
@@ -19,57 +21,79 @@ pub enum Error {
         second_size: usize,
     },
 
+    #[doc(hidden)]
     #[error("q is {q} but {tensor} is {given}; convert them to one dtype")]
     DTypeMismatch { q: DType, tensor: &'static str, given: DType },
 
+    #[doc(hidden)]
     #[error("q has {heads} heads, which is not a multiple of the {kv_heads} heads of k and v")]
     HeadGroups { heads: usize, kv_heads: usize },
 
+    #[doc(hidden)]
     #[error("{tensor} has {axis} {given}, outside the supported range of {least} to {most}")]
     Limit { tensor: &'static str, axis: &'static str, given: usize, least: usize, most: usize },
 
+    #[doc(hidden)]
     #[error("the scale is {0:?}; it must be a finite number of magnitude below 1e38")]
     Scale(f64),
 
+    #[doc(hidden)]
     #[error("{tensor} has shape {given:?} but the result has shape {expected:?}")]
     OutputShape { tensor: &'static str, given: Vec<usize>, expected: Vec<usize> },
 
+    #[doc(hidden)]
     #[error("shape {shape:?} needs {needed} elements but the slice holds {held}")]
     SliceLength { shape: [usize; 4], needed: usize, held: usize },
 
+    #[doc(hidden)]
     #[error("shape {shape:?} with strides {strides:?} at offset {offset} reaches outside the slice of {held} elements")]
     OutOfBounds { shape: [usize; 4], strides: [isize; 4], offset: usize, held: usize },
 
+    #[doc(hidden)]
     #[error("a tensor of shape {shape:?} is larger than the address space")]
     TooLarge { shape: [usize; 4] },
 
+    #[doc(hidden)]
     #[error("a tensor of {dtype} starts at address {address:#x}, which is null or not a multiple of its element size")]
     Misaligned { dtype: DType, address: u64 },
 
+    #[doc(hidden)]
     #[error("{output} overlaps {other} in memory; give {output} a buffer of its own")]
     Overlap { output: &'static str, other: &'static str },
 
+    #[doc(hidden)]
     #[error("{output} overlaps itself: with strides {strides:?}, two of its elements share an address")]
     SelfOverlap { output: &'static str, strides: [isize; 4] },
 
+    #[doc(hidden)]
     #[error("the workspace holds {given} bytes but this call needs {needed}")]
     WorkspaceTooSmall { given: usize, needed: usize },
 
+    #[doc(hidden)]
+    #[error("the workspace is a null pointer but this call needs {needed} bytes of it")]
+    WorkspaceNull { needed: usize },
+
+    #[doc(hidden)]
     #[error("unknown {what} '{given}'; use {known}")]
     UnknownName { what: &'static str, given: String, known: &'static str },
 
+    #[doc(hidden)]
     #[error("there is not enough memory for {what} ({bytes} bytes)")]
     OutOfMemory { what: &'static str, bytes: u128 },
 
+    #[doc(hidden)]
     #[error("{device} cannot run this: {reason}")]
     Unsupported { device: String, reason: String },
 
+    #[doc(hidden)]
     #[error("{device} is not available: {reason}")]
     Unavailable { device: String, reason: String },
 
+    #[doc(hidden)]
     #[error("{device} failed: {reason}")]
     DeviceFailure { device: String, reason: String },
 
+    #[doc(hidden)]
     #[error("the call was cancelled")]
     Cancelled,
 }

@@ -3,7 +3,8 @@
 //! Tensors and [`Options`] are validated once into an [`Attention`], whose [`Problem`] a device then trusts. The
 //! [`reference`](mod@reference) computes the same thing plainly in f64, and [`check`] judges a result against it.
 //!
-//! This crate is an implementation detail of `heedful`, which re-exports its stable part.
+//! This crate is an implementation detail of `heedful`, which re-exports its stable part. Members of those types
+//! that only devices need are `#[doc(hidden)]`, and are not stable.
 
 mod attention;
 pub mod check;

@@ -99,6 +99,7 @@ impl Problem {
     }
 
     /// The keys that each query sees.
+    #[doc(hidden)]
     pub fn band(&self) -> Band {
         let (q_len, kv_len) = (self.q_len as i64, self.kv_len as i64);
         let position = match self.options.anchor {

@@ -19,6 +19,7 @@ impl<'a> Progress<'a> {
     }
 
     /// Tells the watcher that `done` of `total` steps are finished.
+    #[doc(hidden)]
     #[inline]
     pub fn report(&self, done: usize, total: usize) -> Result<()> {
         match self.0 {

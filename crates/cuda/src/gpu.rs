@@ -56,7 +56,8 @@ impl Gpu {
     /// The GPU of this thread's current context, in that context. Keep the result: it holds the compiled kernels.
     ///
     /// # Safety
-    /// The context must outlive the result and its clones.
+    /// The context must outlive the result and its clones. One of those must outlive all the work that they queue and
+    /// the graphs that capture it, since dropping the last unloads the kernels.
     pub unsafe fn in_current_context() -> Result<Self> {
         let api = Api::get()?;
         let (card, context) = api.current_context()?.ok_or_else(|| Error::Unavailable {
@@ -101,6 +102,7 @@ impl Gpu {
                 Some(Workspace { bytes, .. }) if bytes < needed => {
                     Err(Error::WorkspaceTooSmall { given: bytes, needed })
                 }
+                Some(Workspace { address: 0, .. }) if needed > 0 => Err(Error::WorkspaceNull { needed }),
                 Some(Workspace { address, .. }) => self.run(plan.steps(address), stream),
                 None if needed == 0 => self.run(plan.steps(0), stream),
                 None => {
@@ -126,13 +128,23 @@ impl Gpu {
         unsafe { self.launch(&self.plan(attention, out, lse)?, stream, None) }
     }
 
-    /// The kernel for `variant`. The first call compiles it, unless it brings the `assembled` machine code.
-    pub fn function(&self, variant: Variant, assembled: Option<&[u8]>) -> Result<Arc<Function>> {
+    /// The kernel for `variant`, which the first call compiles.
+    pub fn function(&self, variant: Variant) -> Result<Arc<Function>> {
+        // SAFETY: there is no image.
+        unsafe { self.function_from(variant, None) }
+    }
+
+    /// Like [`function`](Self::function), but a first call loads `image`, if given, in place of the variant's PTX.
+    ///
+    /// # Safety
+    /// The image must be whole machine code, or PTX that ends in NUL. On hardware it must do what the variant does.
+    pub unsafe fn function_from(&self, variant: Variant, image: Option<&[u8]>) -> Result<Arc<Function>> {
         let slot = self.0.kernels.lock().unwrap_or_else(PoisonError::into_inner).entry(variant).or_default().clone();
         let mut slot = slot.lock().unwrap_or_else(PoisonError::into_inner);
         match &*slot {
             Some(function) => Ok(function.clone()),
-            None => Ok(slot.insert(Arc::new(self.driver().load(&variant.module(), assembled)?)).clone()),
+            // SAFETY: the caller's promise.
+            None => Ok(slot.insert(Arc::new(unsafe { self.driver().load(&variant.module(), image) }?)).clone()),
         }
     }
 
@@ -142,7 +154,7 @@ impl Gpu {
             match step {
                 Step::Fill { address, word, count } => self.driver().fill(address, word, count, stream),
                 Step::Launch { variant, blocks, arguments } => {
-                    self.driver().launch(&*self.function(variant, None)?, blocks, &arguments, stream)
+                    self.driver().launch(&*self.function(variant)?, blocks, &arguments, stream)
                 }
             }
         })

@@ -35,7 +35,7 @@ impl<'a> Staged<'a> {
         let workspace = gpu.alloc(plan.workspace_bytes())?;
         for step in plan.steps(workspace.address()) {
             if let Step::Launch { variant, .. } = step {
-                gpu.function(variant, None)?;
+                gpu.function(variant)?;
             }
         }
         let (stream, _inputs) = (gpu.stream()?, [q_buffer, k_buffer, v_buffer]);

@@ -31,7 +31,7 @@ fn main() {
                 Command::new(ptxas).args(["-v", "-arch=sm_90a", "kernel.ptx"]).current_dir(&folder).output()?;
             judge(&String::from_utf8_lossy(&output.stderr))
         };
-        let load = move || judge(&gpu.ok_or("there is no GPU")?.function(variant, None)?.log);
+        let load = move || judge(&gpu.ok_or("there is no GPU")?.function(variant)?.log);
         trials.push(Trial::test(format!("ptxas::{variant}"), assemble).with_ignored_flag(no_ptxas));
         trials.push(Trial::test(format!("driver::{variant}"), load).with_ignored_flag(no_gpu));
     }

@@ -1,6 +1,7 @@
 //! What a call is turned into, seen with no GPU.
 
 use heedful_core::{Attention, DType, DeviceView, ErrorKind, Layout, Options, Result};
+use heedful_cuda::hopper::Forward;
 use heedful_cuda::{Card, Plan, Step, Variant};
 
 const WORKSPACE: u64 = 1 << 60;
@@ -83,4 +84,11 @@ fn what_has_no_kernel_is_refused_by_name() {
         card("NVIDIA A100", (8, 0)).check_usable().unwrap_err().to_string(),
         "cuda:0 is not available: NVIDIA A100 is sm_80, and the kernels need Hopper (sm_90), such as an H100"
     );
+}
+
+#[test]
+fn every_instruction_is_attributed_to_a_line_of_ours() {
+    let text = Variant::HopperForward(Forward::new(DType::BF16, 128).unwrap()).module().text;
+    let foreign: Vec<_> = text.lines().filter(|line| line.starts_with(".file") && !line.contains("crates/")).collect();
+    assert!(foreign.is_empty(), "a builder method was passed as a function, not called in a closure: {foreign:?}");
 }

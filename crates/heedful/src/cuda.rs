@@ -25,7 +25,8 @@ impl Gpu {
     /// The GPU of this thread's current context, in that context. Keep the result: it holds the compiled kernels.
     ///
     /// # Safety
-    /// The context must outlive the result and its clones.
+    /// The context must outlive the result and its clones. One of those must outlive all the work that they queue and
+    /// the graphs that capture it, since dropping the last unloads the kernels.
     pub unsafe fn in_current_context() -> Result<Self> {
         // SAFETY: the caller's promise.
         unsafe { heedful_cuda::Gpu::in_current_context() }.map(Self)

@@ -67,7 +67,8 @@ impl Track {
         let mut runners = Vec::new();
         for candidate in &heat.candidates {
             let Some(Assembled { machine_code, complaints }) = assembled.get(&candidate.kernel) else { continue };
-            self.gpu.function(Variant::HopperForward(candidate.kernel), Some(machine_code))?;
+            // SAFETY: ptxas made it from this variant's PTX.
+            unsafe { self.gpu.function_from(Variant::HopperForward(candidate.kernel), Some(machine_code)) }?;
             let plan = Plan::tuned(
                 self.gpu.card(),
                 &attention,

@@ -79,15 +79,15 @@ pub struct Function {
 /// One GPU and one context on it. Every method may be called from any thread.
 ///
 /// # Safety
-/// The `unsafe` methods need their streams, events and addresses to be live and of this context, and any memory that
-/// they touch to stay so until the stream has reached them.
+/// The `unsafe` methods need their streams, events and addresses to be live and of this context, any memory that
+/// they touch to stay so until the stream has reached them, and an image to be whole.
 #[expect(clippy::missing_safety_doc, reason = "the trait states it once for all its methods")]
 pub trait Driver: fmt::Debug + Send + Sync {
     /// The GPU.
     fn card(&self) -> &Card;
 
-    /// Compiles a kernel, or loads `assembled` if that has been done already. It lasts as long as the driver.
-    fn load(&self, module: &Module, assembled: Option<&[u8]>) -> Result<Function>;
+    /// Compiles a kernel, or in its place `image`: machine code, or PTX that ends in NUL. It lasts as long as the driver.
+    unsafe fn load(&self, module: &Module, image: Option<&[u8]>) -> Result<Function>;
 
     /// Queues a kernel.
     unsafe fn launch(&self, function: &Function, blocks: u32, arguments: &[Argument], stream: Stream) -> Result<()>;

@@ -2,7 +2,7 @@
 
 use std::ffi::{CString, c_int, c_void};
 use std::ptr::{null_mut, without_provenance_mut};
-use std::sync::{Mutex, OnceLock, PoisonError};
+use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
 use heedful_core::{Error, Result};
@@ -22,7 +22,7 @@ pub(crate) struct Native {
     api: &'static Api,
     card: Card,
     context: Handle,
-    pool: OnceLock<Result<Handle>>,
+    pool: Mutex<Option<Handle>>,
     modules: Mutex<Vec<Handle>>,
 }
 
@@ -39,7 +39,7 @@ impl Native {
     /// # Safety
     /// `context` must be on `card`, and outlive the result.
     pub(crate) unsafe fn new(api: &'static Api, card: Card, context: Handle) -> Self {
-        Self { api, card, context, pool: OnceLock::new(), modules: Mutex::default() }
+        Self { api, card, context, pool: Mutex::default(), modules: Mutex::default() }
     }
 
     /// Makes our context current until the result is dropped.
@@ -88,6 +88,15 @@ impl Native {
         Ok(encoded)
     }
 
+    /// Made on first use. A failure is not remembered, as it may pass.
+    fn pool(&self) -> Result<Handle> {
+        let mut pool = self.pool.lock().unwrap_or_else(PoisonError::into_inner);
+        match *pool {
+            Some(pool) => Ok(pool),
+            None => Ok(*pool.insert(self.create_pool()?)),
+        }
+    }
+
     fn create_pool(&self) -> Result<Handle> {
         let _relaxed = self.outside_capture()?;
         let (mut pool, mut keeps) = (0, POOL_KEEPS_BYTES);
@@ -120,11 +129,11 @@ impl Driver for Native {
         &self.card
     }
 
-    fn load(&self, module: &Module, assembled: Option<&[u8]>) -> Result<Function> {
+    unsafe fn load(&self, module: &Module, image: Option<&[u8]>) -> Result<Function> {
         let _relaxed = self.outside_capture()?;
         let [ptx, name] =
             [&module.text, &module.name].map(|text| CString::new(text.as_str()).expect("we print no NUL"));
-        let image = assembled.unwrap_or(ptx.as_bytes_with_nul());
+        let image = image.unwrap_or(ptx.as_bytes_with_nul());
         let (mut log, mut errors) = (vec![0u8; LOG_BYTES], vec![0u8; LOG_BYTES]);
         let (mut options, mut values): (Vec<_>, Vec<*mut c_void>) = [
             (cu::JIT_INFO_LOG_BUFFER, log.as_mut_ptr().cast()),
@@ -216,7 +225,7 @@ impl Driver for Native {
     }
 
     unsafe fn allocate_on(&self, bytes: usize, stream: Stream) -> Result<u64> {
-        let pool = self.pool.get_or_init(|| self.create_pool()).clone()?;
+        let pool = self.pool()?;
         // SAFETY: the caller's promise, and the pointer is to a local of `allocate_with`.
         let allocate = |address| unsafe { (self.api.cuMemAllocFromPoolAsync)(address, bytes, pool, stream.as_raw()) };
         self.allocate_with(bytes, "cuMemAllocFromPoolAsync", allocate)
@@ -285,11 +294,12 @@ impl Driver for Native {
 impl Drop for Native {
     fn drop(&mut self) {
         let modules = std::mem::take(self.modules.get_mut().unwrap_or_else(PoisonError::into_inner));
+        let pool = self.pool.get_mut().unwrap_or_else(PoisonError::into_inner).take();
         // SAFETY: the handles are ours, and nothing can name them any more. A failure here only leaks.
         unsafe {
             modules.into_iter().for_each(|module| _ = call!(self.cuModuleUnload(module)));
-            if let Some(Ok(pool)) = self.pool.get() {
-                _ = call!(self.cuMemPoolDestroy(*pool));
+            if let Some(pool) = pool {
+                _ = call!(self.cuMemPoolDestroy(pool));
             }
         }
     }
