@@ -96,12 +96,12 @@ impl Tally {
         (self.squared_error / self.compared.max(1) as f64).sqrt()
     }
 
-    fn add(&mut self, comparison: Comparison) {
+    pub(crate) fn add(&mut self, comparison: Comparison) {
         let failed = u64::from(comparison.share() > 1.0);
         self.merge(Self { compared: 1, failed, worst: Some(comparison), squared_error: comparison.error().powi(2) });
     }
 
-    fn merge(&mut self, other: Self) {
+    pub(crate) fn merge(&mut self, other: Self) {
         self.compared += other.compared;
         self.failed += other.failed;
         self.squared_error += other.squared_error;

@@ -66,6 +66,18 @@ pub enum Error {
     SelfOverlap { output: &'static str, strides: [isize; 4] },
 
     #[doc(hidden)]
+    #[error("there is no axis {axis} in a tensor of rank {rank}")]
+    NoSuchAxis { axis: i128, rank: usize },
+
+    #[doc(hidden)]
+    #[error("axis {axis} is empty, so it has no largest or smallest element; search an axis of size 1 or more")]
+    EmptyAxis { axis: usize },
+
+    #[doc(hidden)]
+    #[error("the indices start at address {address:#x}, which is null or not a multiple of their 8 bytes")]
+    MisalignedIndices { address: u64 },
+
+    #[doc(hidden)]
     #[error("the workspace holds {given} bytes but this call needs {needed}")]
     WorkspaceTooSmall { given: usize, needed: usize },
 

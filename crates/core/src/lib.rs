@@ -16,6 +16,8 @@ mod overlap;
 mod problem;
 mod progress;
 pub mod reference;
+mod search;
+pub mod stages;
 mod tolerance;
 mod view;
 
@@ -27,4 +29,5 @@ pub use layout::Layout;
 pub use options::{Anchor, Options};
 pub use problem::{Band, MAX_HEAD_DIM, MAX_LENGTH, Problem};
 pub use progress::Progress;
+pub use search::{Extreme, Search};
 pub use view::{DeviceView, Tensor, View, ViewMut};

@@ -128,7 +128,7 @@ fn row<'a>(attention: &Attention<View<'_>>, at: RowIndex, keys: &'a [f64], value
 }
 
 /// Reads the options afresh rather than through [`Band`](crate::Band), which the kernels rely on.
-fn visible_keys(problem: &Problem, query: usize) -> Range<usize> {
+pub(crate) fn visible_keys(problem: &Problem, query: usize) -> Range<usize> {
     let (options, kv_len) = (problem.options(), problem.kv_len() as i128);
     let position = match options.anchor {
         Anchor::BottomRight => query as i128 + kv_len - problem.q_len() as i128,
@@ -143,7 +143,7 @@ fn visible_keys(problem: &Problem, query: usize) -> Range<usize> {
 }
 
 /// One head of one sequence, as dense rows.
-fn widen(tensor: &View<'_>, batch: usize, head: usize) -> Result<Vec<f64>> {
+pub(crate) fn widen(tensor: &View<'_>, batch: usize, head: usize) -> Result<Vec<f64>> {
     let [_, length, _, dim] = tensor.layout().shape();
     let mut dense = try_filled("the reference's copy of one head", 0.0, length * dim)?;
     for (position, row) in dense.chunks_mut(dim).enumerate() {

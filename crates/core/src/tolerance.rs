@@ -8,7 +8,7 @@ use crate::reference::Row;
 use crate::{DType, Problem};
 
 /// The relative error of a fast exponential. Kernels whose weights have 16 bits use coarser ones.
-fn exp_error(dtype: DType) -> f64 {
+pub(crate) fn exp_error(dtype: DType) -> f64 {
     match dtype {
         DType::F32 => 32.0 * DType::F32.roundoff(),
         DType::F16 | DType::BF16 => 2f64.powi(-13),
@@ -18,7 +18,7 @@ fn exp_error(dtype: DType) -> f64 {
 /// The error of an f32 sum of `terms` products, relative to the sum of their magnitudes. Each addition rounds a
 /// partial sum, which is nearly the total throughout when one large term comes first, as an attention sink does. The
 /// constant covers scaling the result and moving it to base 2.
-fn sum_error(terms: usize) -> f64 {
+pub(crate) fn sum_error(terms: usize) -> f64 {
     (terms as f64 + 8.0) * DType::F32.roundoff()
 }
 

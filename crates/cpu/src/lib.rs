@@ -19,6 +19,7 @@ mod rows;
 mod scratch;
 mod simd;
 mod softmax;
+mod stages;
 mod streamed;
 mod threads;
 mod tiled;

@@ -148,7 +148,7 @@ impl Gpu {
         }
     }
 
-    unsafe fn run(&self, steps: Vec<Step>, stream: Stream) -> Result<()> {
+    pub(crate) unsafe fn run(&self, steps: Vec<Step>, stream: Stream) -> Result<()> {
         // SAFETY: the promise of `launch`'s caller.
         steps.into_iter().try_for_each(|step| unsafe {
             match step {

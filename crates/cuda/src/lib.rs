@@ -13,9 +13,11 @@ mod plan;
 mod resources;
 mod staged;
 mod survey;
+mod unfused;
 
 pub use driver::{Card, Driver, Stream};
 pub use gpu::{Gpu, Workspace};
+pub use kernels::stages::StageKernel;
 pub use kernels::{Variant, hopper};
 pub use plan::{Plan, Step};
 pub use resources::{Buffer, Event, OwnedStream};

@@ -78,17 +78,22 @@ impl<'a> Staged<'a> {
     }
 }
 
-/// Uploads a 16-bit tensor as it lies if it has no gaps, and gathered if it has.
-fn upload(gpu: &Gpu, tensor: &View<'_>) -> Result<(DeviceView, Buffer)> {
-    let (layout, first) = (*tensor.layout(), tensor.as_ptr().cast::<u16>());
+/// Uploads a tensor as it lies if it has no gaps, and gathered if it has.
+pub(crate) fn upload(gpu: &Gpu, tensor: &View<'_>) -> Result<(DeviceView, Buffer)> {
+    if tensor.layout().dtype().size() == 2 { upload_as::<u16>(gpu, tensor) } else { upload_as::<u32>(gpu, tensor) }
+}
+
+/// `T` has the size of the tensor's elements.
+fn upload_as<T: bytemuck::Pod>(gpu: &Gpu, tensor: &View<'_>) -> Result<(DeviceView, Buffer)> {
+    let (layout, first) = (*tensor.layout(), tensor.as_ptr().cast::<T>());
     let span = layout.span();
     if !layout.is_empty() && is_gapless(&layout) {
         // SAFETY: with no gaps, the span is exactly the view's elements.
         let buffer = gpu.upload(unsafe { std::slice::from_raw_parts(first.offset(span.start), span.len()) })?;
-        let address = buffer.address() + (span.start.unsigned_abs() * size_of::<u16>()) as u64;
+        let address = buffer.address() + (span.start.unsigned_abs() * size_of::<T>()) as u64;
         return Ok((DeviceView::new(address, layout)?, buffer));
     }
-    let mut dense = try_filled("a dense copy of an input", 0u16, layout.len())?;
+    let mut dense = try_filled("a dense copy of an input", T::zeroed(), layout.len())?;
     // SAFETY: each offset is that of an element of the view.
     dense.iter_mut().zip(offsets(layout)).for_each(|(bits, offset)| *bits = unsafe { first.offset(offset).read() });
     let buffer = gpu.upload(&dense)?;
@@ -107,7 +112,7 @@ fn is_gapless(layout: &Layout) -> bool {
 /// The offset of each element, last axis fastest.
 fn offsets(layout: Layout) -> impl Iterator<Item = isize> {
     let [_, length, heads, dim] = layout.shape();
-    (0..layout.len() / dim).flat_map(move |row| {
+    (0..layout.len() / dim.max(1)).flat_map(move |row| {
         (0..dim).map(move |channel| layout.offset([row / heads / length, row / heads % length, row % heads, channel]))
     })
 }

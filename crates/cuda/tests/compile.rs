@@ -3,7 +3,7 @@
 use std::process::Command;
 
 use heedful_cuda::hopper::Forward;
-use heedful_cuda::{Gpu, Variant};
+use heedful_cuda::{Gpu, StageKernel, Variant};
 use libtest_mimic::{Arguments, Failed, Trial};
 
 /// What a block may have on Hopper.
@@ -20,7 +20,8 @@ fn main() {
     let gpu = Gpu::open(0).inspect_err(|error| println!("the driver tests are skipped: {error}")).ok();
 
     let mut trials = Vec::new();
-    for variant in Forward::all().map(Variant::HopperForward).chain([Variant::Copy]) {
+    let plain = StageKernel::all().map(Variant::Stage).chain([Variant::Copy]);
+    for variant in Forward::all().map(Variant::HopperForward).chain(plain) {
         let (ptxas, gpu, no_gpu) = (ptxas.clone(), gpu.clone(), gpu.is_none());
         let assemble = move || {
             let module = variant.module();

@@ -5,7 +5,7 @@
 use std::fmt;
 
 pub use heedful_core::DeviceView;
-use heedful_core::{Attention, Result};
+use heedful_core::{Attention, Extreme, Result, Search};
 pub use heedful_cuda::{Stream, Workspace};
 
 /// A GPU and the kernels compiled for it. It is cheap to clone, and may be shared by threads.
@@ -61,6 +61,24 @@ impl Gpu {
     pub unsafe fn launch(&self, plan: &Plan, stream: Stream, workspace: Option<Workspace>) -> Result<()> {
         // SAFETY: the caller's promise.
         unsafe { self.0.launch(&plan.0, stream, workspace) }
+    }
+
+    /// Queues [`Device::argmax`](crate::Device::argmax), into dense `i64` at the device pointer `indices`.
+    ///
+    /// # Safety
+    /// As for [`forward`](Self::forward).
+    pub unsafe fn argmax(&self, values: DeviceView, axis: usize, indices: u64, stream: Stream) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.0.queue_search(&Search::new(values, axis, Extreme::Largest)?, indices, stream) }
+    }
+
+    /// Queues [`Device::argmin`](crate::Device::argmin), into dense `i64` at the device pointer `indices`.
+    ///
+    /// # Safety
+    /// As for [`forward`](Self::forward).
+    pub unsafe fn argmin(&self, values: DeviceView, axis: usize, indices: u64, stream: Stream) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.0.queue_search(&Search::new(values, axis, Extreme::Smallest)?, indices, stream) }
     }
 }
 

@@ -1,5 +1,7 @@
 //! Choosing where attention on host tensors runs.
 
+mod stages;
+
 use std::fmt;
 use std::num::NonZeroUsize;
 

@@ -6,6 +6,7 @@ mod integer;
 mod mask;
 pub(crate) mod schedule;
 mod softmax;
+pub(crate) mod stages;
 
 use std::fmt;
 
@@ -18,6 +19,8 @@ pub enum Variant {
     HopperForward(hopper::Forward),
     /// A copy between any two layouts of 16-bit elements.
     Copy,
+    /// A stage of unfused attention.
+    Stage(stages::StageKernel),
 }
 
 impl Variant {
@@ -26,6 +29,7 @@ impl Variant {
         match self {
             Self::HopperForward(forward) => forward.module(),
             Self::Copy => copy::module(),
+            Self::Stage(stage) => stage.module(),
         }
     }
 }
@@ -35,6 +39,7 @@ impl fmt::Display for Variant {
         match self {
             Self::HopperForward(forward) => forward.fmt(f),
             Self::Copy => f.write_str("copy"),
+            Self::Stage(stage) => stage.fmt(f),
         }
     }
 }

@@ -11,6 +11,7 @@
 mod rig;
 mod subjects;
 mod suite;
+mod unfused;
 
 use std::process::ExitCode;
 
@@ -42,6 +43,7 @@ fn main() -> ExitCode {
             trials.push(trial);
         }
     }
+    trials.extend(unfused::trials(&arguments, &mut notes));
     if !arguments.list {
         notes.iter().for_each(|note| eprintln!("{note}"));
     }

@@ -28,6 +28,12 @@ impl Half {
         // The instruction takes the high half first.
         high.binary(format_args!("cvt.rn.{self}x2.f32"), low)
     }
+
+    /// The float that these bits stand for, exactly.
+    #[track_caller]
+    pub fn widen(self, bits: Val<'_, u16>) -> Val<'_, f32> {
+        bits.kernel().compute(format_args!("cvt.f32.{self}"), bits)
+    }
 }
 
 impl fmt::Display for Half {
@@ -140,7 +146,21 @@ impl<'k> Val<'k, i32> {
     }
 }
 
-impl Val<'_, f32> {
+impl<'k> Val<'k, i64> {
+    /// The low 32 bits.
+    #[track_caller]
+    pub fn narrow(self) -> Val<'k, i32> {
+        self.kernel().compute("cvt.s32.s64", self)
+    }
+}
+
+impl<'k> Val<'k, f32> {
+    /// Whether it is a NaN.
+    #[track_caller]
+    pub fn is_nan(self) -> Val<'k, bool> {
+        self.binary("setp.nan.f32", self)
+    }
+
     /// `self · factor + addend`, rounded once.
     #[track_caller]
     pub fn mul_add(self, factor: impl Operand<f32>, addend: impl Operand<f32>) -> Self {

@@ -1,6 +1,8 @@
 //! Branches and loops that run on the GPU.
 
-use super::Val;
+use std::ops::Range;
+
+use super::{Operand, Val};
 use crate::kernel::{Kernel, Label, emit};
 
 /// What a branch tests: any `Val<bool>`, or one that is promised to be [`uniform`](Val::uniform).
@@ -67,6 +69,19 @@ impl Kernel {
     #[track_caller]
     pub fn while_<'k, C: Into<Condition<'k>>>(&'k self, condition: impl FnOnce() -> C, body: impl FnOnce()) {
         self.while_let(|| (condition(), ()), |()| body());
+    }
+
+    /// Runs `body` for every `step`th number of `range`.
+    #[track_caller]
+    pub fn for_<'k>(&'k self, range: Range<Val<'k, i64>>, step: impl Operand<i64>, body: impl FnOnce(Val<'k, i64>)) {
+        let (counter, top, end) = (self.var(range.start), self.label(), self.label());
+        self.place(top);
+        let current = counter.get();
+        Condition::from(current.lt(range.end)).unless_go_to(end);
+        body(current);
+        counter.set(current + step);
+        emit!(self, "bra {top}");
+        self.place(end);
     }
 
     /// Like [`while_`](Self::while_), where the test also yields something for the body.
