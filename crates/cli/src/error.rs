@@ -26,6 +26,9 @@ pub(crate) enum Error {
     #[error(transparent)]
     Library(#[from] heedful::Error),
 
+    #[error(transparent)]
+    Layout(#[from] heedful_layout::Error),
+
     #[error("cannot read {}: {defect}", path.display())]
     Read { path: PathBuf, defect: Defect },
 
@@ -79,6 +82,12 @@ pub(crate) enum Error {
 
     #[error("there is not enough memory: the tensors need {needed}, and the system refuses this process that much")]
     Refused { needed: Bytes },
+
+    #[error(
+        "there is not enough memory: with scores of shape {scores:?}, the stages need {needed}; \
+         give fewer heads or shorter sequences, or use heedful run, which stores no scores"
+    )]
+    NoRoomForScores { scores: [usize; 4], needed: Bytes },
 
     #[error("there is not enough memory, or there are too many processes, to start a thread ({0}); try --threads 1")]
     Threads(#[from] rayon::ThreadPoolBuildError),

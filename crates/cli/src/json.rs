@@ -87,6 +87,6 @@ fn tally(tally: &Tally) -> Value {
 }
 
 /// JSON has no NaN or infinity, so those are strings.
-fn number(value: f64) -> Value {
+pub(crate) fn number(value: f64) -> Value {
     if value.is_finite() { value.into() } else { value.to_string().into() }
 }

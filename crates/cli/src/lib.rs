@@ -11,10 +11,12 @@ mod devices;
 mod error;
 mod files;
 mod json;
+mod layout;
 mod measure;
 mod memory;
 mod ptx;
 mod run;
+mod stages;
 mod units;
 
 use std::ffi::OsString;
@@ -29,12 +31,16 @@ use crate::error::Status;
 enum Command {
     /// Compute attention on the tensors in some files
     Run(run::Run),
+    /// The same as run, unfused: check and save each stage
+    Stages(stages::Stages),
     /// Time this machine on a few shapes, or on one that you give
     Bench(bench::Bench),
     /// List the devices, and say why any cannot be used
     Devices(devices::Devices),
     /// Print a GPU kernel as PTX; no GPU is needed
     Ptx(ptx::Ptx),
+    /// Draw a tensor core's layout, or encode or decode its descriptor
+    Layout(layout::Layout),
 }
 
 const AFTER_HELP: &str = "Start with: heedful run --sample
@@ -45,9 +51,11 @@ Exit status: 0 fine, 1 a result is wrong, 2 bad usage or input, 3 the device can
 pub fn main(args: impl IntoIterator<Item = OsString>) -> u8 {
     let outcome = match Command::try_parse_from(args) {
         Ok(Command::Run(run)) => run.execute(),
+        Ok(Command::Stages(stages)) => stages.execute(),
         Ok(Command::Bench(bench)) => bench.execute(),
         Ok(Command::Devices(devices)) => devices.execute(),
         Ok(Command::Ptx(ptx)) => ptx.execute(),
+        Ok(Command::Layout(layout)) => layout.execute(),
         Err(usage) => {
             // Help and the version arrive here too. If they cannot be printed, nor can a complaint.
             let _ = usage.print();

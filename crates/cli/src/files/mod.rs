@@ -20,5 +20,5 @@ pub(crate) use catalog::{Catalog, Listed};
 pub(crate) use defect::Defect;
 pub(crate) use destination::Destination;
 pub(crate) use entry::{Float, Metadata, Stored};
-pub(crate) use save::{Dense, Format};
+pub(crate) use save::{Cell, Dense, Format};
 pub(crate) use source::Source;

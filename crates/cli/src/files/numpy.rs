@@ -10,7 +10,7 @@ use zip::{CompressionMethod, ZipWriter};
 use super::archive::Archive;
 use super::entry::{Content, Entry, Listing, Place, check_size};
 use super::source::{read_array, read_header};
-use super::{Defect, Dense, Float, Metadata, Source, Stored};
+use super::{Cell, Defect, Dense, Float, Metadata, Source, Stored};
 use crate::array::{column_major_strides, row_major_strides};
 
 pub(super) const MAGIC: &[u8; 6] = b"\x93NUMPY";
@@ -100,7 +100,12 @@ pub(super) fn write_npz(writer: &mut impl Write, tensors: &[Dense<'_>], metadata
 }
 
 fn write_npy(writer: &mut impl Write, tensor: &Dense<'_>) -> io::Result<()> {
-    let (code, _) = FLOATS.iter().find(|(_, float)| float.dtype() == tensor.dtype).ok_or(io::ErrorKind::Unsupported)?;
+    let code = match tensor.dtype {
+        Cell::Float(dtype) => {
+            FLOATS.iter().find(|(_, float)| float.dtype() == dtype).ok_or(io::ErrorKind::Unsupported)?.0
+        }
+        Cell::I64 => "i8",
+    };
     let shape: String = tensor.shape.iter().map(|size| format!("{size}, ")).collect();
     let header = format!("{{'descr': '<{code}', 'fortran_order': False, 'shape': ({shape}), }}");
     // Spaces and a newline bring the data to a multiple of 64 bytes from the start.

@@ -6,13 +6,12 @@
 use std::collections::BTreeMap;
 use std::io::{self, Write};
 
-use heedful::DType;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
 use super::entry::{Content, Entry, Listing, Place, check_size};
 use super::source::{read_array, read_header};
-use super::{Defect, Dense, Float, Metadata, Source, Stored};
+use super::{Cell, Defect, Dense, Float, Metadata, Source, Stored};
 use crate::array::row_major_strides;
 
 /// The format's own limit.
@@ -95,7 +94,8 @@ pub(super) fn write(writer: &mut impl Write, tensors: &[Dense<'_>], metadata: &M
     tensors.iter().try_for_each(|tensor| tensor.write_little_endian(writer))
 }
 
-fn spelling(dtype: DType) -> io::Result<&'static str> {
+fn spelling(cell: Cell) -> io::Result<&'static str> {
+    let Cell::Float(dtype) = cell else { return Ok("I64") };
     let found = FLOATS.iter().find(|(_, float)| float.dtype() == dtype);
     found.map(|&(spelling, _)| spelling).ok_or(io::ErrorKind::Unsupported.into())
 }

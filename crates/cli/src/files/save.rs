@@ -1,5 +1,6 @@
 //! Writing named tensors with metadata.
 
+use std::fmt;
 use std::io::{self, Write};
 use std::path::Path;
 
@@ -8,10 +9,41 @@ use heedful::DType;
 use super::{Metadata, numpy, safetensors};
 use crate::error::Error;
 
+/// The type of a saved tensor's elements.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Cell {
+    Float(DType),
+    I64,
+}
+
+impl Cell {
+    pub(super) fn size(self) -> usize {
+        match self {
+            Self::Float(dtype) => dtype.size(),
+            Self::I64 => size_of::<i64>(),
+        }
+    }
+}
+
+impl From<DType> for Cell {
+    fn from(dtype: DType) -> Self {
+        Self::Float(dtype)
+    }
+}
+
+impl fmt::Display for Cell {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Float(dtype) => dtype.fmt(f),
+            Self::I64 => f.pad("i64"),
+        }
+    }
+}
+
 /// A row-major tensor in this machine's byte order.
 pub(crate) struct Dense<'a> {
     pub name: &'a str,
-    pub dtype: DType,
+    pub dtype: Cell,
     pub shape: &'a [usize],
     pub bytes: &'a [u8],
 }

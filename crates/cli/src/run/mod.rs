@@ -6,10 +6,10 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::Args;
-use heedful::check::check;
+use heedful::check::{Report, check};
 use heedful::{Attention, DType, View};
 
-use self::report::Reporter;
+pub(crate) use self::report::Reporter;
 use crate::case::{Case, CaseFlags};
 use crate::console::with_progress;
 use crate::error::{Error, Status};
@@ -27,11 +27,11 @@ const TIMING_BUDGET: Duration = Duration::from_millis(250);
 pub(crate) struct Run {
     /// Files that hold q, k and v: safetensors, .npz, .npy or torch.save
     #[arg(value_name = "FILE", required_unless_present = "sample")]
-    files: Vec<PathBuf>,
+    pub files: Vec<PathBuf>,
 
     /// Run and check the built-in sample, one layer of a real model
     #[arg(long, conflicts_with = "files")]
-    sample: bool,
+    pub sample: bool,
 
     /// Save out and lse, as .safetensors or .npz
     #[arg(short, long, value_name = "OUT")]
@@ -39,17 +39,17 @@ pub(crate) struct Run {
 
     /// Compare the result, and any out in the files, with the f64 reference
     #[arg(long)]
-    check: bool,
+    pub check: bool,
 
     #[command(flatten)]
-    case: CaseFlags,
+    pub case: CaseFlags,
 
     #[command(flatten)]
-    device: DeviceFlags,
+    pub device: DeviceFlags,
 
     /// Also write the report as JSON; - is standard output
     #[arg(long, value_name = "FILE")]
-    json: Option<PathBuf>,
+    pub json: Option<PathBuf>,
 }
 
 impl Run {
@@ -77,26 +77,26 @@ impl Run {
         };
 
         // The output replaces its predecessor last, so that any failure leaves that as it was.
-        let Some((destination, format)) = output else { return reporter.finish(None).map(|()| status) };
+        let Some((destination, format)) = output else { return reporter.finish("run", None).map(|()| status) };
         let (Outputs { out, lse, .. }, lse_shape) = (&outputs, case.reading.lse_shape());
         let tensors = [
-            Dense { name: "out", dtype: out.elements.dtype(), shape: &out.shape, bytes: out.bytes() },
-            Dense { name: "lse", dtype: DType::F32, shape: &lse_shape, bytes: bytemuck::cast_slice(lse) },
+            Dense { name: "out", dtype: out.elements.dtype().into(), shape: &out.shape, bytes: out.bytes() },
+            Dense { name: "lse", dtype: DType::F32.into(), shape: &lse_shape, bytes: bytemuck::cast_slice(lse) },
         ];
         let draft = destination.draft(|file| format.write(file, &tensors, &case.metadata()))?;
-        reporter.finish(Some((destination.path(), &tensors)))?;
+        reporter.finish("run", Some((destination.path(), &tensors)))?;
         draft.commit()?;
         Ok(status)
     }
 
-    fn sources(&self) -> Result<Vec<Source>, Error> {
+    pub(crate) fn sources(&self) -> Result<Vec<Source>, Error> {
         if self.sample {
             return Ok(vec![Source::embedded(SAMPLE_NAME, SAMPLE)]);
         }
         self.files.iter().map(|path| Source::open(path)).collect()
     }
 
-    fn output(&self, audience: &Audience) -> Result<Option<(Destination, Format)>, Error> {
+    pub(crate) fn output(&self, audience: &Audience) -> Result<Option<(Destination, Format)>, Error> {
         let Some(path) = &self.output else { return Ok(None) };
         let destination = Destination::new(path, &self.files)?;
         match audience {
@@ -115,13 +115,22 @@ fn check_results(
 ) -> Result<Status, Error> {
     let ours = with_progress("checking", |progress| check(attention, outputs.view()?, Some(&outputs.lse), progress))?;
     reporter.check(&ours)?;
+    check_stored(case, attention, &ours, reporter)?;
+    Ok(if ours.passed() { Status::Fine } else { Status::Wrong })
+}
+
+pub(crate) fn check_stored(
+    case: &Case<'_>,
+    attention: &Attention<View<'_>>,
+    ours: &Report,
+    reporter: &mut Reporter<'_>,
+) -> Result<(), Error> {
     match &case.stored {
         Some(Ok(stored)) => {
             let theirs = with_progress("checking the stored out", |progress| stored.check(attention, progress))?;
-            reporter.stored(stored, &theirs, &ours)?;
+            reporter.stored(stored, &theirs, ours)
         }
-        Some(Err(unfit)) => reporter.stored_unfit(unfit)?,
-        None => {}
+        Some(Err(unfit)) => reporter.stored_unfit(unfit),
+        None => Ok(()),
     }
-    Ok(if ours.passed() { Status::Fine } else { Status::Wrong })
 }

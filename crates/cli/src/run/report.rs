@@ -14,21 +14,21 @@ use crate::files::{Catalog, Dense};
 use crate::json::{self, Audience};
 use crate::measure::Timing;
 
-pub(super) struct Reporter<'a> {
+pub(crate) struct Reporter<'a> {
     audience: &'a Audience,
-    json: Value,
+    pub json: Value,
 }
 
 impl<'a> Reporter<'a> {
-    pub(super) fn new(audience: &'a Audience) -> Self {
+    pub(crate) fn new(audience: &'a Audience) -> Self {
         Self { audience, json: json!({"check": null, "stored": null, "output": null}) }
     }
 
-    fn line(&self, label: &str, text: impl Display) -> Result<(), Error> {
+    pub(crate) fn line(&self, label: &str, text: impl Display) -> Result<(), Error> {
         self.audience.tell(format_args!("{label:8} {}", one_line(text)))
     }
 
-    pub(super) fn case(&mut self, catalog: &Catalog, case: &Case<'_>) -> Result<(), Error> {
+    pub(crate) fn case(&mut self, catalog: &Catalog, case: &Case<'_>) -> Result<(), Error> {
         let (reading, problem) = (&case.reading, &case.reading.problem);
         let (mut shapes, mut dtypes) = (Vec::new(), Vec::new());
         for (role, tensor) in INPUT_ROLES.map(|role| role.to_string()).into_iter().zip(case.tensors) {
@@ -65,7 +65,7 @@ impl<'a> Reporter<'a> {
         }
     }
 
-    pub(super) fn device(&mut self, device: &Device, passed_over: Option<heedful::Error>) -> Result<(), Error> {
+    pub(crate) fn device(&mut self, device: &Device, passed_over: Option<heedful::Error>) -> Result<(), Error> {
         self.json["device"] = json!({"name": device.name(), "description": device.to_string()});
         match passed_over {
             Some(reason) => self.line("device", format_args!("{device}; {reason}")),
@@ -82,7 +82,7 @@ impl<'a> Reporter<'a> {
         self.line("time", timing)
     }
 
-    pub(super) fn check(&mut self, ours: &Report) -> Result<(), Error> {
+    pub(crate) fn check(&mut self, ours: &Report) -> Result<(), Error> {
         self.json["check"] = json::check(ours);
         let verdict = match ours.passed() {
             true if ours.out.compared == 0 => {
@@ -123,14 +123,14 @@ impl<'a> Reporter<'a> {
         compared.try_for_each(|(name, tally)| self.line("", format_args!("{name}: {tally}")))
     }
 
-    pub(super) fn finish(mut self, output: Option<(&Path, &[Dense<'_>])>) -> Result<(), Error> {
+    pub(crate) fn finish(mut self, command: &str, output: Option<(&Path, &[Dense<'_>])>) -> Result<(), Error> {
         if let Some((path, tensors)) = output {
             self.json["output"] = path.to_string_lossy().into();
             let tensors: Vec<_> =
                 tensors.iter().map(|tensor| format!("{} {:?} {}", tensor.name, tensor.shape, tensor.dtype)).collect();
             self.line("output", format_args!("{}: {}", path.display(), tensors.join(", ")))?;
         }
-        self.audience.report("run", self.json)
+        self.audience.report(command, self.json)
     }
 }
 
