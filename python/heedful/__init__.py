@@ -2,6 +2,7 @@
 
 from heedful._attention import attention
 from heedful._native import VERSION as _VERSION
+from heedful._search import argmax, argmin
 
-__all__ = ["attention"]
+__all__ = ["argmax", "argmin", "attention"]
 __version__: str = _VERSION

@@ -1,6 +1,6 @@
 from typing import Any
 
-__all__ = ["VERSION", "attention", "command"]
+__all__ = ["VERSION", "attention", "command", "search"]
 
 VERSION: str
 
@@ -20,3 +20,4 @@ def attention(
     /,
 ) -> Any: ...
 def command(args: list[str]) -> int: ...
+def search(values: object, axis: int | None, largest: bool, /) -> Any: ...

@@ -63,9 +63,9 @@ pub(crate) fn attention<'py>(
             Place::Cuda(ordinal) => cuda::forward(py, &tensors, options, device, ordinal)?,
         }
     }
-    let out = if given_out.is_some() { out.object } else { call.library.adopt(&call.q, out.object)? };
+    let out = if given_out.is_some() { out.object } else { call.library.adopt(&call.q.object, out.object)? };
     match lse {
-        Some((lse, _)) => Ok((out, call.library.adopt(&call.q, lse)?).into_pyobject(py)?.into_any()),
+        Some((lse, _)) => Ok((out, call.library.adopt(&call.q.object, lse)?).into_pyobject(py)?.into_any()),
         None => Ok(out),
     }
 }

@@ -9,6 +9,7 @@ mod cuda;
 mod error;
 mod host;
 mod library;
+mod search;
 
 #[pyo3::pymodule]
 mod _native {
@@ -18,6 +19,9 @@ mod _native {
 
     #[pymodule_export]
     use crate::call::attention;
+
+    #[pymodule_export]
+    use crate::search::search;
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");

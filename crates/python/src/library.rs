@@ -17,7 +17,7 @@ use pyo3::sync::PyOnceLock;
 use pyo3::types::PyDict;
 
 pub(crate) use self::torch::Torch;
-use crate::error::type_name;
+use crate::error::{OrRaise, type_name};
 
 /// Where an array's memory is.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -36,15 +36,32 @@ impl fmt::Display for Place {
 }
 
 /// An array's elements, which stay where they are while this lives.
-pub(crate) struct Array<'py> {
+pub(crate) struct Array<'py, L = Layout> {
     pub object: Bound<'py, PyAny>,
     pub place: Place,
-    /// Of element `[0, 0, 0, 0]`.
+    /// Of the element whose indices are all 0.
     pub address: u64,
     /// In the array's own axis order.
-    pub layout: Layout,
+    pub layout: L,
     /// What holds the elements, where `object` may not.
     pub loan: Option<ImportedDlpack>,
+}
+
+/// A [`Layout`] with any number of axes.
+pub(crate) struct AnyRank {
+    pub dtype: DType,
+    pub shape: Vec<usize>,
+    pub strides: Vec<isize>,
+}
+
+impl<'py> Array<'py, AnyRank> {
+    fn with_four_axes(self, argument: Argument<'_, '_>) -> PyResult<Array<'py>> {
+        let Self { object, place, address, layout: AnyRank { dtype, shape, strides }, loan } = self;
+        let (Ok(sizes), Ok(strides)) = (shape[..].try_into(), strides[..].try_into()) else {
+            return Err(argument.wrong_rank(shape.len()));
+        };
+        Ok(Array { object, place, address, layout: Layout::strided(dtype, sizes, strides).or_raise()?, loan })
+    }
 }
 
 /// One of the call's arrays, with the name that messages give it.
@@ -75,7 +92,19 @@ pub(crate) trait Library: Any {
     fn owns(&self, object: &Bound<'_, PyAny>) -> PyResult<bool>;
 
     /// Finds the elements of an array that this library [`owns`](Self::owns), or says why they cannot be read.
-    fn borrow<'py>(&self, argument: Argument<'_, 'py>) -> PyResult<Array<'py>>;
+    fn locate<'py>(&self, argument: Argument<'_, 'py>) -> PyResult<Array<'py, AnyRank>>;
+
+    /// Fails if the library would expect a derivative of what is computed from this array.
+    fn check_constant(&self, _argument: Argument<'_, '_>) -> PyResult<()> {
+        Ok(())
+    }
+
+    /// [`locate`](Self::locate), for one of attention's arrays.
+    fn borrow<'py>(&self, argument: Argument<'_, 'py>) -> PyResult<Array<'py>> {
+        let array = self.locate(argument)?;
+        self.check_constant(argument)?;
+        array.with_four_axes(argument)
+    }
 
     /// [`borrow`](Self::borrow), in order to write.
     fn borrow_mut<'py>(&self, argument: Argument<'_, 'py>) -> PyResult<Array<'py>>;
@@ -83,8 +112,11 @@ pub(crate) trait Library: Any {
     /// A dense array in the same place as `like`, and the address of its uninitialised elements.
     fn allocate<'py>(&self, like: &Array<'py>, dtype: DType, shape: &[usize]) -> PyResult<(Bound<'py, PyAny>, u64)>;
 
-    /// Turns what [`allocate`](Self::allocate) gave, once it is written, into an array of `like`'s kind.
-    fn adopt<'py>(&self, _like: &Array<'py>, result: Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
+    /// Like [`allocate`](Self::allocate), for 64-bit integers.
+    fn allocate_indices<'py>(&self, like: &Array<'py, AnyRank>, shape: &[usize]) -> PyResult<(Bound<'py, PyAny>, u64)>;
+
+    /// Turns what was allocated, once it is written, into an array of `like`'s kind.
+    fn adopt<'py>(&self, _like: &Bound<'py, PyAny>, result: Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
         Ok(result)
     }
 

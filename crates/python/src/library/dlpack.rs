@@ -5,16 +5,16 @@
 use std::ffi::c_void;
 
 use dlpark::DlpackFlags;
-use dlpark::ffi::{DLDevice, DLDeviceType};
+use dlpark::ffi::{DLDataType, DLDevice, DLDeviceType};
 use dlpark::python::consumer::stream;
 use dlpark::python::{DlpackStream, ImportedDlpack, StreamArg, dlpack_device, from_dlpack};
-use heedful::{DType, Layout};
+use heedful::DType;
 use pyo3::exceptions::{PyBufferError, PyNotImplementedError, PyTypeError};
 use pyo3::intern;
 use pyo3::prelude::*;
 
 use super::export::{DTYPES, Export};
-use super::{Argument, Array, Library, Place, Torch};
+use super::{AnyRank, Argument, Array, Library, Place, Torch};
 use crate::error::OrRaise;
 
 pub(super) struct DlPack;
@@ -25,7 +25,7 @@ impl Library for DlPack {
         Ok(object.hasattr(intern!(py, "__dlpack__"))? && object.hasattr(intern!(py, "__dlpack_device__"))?)
     }
 
-    fn borrow<'py>(&self, argument: Argument<'_, 'py>) -> PyResult<Array<'py>> {
+    fn locate<'py>(&self, argument: Argument<'_, 'py>) -> PyResult<Array<'py, AnyRank>> {
         let place = place(argument)?;
         let loan = import(argument.object, place)?;
         let tensor = loan.validate().map_err(|error| malformed(argument, error))?;
@@ -37,13 +37,9 @@ impl Library for DlPack {
                     .map_or_else(|| format!("of a {}-bit type", tensor.dtype().bits), |dtype| dtype.to_string()),
             ));
         };
-        if tensor.ndim() != 4 {
-            return Err(argument.wrong_rank(tensor.ndim()));
-        }
         let strides = tensor.strides_or_compact().map_err(|error| malformed(argument, error))?;
-        let (shape, strides) =
-            ([0, 1, 2, 3].map(|axis| tensor.shape()[axis] as usize), [0, 1, 2, 3].map(|axis| strides[axis] as isize));
-        let layout = Layout::strided(dtype, shape, strides).or_raise()?;
+        let shape = tensor.shape().iter().map(|&size| size as usize).collect();
+        let layout = AnyRank { dtype, shape, strides: strides.iter().map(|&stride| stride as isize).collect() };
         let address = (tensor.data_ptr().expose_provenance() as u64).wrapping_add(tensor.byte_offset());
         Ok(Array { object: argument.object.clone(), place, address, layout, loan: Some(loan) })
     }
@@ -67,18 +63,32 @@ impl Library for DlPack {
         let py = like.object.py();
         match like.place {
             Place::Host => {
-                let export = Export::new(dtype, shape).or_raise()?;
-                let address = export.address();
-                Ok((Bound::new(py, export)?.into_any(), address))
+                let (_, dtype) =
+                    DTYPES.into_iter().find(|(known, _)| *known == dtype).expect("it came from this table");
+                export(py, dtype, shape)
             }
             Place::Cuda(ordinal) => Torch::for_gpu(py)?.allocate_on(py, ordinal, dtype, shape),
         }
     }
 
-    fn adopt<'py>(&self, like: &Array<'py>, result: Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
-        let arrays = like.object.py().import("heedful._arrays")?;
-        arrays.call_method1("namespace", (&like.object,))?.call_method1("from_dlpack", (result,))
+    fn allocate_indices<'py>(&self, like: &Array<'py, AnyRank>, shape: &[usize]) -> PyResult<(Bound<'py, PyAny>, u64)> {
+        let py = like.object.py();
+        match like.place {
+            Place::Host => export(py, DLDataType::I64, shape),
+            Place::Cuda(_) => Torch::for_gpu(py)?.allocate_indices(like, shape),
+        }
     }
+
+    fn adopt<'py>(&self, like: &Bound<'py, PyAny>, result: Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
+        let arrays = like.py().import("heedful._arrays")?;
+        arrays.call_method1("namespace", (like,))?.call_method1("from_dlpack", (result,))
+    }
+}
+
+fn export<'py>(py: Python<'py>, dtype: DLDataType, shape: &[usize]) -> PyResult<(Bound<'py, PyAny>, u64)> {
+    let export = Export::new(dtype, shape).or_raise()?;
+    let address = export.address();
+    Ok((Bound::new(py, export)?.into_any(), address))
 }
 
 fn place(Argument { name, object }: Argument<'_, '_>) -> PyResult<Place> {

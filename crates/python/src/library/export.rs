@@ -23,14 +23,14 @@ pub(super) struct Export {
     /// Empty: the elements are its spare capacity, which no reference ever covers.
     memory: Arc<Vec<Block>>,
     address: usize,
-    dtype: DType,
+    dtype: DLDataType,
     shape: Vec<usize>,
 }
 
 impl Export {
     /// Allocates a dense array and leaves it uninitialised.
-    pub(super) fn new(dtype: DType, shape: &[usize]) -> heedful::Result<Self> {
-        let bytes = shape.iter().product::<usize>() * dtype.size();
+    pub(super) fn new(dtype: DLDataType, shape: &[usize]) -> heedful::Result<Self> {
+        let bytes = shape.iter().fold(usize::from(dtype.bits / 8), |bytes, &size| bytes.saturating_mul(size));
         let mut memory = Vec::<Block>::new();
         memory
             .try_reserve_exact(bytes.div_ceil(size_of::<Block>()))
@@ -47,9 +47,8 @@ impl Export {
         let mut tensor = Dynamic::compact(self.shape.clone())
             .initialize_as::<M>(Arc::clone(&self.memory))
             .map_err(|error| PyBufferError::new_err(error.to_string()))?;
-        let (_, dtype) = DTYPES.into_iter().find(|(known, _)| *known == self.dtype).expect("it came from this table");
         let data: *mut c_void = std::ptr::with_exposed_provenance_mut(self.address);
-        tensor.set_data(data).set_device(DLDevice::CPU).set_dtype(dtype);
+        tensor.set_data(data).set_device(DLDevice::CPU).set_dtype(self.dtype);
         // SAFETY: `data` holds a dense array of this shape and dtype, and the tensor's context keeps it allocated.
         Ok(unsafe { tensor.finish() })
     }

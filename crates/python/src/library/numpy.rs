@@ -1,14 +1,13 @@
 //! NumPy's arrays, read through `__array_interface__`, which unlike DLPack and buffers also serves bfloat16.
 
-use heedful::{DType, Layout};
+use heedful::DType;
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyTuple, PyType};
 
-use super::{Argument, Array, Library, Place, once_imported};
-use crate::error::OrRaise;
+use super::{AnyRank, Argument, Array, Library, Place, once_imported};
 
 pub(super) struct NumPy {
     ndarray: Py<PyAny>,
@@ -23,6 +22,13 @@ impl NumPy {
         })
     }
 
+    fn empty<'py>(&self, shape: &[usize], dtype: &Bound<'py, PyAny>) -> PyResult<(Bound<'py, PyAny>, u64)> {
+        let py = dtype.py();
+        let array = self.empty.bind(py).call1((PyTuple::new(py, shape)?, dtype))?;
+        let address = address(&array)?;
+        Ok((array, address))
+    }
+
     fn is_masked(&self, object: &Bound<'_, PyAny>) -> PyResult<bool> {
         Ok(!object.get_type().is(&self.ndarray)
             && object.is_instance(&object.py().import("numpy.ma")?.getattr("MaskedArray")?)?)
@@ -34,7 +40,7 @@ impl Library for NumPy {
         object.is_instance(self.ndarray.bind(object.py()))
     }
 
-    fn borrow<'py>(&self, argument: Argument<'_, 'py>) -> PyResult<Array<'py>> {
+    fn locate<'py>(&self, argument: Argument<'_, 'py>) -> PyResult<Array<'py, AnyRank>> {
         let Argument { name, object } = argument;
         let py = object.py();
         if self.is_masked(object)? {
@@ -43,20 +49,16 @@ impl Library for NumPy {
             )));
         }
         let dtype = dtype(argument)?;
-        let shape = object.getattr(intern!(py, "shape"))?;
-        let rank = shape.len()?;
-        if rank != 4 {
-            return Err(argument.wrong_rank(rank));
-        }
+        let shape = object.getattr(intern!(py, "shape"))?.extract()?;
         if !object.getattr(intern!(py, "flags"))?.getattr(intern!(py, "aligned"))?.is_truthy()? {
             return Err(PyValueError::new_err(format!(
                 "{name}'s elements are not aligned to their {} bytes; pass {name}.copy()",
                 dtype.size()
             )));
         }
-        let byte_strides: [isize; 4] = object.getattr(intern!(py, "strides"))?.extract()?;
-        let strides = byte_strides.map(|bytes| bytes / dtype.size() as isize);
-        let layout = Layout::strided(dtype, shape.extract()?, strides).or_raise()?;
+        let byte_strides: Vec<isize> = object.getattr(intern!(py, "strides"))?.extract()?;
+        let strides = byte_strides.into_iter().map(|bytes| bytes / dtype.size() as isize).collect();
+        let layout = AnyRank { dtype, shape, strides };
         Ok(Array { object: object.clone(), place: Place::Host, address: address(object)?, layout, loan: None })
     }
 
@@ -74,9 +76,12 @@ impl Library for NumPy {
             DType::F32 => intern!(py, "float32").clone().into_any(),
             _ => like.object.getattr(intern!(py, "dtype"))?,
         };
-        let array = self.empty.bind(py).call1((PyTuple::new(py, shape)?, dtype))?;
-        let address = address(&array)?;
-        Ok((array, address))
+        self.empty(shape, &dtype)
+    }
+
+    fn allocate_indices<'py>(&self, like: &Array<'py, AnyRank>, shape: &[usize]) -> PyResult<(Bound<'py, PyAny>, u64)> {
+        let py = like.object.py();
+        self.empty(shape, intern!(py, "int64"))
     }
 }
 

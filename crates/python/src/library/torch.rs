@@ -6,15 +6,15 @@
 use std::ffi::c_void;
 use std::num::NonZeroUsize;
 
-use heedful::{DType, Error, Layout};
-use pyo3::exceptions::{PyNotImplementedError, PyRuntimeError, PyTypeError, PyValueError};
+use heedful::{DType, Error};
+use pyo3::exceptions::{PyMemoryError, PyNotImplementedError, PyRuntimeError, PyTypeError, PyValueError};
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::{IntoPyDict, PyDict, PyTuple};
 
-use super::{Argument, Array, Library, Place, once_imported};
-use crate::error::{OrRaise, type_name};
+use super::{AnyRank, Argument, Array, Library, Place, once_imported};
+use crate::error::type_name;
 
 pub(crate) struct Torch {
     module: Py<PyAny>,
@@ -138,7 +138,7 @@ impl Torch {
         Ok(())
     }
 
-    fn check_unwatched(&self, Argument { name, object }: Argument<'_, '_>) -> PyResult<()> {
+    fn check_no_derivative(&self, Argument { name, object }: Argument<'_, '_>) -> PyResult<()> {
         let py = object.py();
         if object.getattr(intern!(py, "requires_grad"))?.is_truthy()?
             && self.module.bind(py).call_method0(intern!(py, "is_grad_enabled"))?.is_truthy()?
@@ -158,6 +158,10 @@ impl Torch {
                 "{name} carries a tangent, but Heedful has no forward-mode derivative; pass {name}.detach()"
             )));
         }
+        Ok(())
+    }
+
+    fn check_untraced(&self, py: Python<'_>) -> PyResult<()> {
         if self.is_tracing.bind(py).call0()?.is_truthy()? {
             return Err(PyNotImplementedError::new_err(
                 "torch.jit.trace cannot record Heedful's kernels; call it outside the traced function",
@@ -190,20 +194,24 @@ impl Library for Torch {
         object.is_instance(self.tensor.bind(object.py()))
     }
 
-    fn borrow<'py>(&self, argument: Argument<'_, 'py>) -> PyResult<Array<'py>> {
+    fn locate<'py>(&self, argument: Argument<'_, 'py>) -> PyResult<Array<'py, AnyRank>> {
         let object = argument.object;
         let py = object.py();
         self.check_plain(argument)?;
-        self.check_unwatched(argument)?;
+        self.check_untraced(py)?;
         let (place, dtype) = (self.place(argument)?, self.dtype(argument)?);
         let shape = object.getattr(intern!(py, "shape"))?.cast_into::<PyTuple>()?;
-        if shape.len() != 4 {
-            return Err(argument.wrong_rank(shape.len()));
-        }
-        let shape: (_, _, _, _) = shape.extract()?;
-        let strides: (_, _, _, _) = object.call_method0(intern!(py, "stride"))?.extract()?;
-        let layout = Layout::strided(dtype, shape.into(), strides.into()).or_raise()?;
+        let strides = object.call_method0(intern!(py, "stride"))?.cast_into::<PyTuple>()?;
+        let layout = AnyRank {
+            dtype,
+            shape: shape.iter_borrowed().map(|size| size.extract()).collect::<PyResult<_>>()?,
+            strides: strides.iter_borrowed().map(|stride| stride.extract()).collect::<PyResult<_>>()?,
+        };
         Ok(Array { object: object.clone(), place, address: address(argument, &layout)?, layout, loan: None })
+    }
+
+    fn check_constant(&self, argument: Argument<'_, '_>) -> PyResult<()> {
+        self.check_no_derivative(argument)
     }
 
     fn borrow_mut<'py>(&self, argument: Argument<'_, 'py>) -> PyResult<Array<'py>> {
@@ -221,14 +229,17 @@ impl Library for Torch {
         let py = like.object.py();
         let options = (dtype != like.layout.dtype()).then(|| self.dtype_option(py, dtype)).transpose()?;
         // Sizes go one by one: given as a tuple, they cost PyTorch's parser most of a microsecond more.
-        match like.object.call_method(intern!(py, "new_empty"), PyTuple::new(py, shape)?, options.as_ref()) {
-            // The CPU allocator raises a bare RuntimeError. CUDA's OutOfMemoryError is what its users catch.
-            Err(error) if error.is_instance_of::<PyRuntimeError>(py) && error.to_string().contains("CPUAllocator") => {
-                let bytes = shape.iter().map(|&size| size as u128).product::<u128>() * dtype.size() as u128;
-                Err(Error::OutOfMemory { what: "the result", bytes }).or_raise()
-            }
-            result => self.with_address(result?),
-        }
+        let new = like.object.call_method(intern!(py, "new_empty"), PyTuple::new(py, shape)?, options.as_ref());
+        self.with_address(new.map_err(|error| or_memory_error(py, error, shape, dtype.size()))?)
+    }
+
+    fn allocate_indices<'py>(&self, like: &Array<'py, AnyRank>, shape: &[usize]) -> PyResult<(Bound<'py, PyAny>, u64)> {
+        let py = like.object.py();
+        let torch = self.module.bind(py);
+        let options = [(intern!(py, "dtype"), torch.getattr(intern!(py, "int64"))?)].into_py_dict(py)?;
+        options.set_item(intern!(py, "device"), like.place.to_string())?;
+        let new = torch.call_method(intern!(py, "empty"), (PyTuple::new(py, shape)?,), Some(&options));
+        self.with_address(new.map_err(|error| or_memory_error(py, error, shape, size_of::<i64>()))?)
     }
 
     fn threads(&self, py: Python<'_>) -> PyResult<Option<NonZeroUsize>> {
@@ -236,9 +247,18 @@ impl Library for Torch {
     }
 }
 
+/// The CPU allocator raises a bare RuntimeError. CUDA's OutOfMemoryError is what its users catch.
+fn or_memory_error(py: Python<'_>, error: PyErr, shape: &[usize], element_bytes: usize) -> PyErr {
+    if !error.is_instance_of::<PyRuntimeError>(py) || !error.to_string().contains("CPUAllocator") {
+        return error;
+    }
+    let bytes = shape.iter().map(|&size| size as u128).product::<u128>() * element_bytes as u128;
+    PyMemoryError::new_err(Error::OutOfMemory { what: "the result", bytes }.to_string())
+}
+
 /// The address of the first element, once the storage is seen to hold them all: sharded training, for one, frees the
 /// storage of tensors that keep their shape.
-fn address(Argument { name, object }: Argument<'_, '_>, layout: &Layout) -> PyResult<u64> {
+fn address(Argument { name, object }: Argument<'_, '_>, layout: &AnyRank) -> PyResult<u64> {
     let py = object.py();
     let Ok(address) = object.call_method0(intern!(py, "data_ptr")) else {
         return Err(not_plain(name, "a tensor with no storage", "call Heedful outside torch.func's transforms"));
@@ -247,9 +267,12 @@ fn address(Argument { name, object }: Argument<'_, '_>, layout: &Layout) -> PyRe
     let offset: u64 = object.call_method0(intern!(py, "storage_offset"))?.extract()?;
     let held: u64 =
         object.call_method0(intern!(py, "untyped_storage"))?.call_method0(intern!(py, "nbytes"))?.extract()?;
-    let bytes = |elements: u64| elements.saturating_mul(layout.dtype().size() as u64);
+    let bytes = |elements: u64| elements.saturating_mul(layout.dtype.size() as u64);
     let is_allocated = address > bytes(offset);
-    if layout.is_empty() || is_allocated && bytes(offset.saturating_add(layout.span().end as u64)) <= held {
+    // PyTorch has no negative strides.
+    let reach = |(&size, &stride): (&usize, &isize)| (size.saturating_sub(1) as u64).saturating_mul(stride as u64);
+    let end = layout.shape.iter().zip(&layout.strides).map(reach).fold(offset + 1, u64::saturating_add);
+    if layout.shape.contains(&0) || is_allocated && bytes(end) <= held {
         return Ok(address);
     }
     Err(PyValueError::new_err(format!(
