@@ -27,6 +27,7 @@ fn outline(plan: Result<Plan>) -> Vec<&'static str> {
         Step::Fill { .. } => "fill",
         Step::Launch { variant: Variant::Copy, .. } => "copy",
         Step::Launch { variant: Variant::HopperForward(_), .. } => "attend",
+        Step::Launch { variant: Variant::Stage(_), .. } => "stage",
     };
     plan.unwrap().steps(WORKSPACE).into_iter().map(name).collect()
 }
