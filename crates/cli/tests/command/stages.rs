@@ -13,7 +13,7 @@ fn on_each_device(test: impl Fn(&str)) {
         match heedful::Device::open(name) {
             Ok(_) => test(&format!("--device {name}")),
             // Written directly, since the harness hides what a passing test prints.
-            Err(error) => writeln!(std::io::stderr(), "stages on {name} is skipped: {error}").unwrap(),
+            Err(error) => writeln!(std::io::stderr().lock(), "stages on {name} is skipped: {error}").unwrap(),
         }
     }
 }
