@@ -15,7 +15,7 @@ pub const PIECE_BYTES: u32 = 16;
 pub(crate) const GROUP_ROWS: u32 = 8;
 
 /// As far as a descriptor can address.
-const MAX_BYTES: u64 = 1 << 18;
+const MAX_BYTES: u32 = 1 << 18;
 
 /// How far each row's pieces are permuted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -102,8 +102,8 @@ impl Tile {
     /// Arranges a matrix of `[rows, columns]`.
     pub fn new(shape: [u32; 2], element: Element, arrangement: Arrangement) -> Result<Self, Error> {
         let [rows, columns] = shape;
-        let bytes = (u64::from(rows) * u64::from(columns)).saturating_mul(element.bytes().into());
-        if !(1..=MAX_BYTES).contains(&bytes) {
+        let bytes = u128::from(rows) * u128::from(columns) * u128::from(element.bytes());
+        if !(1..=MAX_BYTES.into()).contains(&bytes) {
             return Err(Error::value("the tile's size in bytes", bytes, format!("from 1 to {MAX_BYTES}")));
         }
         let width = match arrangement {
@@ -184,7 +184,7 @@ impl Tile {
             _ => (group, rows * span),
         };
         // The step to a second group or panel is never taken in a tile that has only one, and may not fit its field.
-        let (down, across) = (down % MAX_BYTES as u32, across % MAX_BYTES as u32);
+        let (down, across) = (down % MAX_BYTES, across % MAX_BYTES);
         Ok(match (major, self.swizzle()) {
             (Major::K, Swizzle::None) => [across, down],
             // `leading` is unused, and its code is taken to be 1.
@@ -213,7 +213,7 @@ impl Tile {
 
     /// Fails unless the tile can lie at this address, where its pattern starts afresh.
     pub fn check_start(&self, start: u32) -> Result<(), Error> {
-        let (alignment, last) = (self.swizzle().alignment(), MAX_BYTES as u32 - self.bytes());
+        let (alignment, last) = (self.swizzle().alignment(), MAX_BYTES - self.bytes());
         if start.is_multiple_of(alignment) && start <= last {
             return Ok(());
         }

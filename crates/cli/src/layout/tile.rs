@@ -155,7 +155,12 @@ fn descriptors(tile: &Tile, major: Major, start: u32) -> Vec<String> {
     }));
 
     let depth = DEPTH_BYTES / tile.element().bytes();
-    let steps = (0..tile.shape()[axis]).step_by(depth as usize);
+    let extent = tile.shape()[axis];
+    if !extent.is_multiple_of(depth) {
+        lines.push(labelled("", format_args!("but K is {extent}, and each instruction reads {depth}: pad the tile")));
+        return lines;
+    }
+    let steps = (0..extent).step_by(depth as usize);
     let more = if steps.len() > STEPS_SHOWN { ", …" } else { "" };
     let offset = |k| if major == Major::K { tile.unswizzled_byte(0, k) } else { tile.unswizzled_byte(k, 0) };
     let starts: Vec<_> = steps.take(STEPS_SHOWN).map(|k| (start + offset(k)).to_string()).collect();
