@@ -29,6 +29,16 @@ pub(crate) enum Error {
     #[error(transparent)]
     Layout(#[from] heedful_layout::Error),
 
+    #[error(transparent)]
+    Emulator(#[from] heedful_emu::Error),
+
+    #[error(transparent)]
+    Program(#[from] heedful_emu_cuda::Error),
+
+    /// The flags of a direct launch do not suit its kernel.
+    #[error("{0}")]
+    Launch(String),
+
     #[error("cannot read {}: {defect}", path.display())]
     Read { path: PathBuf, defect: Defect },
 
@@ -99,6 +109,7 @@ impl Error {
             Self::Library(error) if !matches!(error.kind(), ErrorKind::InvalidInput | ErrorKind::OutOfMemory) => {
                 Status::Unable
             }
+            Self::Program(heedful_emu_cuda::Error::System | heedful_emu_cuda::Error::Folder { .. }) => Status::Unable,
             _ => Status::BadInput,
         }
     }

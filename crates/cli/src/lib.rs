@@ -8,6 +8,7 @@ mod bench;
 mod case;
 mod console;
 mod devices;
+mod emulate;
 mod error;
 mod files;
 mod json;
@@ -33,6 +34,8 @@ enum Command {
     Run(run::Run),
     /// The same as run, unfused: check and save each stage
     Stages(stages::Stages),
+    /// Run CUDA, Triton or PTX kernels with no GPU, and check them for races and bad accesses
+    Emulate(Box<emulate::Emulate>),
     /// Time this machine on a few shapes, or on one that you give
     Bench(bench::Bench),
     /// List the devices, and say why any cannot be used
@@ -52,6 +55,7 @@ pub fn main(args: impl IntoIterator<Item = OsString>) -> u8 {
     let outcome = match Command::try_parse_from(args) {
         Ok(Command::Run(run)) => run.execute(),
         Ok(Command::Stages(stages)) => stages.execute(),
+        Ok(Command::Emulate(emulate)) => emulate.execute(),
         Ok(Command::Bench(bench)) => bench.execute(),
         Ok(Command::Devices(devices)) => devices.execute(),
         Ok(Command::Ptx(ptx)) => ptx.execute(),

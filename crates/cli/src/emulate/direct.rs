@@ -1,0 +1,161 @@
+//! One launch of a PTX file, described by flags.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use clap::Args;
+use heedful_emu::{Arch, Device, Kernel, Launch, Module, Options};
+use heedful_emu_cuda::{Event, Launched, Target};
+
+use super::buffers::{BufferFlags, Buffers};
+use super::record::Record;
+use super::{DEFAULT_ARCH, arguments};
+use crate::console;
+use crate::error::{Error, Expected, Status};
+use crate::files::{Defect, Destination, Format, Metadata, Source};
+use crate::json::Audience;
+
+const EXAMPLE: &str = include_str!("example.ptx");
+
+#[derive(Args, Debug, Default)]
+#[group(requires = "ptx")]
+pub(super) struct Direct {
+    /// Launch a kernel of this file, in place of a program
+    #[arg(long, value_name = "FILE")]
+    ptx: Option<PathBuf>,
+
+    /// Which, if it has several
+    #[arg(long, value_name = "NAME")]
+    kernel: Option<String>,
+
+    /// Blocks along each axis [default: 1]
+    #[arg(long, value_name = "X,Y,Z", value_parser = parse_sizes)]
+    grid: Option<[u32; 3]>,
+
+    /// Threads of a block along each axis [default: what the kernel requires]
+    #[arg(long, value_name = "X,Y,Z", value_parser = parse_sizes)]
+    block: Option<[u32; 3]>,
+
+    /// Blocks of a cluster along each axis
+    #[arg(long, value_name = "X,Y,Z", value_parser = parse_sizes)]
+    cluster: Option<[u32; 3]>,
+
+    /// Dynamic shared memory for each block
+    #[arg(long, value_name = "BYTES")]
+    shared: Option<u32>,
+
+    /// The next argument: a number, a buffer's NAME, map:NAME:BOX[:SWIZZLE] as in map:q:64x64:128, or hex:BYTES
+    #[arg(long = "arg", value_name = "VALUE", allow_hyphen_values = true)]
+    arguments: Vec<String>,
+
+    #[command(flatten)]
+    buffers: BufferFlags,
+
+    /// Save the tensors that the kernel was given, as it left them
+    #[arg(short, long, value_name = "OUT")]
+    output: Option<PathBuf>,
+}
+
+fn parse_sizes(text: &str) -> Result<[u32; 3], Expected> {
+    let given = text.split([',', 'x']).map(|size| size.trim().parse().ok()).collect::<Option<Vec<u32>>>();
+    let given = given.filter(|given| given.len() <= 3).ok_or(Expected("up to three sizes, as in 128 or 8,8,2"))?;
+    Ok([0, 1, 2].map(|axis| given.get(axis).copied().unwrap_or(1)))
+}
+
+/// A kernel that forgot a barrier, so that a newcomer sees a finding with no compiler at hand.
+pub(super) fn example(arch: Option<Arch>, options: Options, json: Option<&Path>) -> Result<Status, Error> {
+    let direct = Direct { arguments: vec!["out".into()], buffers: BufferFlags::one("out", 64), ..Direct::default() };
+    direct.launch_text("example.ptx", EXAMPLE, arch, options, &Audience::new(json, &[])?, None)
+}
+
+impl Direct {
+    pub(super) fn launch(&self, arch: Option<Arch>, options: Options, json: Option<&Path>) -> Result<Status, Error> {
+        let path = self.ptx.clone().unwrap_or_default();
+        let ptx = read_file(&path)?;
+        let inputs: Vec<_> = self.buffers.files().chain([path.clone()]).collect();
+        let audience = Audience::new(json, &inputs)?;
+        let output = match &self.output {
+            Some(path) => Some((Format::for_path(path)?, Destination::new(path, &inputs)?)),
+            None => None,
+        };
+        if let (Some((_, output)), Audience::Both(report)) = (&output, &audience)
+            && output.collides_with(report)
+        {
+            return Err(Error::OutputsCollide(output.path().into()));
+        }
+        let ptx = String::from_utf8_lossy(&ptx);
+        self.launch_text(&path.to_string_lossy(), ptx.trim_end_matches('\0'), arch, options, &audience, output)
+    }
+
+    fn launch_text(
+        &self,
+        name: &str,
+        ptx: &str,
+        arch: Option<Arch>,
+        options: Options,
+        audience: &Audience,
+        output: Option<(Format, Destination)>,
+    ) -> Result<Status, Error> {
+        let target = Target::of(ptx);
+        let arch = arch.or(target.and_then(Target::arch)).unwrap_or(DEFAULT_ARCH);
+        let (mut device, mut record) = (Device::new(arch), Record::new(arch));
+        device.options = options;
+        let loaded = match target.and_then(|target| target.objection(arch)) {
+            Some(finding) => Err(vec![finding]),
+            None => device.load(name, ptx).map_err(heedful_emu::Error::into_findings),
+        };
+        let module = match loaded {
+            Ok(module) => module,
+            Err(findings) => {
+                findings.into_iter().for_each(|finding| record.add(Event::Found(finding.into())));
+                return record.conclude(None, audience);
+            }
+        };
+
+        let kernel = self.choose(&module)?;
+        let block = self.block.or(kernel.required_block()).ok_or_else(|| {
+            Error::Launch(format!("`{}` requires no block size; give one with --block", kernel.name()))
+        })?;
+        let mut buffers = Buffers::new(&self.buffers)?;
+        let parameters = arguments::pack(&self.arguments, &kernel, &mut buffers, &mut device.memory)?;
+        let shape = Launch::new(self.grid.unwrap_or([1; 3]), block, parameters);
+        let launch = Launch { cluster: self.cluster, shared_bytes: self.shared.unwrap_or(0), ..shape };
+
+        let mut launched = Launched::new(&kernel, launch, &device.memory);
+        launched.run(&mut device, &kernel);
+        let (completed, printed) = (launched.report.completed, std::mem::take(&mut launched.report.output));
+        record.add(Event::Launched(launched.into()));
+        if !printed.is_empty() {
+            audience.tell(printed.strip_suffix('\n').unwrap_or(&printed))?;
+        }
+        if completed {
+            buffers.previews(&device.memory)?.iter().try_for_each(|line| audience.tell(console::one_line(line)))?;
+        }
+        if let Some((format, destination)) = output.filter(|_| completed) {
+            buffers.with_tensors(&device.memory, |tensors| {
+                destination.draft(|file| format.write(file, tensors, &Metadata::new()))?.commit()
+            })?;
+        }
+        record.conclude(None, audience)
+    }
+
+    fn choose(&self, module: &Module) -> Result<Kernel, Error> {
+        let chosen = match &self.kernel {
+            Some(name) => module.kernel(name),
+            None => module.kernels().next().filter(|_| module.kernels().len() == 1),
+        };
+        chosen.ok_or_else(|| {
+            let names: Vec<_> = module.kernels().map(|kernel| format!("`{}`", kernel.name())).collect();
+            Error::Launch(match names.is_empty() {
+                true => "the PTX has no kernel; give a file with an `.entry`".into(),
+                false => format!("the PTX has {}; choose one with --kernel", names.join(", ")),
+            })
+        })
+    }
+}
+
+pub(super) fn read_file(path: &Path) -> Result<Vec<u8>, Error> {
+    // Refuses a pipe or a device, which might never end.
+    Source::open(path)?;
+    fs::read(path).map_err(|cause| Error::Read { path: path.into(), defect: Defect::Io(cause) })
+}

@@ -1,0 +1,98 @@
+//! `heedful emulate`: runs CUDA kernels on the CPU, and checks them.
+
+mod arguments;
+mod buffers;
+mod direct;
+mod record;
+
+use std::ffi::OsString;
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+use std::process::Command;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use clap::{ArgGroup, Args};
+use heedful_emu::{Arch, Options};
+use heedful_emu_cuda::Settings;
+
+use self::direct::Direct;
+use self::record::Record;
+use crate::console;
+use crate::error::{Error, Status};
+use crate::json::Audience;
+
+const DEFAULT_ARCH: Arch = Arch::Sm90a;
+
+#[derive(Args, Debug)]
+#[command(group = ArgGroup::new("subject").required(true).args(["command", "ptx", "example", "nvcc_flags"]))]
+#[command(override_usage = USAGE, after_help = AFTER_HELP)]
+pub(crate) struct Emulate {
+    /// A program that uses CUDA's driver or runtime, or a Python script with Triton kernels, and its arguments
+    #[arg(last = true)]
+    command: Vec<OsString>,
+
+    /// The chip: sm_80, sm_90a or sm_100a [default: sm_90a, or with --ptx that file's target]
+    #[arg(long)]
+    arch: Option<Arch>,
+
+    /// Use at most this many threads of the CPU
+    #[arg(long, value_name = "N")]
+    threads: Option<NonZeroUsize>,
+
+    /// Also write the report as JSON; - for standard output
+    #[arg(long, value_name = "FILE")]
+    json: Option<PathBuf>,
+
+    /// Run a built-in kernel that has a race
+    #[arg(long)]
+    example: bool,
+
+    /// Print the flags with which nvcc builds a program that can be emulated
+    #[arg(long, conflicts_with = "json")]
+    nvcc_flags: bool,
+
+    #[command(flatten, next_help_heading = "Launching a PTX file")]
+    direct: Direct,
+}
+
+const USAGE: &str = "heedful emulate [OPTIONS] -- COMMAND...
+       heedful emulate [OPTIONS] --ptx FILE --block X,Y,Z [--arg VALUE]...
+       heedful emulate --example";
+
+const AFTER_HELP: &str = "Examples:
+  heedful emulate -- python kernels.py
+  nvcc $(heedful emulate --nvcc-flags) test.cu -o test && heedful emulate -- ./test
+  heedful emulate --ptx scale.ptx --grid 4 --block 256 --input x.npy --empty 'y=f32[1024]' --arg x --arg y --arg 0.5
+
+Exit status: 1 if an error was found; else 3 if something was unsupported or no kernel ran; else 1 if the program failed.";
+
+impl Emulate {
+    pub(crate) fn execute(&self) -> Result<Status, Error> {
+        let arch = self.arch.unwrap_or(DEFAULT_ARCH);
+        if self.nvcc_flags {
+            return console::print(heedful_emu_cuda::nvcc_flags(arch)?).map(|()| Status::Fine);
+        }
+        let mut options = Options::default();
+        options.threads = self.threads.map_or(options.threads, |threads| threads.min(options.threads));
+        match self.command.split_first() {
+            Some((program, arguments)) => self.run_program(program, arguments, &Settings { arch, options }),
+            None if self.example => direct::example(self.arch, options, self.json.as_deref()),
+            None => self.direct.launch(self.arch, options, self.json.as_deref()),
+        }
+    }
+
+    fn run_program(&self, program: &OsString, arguments: &[OsString], settings: &Settings) -> Result<Status, Error> {
+        let inputs: Vec<_> = self.command.iter().map(PathBuf::from).collect();
+        let audience = Audience::new(self.json.as_deref(), &inputs)?;
+        let mut command = Command::new(program);
+        command.args(arguments);
+        if matches!(audience, Audience::Programs) {
+            command.stdout(std::io::stderr());
+        }
+        let record = Arc::new(Mutex::new(Record::new(settings.arch)));
+        let shared = record.clone();
+        let observer = Arc::new(move |event| shared.lock().unwrap_or_else(PoisonError::into_inner).add(event));
+        let status = heedful_emu_cuda::run(command, settings, observer)?;
+        record.lock().unwrap_or_else(PoisonError::into_inner).conclude(Some(status), &audience)
+    }
+}

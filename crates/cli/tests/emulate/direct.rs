@@ -1,0 +1,58 @@
+//! Launches that flags describe.
+
+use std::fs;
+
+use safetensors::tensor::TensorView;
+use safetensors::{Dtype, SafeTensors};
+
+use crate::workshop::Workshop;
+
+crate::tests![the_example_shows_a_race, a_kernel_runs_on_tensor_files, flags_that_do_not_suit_the_kernel_are_refused];
+
+const TRANSPOSE: &str = "--ptx stages.ptx --kernel transpose --block 3,2";
+
+fn the_example_shows_a_race() {
+    let outcome = Workshop::new().emulate("--example").expect(1, &["race"]);
+    assert_eq!(outcome.report["findings"][0]["sites"].as_array().unwrap().len(), 2);
+    assert!(outcome.report["child_status"].is_null());
+    outcome.says("st.shared.f32").says("ld.shared.f32");
+}
+
+fn a_kernel_runs_on_tensor_files() {
+    let workshop = Workshop::new();
+    let values = [1f32, 2.0, 3.0, 4.0, 5.0, 6.0].map(f32::to_le_bytes);
+    let tensor = TensorView::new(Dtype::F32, vec![2, 3], values.as_flattened()).unwrap();
+    fs::write(workshop.path("x.safetensors"), safetensors::serialize([("x", tensor)], None).unwrap()).unwrap();
+    let launch = |more: &str| {
+        workshop.emulate(&format!("{TRANSPOSE} --input x.safetensors --arg x --arg y --arg 2 --arg 3 --arg 2 {more}"))
+    };
+
+    let outcome = launch("--empty y=f32[3,2] -o out.safetensors").expect(0, &[]);
+    assert_eq!(outcome.stdout, "y f32[3, 2] = [1.0, 4.0, 2.0, 5.0, 3.0, 6.0]\n");
+    let saved = fs::read(workshop.path("out.safetensors")).unwrap();
+    let expected = [1f32, 4.0, 2.0, 5.0, 3.0, 6.0].map(f32::to_le_bytes);
+    assert_eq!(SafeTensors::deserialize(&saved).unwrap().tensor("y").unwrap().data(), expected.as_flattened());
+
+    launch("--zeros y=f32[5]").expect(1, &["out-of-bounds"]).says("`y`");
+}
+
+fn flags_that_do_not_suit_the_kernel_are_refused() {
+    let workshop = Workshop::new();
+    let five = |last: &str| format!("{TRANSPOSE} --zeros x=f32[6] --arg x --arg x --arg 2 --arg 3 --arg {last}");
+    for (flags, words) in [
+        ("--ptx stages.ptx".into(), "choose one with --kernel"),
+        ("--ptx stages.ptx --kernel gemm".into(), "give one with --block"),
+        ("--ptx absent.ptx".into(), "cannot read absent.ptx"),
+        (format!("{TRANSPOSE} --arg 1"), "u32 pitch) but was given 1"),
+        (five("0.5"), "does not suit `pitch`"),
+        (five("4294967296"), "does not suit `pitch`"),
+        (five("x"), "does not suit `pitch`"),
+        (five("hex:00"), "`pitch` was given 1 bytes"),
+        (five("2").replace("--arg x", "--arg z"), "no buffer is named `z`"),
+        (five("2").replace("[6]", "[99999999999,99999999999]"), "cannot allocate"),
+        ("--grid 2 -- true".into(), "--ptx"),
+    ] {
+        workshop.emulate(&flags).expect(2, &[]).says(words);
+    }
+    workshop.emulate("--ptx check.h").expect(1, &["invalid-call"]).says("check.h:");
+}

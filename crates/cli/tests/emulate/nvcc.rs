@@ -1,0 +1,55 @@
+//! CUDA C++, built with the flags that the command prints.
+
+use std::process::Command;
+
+use crate::workshop::Workshop;
+
+crate::tests![a_tile_lands_and_reading_it_early_is_a_race, the_runtime_api_works, every_packing_of_a_fatbin_is_read,];
+
+fn nvcc() -> String {
+    std::env::var("NVCC").unwrap_or("nvcc".into())
+}
+
+pub(crate) fn is_installed() -> bool {
+    Command::new(nvcc()).arg("--version").output().is_ok()
+}
+
+fn build(source: &str) -> Workshop {
+    let workshop = Workshop::new();
+    workshop.tool(&nvcc(), &format!("{} {source} -o program", workshop.nvcc_flags()));
+    workshop
+}
+
+fn a_tile_lands_and_reading_it_early_is_a_race() {
+    let workshop = build("tile.cu");
+    let outcome = workshop.emulate("-- ./program").expect(0, &[]);
+    assert_eq!(outcome.says("rearrange(param_0=&buffer").stdout, "right\n");
+
+    let outcome = workshop.emulate("-- ./program hastily");
+    assert!(outcome.status == 1 && outcome.report["findings"][0]["kind"] == "race", "{}", outcome.stderr);
+    outcome.says("tile.cu:").says("= box[i];");
+}
+
+fn the_runtime_api_works() {
+    let outcome = build("runtime.cu").emulate("-- ./program").expect(0, &[]);
+    let mut lines: Vec<_> = outcome.stdout.lines().collect();
+    lines.sort_unstable();
+    assert_eq!(lines, ["block a has -3 and 0.5", "block b has -3 and 0.5", "right"]);
+    outcome.says("scale<0>(param_0={&buffer").says("grid 1×2, block 1, cluster 1×2, shared 100001: ok");
+}
+
+fn every_packing_of_a_fatbin_is_read() {
+    let workshop = Workshop::new();
+    let flags = workshop.nvcc_flags();
+    let folder = flags.split_whitespace().find(|flag| flag.starts_with("-L")).unwrap();
+    workshop.tool("cc", &format!("stages.c -o stages {folder} -lcuda -lm"));
+    std::fs::rename(workshop.path("stages.ptx"), workshop.path("source.ptx")).unwrap();
+    let emulate = |flags: &str| {
+        workshop.tool(&nvcc(), &format!("-fatbin source.ptx -o stages.ptx {flags}"));
+        workshop.emulate("-- ./stages")
+    };
+    for mode in ["none", "speed", "size"] {
+        emulate(&format!("-arch=sm_80 --compress-mode={mode}")).expect(0, &[]);
+    }
+    emulate("-gencode arch=compute_80,code=sm_80").expect(3, &["unsupported"]).says("machine code and no PTX");
+}

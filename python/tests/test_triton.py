@@ -1,0 +1,57 @@
+"""Triton kernels under `heedful emulate`. Triton's compiler is an independent witness to the emulator."""
+
+import importlib.util
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+pytestmark = pytest.mark.skipif(
+    sys.platform != "linux" or importlib.util.find_spec("triton") is None, reason="Triton is not installed"
+)
+
+KERNELS = Path(__file__).with_name("triton_kernels.py")
+EVERYWHERE = ["softmax", "matmul_pointers", "matmul_tma", "attention_pointers", "attention_tma"]
+SPECIALISED = ["matmul_specialised", "attention_specialised"]
+PROGRAMS = {"sm_80": EVERYWHERE, "sm_90a": EVERYWHERE + SPECIALISED, "sm_100a": EVERYWHERE + SPECIALISED}
+
+
+def emulate(*arguments, arch="sm_90a", **environment):
+    """The exit status, the report, and what was printed."""
+    command = [sys.executable, "-m", "heedful", "emulate", "--arch", arch, "--json", "-", "--", sys.executable]
+    finished = subprocess.run([*command, *arguments], capture_output=True, text=True, env=os.environ | environment)
+    return finished.returncode, json.loads(finished.stdout), finished.stderr
+
+
+@pytest.mark.parametrize("arch", PROGRAMS)
+def test_correct_kernels_give_right_numbers_and_no_error(arch):
+    # One process for all, since most of the time goes on importing PyTorch.
+    status, report, printed = emulate(KERNELS, *PROGRAMS[arch], arch=arch)
+    assert status == 0, printed
+    # Autotuning adds a launch for each of the softmax's two configurations.
+    assert len(report["launches"]) == len(PROGRAMS[arch]) + 2
+    assert "softmax_kernel(x=&x+1212, y=&y, pitch=300, width=200" in printed
+
+
+def test_a_missing_mask_is_shown_in_the_source_and_a_table_of_pointers_is_followed():
+    status, report, printed = emulate(KERNELS, "pointer_table", "missing_mask")
+    [finding] = report["findings"]
+    assert (status, report["child_status"]) == (1, 0), printed
+    assert (finding["kind"], finding["kernel"]) == ("out-of-bounds", "unmasked_kernel")
+    assert "`values`" in printed
+    assert "tl.store(values + tl.arange(0, BLOCK), 1.0)" in printed
+
+
+def test_cuda_tensors_are_refused_with_advice():
+    status, report, printed = emulate(KERNELS, "cuda_tensor")
+    assert (status, [finding["kind"] for finding in report["findings"]]) == (3, ["unsupported"]), printed
+    assert "keep tensors on the CPU" in printed
+
+
+def test_the_interpreters_own_customisation_still_runs(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("MARK = 'mine'")
+    _, report, printed = emulate("-c", "import sitecustomize; assert sitecustomize.MARK", PYTHONPATH=str(tmp_path))
+    assert report["child_status"] == 0, printed
