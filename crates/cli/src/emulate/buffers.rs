@@ -15,7 +15,6 @@ use crate::files::{Catalog, Dense, Float, Source};
 const PREVIEWED_ELEMENTS: usize = 8;
 
 #[derive(Args, Clone, Debug, Default)]
-#[group(requires = "ptx")]
 pub(super) struct BufferFlags {
     /// A file of tensors, which --arg can then name
     #[arg(long, value_name = "FILE")]

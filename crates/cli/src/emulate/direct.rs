@@ -18,7 +18,6 @@ use crate::json::Audience;
 const EXAMPLE: &str = include_str!("example.ptx");
 
 #[derive(Args, Debug, Default)]
-#[group(requires = "ptx")]
 pub(super) struct Direct {
     /// Launch a kernel of this file, in place of a program
     #[arg(long, value_name = "FILE")]

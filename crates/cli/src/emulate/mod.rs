@@ -23,8 +23,15 @@ use crate::json::Audience;
 
 const DEFAULT_ARCH: Arch = Arch::Sm90a;
 
+/// Those that mean something only with `--ptx`.
+const LAUNCH_FLAGS: [&str; 11] =
+    ["kernel", "grid", "block", "cluster", "shared", "arguments", "input", "empty", "zeros", "raw", "output"];
+
+const NOT_PTX: [&str; 3] = ["command", "example", "nvcc_flags"];
+
 #[derive(Args, Debug)]
 #[command(group = ArgGroup::new("subject").required(true).args(["command", "ptx", "example", "nvcc_flags"]))]
+#[command(group = ArgGroup::new("launch").multiple(true).args(LAUNCH_FLAGS).conflicts_with_all(NOT_PTX))]
 #[command(override_usage = USAGE, after_help = AFTER_HELP)]
 pub(crate) struct Emulate {
     /// A program that uses CUDA's driver or runtime, or a Python script with Triton kernels, and its arguments

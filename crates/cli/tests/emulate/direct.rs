@@ -50,7 +50,7 @@ fn flags_that_do_not_suit_the_kernel_are_refused() {
         (five("hex:00"), "`pitch` was given 1 bytes"),
         (five("2").replace("--arg x", "--arg z"), "no buffer is named `z`"),
         (five("2").replace("[6]", "[99999999999,99999999999]"), "cannot allocate"),
-        ("--grid 2 -- true".into(), "--ptx"),
+        ("--grid 2 -- true".into(), "cannot be used with"),
     ] {
         workshop.emulate(&flags).expect(2, &[]).says(words);
     }
