@@ -55,11 +55,11 @@ def matmul_pointers():
 
 
 @triton.jit
-def matmul_tma_kernel(a, b, c, k, SPECIALISE: tl.constexpr):
-    row, column = tl.program_id(0) * c.block_shape[0], tl.program_id(1) * c.block_shape[1]
-    total = tl.zeros(c.block_shape, tl.float32)
-    for step in tl.range(tl.cdiv(k, a.block_shape[1]), warp_specialize=SPECIALISE):
-        start = step * a.block_shape[1]
+def matmul_tma_kernel(a, b, c, k, BLOCK: tl.constexpr, DEPTH: tl.constexpr, SPECIALISE: tl.constexpr):
+    row, column = tl.program_id(0) * BLOCK, tl.program_id(1) * BLOCK
+    total = tl.zeros((BLOCK, BLOCK), tl.float32)
+    for step in tl.range(tl.cdiv(k, DEPTH), warp_specialize=SPECIALISE):
+        start = step * DEPTH
         total = tl.dot(a.load([row, start]), b.load([column, start]).T, total)
     c.store([row, column], total.to(c.dtype))
 
@@ -67,7 +67,7 @@ def matmul_tma_kernel(a, b, c, k, SPECIALISE: tl.constexpr):
 def matmul_tma(specialise=False):
     a, b, c = (normal(*shape, dtype=torch.bfloat16) for shape in [(200, 328), (120, 328), (200, 120)])
     boxes = [(a, [128, 64]), (b, [128, 64]), (c, [128, 128])]
-    matmul_tma_kernel[(2, 1)](*(TensorDescriptor.from_tensor(*box) for box in boxes), 328, specialise)
+    matmul_tma_kernel[(2, 1)](*(TensorDescriptor.from_tensor(*box) for box in boxes), 328, 128, 64, specialise)
     assert_product(c, a, b.T)
 
 
@@ -144,10 +144,10 @@ def double_kernel(table, BLOCK: tl.constexpr):
 
 
 def pointer_table():
-    tensors = [torch.full([32], float(value), device=DEVICE) for value in (1, 2, 3)]
+    tensors = [torch.full([128], float(value), device=DEVICE) for value in (1, 2, 3)]
     pointers = [tensor.data_ptr() for tensor in tensors]
     table = torch.tensor(pointers, device=DEVICE)
-    double_kernel[(3,)](table, BLOCK=32)
+    double_kernel[(3,)](table, BLOCK=128)
     assert [tensor.unique().item() for tensor in tensors] == [2, 4, 6] and table.tolist() == pointers
 
 

@@ -21,6 +21,7 @@ _NON_PORTABLE_CLUSTER = 14
 _L2_PROMOTION_128B = 2
 # Triton numbers element types as `tensormap.replace` does, which differs from the driver in these.
 _DRIVER_ELEMENT = {8: 10, 9: 8, 10: 9}
+_TF32 = 11
 # As many characters of a kernel's name as Triton keeps in its files' names.
 _FILE_NAME_LENGTH = 150
 
@@ -47,13 +48,13 @@ def _float(kind: str, value: float) -> bytes:
 def _tensor_map(descriptor: Any, address: int, layout: dict[str, Any]) -> bytes:
     if layout.get("fp4_padded") or layout.get("is_im2col"):
         libcuda.unsupported("padded fp4 and im2col tensor descriptors are not modelled", "use a tiled descriptor")
-    rank = len(descriptor.shape)
+    rank, element = len(descriptor.shape), _DRIVER_ELEMENT.get(layout["elem_type"], layout["elem_type"])
     words, halves = ctypes.c_uint64 * rank, ctypes.c_uint32 * rank
     encoded = ctypes.create_string_buffer(128)
     libcuda.call(
         "cuTensorMapEncodeTiled",
         encoded,
-        _DRIVER_ELEMENT.get(layout["elem_type"], layout["elem_type"]),
+        _TF32 if getattr(descriptor, "round_f32_to_tf32", False) else element,
         rank,
         address,
         words(*reversed(descriptor.shape)),
