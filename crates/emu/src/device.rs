@@ -18,7 +18,7 @@ const MAX_BLOCK: [u32; 3] = [1024, 1024, 64];
 pub struct Options {
     /// How many of the host's threads run blocks. Results and findings do not depend on it.
     pub threads: NonZero<usize>,
-    /// How many instructions a block's warps may execute without one of them ending or reaching a new page of global
+    /// About how many instructions a block's warps may execute without one of them ending or reaching a new page of global
     /// memory, before that counts as an endless loop.
     pub patience: u64,
 }

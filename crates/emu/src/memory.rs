@@ -210,7 +210,7 @@ impl Memory {
     }
 
     pub(crate) fn page(&self, number: u64) -> &Page {
-        self.pages.get(&number).map_or_else(|| self.untouched_page(number), |page| page)
+        self.pages.get(&number).map_or_else(|| self.untouched_page(number), Box::as_ref)
     }
 
     /// Makes the allocation at `address` count as written with zeros, at no cost however large it is.

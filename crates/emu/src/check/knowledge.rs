@@ -8,6 +8,8 @@ use super::history::Access;
 use crate::machine::{LANES, Mask, lanes_of};
 
 const STREAMS: usize = Stream::ALL.len();
+/// How many groups are remembered. Older ones complete with the oldest of these.
+pub(crate) const MAX_GROUPS: usize = 1024;
 
 /// How an earlier access stands to a later one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -199,7 +201,9 @@ impl Knowledge {
     /// Closes a group of what `lanes` have issued to `stream`.
     pub(crate) fn commit(&mut self, stream: Stream, lanes: Mask) {
         let time = self.tick(stream);
-        self.groups[stream as usize].push_back((lanes, time));
+        let groups = &mut self.groups[stream as usize];
+        groups.drain(..usize::from(groups.len() == MAX_GROUPS));
+        groups.push_back((lanes, time));
     }
 
     /// Waits for all but each lane's latest `pending` groups.

@@ -54,7 +54,8 @@ impl Taint {
 
     pub(crate) fn add(&mut self, lane: usize, bytes: u8, state: State) {
         if bytes != 0 {
-            if self.lanes == 0 || state.is_derived() && !self.state.is_derived() {
+            let rank = |state: State| (state.is_derived(), state != State::UNWRITTEN);
+            if self.lanes == 0 || rank(state) >= rank(self.state) {
                 self.state = state;
             }
             self.bytes[lane] = self.bytes(lane) | bytes;

@@ -14,6 +14,8 @@ use crate::program::Space;
 use crate::{Kind, Severity};
 
 const BYTES: usize = 8;
+/// What its bytes hold, so that overwriting them shows. Its state is kept apart.
+const IMAGE: u64 = u64::from_le_bytes(*b"mbarrier");
 /// Of arrivals, and of bytes in flight.
 const MAX_COUNT: u64 = (1 << 20) - 1;
 
@@ -72,8 +74,9 @@ pub(super) fn reset(x: &mut Exec, lanes: Mask, space: Space, address: u64, count
     let access = x.access(Stream::Thread, lanes, Route::Barrier, Effect::Write);
     let handle = locate(x, &access, space, address)?;
     let mut image = Buffer::zeroed(BYTES);
-    image.set_word(0, BYTES, count.unwrap_or(0));
-    x.write(&access, handle.place(), &image, 0..BYTES);
+    image.set_word(0, BYTES, IMAGE);
+    x.touch(&access, handle.place(), BYTES);
+    x.cluster.blocks[handle.block].shared.copy_from(handle.address as usize, &image, 0, BYTES);
     let old =
         x.cluster.blocks[handle.block].units.mbarriers.0.get(&handle.address).map(|old| (old.agent, old.current.time));
     let (agent, time) = old.unwrap_or_else(|| (x.cluster.new_agent(x.context), 0));
@@ -91,6 +94,12 @@ pub(super) fn find(x: &mut Exec, lanes: Mask, space: Space, address: u64) -> Ste
         x.cluster.blocks[handle.block].units.mbarriers.0.get(&handle.address).map(|barrier| barrier.is_valid);
     if is_valid == Some(true) {
         x.touch(&access, handle.place(), BYTES);
+        if x.cluster.blocks[handle.block].shared.word(handle.address as usize, BYTES) != IMAGE {
+            x.error(Kind::InvalidCall, |x| {
+                let label = format!("{} uses {}", x.who(lanes), x.describe(handle.place()));
+                x.draft("an mbarrier is used after other data has overwritten it", label)
+            });
+        }
         return Ok(handle);
     }
     // Whoever initialises it may just not have had a turn yet, and then the race is the better thing to report.
@@ -152,8 +161,12 @@ impl Handle {
         Ok(())
     }
 
+    /// Counts the bytes of a copy. That orders none of its issuer's own accesses, but shows how far it had come.
     pub(super) fn deliver(self, x: &mut Exec, bytes: u64) {
-        self.get(x).current.delivered_bytes += bytes;
+        let issuer = x.warp.knowledge.released(x.lanes);
+        let current = &mut self.get(x).current;
+        Rc::make_mut(&mut current.clock).known.join_loosely(&issuer.known);
+        current.delivered_bytes += bytes;
         self.settle(x);
     }
 

@@ -11,6 +11,7 @@ use super::product::{Factor, Fragment, Product, SharedMatrix, shape};
 use super::{run, warp};
 use crate::check::clock::{Agent, Stream, Time};
 use crate::check::history::{Access, Effect, Route};
+use crate::check::knowledge::MAX_GROUPS;
 use crate::machine::{Exec, LANES, Step, counted};
 use crate::program::{Decoder, Role, Run, Source};
 use crate::syntax::{Form, Parsed, Type};
@@ -63,7 +64,9 @@ pub(super) fn decode(d: &mut Decoder) -> Parsed<Run> {
         "commit_group" => run(|x| {
             warpgroup(x, "wgmma.commit_group")?;
             let (issued, _) = x.cluster.blocks[x.warp.block].units.issued.products[x.warp.in_block];
-            x.warp.units.groups.0.push_back(issued);
+            let groups = &mut x.warp.units.groups.0;
+            groups.drain(..usize::from(groups.len() == MAX_GROUPS));
+            groups.push_back(issued);
             x.warp.units.loans.commit();
             Ok(())
         }),

@@ -184,6 +184,7 @@ impl Exec<'_, '_> {
 
     #[inline]
     fn record(&mut self, access: &Access, place: Place, bytes: usize, changes_nothing: bool) {
+        self.cluster.accesses += 1 + bytes as u64 / 64;
         let proxy = access.route.proxy(matches!(place, Place::Shared(..)));
         let knowledge = &self.warp.knowledge;
         let mut probe =

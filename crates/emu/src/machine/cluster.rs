@@ -59,6 +59,7 @@ pub(crate) struct Cluster {
     pub(super) log: Log,
     pub(super) output: String,
     pub(super) origins: Vec<Origin>,
+    pub(super) accesses: u64,
     pub(super) fruitless_global_polls: u32,
     /// Set for one last round, in which each thread says what it waits for.
     pub(super) waiters: Option<Vec<Waiter>>,
@@ -66,7 +67,7 @@ pub(crate) struct Cluster {
     idle_rounds: u32,
     /// What the counts of progress and of global writes were after the last round.
     last_seen: (u64, u64),
-    /// The count of instructions at which it has run out of patience.
+    /// The effort at which it has run out of patience.
     deadline: u64,
 }
 
@@ -102,6 +103,7 @@ impl Cluster {
             log: Log::default(),
             output: String::new(),
             origins: Vec::new(),
+            accesses: 0,
             fruitless_global_polls: 0,
             waiters: None,
             extra_agents: 0,
@@ -129,6 +131,11 @@ impl Cluster {
         MAX_REGISTER_BYTES / size_of::<crate::check::taint::Value>() / context.cluster_warps()
     }
 
+    /// In instructions, of which one that makes many accesses counts as several.
+    fn effort(&self) -> u64 {
+        self.statistics.instructions + self.accesses / 4
+    }
+
     pub(super) fn run(&mut self, warps: &mut [Warp], context: &Context, global: &mut Global) -> Pause {
         let registers = context.program.functions[context.entry.function as usize].register_names.len();
         if registers > Self::register_budget(context) {
@@ -150,15 +157,16 @@ impl Cluster {
                 }
             }
             let seen = (self.progress, global.version);
-            let is_idle = std::mem::replace(&mut self.last_seen, seen) == seen && busiest < Turn::Worked;
+            let has_moved = std::mem::replace(&mut self.last_seen, seen) != seen || pages != global.touched_pages();
+            let is_idle = !has_moved && busiest < Turn::Worked;
             self.idle_rounds = if is_idle { self.idle_rounds + 1 } else { 0 };
             if is_idle && (busiest == Turn::Waited || self.idle_rounds > MAX_IDLE_ROUNDS) {
                 self.report_deadlock(warps, context, global);
                 return Pause::Stopped;
             }
             if (pages, live) != (global.touched_pages(), live_threads(warps)) {
-                self.deadline = self.statistics.instructions.saturating_add(context.options.patience);
-            } else if self.statistics.instructions > self.deadline {
+                self.deadline = self.effort().saturating_add(context.options.patience);
+            } else if self.effort() > self.deadline {
                 self.report_endless_loop(warps, context);
                 return Pause::Stopped;
             }

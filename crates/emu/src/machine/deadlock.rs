@@ -80,7 +80,7 @@ impl Cluster {
             draft = draft.site(pc, format!("{} kept branching back", context.name_threads(self.index, warp, lanes)));
         }
         let patience = context.options.patience;
-        let note = format!("in {patience} instructions, no thread ended and none reached new global memory");
+        let note = format!("in about {patience} instructions, no thread ended and none reached new global memory");
         self.log.add((Kind::Deadlock, Severity::Error, [0; 2]), 1, || draft.note(note));
     }
 }

@@ -221,7 +221,9 @@ impl<'x, 'a> Exec<'x, 'a> {
     #[cold]
     pub(crate) fn origin(&mut self, kind: Kind, label: impl FnOnce(&Self) -> String) -> State {
         let (ops, origins) = (&self.context.program.ops, &self.cluster.origins);
-        let is_same = |origin: &Origin| ops[origin.pc as usize].likeness == ops[self.pc as usize].likeness;
+        // Once room runs short, the copies of an unrolled instruction share an origin.
+        let identity = |pc: Pc| if origins.len() < State::ORIGINS / 2 { pc } else { ops[pc as usize].likeness };
+        let is_same = |origin: &Origin| identity(origin.pc) == identity(self.pc);
         let known = origins.iter().position(|origin| origin.kind == kind && is_same(origin));
         let index = known.unwrap_or(origins.len().min(State::ORIGINS - 1));
         // The last state stands for all the origins that there is no room for.

@@ -106,7 +106,8 @@ impl Warp {
         for register in self.registers.iter_mut().take(registers.end).skip(registers.start) {
             register.taint.assign(lanes, &Taint::UNWRITTEN, 8);
         }
-        let unwritten = Value { taint: Taint::UNWRITTEN, ..Value::default() };
+        let mut unwritten = Value::default();
+        unwritten.taint.assign(self.live, &Taint::UNWRITTEN, 8);
         self.registers.resize(self.registers.len().max(registers.end), unwritten);
         let end = (frame.local + function.frame_bytes) as usize;
         if end > 0 {

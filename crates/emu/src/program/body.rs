@@ -14,6 +14,8 @@ use crate::syntax::{self, Instruction, Location, Parsed, Rejection, Statement, S
 #[derive(Clone, Default)]
 pub(super) struct Uses {
     pub shared: BTreeSet<u32>,
+    /// The shared variables in its own body, whether or not it refers to them.
+    pub declared_shared: Vec<u32>,
     pub functions: BTreeSet<u32>,
     pub calls_by_address: bool,
 }
@@ -26,7 +28,7 @@ pub(super) fn decode_function<'a>(
     parameters: &[Parameter],
 ) -> Uses {
     let statements = function.body.as_deref().unwrap_or_default();
-    let start = linker.ops.len() as Pc;
+    let (start, first_shared) = (linker.ops.len() as Pc, linker.shared.len() as u32);
     let mut labelled = scopes_with_labels(statements, start).into_iter();
     let (mut scopes, mut uses) = (Scopes { stack: vec![Scope::default()], ..Scopes::default() }, Uses::default());
     for (variable, parameter) in function.parameters.iter().zip(parameters) {
@@ -69,6 +71,7 @@ pub(super) fn decode_function<'a>(
             Err(rejection) => linker.reject(rejection, lines.current),
         }
     }
+    uses.declared_shared = (first_shared..linker.shared.len() as u32).collect();
     let decoded = &mut linker.functions[index as usize];
     (decoded.start, decoded.parameters, decoded.results) = (Some(start), parameters, results);
     (decoded.register_names, decoded.frame_bytes) = (scopes.register_names, scopes.frame_bytes);

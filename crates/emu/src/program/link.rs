@@ -11,7 +11,7 @@ use super::{Entry, Function, Op, Program, SharedLayout, window};
 use crate::syntax::{self, Initial, Location, Parsed, Rejection, Storage, Unit, Variable};
 use crate::{Allocation, Arch, Error, Finding, Memory, Parameter, Result, number};
 
-/// The driver keeps the first kibibyte of shared memory for itself.
+/// From sm_90 on, the driver keeps the first kibibyte of shared memory for itself.
 const FIRST_SHARED_ADDRESS: u64 = 1024;
 /// Left between shared variables. It keeps each one's place in the period of every swizzle.
 const SHARED_GAP: u64 = 1024;
@@ -215,19 +215,25 @@ impl<'a> Linker<'a, '_> {
                 uses.functions.iter().copied().chain(any.filter(|&index| !self.functions[index as usize].is_entry));
             pending.extend(callees.filter(|&callee| reached.insert(callee)));
         }
+        // Some generators never name their shared memory, and count its bytes from zero.
+        let is_anonymous = used.is_empty();
+        if is_anonymous {
+            used.extend(uses[entry as usize].declared_shared.iter().map(|&index| index as usize));
+        }
+        let first = if is_anonymous || self.target.0 < 90 { 0 } else { FIRST_SHARED_ADDRESS };
         let (dynamic, fixed): (Vec<_>, Vec<_>) = used.into_iter().partition(|&index| self.shared[index].is_extern);
         let mut addresses = vec![0; self.shared.len()];
-        let (mut variables, mut end, mut gaps) = (Vec::new(), FIRST_SHARED_ADDRESS, 0);
+        let (mut variables, mut end, mut gaps) = (Vec::new(), first, 0);
         for index in fixed {
             let variable = &self.shared[index];
             let (address, bytes) = (end.next_multiple_of(variable.alignment), variable.bytes());
             end = address.saturating_add(bytes);
-            if end - gaps - FIRST_SHARED_ADDRESS > arch.max_shared_bytes().into() {
+            if end - gaps - first > arch.max_shared_bytes().into() {
                 let (name, limit) = (variable.name, arch.max_shared_bytes());
                 let message = format!("`{name}` takes a block's shared memory past the {limit} bytes of {arch}");
                 return Err(Rejection::invalid(variable.span, message));
             }
-            let gap = if variables.len() < MAX_SHARED_GAPS { SHARED_GAP } else { 0 };
+            let gap = if variables.len() < MAX_SHARED_GAPS && !is_anonymous { SHARED_GAP } else { 0 };
             (end, gaps, addresses[index]) = (end + gap, gaps + gap, address as u32);
             variables.push(Allocation { name: variable.name.into(), address, bytes });
         }
@@ -235,7 +241,7 @@ impl<'a> Linker<'a, '_> {
         let dynamic_start = end.next_multiple_of(alignment) as u32;
         dynamic.iter().for_each(|&index| addresses[index] = dynamic_start);
         let dynamic_name = dynamic.first().map_or("dynamic shared memory", |&index| self.shared[index].name).into();
-        let static_bytes = (end - gaps - FIRST_SHARED_ADDRESS) as u32;
+        let static_bytes = (end - gaps - first) as u32;
         Ok(SharedLayout { addresses, variables, static_bytes, dynamic_name, dynamic_start })
     }
 }
