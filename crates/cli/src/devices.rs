@@ -50,6 +50,7 @@ fn rows(cpu: &str, survey: heedful::Result<Survey>) -> Vec<Row> {
     let cpu = cpu.strip_prefix("cpu (").and_then(|rest| rest.strip_suffix(')')).unwrap_or(cpu);
     let mut rows = vec![usable("auto", auto), usable("cpu", cpu)];
     rows.extend(gpus);
+    rows.push(usable("emu:sm_90a", "the Hopper kernels, emulated on the CPU with every check on, slow"));
     rows.push(usable("reference", "the textbook formula in f64, slow"));
     rows
 }
@@ -90,6 +91,7 @@ mod tests {
     fn an_old_card_is_explained_and_auto_passes_over_it() {
         let card = |ordinal, name: &str, compute_capability| Card {
             ordinal,
+            emulates: None,
             name: name.into(),
             compute_capability,
             multiprocessors: 100,
@@ -102,6 +104,7 @@ mod tests {
         cpu        usable    AVX2, 8 threads
         cuda:0     unusable  NVIDIA A100 is sm_80, and the kernels need Hopper (sm_90), such as an H100
         cuda:1     usable    NVIDIA H100, sm_90, 80 GiB, driver for CUDA 12.4
+        emu:sm_90a usable    the Hopper kernels, emulated on the CPU with every check on, slow
         reference  usable    the textbook formula in f64, slow
         ");
     }

@@ -24,7 +24,7 @@ const MAX_LAUNCHES_IN_A_STRETCH: u32 = 200;
 /// The flags that say where to compute.
 #[derive(Args, Debug)]
 pub(crate) struct DeviceFlags {
-    /// auto, cpu, cuda[:N] or reference
+    /// auto, cpu, cuda[:N], emu:ARCH or reference
     #[arg(long, default_value = "auto")]
     device: String,
 

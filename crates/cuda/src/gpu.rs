@@ -69,8 +69,15 @@ impl Gpu {
         Ok(Self::with_driver(unsafe { Native::new(api, card, context) }))
     }
 
-    /// A GPU behind any driver.
-    pub fn with_driver(driver: impl Driver + 'static) -> Self {
+    /// A new GPU of the architecture `arch`, emulated on the CPU. Any finding in a kernel is an error.
+    #[cfg(feature = "emu")]
+    pub fn emulated(arch: &str) -> Result<Self> {
+        let driver = crate::driver::Emulated::new(arch)?;
+        driver.card().check_usable()?;
+        Ok(Self::with_driver(driver))
+    }
+
+    fn with_driver(driver: impl Driver + 'static) -> Self {
         Self(Arc::new(Shared { driver: Box::new(driver), kernels: Mutex::default() }))
     }
 

@@ -7,7 +7,14 @@ use heedful_cuda::{Card, Plan, Step, Variant};
 const WORKSPACE: u64 = 1 << 60;
 
 fn card(name: &str, compute_capability: (u32, u32)) -> Card {
-    Card { ordinal: 0, name: name.into(), compute_capability, multiprocessors: 132, memory_bytes: 80 << 30 }
+    Card {
+        ordinal: 0,
+        emulates: None,
+        name: name.into(),
+        compute_capability,
+        multiprocessors: 132,
+        memory_bytes: 80 << 30,
+    }
 }
 
 fn dense(shape: [usize; 4]) -> Layout {

@@ -27,7 +27,7 @@ enum Backend {
 }
 
 impl Device {
-    /// Opens `auto`, `cpu`, `cuda`, `cuda:N` or `reference`. A device that cannot be had is an error, never another.
+    /// Opens `auto`, `cpu`, `cuda`, `cuda:N`, `emu:ARCH` or `reference`. One that cannot be had is an error.
     ///
     /// `auto` is the first usable GPU for the problems that it has a kernel for, and otherwise the CPU.
     pub fn open(name: &str) -> Result<Self> {
@@ -41,11 +41,12 @@ impl Device {
             ("cuda", _) => Backend::cuda(Some(0))?,
             (_, Some(ordinal)) => Backend::cuda(Some(ordinal))?,
             ("reference", _) => Backend::Reference,
+            _ if name.starts_with("emu:") => Backend::emulated(&name["emu:".len()..])?,
             _ => {
                 return Err(Error::UnknownName {
                     what: "device",
                     given: name.into(),
-                    known: "auto, cpu, cuda[:N] or reference",
+                    known: "auto, cpu, cuda[:N], emu:ARCH or reference",
                 });
             }
         };
@@ -113,7 +114,7 @@ impl Device {
     }
 }
 
-#[cfg_attr(not(all(feature = "cpu", feature = "cuda")), allow(unused_variables))]
+#[cfg_attr(not(all(feature = "cpu", feature = "emu")), allow(unused_variables))]
 impl Backend {
     fn cpu() -> Result<Self> {
         #[cfg(feature = "cpu")]
@@ -134,6 +135,13 @@ impl Backend {
         Err(left_out("cuda"))
     }
 
+    fn emulated(arch: &str) -> Result<Self> {
+        #[cfg(feature = "emu")]
+        return heedful_cuda::Gpu::emulated(arch).map(Self::Cuda);
+        #[cfg(not(feature = "emu"))]
+        Err(left_out("emu"))
+    }
+
     fn with_threads(self, threads: NonZeroUsize) -> Self {
         match self {
             #[cfg(feature = "cpu")]
@@ -151,7 +159,7 @@ impl Backend {
     }
 }
 
-#[cfg(not(all(feature = "cpu", feature = "cuda")))]
+#[cfg(not(all(feature = "cpu", feature = "emu")))]
 fn left_out(device: &str) -> Error {
     Error::Unavailable { device: device.into(), reason: format!("heedful was built without its feature `{device}`") }
 }

@@ -24,7 +24,7 @@ pub(crate) struct Candidate {
 
 pub(crate) fn h100() -> Card {
     let name = "H100".into();
-    Card { ordinal: 0, name, compute_capability: (9, 0), multiprocessors: 132, memory_bytes: 80 << 30 }
+    Card { ordinal: 0, emulates: None, name, compute_capability: (9, 0), multiprocessors: 132, memory_bytes: 80 << 30 }
 }
 
 pub(crate) fn heats(workloads: &str, requests: impl Iterator<Item = String>, card: &Card) -> Result<Vec<Heat>> {

@@ -37,6 +37,7 @@ impl Api {
         }
         Ok(Card {
             ordinal,
+            emulates: None,
             name: text(&name),
             compute_capability: (
                 attribute(cu::DEVICE_COMPUTE_CAPABILITY_MAJOR)?,

@@ -3,6 +3,8 @@
 mod api;
 mod cards;
 mod cu;
+#[cfg(feature = "emu")]
+mod emulated;
 mod native;
 
 use std::ffi::c_void;
@@ -13,6 +15,8 @@ use heedful_core::Result;
 use heedful_ptx::{Argument, Module};
 
 pub(crate) use api::Api;
+#[cfg(feature = "emu")]
+pub(crate) use emulated::Emulated;
 pub(crate) use native::Native;
 
 /// A CUDA stream that somebody else owns.
@@ -39,6 +43,8 @@ impl Stream {
 pub struct Card {
     /// Its number, as in `cuda:N`.
     pub ordinal: usize,
+    /// The architecture, as in `emu:ARCH`, if it is the emulator and not hardware.
+    pub emulates: Option<&'static str>,
     /// The product's name.
     pub name: String,
     /// Major and minor.
@@ -50,14 +56,17 @@ pub struct Card {
 }
 
 impl Card {
-    /// Its name as a device: `cuda:N`.
+    /// Its name as a device: `cuda:N` or `emu:ARCH`.
     pub fn device_name(&self) -> String {
-        format!("cuda:{}", self.ordinal)
+        self.emulates.map_or_else(|| format!("cuda:{}", self.ordinal), |arch| format!("emu:{arch}"))
     }
 }
 
 impl fmt::Display for Card {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.emulates.is_some() {
+            return f.write_str("emulated on the CPU, with every check on");
+        }
         let (major, minor) = self.compute_capability;
         write!(f, "{}, sm_{major}{minor}, {} GiB", self.name, self.memory_bytes >> 30)
     }

@@ -1,18 +1,22 @@
-//! An NVIDIA GPU: through device pointers as `cuda`, and through host slices as `cuda-host`.
+//! An NVIDIA GPU: through device pointers as `cuda`, through host slices as `cuda-host`, and emulated as `emu`.
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use heedful::cuda::{DeviceView, Gpu, Plan, Workspace};
+use heedful::cuda::DeviceView;
 use heedful::{Attention, DType, Device, Error, Result};
-use heedful_cuda::{Buffer, OwnedStream};
+use heedful_cuda::{Buffer, Gpu, OwnedStream, Plan, Workspace};
 
 use super::{Candidate, Limits, Subject};
 use crate::rig::Call;
 use crate::suite::Test;
 
 /// A call may have to wait while the driver compiles kernels for all the others.
-const LIMITS: Limits = Limits { dtypes: &[DType::BF16, DType::F16], head_dim: 256, patience: Duration::from_secs(30) };
+const LIMITS: Limits =
+    Limits { dtypes: &[DType::BF16, DType::F16], head_dim: 256, patience: Duration::from_secs(30), ..Limits::ALL };
+
+#[cfg(feature = "emu")]
+const EMULATED: Limits = Limits { patience: Limits::ALL.patience, emulated: true, ..LIMITS };
 
 pub(super) fn candidates() -> Vec<Candidate> {
     // Host slices reach the same kernels, so only what concerns copying them is tested again.
@@ -21,10 +25,17 @@ pub(super) fn candidates() -> Vec<Candidate> {
             || test.name.ends_with("_is_refused")
             || matches!(test.name, "zero_length" | "limits_are_exact" | "calls_from_two_threads")
     };
-    let (pointers, slices) = (Pointers::open(), Device::open("cuda").map(Slices));
+    let (pointers, slices) =
+        (Gpu::open(0).map(|gpu| Pointers { gpu, limits: LIMITS }), Device::open("cuda").map(Slices));
     vec![
         Candidate { name: "cuda".into(), subject: pointers.map(|it| Arc::new(it) as _), runs: |_| true },
         Candidate { name: "cuda-host".into(), subject: slices.map(|it| Arc::new(it) as _), runs: concerns_copying },
+        #[cfg(feature = "emu")]
+        Candidate {
+            name: "emu".into(),
+            subject: Gpu::emulated("sm_90a").map(|gpu| Arc::new(Pointers { gpu, limits: EMULATED }) as _),
+            runs: |_| true,
+        },
     ]
 }
 
@@ -43,15 +54,10 @@ impl Subject for Slices {
 /// Uploads all of a call's memory as it lies, so that the kernels meet its strides, offsets and poison.
 struct Pointers {
     gpu: Gpu,
-    /// The same GPU, for the buffers and streams that callers of the public API bring themselves.
-    resources: heedful_cuda::Gpu,
+    limits: Limits,
 }
 
 impl Pointers {
-    fn open() -> Result<Self> {
-        Ok(Self { gpu: Gpu::open(0)?, resources: heedful_cuda::Gpu::open(0)? })
-    }
-
     fn plan(&self, call: &Call, memory: &Buffer) -> Result<Plan> {
         let address = |byte: usize| memory.address() + byte as u64;
         let [q, k, v, out] = call.tensors.map(|region| DeviceView::new(address(region.first), region.layout));
@@ -60,7 +66,7 @@ impl Pointers {
 
     /// The memory that `plan` names must outlive this call.
     fn run(&self, plan: &Plan, workspace: Option<Workspace>) -> Result<()> {
-        let stream = self.resources.stream()?;
+        let stream = self.gpu.stream()?;
         // SAFETY: only this call uses the stream, the plan's memory and the workspace, and it waits before it returns.
         unsafe { self.gpu.launch(plan, stream.as_stream(), workspace) }.and(stream.synchronize())
     }
@@ -70,7 +76,7 @@ impl Pointers {
         const GUARD: usize = 1025;
         let bytes = plan.workspace_bytes();
         let mut contents = vec![0xFFu8; GUARD + bytes + GUARD];
-        let buffer = self.resources.upload(&contents)?;
+        let buffer = self.gpu.upload(&contents)?;
         self.run(plan, Some(Workspace { address: buffer.address() + GUARD as u64, bytes }))?;
         buffer.download(&mut contents)?;
         if contents[..GUARD].iter().chain(&contents[GUARD + bytes..]).any(|&byte| byte != 0xFF) {
@@ -85,7 +91,7 @@ impl Pointers {
     /// A small kernel ends before the next is launched. Some milliseconds of other work in each stream let calls pile
     /// up behind it, and then run side by side.
     fn hold_up(&self, streams: &[OwnedStream], scratch: &Buffer) -> Result<()> {
-        let (driver, words) = (self.resources.driver(), scratch.bytes() / size_of::<u32>());
+        let (driver, words) = (self.gpu.driver(), scratch.bytes() / size_of::<u32>());
         let mut turns = (0..128).flat_map(|_| streams);
         // SAFETY: the words are those of `scratch`, which nothing reads, and freeing a buffer waits for the GPU.
         turns.try_for_each(|stream| unsafe { driver.fill(scratch.address(), 0, words, stream.as_stream()) })
@@ -94,11 +100,11 @@ impl Pointers {
 
 impl Subject for Pointers {
     fn limits(&self) -> Limits {
-        LIMITS
+        self.limits
     }
 
     fn forward(&self, call: &mut Call) -> Result<()> {
-        let memory = self.resources.upload(call.memory.bytes())?;
+        let memory = self.gpu.upload(call.memory.bytes())?;
         let result = self.plan(call, &memory).and_then(|plan| {
             if call.case.lends_workspace { self.run_in_lent_workspace(&plan) } else { self.run(&plan, None) }
         });
@@ -106,17 +112,19 @@ impl Subject for Pointers {
     }
 
     fn forward_together(&self, queues: &mut [Vec<Call>]) -> Result<()> {
-        let streams = queues.iter().map(|_| self.resources.stream()).collect::<Result<Vec<_>>>()?;
+        let streams = queues.iter().map(|_| self.gpu.stream()).collect::<Result<Vec<_>>>()?;
         let mut jobs = Vec::new();
         for (queue, stream) in queues.iter_mut().zip(&streams) {
             for call in queue {
-                let memory = self.resources.upload(call.memory.bytes())?;
+                let memory = self.gpu.upload(call.memory.bytes())?;
                 jobs.push((self.plan(call, &memory)?, stream, memory, call));
             }
         }
 
-        let scratch = self.resources.alloc(64 << 20)?;
-        self.hold_up(&streams, &scratch)?;
+        let scratch = self.gpu.alloc(64 << 20)?;
+        if !self.limits.emulated {
+            self.hold_up(&streams, &scratch)?;
+        }
         for (plan, stream, ..) in &jobs {
             // SAFETY: each plan names only its own job's memory, and freeing a buffer waits for the GPU.
             unsafe { self.gpu.launch(plan, stream.as_stream(), None) }?;

@@ -37,12 +37,18 @@ pub(crate) struct Limits {
     pub head_dim: usize,
     /// A call that takes longer has hung.
     pub patience: Duration,
+    /// Whether it is so slow that it takes fewer random cases, and the large tests only in a full run.
+    pub emulated: bool,
 }
 
 impl Limits {
     /// Patient enough for an emulated processor.
-    pub(crate) const ALL: Self =
-        Self { dtypes: &[DType::BF16, DType::F16, DType::F32], head_dim: 576, patience: Duration::from_secs(900) };
+    pub(crate) const ALL: Self = Self {
+        dtypes: &[DType::BF16, DType::F16, DType::F32],
+        head_dim: 576,
+        patience: Duration::from_secs(900),
+        emulated: false,
+    };
 }
 
 /// A device, or why this machine lacks it.

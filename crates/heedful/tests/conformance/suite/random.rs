@@ -52,7 +52,7 @@ fn scaled(case: Case, scale: Option<f64>) -> Case {
 /// `stream` keeps the tests from drawing the same shapes.
 fn holds(subject: &dyn Subject, stream: u64, cases: impl Strategy<Value = Case>) -> Verdict {
     let mut runner = TestRunner::new(ProptestConfig {
-        cases: if SETTINGS.full { 2000 } else { 100 },
+        cases: if subject.limits().emulated { 10 } else { 100 } * if SETTINGS.full { 20 } else { 1 },
         rng_seed: RngSeed::Fixed(SETTINGS.seed.wrapping_mul(64).wrapping_add(stream)),
         failure_persistence: None,
         max_shrink_iters: 100,
