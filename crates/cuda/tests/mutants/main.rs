@@ -20,7 +20,7 @@ use crate::mutation::mutants;
 const HEAD_DIM: usize = 128;
 
 /// One in this many runs by default.
-const SAMPLE: usize = 7;
+const SAMPLE: usize = 13;
 
 enum Outcome {
     Right,
@@ -64,9 +64,17 @@ fn main() {
     libtest_mimic::run(&Arguments::from_args(), trials).exit();
 }
 
-/// A problem in which every ring goes round: each of the emulator's blocks takes five tiles, some of several blocks.
+/// Every ring goes round, as each of the emulator's blocks takes five tiles: first of up to three blocks of keys, then
+/// of one.
 fn run(variant: Variant, image: Option<&[u8]>) -> Result<Outcome, Failed> {
-    let (shape, mut random) = ([1, 384, 5, HEAD_DIM], SmallRng::seed_from_u64(1));
+    match run_on([1, 384, 5, HEAD_DIM], variant, image)? {
+        Outcome::Right => run_on([1, 128, 15, HEAD_DIM], variant, image),
+        exposed => Ok(exposed),
+    }
+}
+
+fn run_on(shape: [usize; 4], variant: Variant, image: Option<&[u8]>) -> Result<Outcome, Failed> {
+    let mut random = SmallRng::seed_from_u64(1);
     let mut tensor = |spread: f32| {
         let normal = |_| bf16::from_f32(spread * random.sample::<f32, _>(rand_distr::StandardNormal));
         (0..shape.iter().product()).map(normal).collect::<Vec<_>>()

@@ -32,6 +32,9 @@ fn main() -> ExitCode {
                 Ok(_) if test.needs_full && !SETTINGS.full => {
                     Some(format!("{}::{} is skipped: set HEEDFUL_FULL=1 to run it", test.group, test.name))
                 }
+                Ok(subject) if subject.limits().emulated && test.group == "large" && !SETTINGS.full => {
+                    Some(format!("{name}::large is skipped: set HEEDFUL_FULL=1 to run it"))
+                }
                 Ok(_) => None,
             };
             let subject = subject.clone();

@@ -34,7 +34,13 @@ pub(super) fn candidates() -> Vec<Candidate> {
         Candidate {
             name: "emu".into(),
             subject: Gpu::emulated("sm_90a").map(|gpu| Arc::new(Pointers { gpu, limits: EMULATED }) as _),
-            runs: |_| true,
+            // Tens of thousands of tiles would take hours, and test only the limits of a real grid.
+            runs: |test| {
+                !matches!(
+                    test.name,
+                    "many_sequences" | "many_heads" | "many_sequences_and_heads" | "offsets_past_31_bits"
+                )
+            },
         },
     ]
 }
