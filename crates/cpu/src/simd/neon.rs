@@ -31,6 +31,12 @@ impl Simd for Neon {
         fn mul_add(a: float32x4_t, b: float32x4_t, c: float32x4_t) -> float32x4_t { vfmaq_f32(c, a, b) }
         fn max(a: float32x4_t, b: float32x4_t) -> float32x4_t { vmaxq_f32(a, b) }
 
+        fn pin(vector: float32x4_t) -> float32x4_t {
+            let mut vector = vector;
+            asm!("/* {:v} */", inout(vreg) vector, options(nostack, preserves_flags));
+            vector
+        }
+
         fn if_less(a: float32x4_t, b: float32x4_t, then: float32x4_t, otherwise: float32x4_t) -> float32x4_t {
             vbslq_f32(vcltq_f32(a, b), then, otherwise)
         }
