@@ -65,6 +65,8 @@ pub(crate) struct Array {
     pub elements: Elements,
     pub shape: Vec<usize>,
     pub strides: Vec<usize>,
+    /// The first finite value of its file that the conversion to this dtype made infinite.
+    pub overflow: Option<f64>,
 }
 
 impl Array {
@@ -73,7 +75,7 @@ impl Array {
         let len = shape.iter().fold(1usize, |len, &size| len.saturating_mul(size));
         let mut elements = Elements::new(dtype)?;
         with_values!(&mut elements, values => *values = try_filled(what, Default::default(), len)?);
-        Ok(Self { elements, strides: row_major_strides(&shape), shape })
+        Ok(Self { elements, strides: row_major_strides(&shape), shape, overflow: None })
     }
 
     pub(crate) fn view(&self, axes: Axes) -> heedful::Result<View<'_>> {

@@ -3,7 +3,7 @@
 use std::io;
 use std::path::PathBuf;
 
-use heedful::ErrorKind;
+use heedful::{DType, ErrorKind};
 
 use crate::case::Role;
 use crate::files::{Defect, Float};
@@ -49,6 +49,15 @@ pub(crate) enum Error {
 
     #[error("'{name}' in {} is {kind}; save it as a dense tensor of f32, f16, bf16 or f64", path.display())]
     NotFloats { name: String, path: PathBuf, kind: String },
+
+    #[error("'{name}' in {} is {what}, which only running a pickle could read; {remedy}", path.display())]
+    Pickled { name: String, path: PathBuf, what: &'static str, remedy: &'static str },
+
+    #[error("there is no tensor of f32, f16, bf16 or f64 (found {held}); save q, k and v as one of those")]
+    NoFloats { held: String },
+
+    #[error("'{name}' in {} holds {value:.3e}, which is infinite in {dtype}; {remedy}", path.display())]
+    Overflow { name: String, path: PathBuf, value: f64, dtype: DType, remedy: &'static str },
 
     #[error("q is {q} but {role} is {given}; choose the dtype to compute in with --dtype")]
     MixedDTypes { q: Float, role: Role, given: Float },

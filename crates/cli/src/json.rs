@@ -83,10 +83,16 @@ fn tally(tally: &Tally) -> Value {
             "tolerance": number(worst.tolerance),
         })
     });
-    json!({"compared": tally.compared, "failed": tally.failed, "rms_error": number(tally.rms_error()), "worst": worst})
+    json!({
+        "compared": tally.compared,
+        "failed": tally.failed,
+        "non_finite": tally.non_finite,
+        "rms_error": number(tally.rms_error()),
+        "worst": worst,
+    })
 }
 
 /// JSON has no NaN or infinity, so those are strings.
-fn number(value: f64) -> Value {
+pub(crate) fn number(value: f64) -> Value {
     if value.is_finite() { value.into() } else { value.to_string().into() }
 }

@@ -3,7 +3,7 @@
 use std::num::NonZeroUsize;
 
 use clap::Args;
-use heedful::DType;
+use heedful::{DType, Layout, Options, Problem};
 use heedful_cuda::Variant;
 use heedful_cuda::hopper::Forward;
 
@@ -23,6 +23,9 @@ pub(crate) struct Ptx {
 
 impl Ptx {
     pub(crate) fn execute(&self) -> Result<Status, Error> {
+        // What no device takes is bad input, not a kernel that the GPU lacks.
+        let head = Layout::contiguous(self.dtype, [1, 1, 1, self.head_dim.get()])?;
+        Problem::new(&head, &head, &head, Options::new())?;
         let kernel = Variant::HopperForward(Forward::new(self.dtype, self.head_dim.get())?);
         console::print(kernel.module().text.trim_end())?;
         Ok(Status::Fine)

@@ -28,6 +28,18 @@ pub fn check_queries(
     queries: impl Iterator<Item = usize> + Clone,
     progress: Progress<'_>,
 ) -> Result<Report> {
+    check_noting_failures(attention, out, lse, queries, progress, &|_| ())
+}
+
+/// Like [`check_queries`], and shows `note` each element that is outside its tolerance, in any order.
+pub fn check_noting_failures(
+    attention: &Attention<View<'_>>,
+    out: View<'_>,
+    lse: Option<&[f32]>,
+    queries: impl Iterator<Item = usize> + Clone,
+    progress: Progress<'_>,
+    note: &(dyn Fn(Comparison) + Sync),
+) -> Result<Report> {
     attention.check_shapes(out.layout(), lse.map(<[f32]>::len))?;
     let problem = attention.problem();
     let judge = |row: &Row<'_>| {
@@ -35,12 +47,12 @@ pub fn check_queries(
         let mut report = Report::default();
         for (channel, (&expected, tolerance)) in row.out.iter().zip(tolerance.out).enumerate() {
             let given = out.get([at.batch, at.query, at.head, channel]).into();
-            report.out.add(Comparison { row: at, channel: Some(channel), given, expected, tolerance });
+            report.out.add(Comparison { row: at, channel: Some(channel), given, expected, tolerance }, note);
         }
         if let Some(lse) = lse {
             // Rounded first, since a log-sum-exp may be finite in f64 and not in f32.
             let (given, expected) = (lse[at.lse_index(problem)].into(), (row.lse as f32).into());
-            report.lse.add(Comparison { row: at, channel: None, given, expected, tolerance: tolerance.lse });
+            report.lse.add(Comparison { row: at, channel: None, given, expected, tolerance: tolerance.lse }, note);
         }
         report
     };
@@ -54,6 +66,7 @@ pub fn check_queries(
 
 /// How a result compares with the reference.
 #[derive(Clone, Copy, Debug, Default)]
+#[non_exhaustive]
 pub struct Report {
     /// The output's elements.
     pub out: Tally,
@@ -85,6 +98,8 @@ pub struct Tally {
     pub compared: u64,
     /// How many were outside their tolerance.
     pub failed: u64,
+    /// How many were NaN or infinite on both sides, where agreement says little.
+    pub non_finite: u64,
     /// The first of those that used the largest share of their tolerance.
     pub worst: Option<Comparison>,
     squared_error: f64,
@@ -96,14 +111,24 @@ impl Tally {
         (self.squared_error / self.compared.max(1) as f64).sqrt()
     }
 
-    fn add(&mut self, comparison: Comparison) {
-        let failed = u64::from(comparison.share() > 1.0);
-        self.merge(Self { compared: 1, failed, worst: Some(comparison), squared_error: comparison.error().powi(2) });
+    fn add(&mut self, comparison: Comparison, note_failure: impl Fn(Comparison)) {
+        let failed = comparison.share() > 1.0;
+        if failed {
+            note_failure(comparison);
+        }
+        self.merge(Self {
+            compared: 1,
+            failed: failed.into(),
+            non_finite: (!comparison.given.is_finite() && !comparison.expected.is_finite()).into(),
+            worst: Some(comparison),
+            squared_error: comparison.error().powi(2),
+        });
     }
 
     fn merge(&mut self, other: Self) {
         self.compared += other.compared;
         self.failed += other.failed;
+        self.non_finite += other.non_finite;
         self.squared_error += other.squared_error;
         if other.worst.map(Comparison::share) > self.worst.map(Comparison::share) {
             self.worst = other.worst;
@@ -124,12 +149,17 @@ impl fmt::Display for Tally {
                 )
             }
             Some(worst) => write!(f, "{} of {} elements outside tolerance, worst {worst}", self.failed, self.compared),
+        }?;
+        match self.non_finite {
+            0 => Ok(()),
+            count => write!(f, ", with {count} NaN or infinite on both sides"),
         }
     }
 }
 
 /// One element beside the reference's.
 #[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
 pub struct Comparison {
     /// Its row.
     pub row: RowIndex,

@@ -36,6 +36,7 @@ pub fn forward(
 
 /// Which row of the output.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct RowIndex {
     /// The sequence.
     pub batch: usize,

@@ -4,6 +4,7 @@ mod names;
 mod reading;
 mod settings;
 mod stored;
+mod verdict;
 
 use std::rc::Rc;
 
@@ -17,6 +18,7 @@ pub(crate) use self::reading::{Basis, Order, Reading};
 use self::settings::OptionFlags;
 pub(crate) use self::settings::Window;
 pub(crate) use self::stored::{StoredResult, Unfit};
+pub(crate) use self::verdict::Verdict;
 use crate::array::Array;
 use crate::error::Error;
 use crate::files::{Catalog, Listed, Metadata};
@@ -86,9 +88,23 @@ impl<'a> Case<'a> {
         Ok(Self { tensors, reading, basis, from_metadata, stored })
     }
 
-    /// Loads q, k and v, unless they would leave no room for `more` bytes.
+    /// Loads q, k and v, unless they would leave no room for `more` bytes, or do not fit the range of the dtype.
     pub(crate) fn load(&self, more: u128) -> Result<Inputs, Error> {
-        Inputs::load(self.tensors, self.reading.problem.dtype(), more)
+        let dtype = self.reading.problem.dtype();
+        let inputs = Inputs::load(self.tensors, dtype, more)?;
+        for (tensor, array) in self.tensors.iter().zip(&inputs.0) {
+            if let Some(value) = array.overflow {
+                let remedy = if (value as f32).is_finite() { "use --dtype f32" } else { "scale the tensor down" };
+                return Err(Error::Overflow {
+                    name: tensor.name.into(),
+                    path: tensor.path().into(),
+                    value,
+                    dtype,
+                    remedy,
+                });
+            }
+        }
+        Ok(inputs)
     }
 
     /// The output's shape, in the axis order and rank of q.

@@ -111,6 +111,12 @@ impl<'a> Names<'a> {
     fn only(self, role: Role, candidates: Vec<Listed<'a>>) -> Result<Listed<'a>, Error> {
         match candidates[..] {
             [tensor] => Ok(tensor),
+            // No other name would help.
+            [] if self.catalog.tensors().all(|tensor| tensor.floats().is_err()) => {
+                let mut causes = self.catalog.tensors().filter_map(|tensor| tensor.floats().err());
+                let pickled = causes.find(|cause| matches!(cause, Error::Pickled { .. }));
+                Err(pickled.unwrap_or_else(|| Error::NoFloats { held: self.list(self.catalog.tensors()) }))
+            }
             [] => {
                 let sought = self.assigned(role).map_or_else(|| role.names().join(" or "), |name| format!("'{name}'"));
                 Err(Error::NoSuchTensor { role, sought, held: self.list(self.catalog.tensors()) })

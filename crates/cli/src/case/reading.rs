@@ -180,6 +180,11 @@ impl Reading {
         axes(shape, self.order, self.matrices).filter(|axes| axes.shape(shape) == self.problem.out_shape())
     }
 
+    /// Whether an input of rank 3 was read as `[length, head_dim, 1]`, whatever the order.
+    pub(crate) fn drops_an_axis(&self, shape: &[usize]) -> bool {
+        self.matrices && shape.len() == 3
+    }
+
     /// `[batch, heads, q_len]`, without the axes that q lacks.
     pub(crate) fn lse_shape(&self) -> Vec<usize> {
         let [batch, length, heads, _] = self.axes[0].0;

@@ -1,11 +1,11 @@
 //! A result that was saved beside its inputs, by us or by another kernel.
 
-use heedful::check::{Report, check, check_queries};
+use heedful::check::check_queries;
 use heedful::{Attention, DType, Progress, View};
 use heedful_core::try_filled;
 
 use super::names::Names;
-use super::{Reading, Role};
+use super::{Reading, Role, Verdict};
 use crate::array::{Array, Axes};
 use crate::error::Error;
 use crate::files::Listed;
@@ -73,11 +73,11 @@ impl<'a> StoredResult<'a> {
     }
 
     /// Loads it, and compares it with the reference.
-    pub(crate) fn check(&self, attention: &Attention<View<'_>>, progress: Progress<'_>) -> Result<Report, Error> {
+    pub(crate) fn check(&self, attention: &Attention<View<'_>>, progress: Progress<'_>) -> Result<Verdict, Error> {
         let dtype = self.out.floats()?.float.dtype();
         ensure_room(self.out.footprint(dtype))?;
         let (out, lse) = (self.out.load(dtype)?, self.lse.map(load_dense).transpose()?);
-        Ok(check(attention, out.view(self.axes)?, lse.as_deref(), progress)?)
+        Ok(Verdict::of(attention, out.view(self.axes)?, lse.as_deref(), progress)?)
     }
 }
 

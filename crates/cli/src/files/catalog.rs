@@ -77,10 +77,17 @@ impl<'a> Listed<'a> {
 
     /// Its shape and type, or an error if it is not a floating-point tensor.
     pub(crate) fn floats(self) -> Result<&'a Stored, Error> {
+        let pickled = |what, remedy| Error::Pickled { name: self.name.into(), path: self.path().into(), what, remedy };
         let kind = match self.content {
             Content::Floats(stored) => return Ok(stored),
             Content::OtherDType(dtype) => format!("of dtype '{dtype}'"),
             Content::Exotic => "not a plain tensor".into(),
+            Content::PickledArray => {
+                return Err(pickled("a NumPy array", "convert it with torch.from_numpy, or save it with np.savez"));
+            }
+            Content::PickledObjects => {
+                return Err(pickled("a dict or other Python object", "save with np.savez(FILE, q=q, k=k, v=v)"));
+            }
         };
         Err(Error::NotFloats { name: self.name.into(), path: self.path().into(), kind })
     }

@@ -31,6 +31,10 @@ pub(super) enum Content {
     OtherDType(String),
     /// One of PyTorch's sparse, quantized or otherwise unusual tensors.
     Exotic,
+    /// A NumPy array in a PyTorch file.
+    PickledArray,
+    /// A NumPy array of Python objects, which is how `np.save` stores a dict.
+    PickledObjects,
 }
 
 /// A floating-point type that files hold.

@@ -109,7 +109,7 @@ pub(super) fn load(
     with_values!(&mut elements, values => reserve(values, runs.len(), &format!("'{name}'"))?);
     let mut buffer = vec![0; CHUNK_BYTES];
     reader.skip(stored.place.offset)?;
-    let mut position = 0;
+    let (mut position, mut overflow) = (0, None);
     for start in (0..runs.count()).map(|run| runs.start(run)) {
         reader.skip(((start - position) * size) as u64)?;
         position = start + runs.run_len;
@@ -121,9 +121,10 @@ pub(super) fn load(
                 chunk.chunks_exact_mut(size).for_each(<[u8]>::reverse);
             }
             with_values!(&mut elements, values => decode(stored.float, chunk, values));
+            overflow = overflow.or_else(|| with_values!(&elements, values => overflowed(stored.float, chunk, values)));
         }
     }
-    Ok(Array { elements, shape: stored.shape.clone(), strides: runs.packed_strides })
+    Ok(Array { elements, shape: stored.shape.clone(), strides: runs.packed_strides, overflow })
 }
 
 /// Appends little-endian numbers, each rounded once.
@@ -142,6 +143,22 @@ fn decode<T: Element>(float: Float, bytes: &[u8], values: &mut Vec<T>) {
         Float::F16 => values.extend(each(bytes).map(|bytes| T::from_f32(f16::from_le_bytes(bytes).to_f32()))),
         Float::BF16 => values.extend(each(bytes).map(|bytes| T::from_f32(bf16::from_le_bytes(bytes).to_f32()))),
     }
+}
+
+/// The first finite number in `bytes` that [`decode`] has just appended to `values` as an infinity.
+fn overflowed<T: Element>(float: Float, bytes: &[u8], values: &[T]) -> Option<f64> {
+    let read: fn(&[u8]) -> f64 = match float {
+        Float::F64 => |bytes| f64::from_bits(u64::from_le(bytemuck::pod_read_unaligned(bytes))),
+        _ if float.dtype() == T::DTYPE => return None,
+        Float::F32 => |bytes| f32::from_bits(u32::from_le(bytemuck::pod_read_unaligned(bytes))).into(),
+        Float::BF16 => |bytes| bf16::from_le_bytes([bytes[0], bytes[1]]).into(),
+        // No dtype has a narrower range.
+        Float::F16 => return None,
+    };
+    let sources = bytes.chunks_exact(float.size());
+    let infinite =
+        values[values.len() - sources.len()..].iter().zip(sources).filter(|(value, _)| value.to_f32().is_infinite());
+    infinite.map(|(_, source)| read(source)).find(|source| source.is_finite())
 }
 
 #[cfg(test)]

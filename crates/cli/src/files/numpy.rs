@@ -53,6 +53,9 @@ fn read_entry(name: String, reader: &mut impl Read, len: u64, member: Option<usi
     let descr = field(&header, "descr").ok_or_else(|| damaged("no dtype"))?;
     let descr = between(descr, '\'', '\'').unwrap_or("records");
     let code = descr.trim_start_matches(['<', '>', '|', '=']);
+    if code.starts_with('O') {
+        return Ok(Entry { name, content: Content::PickledObjects });
+    }
     let Some(&(_, float)) = FLOATS.iter().find(|(known, _)| *known == code) else {
         return Ok(Entry { name, content: Content::OtherDType(descr.into()) });
     };

@@ -90,6 +90,9 @@ fn list_tensors(
                 None => Content::Exotic,
             };
             entries.push(Entry { name, content });
+        } else if is_numpy_array(pickle, value) {
+            let name = if value == pickle.root { source.stem() } else { path };
+            entries.push(Entry { name, content: Content::PickledArray });
         } else if let Value::Object(index) = value
             && visited.insert(index)
         {
@@ -108,6 +111,12 @@ fn list_tensors(
         }
     }
     Ok(Listing { entries, metadata: Metadata::new() })
+}
+
+fn is_numpy_array(pickle: &Pickle, value: Value) -> bool {
+    let Some(Object::Call { callee, .. }) = pickle.object(value) else { return false };
+    let function = pickle.text(*callee).and_then(|name| name.strip_prefix("numpy.")?.rsplit('.').next());
+    matches!(function, Some("_reconstruct" | "_frombuffer"))
 }
 
 fn may_hold_tensors(pickle: &Pickle, value: Value) -> bool {

@@ -6,11 +6,10 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::Args;
-use heedful::check::check;
 use heedful::{Attention, DType, View};
 
 use self::report::Reporter;
-use crate::case::{Case, CaseFlags};
+use crate::case::{Case, CaseFlags, Verdict};
 use crate::console::with_progress;
 use crate::error::{Error, Status};
 use crate::files::{Catalog, Dense, Destination, Format, Source};
@@ -113,7 +112,8 @@ fn check_results(
     outputs: &Outputs,
     reporter: &mut Reporter<'_>,
 ) -> Result<Status, Error> {
-    let ours = with_progress("checking", |progress| check(attention, outputs.view()?, Some(&outputs.lse), progress))?;
+    let ours =
+        with_progress("checking", |progress| Verdict::of(attention, outputs.view()?, Some(&outputs.lse), progress))?;
     reporter.check(&ours)?;
     match &case.stored {
         Some(Ok(stored)) => {
@@ -123,5 +123,5 @@ fn check_results(
         Some(Err(unfit)) => reporter.stored_unfit(unfit)?,
         None => {}
     }
-    Ok(if ours.passed() { Status::Fine } else { Status::Wrong })
+    Ok(ours.status())
 }

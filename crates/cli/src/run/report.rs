@@ -3,16 +3,17 @@
 use std::fmt::Display;
 use std::path::Path;
 
-use heedful::check::Report;
 use heedful::{Device, Problem};
 use serde_json::{Value, json};
 
-use crate::case::{Case, INPUT_ROLES, StoredResult, Unfit, Window};
+use crate::case::{Case, INPUT_ROLES, StoredResult, Unfit, Verdict, Window};
 use crate::console::one_line;
-use crate::error::Error;
+use crate::error::{Error, Status};
 use crate::files::{Catalog, Dense};
 use crate::json::{self, Audience};
 use crate::measure::Timing;
+
+const ONLY_WHERE_REACHED: &str = "differs from the reference only where a NaN or an infinity in k or v may reach";
 
 pub(super) struct Reporter<'a> {
     audience: &'a Audience,
@@ -30,12 +31,15 @@ impl<'a> Reporter<'a> {
 
     pub(super) fn case(&mut self, catalog: &Catalog, case: &Case<'_>) -> Result<(), Error> {
         let (reading, problem) = (&case.reading, &case.reading.problem);
-        let (mut shapes, mut dtypes) = (Vec::new(), Vec::new());
+        let (mut shapes, mut dtypes, mut exception) = (Vec::new(), Vec::new(), "");
         for (role, tensor) in INPUT_ROLES.map(|role| role.to_string()).into_iter().zip(case.tensors) {
             let (name, stored) = (tensor.name, tensor.floats()?);
             let origin = if name == role { String::new() } else { format!(" = '{name}'") };
             shapes.push(format!("{role}{origin} {:?}", stored.shape));
             dtypes.push(stored.float.to_string());
+            if reading.drops_an_axis(&stored.shape) {
+                exception = "; rank 3 with a last axis of 1 is read as [length, head_dim, 1] in either order";
+            }
             self.json["inputs"][role] = json!({
                 "file": tensor.path().to_string_lossy(),
                 "name": name,
@@ -57,7 +61,7 @@ impl<'a> Reporter<'a> {
         self.line("read", files.join(", "))?;
         catalog.files().filter_map(|(_, metadata)| metadata.get("source")).try_for_each(|note| self.line("", note))?;
         self.line("", format_args!("{}; {dtypes}", shapes.join(", ")))?;
-        self.line("layout", format_args!("{} ({})", reading.order.name(), case.basis))?;
+        self.line("layout", format_args!("{} ({}){exception}", reading.order.name(), case.basis))?;
         self.line("", reading)?;
         match case.from_metadata.join(", ").as_str() {
             "" => self.line("options", options(problem)),
@@ -82,31 +86,34 @@ impl<'a> Reporter<'a> {
         self.line("time", timing)
     }
 
-    pub(super) fn check(&mut self, ours: &Report) -> Result<(), Error> {
-        self.json["check"] = json::check(ours);
-        let verdict = match ours.passed() {
-            true if ours.out.compared == 0 => {
+    pub(super) fn check(&mut self, ours: &Verdict) -> Result<(), Error> {
+        self.json["check"] = verdict_json(ours);
+        let verdict = match ours.status() {
+            Status::Fine if ours.report.out.compared == 0 => {
                 return self.line("check", "passed: the result is empty, as it should be");
             }
-            true => "passed: Heedful's result matches the f64 reference",
-            false => "FAILED: Heedful's result differs from the f64 reference",
+            Status::Fine => "passed: Heedful's result matches the f64 reference",
+            Status::Unable => &format!("could not tell: Heedful's result {ONLY_WHERE_REACHED}"),
+            _ => "FAILED: Heedful's result differs from the f64 reference",
         };
         self.line("check", verdict)?;
         self.tallies(ours)
     }
 
-    pub(super) fn stored(&mut self, stored: &StoredResult<'_>, theirs: &Report, ours: &Report) -> Result<(), Error> {
+    pub(super) fn stored(&mut self, stored: &StoredResult<'_>, theirs: &Verdict, ours: &Verdict) -> Result<(), Error> {
         let (name, file) = (stored.out.name, stored.out.path().to_string_lossy());
-        self.json["stored"] = json!({"file": file, "name": name, "check": json::check(theirs), "skipped": null});
-        let what = match (theirs.out.failed, theirs.lse.failed) {
+        self.json["stored"] = json!({"file": file, "name": name, "check": verdict_json(theirs), "skipped": null});
+        let what = match (theirs.report.out.failed, theirs.report.lse.failed) {
             (0, 1..) => format!("the lse saved beside '{name}' in {file}"),
             _ => format!("the '{name}' saved in {file}"),
         };
-        let verdict = match (theirs.passed(), ours.passed()) {
-            (true, true) => format!("{what} matches it too"),
-            (true, false) => format!("{what} is right"),
-            (false, true) => format!("{what} is WRONG for these options; Heedful's result is right"),
-            (false, false) => format!("{what} is WRONG too"),
+        let verdict = match (theirs.status(), ours.status()) {
+            (Status::Fine, Status::Fine) => format!("{what} matches it too"),
+            (Status::Fine, _) => format!("{what} is right"),
+            (Status::Unable, _) => format!("could not tell: {what} {ONLY_WHERE_REACHED}"),
+            (_, Status::Fine) => format!("{what} is WRONG for these options; Heedful's result is right"),
+            (_, Status::Unable) => format!("{what} is WRONG for these options"),
+            _ => format!("{what} is WRONG too"),
         };
         self.line("stored", verdict)?;
         self.tallies(theirs)
@@ -117,10 +124,11 @@ impl<'a> Reporter<'a> {
         self.line("stored", format_args!("not compared: {unfit}"))
     }
 
-    fn tallies(&self, report: &Report) -> Result<(), Error> {
+    fn tallies(&self, Verdict { report, suspect, .. }: &Verdict) -> Result<(), Error> {
         let mut compared =
             [("out", report.out), ("lse", report.lse)].into_iter().filter(|(_, tally)| tally.compared > 0);
-        compared.try_for_each(|(name, tally)| self.line("", format_args!("{name}: {tally}")))
+        compared.try_for_each(|(name, tally)| self.line("", format_args!("{name}: {tally}")))?;
+        suspect.map_or(Ok(()), |suspect| self.line("", suspect))
     }
 
     pub(super) fn finish(mut self, output: Option<(&Path, &[Dense<'_>])>) -> Result<(), Error> {
@@ -132,6 +140,23 @@ impl<'a> Reporter<'a> {
         }
         self.audience.report("run", self.json)
     }
+}
+
+fn verdict_json(verdict: &Verdict) -> Value {
+    let mut check = json::check(&verdict.report);
+    check["non_finite_input"] = json!(verdict.suspect.map(|suspect| {
+        let [batch, key, kv_head, channel] = suspect.index;
+        json!({
+            "tensor": suspect.role.to_string(),
+            "batch": batch,
+            "kv_head": kv_head,
+            "key": key,
+            "channel": channel,
+            "value": json::number(suspect.value.into()),
+            "explains_failure": verdict.explained,
+        })
+    }));
+    check
 }
 
 fn options(problem: &Problem) -> String {

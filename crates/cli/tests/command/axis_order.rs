@@ -116,3 +116,12 @@ fn empty_shapes_give_results_of_the_right_shape() {
         assert_eq!(sandbox.json("run x result.npz --check")["stored"]["check"]["passed"], true);
     }
 }
+
+#[test]
+fn the_report_says_when_a_last_axis_of_1_is_dropped() {
+    let sandbox = Sandbox::new();
+    for (shape, dropped) in [(&[4, 20, 1][..], true), (&[4, 20, 2], false), (&[4, 1], false)] {
+        sandbox.save_random("x", shape, shape, &[]);
+        assert_eq!(sandbox.succeeds("run x --layout bhld").contains("read as [length, head_dim, 1]"), dropped);
+    }
+}

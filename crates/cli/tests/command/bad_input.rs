@@ -157,7 +157,7 @@ fn pickles_that_never_end_or_nest_without_end() {
     sandbox.write("deep", zip("a/data.pkl", &[&b")"[..], &[0x85; 200_000], b"."].concat()));
     assert_snapshot!(
         sandbox.refuses("deep"),
-        @"no tensor is named q or query (found no tensors); say which is q with --tensor q=NAME"
+        @"there is no tensor of f32, f16, bf16 or f64 (found no tensors); save q, k and v as one of those"
     );
 }
 

@@ -118,3 +118,14 @@ fn a_tensor_that_is_not_floats_matters_only_when_asked_for() {
         @"'sparse' in nested.pt is not a plain tensor; save it as a dense tensor of f32, f16, bf16 or f64"
     );
 }
+
+#[test]
+fn pickled_arrays_are_named_as_the_cause() {
+    let sandbox = Sandbox::new();
+    for arguments in ["arrays.pt", "nested.pt --tensor q=array"] {
+        assert!(sandbox.refuses(arguments).contains("convert it with torch.from_numpy"));
+    }
+    assert!(sandbox.refuses("dict.npy").contains("is a dict or other Python object, which only running a pickle"));
+    sandbox.write("nothing", b"\x02\0\0\0\0\0\0\0{}");
+    assert!(sandbox.refuses("nothing").starts_with("there is no tensor of f32"));
+}

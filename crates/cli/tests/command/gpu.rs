@@ -89,5 +89,7 @@ fn ptx_prints_the_kernel_that_a_call_would_get() {
     assert_eq!(sandbox.succeeds("ptx --dtype f16 --head-dim 72").trim_end(), kernel.module().text.trim_end());
     assert!(sandbox.fails(3, "ptx --dtype f32").contains("not f32"));
     assert!(sandbox.fails(3, "ptx --head-dim 257").contains("at most 256"));
+    assert!(sandbox.fails(3, "ptx --head-dim 576").contains("at most 256"));
+    assert!(sandbox.fails(2, "ptx --head-dim 577").contains("1 to 576"));
     sandbox.command("ptx --head-dim 0").assert().code(2);
 }

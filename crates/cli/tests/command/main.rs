@@ -6,6 +6,7 @@ mod bench;
 mod formats;
 mod gpu;
 mod mutation;
+mod non_finite;
 mod output;
 mod run;
 mod sandbox;

@@ -125,7 +125,9 @@ fn an_invented_nan_or_infinity_always_fails() {
         let report = head.check(&out, Some(&lse));
         assert_eq!([report.out.failed, report.lse.failed], [1, 1], "{}, {data:?}: {report}", T::DTYPE);
         let worst = report.out.worst.unwrap();
-        assert_eq!((worst.row, worst.channel), (RowIndex { batch: 0, head: 0, query: 2 }, Some(5)));
+        let RowIndex { batch, head, query, .. } = worst.row;
+        assert_eq!((batch, head, query, worst.channel), (0, 0, 2, Some(5)));
+        assert_eq!(report.out.non_finite, 0);
     }
     for wrong in [f32::NAN, f32::INFINITY, f32::NEG_INFINITY] {
         in_every_dtype!(planted(Data::Normal, wrong));
@@ -142,7 +144,9 @@ fn a_lost_nan_or_infinity_always_fails() {
         assert_eq!(head.check(&clean, None).out.failed, 4, "{}, {special}", T::DTYPE);
 
         let mut kept = Kernel::PLAIN.run(&head).out;
-        assert!(head.check(&kept, None).passed(), "{}, {special}", T::DTYPE);
+        let report = head.check(&kept, None);
+        assert!(report.passed(), "{}, {special}", T::DTYPE);
+        assert!(report.to_string().ends_with(", with 4 NaN or infinite on both sides"), "{report}");
         kept[3] = T::from_f32(if special.is_nan() { f32::INFINITY } else { -special });
         assert_eq!(head.check(&kept, None).out.failed, 1, "{}, {special}", T::DTYPE);
     }
