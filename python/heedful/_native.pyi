@@ -15,7 +15,7 @@ def attention(
     layout: str,
     return_lse: bool,
     out: object | None,
-    device: str,
+    device: object,
     threads: int | None,
     /,
 ) -> Any: ...

@@ -33,8 +33,9 @@ class BeforeVersions(Foreign):
         return self.hidden.__dlpack__(stream=stream)
 
 
-def test_results_are_of_the_same_kind(kind):
-    q, k, v = (tensor[:, 1::2] for tensor in inputs(**kind))
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+def test_results_are_of_the_same_kind(dtype):
+    q, k, v = (tensor[:, 1::2] for tensor in inputs(dtype=dtype))
     out, lse = heedful.attention(*map(Foreign, (q, k, v)), causal=True, return_lse=True)
     assert type(out) is type(lse) is Foreign
     gc.collect()
@@ -92,6 +93,10 @@ def test_refusals():
         def __dlpack_device__(self):
             return 8, 0
 
+    class OnCuda(Foreign):
+        def __dlpack_device__(self):
+            return 2, 1
+
     q, k, v = inputs()
     with pytest.raises(TypeError, match=r"^k is of a 64-bit type"):
         heedful.attention(Foreign(q), Foreign(k.double()), Foreign(v))
@@ -101,5 +106,7 @@ def test_refusals():
         heedful.attention(Foreign(q), Foreign(k), v)
     with pytest.raises(NotImplementedError, match=r"^q is on a device of DLPack type 8"):
         heedful.attention(*map(OnMetal, (q, k, v)))
+    with pytest.raises(NotImplementedError, match=r"^k is a .*OnCuda on a GPU.*pass torch\.from_dlpack\(k\)$"):
+        heedful.attention(Foreign(q), OnCuda(k), Foreign(v))
     with pytest.raises(MemoryError):
         heedful.attention(Foreign(q[:, :1, :1].expand(2, 2**30, 2**20, 64)), Foreign(k), Foreign(v))

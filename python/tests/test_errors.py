@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import pytest
 import torch
 from textbook import inputs
@@ -25,6 +26,18 @@ BAD = {
     "fractional window": (lambda q, k, v: {"window": (1.5, 0)}, TypeError, "window is (1.5, 0)"),
     "negative window": (lambda q, k, v: {"window": (-1, 0)}, ValueError, "or None for no limit"),
     "scale": (lambda q, k, v: {"scale": math.nan}, ValueError, "the scale is NaN"),
+    "scale in words": (lambda q, k, v: {"scale": "a"}, TypeError, "scale is 'a'; give a real number"),
+    "huge scale": (lambda q, k, v: {"scale": 10**400}, ValueError, "scale does not fit"),
+    "complex scale": (lambda q, k, v: {"scale": np.complex64(1)}, TypeError, "give a real number"),
+    "learnt scale": (lambda q, k, v: {"scale": q.new_ones(()).requires_grad_()}, TypeError, "scale is a torch.Tensor"),
+    "tensor in window": (lambda q, k, v: {"window": (torch.tensor(1), 0)}, TypeError, "window is a torch.Tensor"),
+    "tensor as threads": (lambda q, k, v: {"threads": torch.tensor(1)}, TypeError, "threads is a torch.Tensor"),
+    "tensor as causal": (lambda q, k, v: {"causal": torch.tensor(1)}, TypeError, "causal is a torch.Tensor"),
+    "causal": (lambda q, k, v: {"causal": 2}, TypeError, "causal is 2; give True or False"),
+    "return_lse": (lambda q, k, v: {"return_lse": "no"}, TypeError, "return_lse is 'no'"),
+    "number as anchor": (lambda q, k, v: {"anchor": 1}, TypeError, "anchor is 1; give 'bottom-right'"),
+    "no layout": (lambda q, k, v: {"layout": None}, TypeError, "layout is None; give 'blhd'"),
+    "tensor as device": (lambda q, k, v: {"device": q}, TypeError, "device is a torch.Tensor"),
     "anchor": (lambda q, k, v: {"anchor": "top"}, ValueError, "unknown anchor 'top'"),
     "layout": (lambda q, k, v: {"layout": "bshd"}, ValueError, "unknown layout 'bshd'; use blhd or bhld"),
     "device": (lambda q, k, v: {"device": "tpu"}, ValueError, "'tpu'"),
@@ -48,6 +61,31 @@ def test_bad_arguments(device, change, error, message):
     assert message in str(raised.value)
     assert "\n" not in str(raised.value)
     assert torch.equal(arguments["out"], before)
+
+
+@pytest.mark.parametrize(
+    ("given", "meant"),
+    [
+        ({"causal": 1}, {"causal": True}),
+        ({"causal": 0, "return_lse": 0}, {}),
+        ({"causal": np.True_}, {"causal": True}),
+        ({"scale": 2}, {"scale": 2.0}),
+        ({"scale": np.float32(0.5)}, {"scale": 0.5}),
+        ({"window": (np.int64(3), 0), "threads": np.int32(1)}, {"window": (3, 0), "threads": 1}),
+        ({"device": None}, {}),
+        ({"device": torch.device("cpu", 0)}, {}),
+    ],
+    ids=str,
+)
+def test_other_spellings_are_not_errors(given, meant):
+    q, k, v = inputs()
+    assert torch.equal(heedful.attention(q, k, v, **given), heedful.attention(q, k, v, **meant))
+
+
+def test_a_bfloat16_scalar_is_a_scale():
+    q, k, v = inputs()
+    scale = pytest.importorskip("ml_dtypes").bfloat16(0.5)
+    assert torch.equal(heedful.attention(q, k, v, scale=scale), heedful.attention(q, k, v, scale=0.5))
 
 
 def test_an_out_that_shares_one_element_with_an_input(device):

@@ -24,6 +24,7 @@ def test_the_signature():
     [
         ({}, {}),
         ({"causal": True, "deterministic": True}, {"causal": True}),
+        ({"causal": 1, "softmax_scale": np.float32(0.5)}, {"causal": True, "scale": 0.5}),
         ({"softmax_scale": 0.05}, {"scale": 0.05}),
         ({"window_size": (3, -1)}, {"window": (3, None)}),
         ({"window_size": [-1, 0]}, {"causal": True}),
@@ -71,3 +72,10 @@ def test_a_gradient_is_never_silently_dropped():
     q, k, v = inputs()
     with pytest.raises(NotImplementedError, match="requires a gradient"):
         flash_attn_func(q.requires_grad_(), k, v)
+
+
+@pytest.mark.parametrize("name", ["dropout_p", "softmax_scale", "causal", "softcap", "return_attn_probs"])
+@pytest.mark.parametrize("value", [torch.zeros((), requires_grad=True), "a"], ids=["tensor", "text"])
+def test_what_is_not_a_number_raises_by_name(name, value):
+    with pytest.raises(TypeError, match=f"^{name} is a "):
+        flash_attn_func(*inputs(), **{name: value})

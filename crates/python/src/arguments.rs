@@ -1,12 +1,16 @@
 //! The arguments of `heedful.attention` that are not arrays.
 
+use std::borrow::Cow;
 use std::num::NonZeroUsize;
 
 use heedful::{Error, Layout};
 use pyo3::exceptions::{PyOverflowError, PyTypeError, PyValueError};
+use pyo3::intern;
 use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
+use pyo3::types::{PyFloat, PyInt, PyString, PyType};
 
-use crate::error::OrRaise;
+use crate::error::{OrRaise, type_name};
 
 /// The order of the caller's axes.
 #[derive(Clone, Copy)]
@@ -41,6 +45,64 @@ impl Axes {
     }
 }
 
+/// Reading a number out of an array would drop its gradient, and wait for its GPU. So would printing it.
+fn refuse_array(name: &str, value: &Bound<'_, PyAny>, expected: &str) -> PyResult<()> {
+    if value.is_instance_of::<PyInt>() || !value.hasattr(intern!(value.py(), "__dlpack__"))? {
+        return Ok(());
+    }
+    Err(PyTypeError::new_err(format!("{name} is a {}; give {expected}, not an array", type_name(value))))
+}
+
+fn wrong_type(name: &str, value: &Bound<'_, PyAny>, expected: &str) -> PyErr {
+    let refusal = refuse_array(name, value, expected).err();
+    refusal.unwrap_or_else(|| PyTypeError::new_err(format!("{name} is {value:?}; give {expected}")))
+}
+
+/// A bool, or 0 or 1.
+pub(crate) fn flag(name: &str, value: &Bound<'_, PyAny>) -> PyResult<bool> {
+    const EXPECTED: &str = "True or False";
+    if let Ok(flag) = value.extract() {
+        return Ok(flag);
+    }
+    refuse_array(name, value, EXPECTED)?;
+    match value.extract::<u8>() {
+        Ok(number @ (0 | 1)) => Ok(number == 1),
+        _ => Err(wrong_type(name, value, EXPECTED)),
+    }
+}
+
+/// One of a few words, which `expected` lists.
+pub(crate) fn word<'a>(name: &str, value: &'a Bound<'_, PyAny>, expected: &str) -> PyResult<&'a str> {
+    value.cast::<PyString>().ok().and_then(|word| word.to_str().ok()).ok_or_else(|| wrong_type(name, value, expected))
+}
+
+pub(crate) fn scale(scale: Option<&Bound<'_, PyAny>>) -> PyResult<Option<f64>> {
+    static REAL: PyOnceLock<Py<PyType>> = PyOnceLock::new();
+    let Some(scale) = scale else { return Ok(None) };
+    // NumPy's own scalars are registered as real numbers, but its bfloat16 is not.
+    let is_real = scale.is_instance_of::<PyFloat>()
+        || scale.is_instance(REAL.import(scale.py(), "numbers", "Real")?)?
+        || type_name(scale) == "ml_dtypes.bfloat16";
+    if !is_real {
+        return Err(wrong_type("scale", scale, "a real number or None"));
+    }
+    scale.extract().map(Some).map_err(|_| PyValueError::new_err("scale does not fit in a float; give a smaller one"))
+}
+
+/// The name of a device, which may be given as a `torch.device`.
+pub(crate) fn device<'a>(device: &'a Bound<'_, PyAny>) -> PyResult<Cow<'a, str>> {
+    const EXPECTED: &str = "a name such as 'cpu' or 'cuda:0', a torch.device or None";
+    let name = match word("device", device, EXPECTED) {
+        Ok(name) => Cow::Borrowed(name),
+        Err(_) if device.is_none() => "auto".into(),
+        Err(_) if type_name(device) == "torch.device" => device.to_string().into(),
+        Err(error) => return Err(error),
+    };
+    // PyTorch allows the CPU an index, which means nothing.
+    let is_cpu = name.strip_prefix("cpu:").is_some_and(|index| index.parse::<usize>().is_ok());
+    Ok(if is_cpu { "cpu".into() } else { name })
+}
+
 /// How far a query sees to its left and right; `None` is no limit.
 pub(crate) fn window(window: Option<&Bound<'_, PyAny>>) -> PyResult<[Option<usize>; 2]> {
     let Some(window) = window else { return Ok([None; 2]) };
@@ -54,12 +116,15 @@ pub(crate) fn window(window: Option<&Bound<'_, PyAny>>) -> PyResult<[Option<usiz
             }
             Some(_) => Err(PyTypeError::new_err(message())),
         };
-    let [left, right] = window.extract().map_err(|_| PyTypeError::new_err(message()))?;
+    let [left, right]: [Option<Bound<'_, PyAny>>; 2] =
+        window.extract().map_err(|_| wrong_type("window", window, "(left, right)"))?;
+    left.iter().chain(&right).try_for_each(|side| refuse_array("a side of window", side, "an int or None"))?;
     Ok([reach(left)?, reach(right)?])
 }
 
 pub(crate) fn threads(threads: Option<&Bound<'_, PyAny>>) -> PyResult<Option<NonZeroUsize>> {
     let Some(threads) = threads else { return Ok(None) };
+    refuse_array("threads", threads, "an int or None")?;
     threads.extract().map(Some).map_err(|error: PyErr| {
         let message = format!("threads is {threads:?}; give a count of 1 or more, or None");
         if error.is_instance_of::<PyTypeError>(threads.py()) {

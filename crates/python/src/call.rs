@@ -25,17 +25,21 @@ pub(crate) fn attention<'py>(
     q: &Bound<'py, PyAny>,
     k: &Bound<'py, PyAny>,
     v: &Bound<'py, PyAny>,
-    causal: bool,
+    causal: &Bound<'py, PyAny>,
     window: Option<&Bound<'py, PyAny>>,
-    scale: Option<f64>,
-    anchor: &str,
-    layout: &str,
-    return_lse: bool,
+    scale: Option<&Bound<'py, PyAny>>,
+    anchor: &Bound<'py, PyAny>,
+    layout: &Bound<'py, PyAny>,
+    return_lse: &Bound<'py, PyAny>,
     out: Option<&Bound<'py, PyAny>>,
-    device: &str,
+    device: &Bound<'py, PyAny>,
     threads: Option<&Bound<'py, PyAny>>,
 ) -> PyResult<Bound<'py, PyAny>> {
     let py = q.py();
+    let (causal, return_lse) = (arguments::flag("causal", causal)?, arguments::flag("return_lse", return_lse)?);
+    let anchor = arguments::word("anchor", anchor, "'bottom-right' or 'top-left'")?;
+    let layout = arguments::word("layout", layout, "'blhd' or 'bhld'")?;
+    let (scale, device) = (arguments::scale(scale)?, &arguments::device(device)?);
     let [left, right] = arguments::window(window)?;
     let options = Options::new().causal(causal).window(left, right).scale(scale).anchor(anchor.parse().or_raise()?);
     let (axes, threads) = (Axes::parse(layout)?, arguments::threads(threads)?);

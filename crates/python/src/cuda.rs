@@ -2,7 +2,7 @@
 
 use heedful::cuda::{DeviceView, Gpu, Stream, Workspace};
 use heedful::{Attention, DType, Options};
-use pyo3::exceptions::PyValueError;
+use pyo3::exceptions::{PyRuntimeError, PyValueError};
 use pyo3::prelude::*;
 
 use crate::call::Tensors;
@@ -30,7 +30,7 @@ pub(crate) unsafe fn forward(
 
     let gpu = Gpu::open(ordinal).or_raise()?;
     let plan = gpu.plan(&attention, out, tensors.lse).or_raise()?;
-    let torch = Torch::for_gpu(py)?;
+    let torch = Torch::get(py)?.ok_or_else(|| PyRuntimeError::new_err("arrays on a GPU must be PyTorch's"))?;
     let bytes = plan.workspace_bytes();
     let floats = bytes.div_ceil(DType::F32.size());
     let scratch = (bytes > 0).then(|| torch.allocate_on(py, ordinal, DType::F32, &[floats])).transpose()?;

@@ -1,21 +1,19 @@
 //! Any other library's arrays, by DLPack. Results are ours, and the library adopts them through its `from_dlpack`.
 //!
-//! DLPack has no way to allocate, so on a GPU the stream and the results are PyTorch's.
-
-use std::ffi::c_void;
+//! They must be in host memory. On a GPU the call returns before its kernel runs, and DLPack has no way to keep the
+//! library from reusing an input meanwhile, nor to tell our allocator which streams use the result.
 
 use dlpark::DlpackFlags;
-use dlpark::ffi::{DLDevice, DLDeviceType};
-use dlpark::python::consumer::stream;
-use dlpark::python::{DlpackStream, ImportedDlpack, StreamArg, dlpack_device, from_dlpack};
+use dlpark::ffi::DLDeviceType;
+use dlpark::python::{ImportedDlpack, dlpack_device, from_dlpack};
 use heedful::{DType, Layout};
 use pyo3::exceptions::{PyBufferError, PyNotImplementedError, PyTypeError};
 use pyo3::intern;
 use pyo3::prelude::*;
 
 use super::export::{DTYPES, Export};
-use super::{Argument, Array, Library, Place, Torch};
-use crate::error::OrRaise;
+use super::{Argument, Array, Library, Place};
+use crate::error::{OrRaise, type_name};
 
 pub(super) struct DlPack;
 
@@ -26,8 +24,8 @@ impl Library for DlPack {
     }
 
     fn borrow<'py>(&self, argument: Argument<'_, 'py>) -> PyResult<Array<'py>> {
-        let place = place(argument)?;
-        let loan = import(argument.object, place)?;
+        check_on_host(argument)?;
+        let loan = import(argument.object)?;
         let tensor = loan.validate().map_err(|error| malformed(argument, error))?;
         let Some(&(dtype, _)) = DTYPES.iter().find(|(_, known)| tensor.dtype().matches(*known)) else {
             return Err(argument.wrong_dtype(
@@ -45,17 +43,11 @@ impl Library for DlPack {
             ([0, 1, 2, 3].map(|axis| tensor.shape()[axis] as usize), [0, 1, 2, 3].map(|axis| strides[axis] as isize));
         let layout = Layout::strided(dtype, shape, strides).or_raise()?;
         let address = (tensor.data_ptr().expose_provenance() as u64).wrapping_add(tensor.byte_offset());
-        Ok(Array { object: argument.object.clone(), place, address, layout, loan: Some(loan) })
+        Ok(Array { object: argument.object.clone(), place: Place::Host, address, layout, loan: Some(loan) })
     }
 
     fn borrow_mut<'py>(&self, argument: Argument<'_, 'py>) -> PyResult<Array<'py>> {
         let array = self.borrow(argument)?;
-        if array.place != Place::Host {
-            return Err(PyNotImplementedError::new_err(format!(
-                "{} is on a GPU, where its library cannot be made to wait for the write; take the returned array",
-                argument.name
-            )));
-        }
         let unwritable = DlpackFlags::READ_ONLY | DlpackFlags::IS_COPIED;
         if array.loan.as_ref().is_some_and(|loan| loan.flags().intersects(unwritable)) {
             return Err(argument.read_only());
@@ -64,15 +56,9 @@ impl Library for DlPack {
     }
 
     fn allocate<'py>(&self, like: &Array<'py>, dtype: DType, shape: &[usize]) -> PyResult<(Bound<'py, PyAny>, u64)> {
-        let py = like.object.py();
-        match like.place {
-            Place::Host => {
-                let export = Export::new(dtype, shape).or_raise()?;
-                let address = export.address();
-                Ok((Bound::new(py, export)?.into_any(), address))
-            }
-            Place::Cuda(ordinal) => Torch::for_gpu(py)?.allocate_on(py, ordinal, dtype, shape),
-        }
+        let export = Export::new(dtype, shape).or_raise()?;
+        let address = export.address();
+        Ok((Bound::new(like.object.py(), export)?.into_any(), address))
     }
 
     fn adopt<'py>(&self, like: &Array<'py>, result: Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
@@ -81,23 +67,22 @@ impl Library for DlPack {
     }
 }
 
-fn place(Argument { name, object }: Argument<'_, '_>) -> PyResult<Place> {
+fn check_on_host(Argument { name, object }: Argument<'_, '_>) -> PyResult<()> {
     let device = dlpack_device(object.as_borrowed())?;
     match device.device_type {
-        DLDeviceType::CPU | DLDeviceType::CUDAHOST => Ok(Place::Host),
-        DLDeviceType::CUDA => Ok(Place::Cuda(device.device_id as usize)),
+        DLDeviceType::CPU | DLDeviceType::CUDAHOST => Ok(()),
+        DLDeviceType::CUDA => Err(PyNotImplementedError::new_err(format!(
+            "{name} is a {} on a GPU, where Heedful takes only PyTorch's tensors; pass torch.from_dlpack({name})",
+            type_name(object)
+        ))),
         DLDeviceType(other) => Err(PyNotImplementedError::new_err(format!(
-            "{name} is on a device of DLPack type {other}; move it to the CPU or to an NVIDIA GPU"
+            "{name} is on a device of DLPack type {other}; move it to the CPU"
         ))),
     }
 }
 
-fn import(object: &Bound<'_, PyAny>, place: Place) -> PyResult<ImportedDlpack> {
+fn import(object: &Bound<'_, PyAny>) -> PyResult<ImportedDlpack> {
     let py = object.py();
-    if let Place::Cuda(_) = place {
-        Torch::for_gpu(py)?.start_cuda(py)?;
-        return from_dlpack(object.as_borrowed(), Some(&CurrentStream), None);
-    }
     match from_dlpack(object.as_borrowed(), None, None) {
         // Before DLPack 1.0, `__dlpack__` took no `max_version`.
         Err(error) if error.is_instance_of::<PyTypeError>(py) => {
@@ -109,15 +94,4 @@ fn import(object: &Bound<'_, PyAny>, place: Place) -> PyResult<ImportedDlpack> {
 
 fn malformed(argument: Argument<'_, '_>, error: dlpark::tensor::Error) -> PyErr {
     PyBufferError::new_err(format!("{} gave a malformed DLPack tensor: {error}", argument.name))
-}
-
-/// The stream that the kernel will run on, which the array's library makes wait for its own work.
-struct CurrentStream;
-
-// SAFETY: PyTorch's streams live as long as the process.
-unsafe impl DlpackStream for CurrentStream {
-    fn as_python_arg(&self, py: Python<'_>, device: DLDevice) -> PyResult<StreamArg> {
-        let handle: *mut c_void = Torch::for_gpu(py)?.current_stream(py, device.device_id as usize)?;
-        Ok(stream::cuda(handle))
-    }
 }

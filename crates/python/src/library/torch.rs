@@ -52,23 +52,6 @@ impl Torch {
         })
     }
 
-    /// PyTorch as the owner of streams and GPU memory, imported now if the arrays came from elsewhere.
-    pub(crate) fn for_gpu(py: Python<'_>) -> PyResult<&'static Self> {
-        if let Some(torch) = Self::get(py)? {
-            return Ok(torch);
-        }
-        let imported = py.import("torch");
-        Self::get(py)?.ok_or_else(|| {
-            let error = PyRuntimeError::new_err("arrays on a GPU need PyTorch's stream and allocator; install torch");
-            error.set_cause(py, imported.err());
-            error
-        })
-    }
-
-    pub(super) fn start_cuda(&self, py: Python<'_>) -> PyResult<()> {
-        self.module.bind(py).getattr("cuda")?.call_method0("init").map(drop)
-    }
-
     /// The `CUstream` that PyTorch would use now on that GPU.
     pub(crate) fn current_stream(&self, py: Python<'_>, ordinal: usize) -> PyResult<*mut c_void> {
         let handle = match &self.raw_stream {
