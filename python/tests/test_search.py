@@ -47,9 +47,9 @@ def test_numpy_arrays_also_backwards(name):
         np.testing.assert_array_equal(found, getattr(np, name)(values, axis), strict=True)
 
 
-def test_dlpack_arrays(name, device):
+def test_dlpack_arrays(name):
     for values, axis in [(tied(3, 9), 1), (tied(3, 9), None), (tied(), None), (tied(0, 2), 1)]:
-        found = getattr(heedful, name)(Foreign(values.to(device)), axis)
+        found = getattr(heedful, name)(Foreign(values), axis)
         assert found.hidden.dtype == torch.int64
         assert found.hidden.tolist() == getattr(np, name)(values.numpy(), axis).tolist()
 

@@ -6,11 +6,10 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::Args;
-use heedful::check::{Report, check};
 use heedful::{Attention, DType, View};
 
 pub(crate) use self::report::Reporter;
-use crate::case::{Case, CaseFlags};
+use crate::case::{Case, CaseFlags, Verdict};
 use crate::console::with_progress;
 use crate::error::{Error, Status};
 use crate::files::{Catalog, Dense, Destination, Format, Source};
@@ -113,16 +112,17 @@ fn check_results(
     outputs: &Outputs,
     reporter: &mut Reporter<'_>,
 ) -> Result<Status, Error> {
-    let ours = with_progress("checking", |progress| check(attention, outputs.view()?, Some(&outputs.lse), progress))?;
+    let ours =
+        with_progress("checking", |progress| Verdict::of(attention, outputs.view()?, Some(&outputs.lse), progress))?;
     reporter.check(&ours)?;
     check_stored(case, attention, &ours, reporter)?;
-    Ok(if ours.passed() { Status::Fine } else { Status::Wrong })
+    Ok(ours.status())
 }
 
 pub(crate) fn check_stored(
     case: &Case<'_>,
     attention: &Attention<View<'_>>,
-    ours: &Report,
+    ours: &Verdict,
     reporter: &mut Reporter<'_>,
 ) -> Result<(), Error> {
     match &case.stored {

@@ -4,7 +4,6 @@ mod report;
 mod saved;
 
 use clap::Args;
-use heedful::check::check;
 use heedful::{Attention, Problem, View};
 use heedful_core::stages::{self, Outcome, Stage, Verdict};
 
@@ -57,8 +56,11 @@ impl Stages {
             stages.outcomes().iter().map(|outcome| report::json(outcome, &case.reading)).collect();
 
         let (mut status, out) = (status(stages.outcomes()), stages.result(Stage::GemmPv)?.transposed());
-        if (flags.check || flags.sample) && !pool.install(|| check_whole(&case, &attention, out, &mut reporter))? {
-            status = Status::Wrong;
+        if flags.check || flags.sample {
+            let whole = pool.install(|| check_whole(&case, &attention, out, &mut reporter))?;
+            if whole == Status::Wrong || status == Status::Fine {
+                status = whole;
+            }
         }
 
         let Some((destination, format)) = output else { return reporter.finish("stages", None).map(|()| status) };
@@ -85,11 +87,11 @@ fn check_whole(
     attention: &Attention<View<'_>>,
     out: View<'_>,
     reporter: &mut Reporter<'_>,
-) -> Result<bool, Error> {
-    let ours = with_progress("checking", |progress| check(attention, out, None, progress))?;
+) -> Result<Status, Error> {
+    let ours = with_progress("checking", |progress| crate::case::Verdict::of(attention, out, None, progress))?;
     reporter.check(&ours)?;
     check_stored(case, attention, &ours, reporter)?;
-    Ok(ours.passed())
+    Ok(ours.status())
 }
 
 fn status(outcomes: &[Outcome]) -> Status {

@@ -32,8 +32,8 @@ pub(super) fn finding(outcome: &Outcome) -> String {
     }
 }
 
-fn mismatch(Comparison { row, channel, given, expected, tolerance }: Comparison) -> String {
-    let RowIndex { batch, head, query: row } = row;
+fn mismatch(Comparison { row, channel, given, expected, tolerance, .. }: Comparison) -> String {
+    let RowIndex { batch, head, query: row, .. } = row;
     let at = format!("batch {batch}, head {head}, row {row}");
     match channel {
         None => format!("{at} has {given}, not {expected}"),

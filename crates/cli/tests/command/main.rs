@@ -7,6 +7,7 @@ mod formats;
 mod gpu;
 mod layout;
 mod mutation;
+mod non_finite;
 mod output;
 mod run;
 mod sandbox;

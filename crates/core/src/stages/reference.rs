@@ -52,7 +52,7 @@ pub(super) fn compare(operation: &Operation<View<'_>>, given: &mut [f32], progre
         for (column, (&given, &Expected { value, tolerance })) in given.iter().zip(expected).enumerate() {
             // What is finite only in f64 is rightly infinite.
             let expected = if (value as f32).is_infinite() { (value as f32).into() } else { value };
-            tally.add(Comparison { row, channel: Some(column), given: given.into(), expected, tolerance });
+            tally.add(Comparison { row, channel: Some(column), given: given.into(), expected, tolerance }, drop);
         }
         tally
     })
@@ -63,7 +63,10 @@ pub(super) fn compare_indices([_, heads, rows, _]: [usize; 4], given: &[i64], ex
     let mut tally = Tally::default();
     for (line, (&given, &expected)) in given.iter().zip(expected).enumerate() {
         let row = RowIndex { batch: line / rows / heads, head: line / rows % heads, query: line % rows };
-        tally.add(Comparison { row, channel: None, given: given as f64, expected: expected as f64, tolerance: 0.0 });
+        tally.add(
+            Comparison { row, channel: None, given: given as f64, expected: expected as f64, tolerance: 0.0 },
+            drop,
+        );
     }
     tally
 }

@@ -30,6 +30,11 @@ pub(crate) struct Torch {
 }
 
 impl Torch {
+    /// The library of every array that is on a GPU.
+    pub(crate) fn for_gpu(py: Python<'_>) -> PyResult<&'static Self> {
+        Self::get(py)?.ok_or_else(|| PyRuntimeError::new_err("arrays on a GPU must be PyTorch's"))
+    }
+
     pub(crate) fn get(py: Python<'_>) -> PyResult<Option<&'static Self>> {
         static TORCH: PyOnceLock<Torch> = PyOnceLock::new();
         once_imported(py, &TORCH, "torch", |torch| {
@@ -50,23 +55,6 @@ impl Torch {
                 is_rocm: !find("version.hip")?.is_none(),
             })
         })
-    }
-
-    /// PyTorch as the owner of streams and GPU memory, imported now if the arrays came from elsewhere.
-    pub(crate) fn for_gpu(py: Python<'_>) -> PyResult<&'static Self> {
-        if let Some(torch) = Self::get(py)? {
-            return Ok(torch);
-        }
-        let imported = py.import("torch");
-        Self::get(py)?.ok_or_else(|| {
-            let error = PyRuntimeError::new_err("arrays on a GPU need PyTorch's stream and allocator; install torch");
-            error.set_cause(py, imported.err());
-            error
-        })
-    }
-
-    pub(super) fn start_cuda(&self, py: Python<'_>) -> PyResult<()> {
-        self.module.bind(py).getattr("cuda")?.call_method0("init").map(drop)
     }
 
     /// The `CUstream` that PyTorch would use now on that GPU.
