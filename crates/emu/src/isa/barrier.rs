@@ -139,6 +139,15 @@ fn arrive(
             .site(there, format!("{} came here", counted("lane", present)))
             .help("all threads must reach the same `__syncthreads()`; take it out of the divergent code")
         });
+    } else if let Some(other) = other.filter(|&other| other != pc && is_aligned && threads.or(expected).is_none()) {
+        x.report(Kind::InactiveLane, Severity::Warning, other, |x| {
+            x.draft(
+                "the warps of one block meet at different barrier instructions",
+                format!("{} came here", x.who(lanes)),
+            )
+            .site(other, "another came here")
+            .help("all threads must reach the same `__syncthreads()`; if this is meant, use `barrier.sync`")
+        });
     }
     let vote = vote.map(|vote| x.get(vote));
     x.cluster.progress += 1;

@@ -47,12 +47,12 @@ pub(super) fn decode(d: &mut Decoder) -> Parsed<Run> {
         }
         "prmt" => permute(d),
         "popc" => lanewise(d, Arithmetic, U32, [ty], |[a]| a.count_ones().into()),
-        "clz" => lanewise(d, Arithmetic, U32, [ty], move |[a]| u64::from(a.leading_zeros()) + bits - 64),
+        "clz" => lanewise(d, Arithmetic, U32, [ty], move |[a]| u64::from((a & ty.mask()).leading_zeros()) + bits - 64),
         "brev" => lanewise(d, Arithmetic, ty, [ty], move |[a]| a.reverse_bits() >> (64 - bits)),
         "bfind" => {
             let gives_shift = d.take("shiftamt");
             lanewise(d, Arithmetic, U32, [ty], move |[a]| {
-                let top = (if ty.integer(a) < 0 { !a & ty.mask() } else { a }).checked_ilog2().map(u64::from);
+                let top = (if ty.integer(a) < 0 { !a } else { a } & ty.mask()).checked_ilog2().map(u64::from);
                 top.map_or(u64::MAX, |top| if gives_shift { bits - 1 - top } else { top })
             })
         }

@@ -87,7 +87,11 @@ fn call(d: &mut Decoder) -> Parsed<Run> {
         }
         if x.path.callers.len() == MAX_CALL_DEPTH
             || frame.local + function.frame_bytes > MAX_LOCAL_BYTES
-            || registers as usize + function.register_names.len() > Cluster::register_budget(x.context)
+            || !Cluster::has_room(
+                x.context,
+                registers as usize + function.register_names.len(),
+                frame.local + function.frame_bytes,
+            )
         {
             return Err(
                 x.stop(Kind::OutOfBounds, format!("the stack overflows after {} nested calls", x.path.callers.len()))

@@ -88,7 +88,11 @@ fn transfer(d: &mut Decoder, [m, n, k]: [usize; 3]) -> Parsed<Run> {
         _ => (Fragment::accumulator(ty, m, n), is_by_rows),
     };
     let is_operand = matches!(matrix, Some("a" | "b"));
-    if !fragment.is_whole() || ty.is_packed() || ty == Type::Pred || !is_operand && ty.bytes() == 1 {
+    let types: &[Type] = match is_operand {
+        true => &[Type::F16, Type::Bf16, Type::Tf32, Type::F64, Type::S8, Type::U8],
+        false => &[Type::F16, Type::F32, Type::F64, Type::S32],
+    };
+    if !fragment.is_whole() || !types.contains(&ty) {
         return Err(d.unsupported());
     }
     let (register, count) =

@@ -10,7 +10,7 @@ use crate::machine::{Exec, Interrupt};
 use crate::program::{Decoder, Run, Slot, Space};
 use crate::syntax::{Parsed, Type};
 
-/// Of a string, and of a field.
+/// Of a string, of a field, and of what one call formats.
 const MAX_LENGTH: usize = 1 << 14;
 
 pub(super) fn external(d: &Decoder, name: &str, results: Vec<Slot>, arguments: Vec<Slot>) -> Parsed<Run> {
@@ -96,7 +96,7 @@ impl Reader<'_, '_, '_> {
     fn format(&mut self, address: u64) -> String {
         let (format, mut text) = (self.string(address), String::new());
         let mut rest = &format[..];
-        while let Some((before, after)) = rest.split_once('%') {
+        while let Some((before, after)) = rest.split_once('%').filter(|_| text.len() < MAX_LENGTH) {
             rest = after;
             let mut field = Field { flags: take(&mut rest, "-+ #0").into(), ..Field::default() };
             let width = self.size(&mut rest);

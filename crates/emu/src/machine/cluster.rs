@@ -6,10 +6,10 @@ use super::deadlock::Waiter;
 use super::global::Global;
 use super::grid::MAX_OUTPUT_BYTES;
 use super::warp::{Turn, Warp};
-use super::{Context, Mask};
+use super::{Context, LANES, Mask};
 use crate::check::clock::{Agent, Clock};
 use crate::check::history::{Access, History};
-use crate::check::taint::Buffer;
+use crate::check::taint::{Buffer, State, Value};
 use crate::finding::{Draft, Log};
 use crate::program::Pc;
 use crate::{Kind, Severity, Statistics, isa};
@@ -18,8 +18,8 @@ use crate::{Kind, Severity, Statistics, isa};
 const MAX_IDLE_ROUNDS: u32 = 30_000;
 /// Fruitless polls of global memory, before other clusters get a turn.
 const POLLS_PER_TURN: u32 = 64;
-/// What the registers of a cluster's warps may take of the host's memory.
-const MAX_REGISTER_BYTES: usize = 4 << 30;
+/// What the registers and stacks of a cluster's warps may take of the host's memory.
+const MAX_FRAME_BYTES: usize = 4 << 30;
 
 pub(crate) struct Block {
     pub id: [u32; 3],
@@ -126,9 +126,10 @@ impl Cluster {
         }
     }
 
-    /// The registers that one warp may have, over all its frames.
-    pub(crate) fn register_budget(context: &Context) -> usize {
-        MAX_REGISTER_BYTES / size_of::<crate::check::taint::Value>() / context.cluster_warps()
+    /// Whether each of its warps can have so many registers, and each lane so much local memory.
+    pub(crate) fn has_room(context: &Context, registers: usize, local_bytes: u32) -> bool {
+        let local = LANES * local_bytes as usize * size_of::<(u8, State)>();
+        registers * size_of::<Value>() + local <= MAX_FRAME_BYTES / context.cluster_warps()
     }
 
     /// In instructions, of which one that makes many accesses counts as several.
@@ -137,9 +138,10 @@ impl Cluster {
     }
 
     pub(super) fn run(&mut self, warps: &mut [Warp], context: &Context, global: &mut Global) -> Pause {
-        let registers = context.program.functions[context.entry.function as usize].register_names.len();
-        if registers > Self::register_budget(context) {
-            let message = format!("{registers} registers for each of {} warps are more than is modelled", warps.len());
+        let function = &context.program.functions[context.entry.function as usize];
+        if !Self::has_room(context, function.register_names.len(), function.frame_bytes) {
+            let message =
+                format!("the registers and stacks of {} warps need more than 4 GiB; use a smaller block", warps.len());
             self.log.add((Kind::Unsupported, Severity::Error, [0; 2]), 1, || Draft::new(message));
             return Pause::Stopped;
         }

@@ -122,8 +122,8 @@ impl<'x, 'a> Exec<'x, 'a> {
             }
             Source::Special(special, axis) => Value::from_fn(|lane| special(self, lane, axis.into())),
             Source::Shared(index, offset) => {
-                let address =
-                    self.context.entry.shared.addresses[index as usize] | (self.warp.block as u32) << RANK_SHIFT;
+                let address = self.context.entry.shared.addresses.get(&index).unwrap_or(&0)
+                    | (self.warp.block as u32) << RANK_SHIFT;
                 Value::splat(address.wrapping_add_signed(offset).into())
             }
             Source::Local(offset) => Value::splat(u64::from(self.path.frame.local).wrapping_add_signed(offset)),

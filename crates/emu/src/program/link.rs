@@ -222,7 +222,7 @@ impl<'a> Linker<'a, '_> {
         }
         let first = if is_anonymous || self.target.0 < 90 { 0 } else { FIRST_SHARED_ADDRESS };
         let (dynamic, fixed): (Vec<_>, Vec<_>) = used.into_iter().partition(|&index| self.shared[index].is_extern);
-        let mut addresses = vec![0; self.shared.len()];
+        let mut addresses = HashMap::default();
         let (mut variables, mut end, mut gaps) = (Vec::new(), first, 0);
         for index in fixed {
             let variable = &self.shared[index];
@@ -234,12 +234,13 @@ impl<'a> Linker<'a, '_> {
                 return Err(Rejection::invalid(variable.span, message));
             }
             let gap = if variables.len() < MAX_SHARED_GAPS && !is_anonymous { SHARED_GAP } else { 0 };
-            (end, gaps, addresses[index]) = (end + gap, gaps + gap, address as u32);
+            (end, gaps) = (end + gap, gaps + gap);
+            addresses.insert(index as u32, address as u32);
             variables.push(Allocation { name: variable.name.into(), address, bytes });
         }
         let alignment = dynamic.iter().map(|&index| self.shared[index].alignment).fold(16, u64::max);
         let dynamic_start = end.next_multiple_of(alignment) as u32;
-        dynamic.iter().for_each(|&index| addresses[index] = dynamic_start);
+        addresses.extend(dynamic.iter().map(|&index| (index as u32, dynamic_start)));
         let dynamic_name = dynamic.first().map_or("dynamic shared memory", |&index| self.shared[index].name).into();
         let static_bytes = (end - gaps - first) as u32;
         Ok(SharedLayout { addresses, variables, static_bytes, dynamic_name, dynamic_start })

@@ -102,8 +102,8 @@ pub(crate) struct Entry {
 
 /// Where one kernel's `.shared` variables lie.
 pub(crate) struct SharedLayout {
-    /// For each of the module's, by index.
-    pub addresses: Vec<u32>,
+    /// For each that it uses, by its index in the module.
+    pub addresses: foldhash::HashMap<u32, u32>,
     /// The static ones that the kernel uses, in order.
     pub variables: Vec<Allocation>,
     pub static_bytes: u32,

@@ -5,6 +5,7 @@ use super::parser::Parser;
 use super::{Initial, Number, Parsed, Rejection, Storage, Type, Variable};
 
 const MAX_ALIGNMENT: u32 = 1 << 16;
+const MAX_DIMENSIONS: usize = 32;
 
 impl<'a> Parser<'a> {
     /// The state space that the current token names.
@@ -105,7 +106,7 @@ impl<'a> Parser<'a> {
             self.expect(">")?;
         }
         let mut extents = Vec::new();
-        while self.eat("[")? {
+        while extents.len() < MAX_DIMENSIONS && self.eat("[")? {
             extents.push(if self.is("]") { None } else { Some(self.integer()? as u64) });
             self.expect("]")?;
         }
