@@ -187,7 +187,7 @@ impl Buffers {
         let tensors = self.tensors().zip(&contents);
         save(&Vec::from_iter(tensors.map(|((buffer, dtype, shape), bytes)| Dense {
             name: &buffer.name,
-            dtype,
+            dtype: dtype.into(),
             shape,
             bytes,
         })))
