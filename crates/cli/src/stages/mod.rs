@@ -49,7 +49,10 @@ impl Stages {
         for stage in Stage::ALL {
             pool.install(|| with_progress(&stage.to_string(), |progress| stages.advance(&device, progress).map(drop)))?;
             let outcome = &stages.outcomes()[stage as usize];
-            reporter.line(if stage == Stage::ALL[0] { "stages" } else { "" }, report::line(outcome, &case.reading))?;
+            // The emulator's diagnostics take several lines.
+            for (index, line) in report::line(outcome, &case.reading).lines().enumerate() {
+                reporter.line(if (stage, index) == (Stage::ALL[0], 0) { "stages" } else { "" }, line)?;
+            }
         }
         reporter.line("verdict", report::verdict(stages.outcomes()))?;
         reporter.json["stages"] =
