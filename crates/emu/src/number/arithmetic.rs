@@ -40,14 +40,35 @@ pub(crate) fn add(ty: Type, a: f64, b: f64, rounding: Rounding) -> u64 {
     two_sum(a, b).round(ty, rounding, a.is_finite() && b.is_finite())
 }
 
+/// The sign of a sum of products, exactly. Computed in doubles, the error of a tiny result would itself underflow.
+/// It is only sought where it decides the rounding, and is zero elsewhere.
+fn sign_of_sum(ty: Type, rounding: Rounding, products: &[(f64, f64)]) -> f64 {
+    const DIGIT_BITS: usize = 16;
+    let is_finite = products.iter().all(|(a, b)| a.is_finite() && b.is_finite());
+    if ty != Type::F64 || rounding == Rounding::Nearest || !is_finite {
+        return 0.0;
+    }
+    let split = |x: f64| {
+        let (exponent, fraction) = (x.abs().to_bits() >> 52, x.to_bits() & ((1 << 52) - 1));
+        (i128::from(fraction | u64::from(exponent != 0) << 52) * x.signum() as i128, exponent.max(1) as usize)
+    };
+    let mut digits = [0i128; 4096 / DIGIT_BITS];
+    for ((a, a_exponent), (b, b_exponent)) in products.iter().map(|&(a, b)| (split(a), split(b))) {
+        let exponent = a_exponent + b_exponent;
+        digits[exponent / DIGIT_BITS] += (a * b) << (exponent % DIGIT_BITS);
+    }
+    let (top, has_remainder) = digits.into_iter().fold((0, false), |(carry, has_remainder), digit| {
+        let sum = carry + digit;
+        (sum >> DIGIT_BITS, has_remainder || sum % (1 << DIGIT_BITS) != 0)
+    });
+    if top == 0 { f64::from(has_remainder) } else { top.signum() as f64 }
+}
+
 pub(crate) fn multiply(ty: Type, a: f64, b: f64, rounding: Rounding) -> u64 {
     if ty != Type::F64 {
         return round(ty, a * b, rounding);
     }
-    // The error of a tiny product would itself underflow.
-    let scale = if (a * b).abs() < 1e-200 { 2f64.powi(600) } else { 1.0 };
-    let (small, large) = if a.abs() < b.abs() { (a, b) } else { (b, a) };
-    let error = (small * scale).mul_add(large, -(a * b * scale));
+    let error = sign_of_sum(ty, rounding, &[(a, b), (a * b, -1.0)]);
     Inexact(a * b, error).round(ty, rounding, a.is_finite() && b.is_finite())
 }
 
@@ -55,27 +76,23 @@ pub(crate) fn fused(ty: Type, a: f64, b: f64, c: f64, rounding: Rounding) -> u64
     if ty != Type::F64 {
         return add(ty, a * b, c, rounding);
     }
-    let (nearest, product) = (a.mul_add(b, c), a * b);
-    if rounding == Rounding::Nearest {
-        return round(ty, nearest, rounding);
-    } else if rounding == Rounding::Down && nearest == 0.0 {
+    let nearest = a.mul_add(b, c);
+    let error = sign_of_sum(ty, rounding, &[(a, b), (c, 1.0), (nearest, -1.0)]);
+    if rounding == Rounding::Down && nearest == 0.0 && error == 0.0 {
         return round(ty, -(-a).mul_add(b, -c), rounding);
     }
-    // Boldo and Muller's exact error of a fused multiply-add.
-    let Inexact(low, lowest) = two_sum(c, a.mul_add(b, -product));
-    let Inexact(high, middle) = two_sum(product, low);
-    Inexact(nearest, (high - nearest) + middle + lowest).round(ty, rounding, [a, b, c].iter().all(|x| x.is_finite()))
+    Inexact(nearest, error).round(ty, rounding, [a, b, c].iter().all(|x| x.is_finite()))
 }
 
 pub(crate) fn divide(ty: Type, a: f64, b: f64, rounding: Rounding) -> u64 {
     let quotient = a / b;
-    let error = if ty == Type::F64 { (-quotient).mul_add(b, a) * b.signum() } else { 0.0 };
+    let error = sign_of_sum(ty, rounding, &[(a, 1.0), (-quotient, b)]) * b.signum();
     Inexact(quotient, error).round(ty, rounding, a.is_finite() && b != 0.0)
 }
 
 pub(crate) fn square_root(ty: Type, a: f64, rounding: Rounding) -> u64 {
     let root = a.sqrt();
-    Inexact(root, if ty == Type::F64 { (-root).mul_add(root, a) } else { 0.0 }).round(ty, rounding, false)
+    Inexact(root, sign_of_sum(ty, rounding, &[(a, 1.0), (-root, root)])).round(ty, rounding, false)
 }
 
 pub(crate) fn from_integer(ty: Type, value: i128, rounding: Rounding) -> u64 {
