@@ -21,7 +21,11 @@ pub(super) fn decode(d: &mut Decoder) -> Parsed<Run> {
                 _ => 0,
             };
             let change = if is_narrowing { base.wrapping_neg() } else { base };
-            lanewise(d, Arithmetic, ty, [ty], move |[address]| address.wrapping_add(change))
+            // A parameter's address holds its window already, unless it has passed through 32 bits.
+            let lost = if space == Space::Param && !is_narrowing { window::PARAM } else { 0 };
+            lanewise(d, Arithmetic, ty, [ty], move |[address]| {
+                address.wrapping_add(if window::of(address) == 0 { change | lost } else { change })
+            })
         }
         "isspacep" => {
             let space = d.space();
