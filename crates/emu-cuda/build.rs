@@ -72,11 +72,14 @@ fn compile(out: &Path, name: &str, stubs: &str) -> PathBuf {
     fs::write(&assembly, stubs).expect("OUT_DIR is writable");
     // Link-time optimisation draws in what the driver uses of `core`.
     let kind: &[&str] = if name == "driver" { &["--crate-type=staticlib", "-Clto"] } else { &["--crate-type=lib"] };
+    // On Arm, atomics would otherwise be calls into a library that is not linked.
+    let features = (variable("CARGO_CFG_TARGET_ARCH") == "aarch64").then_some("-Ctarget-feature=-outline-atomics");
     run(Command::new(variable("RUSTC"))
         .args(["--edition=2024", "--emit=obj", "-Copt-level=2", "-Cpanic=abort", "-Ccodegen-units=1"])
         .args(["-Crelocation-model=pic", "--target", &variable("TARGET"), &format!("shim/{name}.rs"), "-o"])
         .arg(&object)
         .args(kind)
+        .args(features)
         .env("STUBS", assembly));
     object
 }
