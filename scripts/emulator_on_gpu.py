@@ -2,8 +2,8 @@
 
     python scripts/emulator_on_gpu.py [FILE...]
 
-`crates/emu/tests/case/mod.rs` describes the format. A file with a planted error, or with no expected value, is left
-out. Each runs in a process of its own, since a fault spoils the context.
+`crates/emu/tests/case/mod.rs` describes the format. A file with a planted error, with no expected value or for
+Blackwell is left out. Each runs in a process of its own, since a fault spoils the context.
 """
 
 import ctypes
@@ -17,7 +17,10 @@ from pathlib import Path
 FILES = Path(__file__).parents[1] / "crates/emu/tests/files"
 MAX_DYNAMIC_SHARED_BYTES = 8
 CLUSTER_DIMENSION = 4
-MAP_TYPES = {"u32": 2, "f32": 7}
+MAP_TYPES = {"u16": 1, "u32": 2, "s32": 3, "f16": 6, "f32": 7, "bf16": 9}
+# The bits of 0, 1, 2 and 3.
+EIGHT_BIT_FLOATS = {"e4m3": (0, 0x38, 0x40, 0x44), "e5m2": (0, 0x3C, 0x40, 0x42)}
+SECONDS = 30
 
 
 class Attribute(ctypes.Structure):
@@ -34,10 +37,12 @@ class Launch(ctypes.Structure):
 
 
 def width(dtype: str) -> int:
-    return int(dtype.lstrip("bfsu")) // 8
+    return 1 if dtype in EIGHT_BIT_FLOATS else int(dtype.lstrip("bfsu")) // 8
 
 
 def encode_one(dtype: str, word: str) -> bytes:
+    if dtype in EIGHT_BIT_FLOATS:
+        return bytes([EIGHT_BIT_FLOATS[dtype][abs(int(word))] | (int(word) < 0) << 7])
     if word.startswith("0x") or "f" not in dtype:
         return (int(word, 16 if word.startswith("0x") else 10) % 2**64).to_bytes(8, "little")[: width(dtype)]
     if dtype == "bf16":
@@ -88,7 +93,7 @@ class Gpu:
         strides = [width(dtype) * math.prod(sizes[:axis]) for axis in range(1, len(sizes))]
         wide = [(ctypes.c_uint64 * 5)(*axes) for axes in (sizes, strides)]
         narrow = [(ctypes.c_uint32 * 5)(*axes) for axes in (given["box"], given.get("steps", [1] * 5))]
-        head = (ctypes.byref(room, start), MAP_TYPES.get(dtype, 1), len(sizes), address)
+        head = (ctypes.byref(room, start), MAP_TYPES[dtype], len(sizes), address)
         self.call("cuTensorMapEncodeTiled", *head, *wide, *narrow, 0, given.get("swizzle", [0])[0], 0, 0)
         return room.raw[start : start + 128]
 
@@ -135,16 +140,18 @@ def check(ptx: str) -> None:
             if bits[0] != bits[1]:
                 wrong.append(f"{name}[{at // size}] is {bits[0]:#x}, not {bits[1]:#x}")
     if wrong:
-        sys.exit(f"{len(wrong)} differ: {'; '.join(wrong[:8])}")
+        sys.exit(f"{len(wrong)} differ: {'; '.join(wrong[:32])}")
 
 
 def outcome(path: Path) -> str:
     ptx = path.read_text()
-    if "//~ error" in ptx or "// expect:" not in ptx:
+    if "//~ error" in ptx or "// expect:" not in ptx or "// run: sm_100a" in ptx:
         return "skipped"
-    child = subprocess.run(
-        [sys.executable, __file__, "-"], input=ptx, capture_output=True, text=True, timeout=60, check=False
-    )
+    command = [sys.executable, __file__, "-"]
+    try:
+        child = subprocess.run(command, input=ptx, capture_output=True, text=True, timeout=SECONDS, check=False)
+    except subprocess.TimeoutExpired:
+        return f"FAILED: it did not end in {SECONDS} s"
     return "passed" if child.returncode == 0 else f"FAILED: {child.stderr.strip()}"
 
 

@@ -22,6 +22,7 @@ pub(super) fn decode(d: &mut Decoder) -> Parsed<Run> {
     let trim = Trim { flushes: d.take("ftz"), saturates: d.take("sat"), rectifies: d.take("relu") };
     let mode = d.take_with(Rounding::named).unwrap_or(Rounding::Nearest);
     let is_approximate = d.one_of(&["approx", "full"]) == Some("approx");
+    let works_on_high_word = is_approximate && ty == Type::F64 && trim.flushes;
     let is_plain = packed == Type::F32 && mode == Rounding::Nearest && trim == Trim::default();
     let (f, value) = (|bits| single(Type::F32, bits), move |bits| double(ty, bits));
     // Approximate instructions are given the nearest result, which is within each one's stated error.
@@ -46,6 +47,8 @@ pub(super) fn decode(d: &mut Decoder) -> Parsed<Run> {
             let vanishes = is_approximate && value(b).abs() > 2f64.powi(126);
             number::divide(ty, value(a), if vanishes { value(b) * f64::INFINITY } else { value(b) }, mode)
         }),
+        "rcp" if works_on_high_word => on_high_word(d, f64::recip),
+        "rsqrt" if works_on_high_word => on_high_word(d, |a| a.sqrt().recip()),
         "rcp" => general(d, packed, trim, move |[a]| number::divide(ty, 1.0, value(a), mode)),
         "sqrt" => general(d, packed, trim, move |[a]| number::square_root(ty, value(a), mode)),
         "rsqrt" => approximate(d, |a| a.sqrt().recip()),
@@ -70,6 +73,17 @@ pub(super) fn decode(d: &mut Decoder) -> Parsed<Run> {
             })
         }
     }
+}
+
+/// The coarse approximations of `.f64`, which read and write only its high 32 bits.
+fn on_high_word(d: &mut Decoder, function: fn(f64) -> f64) -> Parsed<Run> {
+    const HIGH: u64 = u64::MAX << 32;
+    lanewise(d, Arithmetic, Type::F64, [Type::F64], move |[a]| {
+        match function(f64::from_bits(flush(Type::F64, a & HIGH))) {
+            result if result.is_nan() => HIGH >> 1 & HIGH,
+            result => flush(Type::F64, (result.to_bits() + (1 << 31)) & HIGH),
+        }
+    })
 }
 
 /// The greater or the lesser, where −0 is less than +0.

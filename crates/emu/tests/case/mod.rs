@@ -108,6 +108,9 @@ fn tensor_map(address: u64, ty: &str, settings: &[&str]) -> Vec<u8> {
         element: match ty {
             "f32" => Element::F32,
             "u32" => Element::U32,
+            "s32" => Element::S32,
+            "f16" => Element::F16,
+            "bf16" => Element::Bf16,
             _ => Element::U16,
         },
         address,
