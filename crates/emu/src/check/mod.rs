@@ -4,3 +4,4 @@ pub(crate) mod clock;
 pub(crate) mod history;
 pub(crate) mod knowledge;
 pub(crate) mod taint;
+pub(crate) mod tensor;

@@ -20,6 +20,7 @@ mod moves;
 mod phase;
 mod print;
 mod product;
+mod tcgen05;
 mod tensor_copy;
 mod warp;
 mod wgmma;
@@ -36,6 +37,7 @@ pub(crate) struct WarpUnits {
     refusals: mbarrier::Refusals,
     groups: wgmma::Groups,
     loans: loans::Loans,
+    pub tensor: tcgen05::Progress,
 }
 
 /// What families keep for each block.
@@ -44,6 +46,7 @@ pub(crate) struct BlockUnits {
     barriers: barrier::Named,
     mbarriers: phase::Mbarriers,
     issued: wgmma::Issued,
+    permit: tcgen05::Permit,
 }
 
 /// What families keep for each cluster.
@@ -80,6 +83,7 @@ pub(crate) fn decode(d: &mut Decoder) -> Parsed<Run> {
         "ldmatrix" | "stmatrix" | "movmatrix" => matrix_move::decode(d),
         "mma" | "wmma" => mma::decode(d),
         "wgmma" => wgmma::decode(d),
+        "tcgen05" => tcgen05::decode(d),
         "setmaxnreg" => wgmma::set_registers(d),
         _ => Err(d.unsupported()),
     }
@@ -90,12 +94,15 @@ pub(crate) fn decode(d: &mut Decoder) -> Parsed<Run> {
 pub(crate) fn before(x: &mut Exec, op: &Op) {
     if x.warp.units.loans.is_in_use() {
         loans::watch(x, op);
+    } else if x.warp.units.tensor.has_loads_in_flight() {
+        tcgen05::watch(x, op);
     }
 }
 
 /// Checks that are due when a block's last thread has exited.
 pub(crate) fn end_block(x: &mut Exec) {
     barrier::end_block(x);
+    tcgen05::end_block(x);
 }
 
 fn run(execute: impl Fn(&mut Exec) -> Step + Send + Sync + 'static) -> Parsed<Run> {

@@ -113,6 +113,23 @@ impl Factor<f32> {
         self.values.iter_mut().for_each(|value| *value = -*value);
     }
 
+    /// `element` gives the value at a line and a k, and its taint.
+    pub(super) fn from_fn(lines: usize, depth: usize, element: impl Fn(usize, usize) -> (f32, Option<State>)) -> Self {
+        let mut factor = Self { values: vec![1.0; lines * depth], ..Self::new(lines, 0) };
+        factor.scale(element);
+        factor
+    }
+
+    /// Multiplies each element by what `scale` gives for its line and its k.
+    pub(super) fn scale(&mut self, scale: impl Fn(usize, usize) -> (f32, Option<State>)) {
+        for (k, values) in self.values.chunks_exact_mut(self.lines).enumerate() {
+            for (line, (value, taint)) in values.iter_mut().zip(&mut self.taints).enumerate() {
+                let (scale, state) = scale(line, k);
+                (*value, *taint) = (*value * scale, taint.or(state));
+            }
+        }
+    }
+
     /// Reads `lines` of a matrix in shared memory. Along K it is always 32 bytes.
     pub(super) fn from_shared(
         x: &mut Exec,
@@ -175,6 +192,8 @@ pub(super) struct SharedMatrix {
     pub base_offset: u32,
     pub swizzle: Swizzle,
     pub is_k_major: bool,
+    /// The swizzle permutes pieces of 32 bytes, in atoms of four rows.
+    pub has_wide_pieces: bool,
 }
 
 impl SharedMatrix {
@@ -182,7 +201,8 @@ impl SharedMatrix {
     pub(super) fn new(descriptor: u64, swizzle: Swizzle, is_k_major: bool) -> Self {
         let [start, leading_bytes, stride_bytes] =
             [0, 16, 32].map(|shift| ((descriptor >> shift) as u32 & 0x3fff) << 4);
-        Self { start, leading_bytes, stride_bytes, base_offset: (descriptor >> 49) as u32 & 7, swizzle, is_k_major }
+        let base_offset = (descriptor >> 49) as u32 & 7;
+        Self { start, leading_bytes, stride_bytes, base_offset, swizzle, is_k_major, has_wide_pieces: false }
     }
 
     /// Of the element of `width` bytes at `k` of `line`.
@@ -195,8 +215,12 @@ impl SharedMatrix {
             (false, false) => (self.stride_bytes, self.leading_bytes),
             _ => (self.leading_bytes, self.stride_bytes),
         };
-        let address = self.start + row % 8 * span + row / 8 * across + byte % span + byte / span * along;
         let shift = self.base_offset << 7;
+        if self.has_wide_pieces {
+            let address = self.start + row % 4 * span + row / 4 * across + byte % span + byte / span * along;
+            return address ^ (address.wrapping_sub(shift) >> 2 & 0x60);
+        }
+        let address = self.start + row % 8 * span + row / 8 * across + byte % span + byte / span * along;
         self.swizzle.apply(address.wrapping_sub(shift)).wrapping_add(shift)
     }
 }
@@ -219,6 +243,10 @@ impl<T: Scalar> Product<T> {
         Self { columns: b.lines, sums, taints: [a.taints, b.taints] }
     }
 
+    pub(super) fn is_clean(&self) -> bool {
+        self.taints.iter().flatten().fold(true, |is_clean, taint| is_clean & taint.is_none())
+    }
+
     pub(super) fn taint(&self, row: usize, column: usize) -> Option<State> {
         self.taints[0][row].or(self.taints[1][column]).map(State::derived)
     }
@@ -232,7 +260,7 @@ impl<T: Scalar> Product<T> {
         saturates: bool,
     ) -> Value {
         let (ty, mut value) = (result.ty, Value::default());
-        let is_clean = self.taints.iter().flatten().fold(true, |is_clean, taint| is_clean & taint.is_none());
+        let is_clean = self.is_clean();
         for part in 0..result.per_register() {
             let (element, zero) = (index * result.per_register() + part, Value::default());
             let (old, old_ty, shift) = match addend {

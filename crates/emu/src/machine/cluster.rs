@@ -5,6 +5,7 @@ use foldhash::HashMap;
 use super::deadlock::Waiter;
 use super::global::Global;
 use super::grid::MAX_OUTPUT_BYTES;
+use super::tensor_memory::TensorMemory;
 use super::warp::{Turn, Warp};
 use super::{Context, LANES, Mask};
 use crate::check::clock::{Agent, Clock};
@@ -25,6 +26,7 @@ pub(crate) struct Block {
     pub id: [u32; 3],
     pub shared: Buffer,
     pub history: History,
+    pub tensor_memory: TensorMemory,
     /// For each warp, the lanes that have not exited.
     pub live: Vec<Mask>,
     /// What those that have exited did and knew.
@@ -88,6 +90,7 @@ impl Cluster {
             id: context.block_id(index, rank),
             shared: Buffer::unwritten(shared_end),
             history: History::default(),
+            tensor_memory: TensorMemory::default(),
             live: warps.iter().map(|warp| warp.live).collect(),
             exited: Clock::default(),
             guests: Vec::new(),

@@ -8,6 +8,7 @@ mod global;
 mod grid;
 mod race;
 mod special;
+mod tensor_memory;
 mod warp;
 
 pub(crate) use access::Place;
@@ -15,6 +16,7 @@ pub(crate) use cluster::Cluster;
 pub(crate) use exec::{Exec, Interrupt, Step};
 pub(crate) use grid::run;
 pub(crate) use special::{Special, is_unmodelled_special, special};
+pub(crate) use tensor_memory::ALLOCATION_UNIT;
 pub(crate) use warp::Frame;
 
 use crate::program::{Entry, Program};

@@ -3,7 +3,7 @@
 use super::{Exec, Place};
 use crate::check::history::{Access, Hazard, Route};
 use crate::check::knowledge::Order;
-use crate::{Kind, Severity};
+use crate::{Arch, Kind, Severity};
 
 impl Exec<'_, '_> {
     /// Who makes an access, in words.
@@ -58,6 +58,9 @@ impl Exec<'_, '_> {
             }
             (_, Route::Copy) => "wait for the copy first; if another thread issued it, a barrier must follow that wait",
             (_, Route::Bulk) => "wait for the copy first, on its mbarrier's phase or with `cp.async.bulk.wait_group`",
+            (_, Route::Product) if self.context.arch == Arch::Sm100a => {
+                "release a tensor core's operands with `tcgen05.commit`, and wait for that phase before overwriting them"
+            }
             (_, Route::Product) => "wait for the product before its operands are released or overwritten",
             _ if block_of(earlier) != block_of(access) => "order the two blocks with `barrier.cluster` or an mbarrier",
             _ if earlier.warp == access.warp => "put `__syncwarp()` (`bar.warp.sync`) between the two",

@@ -1,8 +1,10 @@
 //! Floating-point formats and rounding.
 
 mod arithmetic;
+mod narrow;
 
 pub(crate) use arithmetic::{add, divide, from_integer, fused, multiply, square_root};
+pub(crate) use narrow::{Narrow, power_of_two};
 
 use crate::syntax::{Class, Number, Type};
 

@@ -1,0 +1,134 @@
+//! `tcgen05.alloc`, `dealloc` and `relinquish_alloc_permit`.
+
+use super::Cell;
+use super::completion::issue;
+use crate::check::clock::Stream;
+use crate::check::history::{Access, Effect, Route};
+use crate::check::knowledge::Order;
+use crate::check::taint::Buffer;
+use crate::check::tensor::{Region, TENSOR_COLUMNS, Work};
+use crate::finding::Draft;
+use crate::isa::{run, warp};
+use crate::machine::{ALLOCATION_UNIT, Exec, Interrupt, Place, Step};
+use crate::program::{Decoder, Pc, Run, Source};
+use crate::syntax::{Parsed, Type};
+use crate::{Kind, Severity};
+
+/// A block's right to allocate.
+#[derive(Default)]
+pub(in crate::isa) struct Permit {
+    /// The last allocation, and its columns.
+    last_use: Option<(Access, usize)>,
+    relinquished_at: Option<Pc>,
+}
+
+fn count_columns(x: &mut Exec, count: Source) -> Step<usize> {
+    let count = x.get_uniform(count, "a count of columns") as usize;
+    if count.is_power_of_two() && (ALLOCATION_UNIT..=TENSOR_COLUMNS).contains(&count) {
+        return Ok(count);
+    }
+    let message = format!("tensor memory comes in 32, 64, 128, 256 or 512 columns, but {count} are named");
+    Err(x.stop(Kind::InvalidCall, message))
+}
+
+pub(super) fn allocate(d: &mut Decoder) -> Parsed<Run> {
+    let space = d.space();
+    let (result, count) = (d.address(space)?, d.source(Type::U32)?);
+    run(move |x| {
+        warp::align_all(x, "tcgen05.alloc")?;
+        let count = count_columns(x, count)?;
+        let groups = x.block().tensor_memory.owners.chunks(count / ALLOCATION_UNIT);
+        let Some(index) = groups.into_iter().position(|owners| owners.iter().all(Option::is_none)) else {
+            return Err(x.wait(None, |x| {
+                let allocated = x.cluster.blocks[x.warp.block].tensor_memory.describe_allocated();
+                format!("for {count} columns of tensor memory, of whose {TENSOR_COLUMNS} {allocated}")
+            }));
+        };
+        x.warp.knowledge.synchronise(x.lanes);
+        let (operation, column) = (issue(x, Work::Allocation), index * count);
+        use_permit(x, operation.issue, count);
+        x.allocate_cells(&operation, &Region { lanes: u128::MAX, columns: column..column + count });
+
+        let (lane, mut word) = (x.first_lane(), Buffer::zeroed(4));
+        word.set_word(0, 4, column as u64);
+        let (write, address) = (x.access(Stream::Thread, 1 << lane, Route::Thread, Effect::Write), x.addresses(result));
+        match x.locate(&write, result.space, address[lane], 4, 4).ok_or(Interrupt::Stop)? {
+            place @ Place::Shared(..) => x.write(&write, place, &word, 0..4),
+            _ => return Err(x.stop(Kind::InvalidCall, "`tcgen05.alloc` must write its result to shared memory")),
+        }
+        x.warp.knowledge.synchronise(x.lanes);
+        Ok(())
+    })
+}
+
+fn use_permit(x: &mut Exec, allocation: Access, count: usize) {
+    let permit = &mut x.block().units.permit;
+    let (last_use, relinquished_at) = (permit.last_use.replace((allocation, count)), permit.relinquished_at);
+    if let Some(relinquished_at) = relinquished_at {
+        report_no_permit(x, &allocation, relinquished_at);
+    }
+    if let Some((last, last_count)) = last_use.filter(|(_, last_count)| *last_count < count) {
+        x.report(Kind::InvalidCall, Severity::Warning, last.pc, |x| {
+            let label = format!("{} allocates {count} columns", x.who(x.lanes));
+            x.draft("an allocation of tensor memory is larger than the one before", label)
+                .site(last.pc, format!("this one had {last_count}"))
+                .help("allocate the largest first")
+        });
+    }
+}
+
+fn report_no_permit(x: &mut Exec, allocation: &Access, relinquished_at: Pc) {
+    x.report_at(Kind::InvalidCall, Severity::Error, [allocation.pc, relinquished_at], |x| {
+        let who = x.context.name_threads(x.cluster.index, allocation.warp.into(), allocation.lanes);
+        Draft::new("a block can allocate tensor memory after it has relinquished the right to")
+            .site(allocation.pc, format!("{who} allocates"))
+            .site(relinquished_at, "this does not wait for the allocation")
+    });
+}
+
+pub(super) fn relinquish(_: &mut Decoder) -> Parsed<Run> {
+    run(|x| {
+        warp::align_all(x, "tcgen05.relinquish_alloc_permit")?;
+        x.block().units.permit.relinquished_at = Some(x.pc);
+        if let Some((allocation, _)) = x.block().units.permit.last_use
+            && matches!(x.warp.knowledge.order(x.lanes, &allocation), Order::Concurrent(_))
+        {
+            report_no_permit(x, &allocation, x.pc);
+        }
+        Ok(())
+    })
+}
+
+pub(super) fn free(d: &mut Decoder) -> Parsed<Run> {
+    let (address, count) = (d.source(Type::B32)?, d.source(Type::U32)?);
+    run(move |x| {
+        warp::align_all(x, "tcgen05.dealloc")?;
+        let count = count_columns(x, count)?;
+        let start = Cell::at(x.get_uniform(address, "an address in tensor memory"));
+        let region = Region { lanes: u128::MAX, columns: start.column..start.column + count };
+        let operation = issue(x, Work::Deallocation);
+        if start.lane != 0 || !start.column.is_multiple_of(ALLOCATION_UNIT) || !x.free_cells(&operation, &region) {
+            let allocated = x.block().tensor_memory.describe_allocated();
+            x.error(Kind::InvalidCall, |x| {
+                let label = format!("{} frees {count} columns at {:#x}", x.who(x.lanes), start.address());
+                x.draft("`tcgen05.dealloc` names tensor memory that is no allocation", label)
+                    .note(allocated)
+                    .help("let one warp free it, once, with the address and the count that it was allocated with")
+            });
+        }
+        x.cluster.progress += 1;
+        Ok(())
+    })
+}
+
+pub(in crate::isa) fn end_block(x: &mut Exec) {
+    let Some(&owner) = x.block().tensor_memory.owners.iter().flatten().next() else { return };
+    let allocated = x.block().tensor_memory.describe_allocated();
+    x.report_at(Kind::InvalidCall, Severity::Error, [owner; 2], |x| {
+        let block = x.context.name_block(x.cluster.index, x.warp.block);
+        Draft::new(format!("{block} ends without freeing its tensor memory"))
+            .site(owner, "allocated here")
+            .note(allocated)
+            .help("free it with `tcgen05.dealloc` on every path out of the kernel")
+    });
+}
