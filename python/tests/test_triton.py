@@ -16,7 +16,7 @@ pytestmark = pytest.mark.skipif(
 KERNELS = Path(__file__).with_name("triton_kernels.py")
 EVERYWHERE = ["softmax", "matmul_pointers", "matmul_tma", "attention_pointers", "attention_tma"]
 SPECIALISED = ["matmul_specialised", "attention_specialised"]
-PROGRAMS = {"sm_80": EVERYWHERE, "sm_90a": EVERYWHERE + SPECIALISED}
+PROGRAMS = {"sm_80": EVERYWHERE, "sm_90a": EVERYWHERE + SPECIALISED, "sm_100a": EVERYWHERE + SPECIALISED}
 
 
 def emulate(*arguments, arch="sm_90a", **environment):
