@@ -1,0 +1,1 @@
+"""Correct tiled kernels, cut into steps that a variation or a fault can replace."""
