@@ -3,6 +3,7 @@
 import importlib.util
 import json
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -17,6 +18,11 @@ KERNELS = Path(__file__).with_name("triton_kernels.py")
 EVERYWHERE = ["softmax", "matmul_pointers", "matmul_tma", "attention_pointers", "attention_tma"]
 SPECIALISED = ["matmul_specialised", "attention_specialised"]
 PROGRAMS = {"sm_80": EVERYWHERE, "sm_90a": EVERYWHERE + SPECIALISED, "sm_100a": EVERYWHERE + SPECIALISED}
+
+
+@pytest.fixture(autouse=True)
+def empty_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "cache"))
 
 
 def emulate(*arguments, arch="sm_90a", **environment):
@@ -43,6 +49,13 @@ def test_a_missing_mask_is_shown_in_the_source_and_a_table_of_pointers_is_follow
     assert (finding["kind"], finding["kernel"]) == ("out-of-bounds", "unmasked_kernel")
     assert "`values`" in printed
     assert "tl.store(values + tl.arange(0, BLOCK), 1.0)" in printed
+
+
+def test_a_script_that_has_moved_since_it_was_cached_is_still_quoted(tmp_path):
+    first = Path(shutil.copy(KERNELS, tmp_path / "first.py"))
+    emulate(first, "missing_mask")
+    _, _, printed = emulate(first.rename(tmp_path / "second.py"), "missing_mask")
+    assert "second.py" in printed and "tl.store(values + tl.arange(0, BLOCK), 1.0)" in printed
 
 
 def test_cuda_tensors_are_refused_with_advice():

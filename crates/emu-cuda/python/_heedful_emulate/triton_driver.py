@@ -9,6 +9,7 @@ from typing import Any
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.driver import CudaDriver
+from triton.compiler import ASTSource
 
 from . import libcuda
 from .launcher import Launcher
@@ -93,6 +94,16 @@ def _tune_afresh(autotuner: Any, key: Any, configs: Any, tune: Callable[[], None
     return False
 
 
+def _key_the_cache_by_path() -> None:
+    """Triton reuses a kernel compiled from a copy of its file, whose PTX would send findings to that copy's lines."""
+    hash_of_text = ASTSource.hash
+
+    def hash_with_path(source: Any) -> str:
+        return f"{hash_of_text(source)}-{source.fn.fn.__code__.co_filename}"
+
+    ASTSource.hash = hash_with_path
+
+
 def install() -> None:
     """Makes the emulator Triton's device."""
     triton.runtime.driver._default = driver = Driver()
@@ -100,3 +111,4 @@ def install() -> None:
     triton.knobs.compilation.store_binary_only = False
     triton.testing.do_bench = triton.testing.do_bench_cudagraph = _run_once
     triton.runtime.Autotuner.check_disk_cache = _tune_afresh
+    _key_the_cache_by_path()
