@@ -118,6 +118,12 @@ impl<const N: usize> Operation<N> {
                     continue;
                 }
                 let is_copy = (0..N).any(|input| seen == std::array::from_fn(|trial| probe(trial, input)));
+                // Taint is kept by the byte, so one whose first bit field has been set counts as written.
+                let keeps_top = |input| (0..PROBES.len()).all(|trial| seen[trial] ^ probe(trial, input) < 0x40);
+                if self.flow == Flow::Bits && seen.iter().all(|bits| (bits ^ seen[0]) & 1 == 0) && (0..N).any(keeps_top)
+                {
+                    continue;
+                }
                 if self.flow == Flow::Bits {
                     taint.add(lane, 1 << byte, if is_copy { state } else { state.derived() });
                 } else {
