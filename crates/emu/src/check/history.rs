@@ -49,6 +49,8 @@ impl Effect {
 pub(crate) enum Route {
     #[default]
     Thread,
+    /// An atomic exchange.
+    Exchange,
     /// `ldmatrix` or `stmatrix`.
     Matrix,
     /// An operation on an mbarrier.
@@ -161,7 +163,12 @@ impl Cell {
                 found => probe.note(found),
             }
         }
-        let rivals = access.effect.rivals() & self.effects;
+        let mut rivals = access.effect.rivals() & self.effects;
+        // Atomics on one word have an order, so whoever made the last of them may reset it, as with a count of blocks.
+        let is_own_atomic = |last: &Access| last.effect == Effect::StrongWrite && probe.hazard(last).is_none();
+        if access.effect == Effect::Write && rivals != 0 && self.since.last().is_some_and(is_own_atomic) {
+            rivals &= !Effect::StrongWrite.bit();
+        }
         if rivals != 0 {
             for earlier in self.since.iter().filter(|earlier| earlier.effect.bit() & rivals != 0) {
                 probe.note(probe.hazard(earlier));

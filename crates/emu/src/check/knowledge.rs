@@ -57,6 +57,8 @@ pub(crate) struct Knowledge {
     groups: [VecDeque<(Mask, Time)>; STREAMS],
     /// The time up to which all lanes have executed, as they then exchanged data.
     converged: Time,
+    /// What each lane knew then, if they differed. The others can be sure that it has executed.
+    overheard: Vec<Rc<Clock>>,
     /// Lanes that know the same of others share a clock.
     views: Vec<(Mask, Rc<Clock>)>,
     pub last_fence: Option<Fence>,
@@ -73,6 +75,7 @@ impl Knowledge {
             awaited: [[0; LANES]; STREAMS],
             groups: Default::default(),
             converged: 0,
+            overheard: Vec::new(),
             views: vec![(Mask::MAX, Rc::default())],
             last_fence: None,
             glimpsed: None,
@@ -116,11 +119,13 @@ impl Knowledge {
                 _ => {}
             }
         }
+        let is_past = |clock: &Rc<Clock>| !matches!(clock.order(self.cluster, earlier, unknown), Order::Concurrent(_));
         match own {
             Some(0) if earlier.time <= self.converged && earlier.route.is_collective_read(earlier.effect) => {
                 Order::Before
             }
             Some(0) if earlier.time <= self.converged => Order::Executed,
+            _ if self.overheard.iter().any(is_past) => Order::Executed,
             _ => best,
         }
     }
@@ -191,6 +196,10 @@ impl Knowledge {
     /// Notes that all lanes have just exchanged data.
     pub(crate) fn converge(&mut self) {
         self.converged = self.tick(Stream::Thread);
+        if self.views.len() > 1 {
+            self.overheard.clear();
+            self.overheard.extend(self.views.iter().map(|(_, clock)| clock.clone()));
+        }
     }
 
     pub(crate) fn fence_proxy(&mut self, lanes: Mask, proxies: &[Proxy]) {

@@ -98,12 +98,13 @@ pub(super) fn decode(d: &mut Decoder) -> Parsed<Run> {
     let sources = d.sources(ty, count)?;
     ignore_cache_policy(d)?;
     let (width, bytes) = (ty.bytes(), count * ty.bytes());
+    let route = if reduction == Reduction::Exchange && !compares { Route::Exchange } else { Route::Thread };
     run_through(move |x| {
         let (addresses, operands) = (x.addresses(address), lay_out(x, &sources, width));
         let expected = expected.map(|expected| x.get_defined(expected, "an atomic comparison"));
         let mut found = Buffer::zeroed(LANES * bytes);
         for lane in x.each_lane() {
-            let access = x.access(Stream::Thread, 1 << lane, Route::Thread, Effect::StrongWrite);
+            let access = x.access(Stream::Thread, 1 << lane, route, Effect::StrongWrite);
             let Some(place) = x.locate(&access, address.space, addresses[lane], bytes, bytes) else { continue };
             if matches!(place, Place::Global(_)) {
                 x.global.demand_order();

@@ -1,7 +1,7 @@
 //! Puts hazards between accesses into words.
 
 use super::{Exec, Place};
-use crate::check::history::{Access, Hazard, Route};
+use crate::check::history::{Access, Effect, Hazard, Route};
 use crate::check::knowledge::Order;
 use crate::{Arch, Kind, Severity};
 
@@ -12,7 +12,7 @@ impl Exec<'_, '_> {
             if access.route == Route::Product { access.lanes } else { access.lanes & access.lanes.wrapping_neg() };
         let who = self.context.name_threads(access.cluster, access.warp.into(), lanes);
         match access.route {
-            Route::Thread | Route::Matrix | Route::Barrier => who,
+            Route::Thread | Route::Exchange | Route::Matrix | Route::Barrier => who,
             Route::Copy => format!("a copy issued by {who}"),
             Route::Bulk | Route::TensorMap => format!("a bulk copy issued by {who}"),
             Route::Product => format!("a product issued by {who}"),
@@ -23,7 +23,15 @@ impl Exec<'_, '_> {
     pub(crate) fn report_hazard(&mut self, hazard: Hazard, access: &Access, earlier: &Access, place: Place) {
         // Compilers put no proxy fence after `cp.async`, nor before a bulk copy that only overwrites.
         let is_forgiven = earlier.route == Route::Copy || access.effect.writes() || earlier.route == Route::Barrier;
+        // A block of Triton's is one program: all its threads load a flag that one of them goes on to set.
+        let reads_flag = |read: &Access, set: &Access| {
+            (read.route, read.effect, set.route) == (Route::Thread, Effect::Read, Route::Exchange)
+        };
+        let is_own_flag = matches!(place, Place::Global(_))
+            && self.block_of(access) == self.block_of(earlier)
+            && (reads_flag(access, earlier) || reads_flag(earlier, access));
         let severity = match hazard {
+            Hazard::Race if is_own_flag => Severity::Warning,
             Hazard::Race => Severity::Error,
             Hazard::Unfenced if !is_forgiven => Severity::Error,
             _ => Severity::Warning,
@@ -46,8 +54,11 @@ impl Exec<'_, '_> {
         });
     }
 
+    fn block_of(&self, access: &Access) -> (u64, usize) {
+        (access.cluster, usize::from(access.warp) / self.context.block_warps())
+    }
+
     fn remedy(&self, hazard: Hazard, access: &Access, earlier: &Access) -> &'static str {
-        let block_of = |access: &Access| (access.cluster, usize::from(access.warp) / self.context.block_warps());
         match (hazard, earlier.route) {
             (Hazard::Unfenced, _) if access.route == Route::TensorMap => {
                 "acquire the map with `fence.proxy.tensormap::generic.acquire` before it is used"
@@ -62,7 +73,9 @@ impl Exec<'_, '_> {
                 "release a tensor core's operands with `tcgen05.commit`, and wait for that phase before overwriting them"
             }
             (_, Route::Product) => "wait for the product before its operands are released or overwritten",
-            _ if block_of(earlier) != block_of(access) => "order the two blocks with `barrier.cluster` or an mbarrier",
+            _ if self.block_of(earlier) != self.block_of(access) => {
+                "order the two blocks with `barrier.cluster` or an mbarrier"
+            }
             _ if earlier.warp == access.warp => "put `__syncwarp()` (`bar.warp.sync`) between the two",
             _ => "put a barrier between the two, such as `__syncthreads()` (`bar.sync`)",
         }
@@ -107,8 +120,8 @@ impl Exec<'_, '_> {
 
 fn noun(access: &Access) -> &'static str {
     match (access.route, access.effect.writes()) {
-        (Route::Thread | Route::Matrix, false) => "a read",
-        (Route::Thread | Route::Matrix, true) => "a write",
+        (Route::Thread | Route::Exchange | Route::Matrix, false) => "a read",
+        (Route::Thread | Route::Exchange | Route::Matrix, true) => "a write",
         (Route::Barrier, false) => "a use of an mbarrier",
         (Route::Barrier, true) => "an mbarrier's initialisation or invalidation",
         (Route::Copy, false) => "an asynchronous copy's read",
