@@ -46,6 +46,7 @@ bfe.{s32,u32,s64,u64} <=T>, <T>, {0,5,30}, {0,7,40}
 bfi.{b32,b64} <=T>, <T>, <T>, {0,30}, {0,7,40}
 prmt.b32 <=T>, <T>, <T>, <T>
 lop3.b32 <=T>, <T>, <T>, <T>, {0x96,0xE8,0x1B}
+{vadd,vsub,vavrg,vabsdiff,vmin,vmax}{2,4}.{u32.u32.u32,s32.s32.s32.sat,u32.u32.u32.add} <=b32>, <b32>, <b32>, <b32>
 dp4a.{u32,s32}.{u32,s32} <=T>, <T>, <T>, <T>
 {add,sub,mul}.{rn,rz,rm,rp}.{f32,ftz.f32,sat.f32,f64} <=T>, <T>, <T>
 fma.{rn,rz,rm,rp}.{f32,ftz.f32,f64} <=T>, <T>, <T>, <T>

@@ -25,6 +25,13 @@ impl Arch {
     /// From the oldest.
     pub const ALL: [Self; 3] = [Self::Sm80, Self::Sm90a, Self::Sm100a];
 
+    /// The most blocks that a multiprocessor holds.
+    pub const RESIDENT_BLOCKS: u32 = 32;
+    /// The most threads that it holds.
+    pub const RESIDENT_THREADS: u32 = 2048;
+    /// The shared memory that the driver keeps for each block.
+    pub const RESERVED_SHARED_BYTES: u32 = 1024;
+
     /// Its name as a PTX target.
     pub fn name(self) -> &'static str {
         match self {
@@ -51,6 +58,14 @@ impl Arch {
             Self::Sm90a => 132,
             Self::Sm100a => 148,
         }
+    }
+
+    /// How many blocks of this size one multiprocessor holds at once, if registers do not limit them.
+    pub fn resident_blocks(self, threads: u32, shared_bytes: u64) -> u32 {
+        let reserved = u64::from(Self::RESERVED_SHARED_BYTES);
+        let by_shared = (u64::from(self.max_shared_bytes()) + reserved) / shared_bytes.saturating_add(reserved);
+        let by_threads = Self::RESIDENT_THREADS / 32 / threads.div_ceil(32).max(1);
+        by_threads.min(by_shared as u32).min(Self::RESIDENT_BLOCKS)
     }
 
     /// The most blocks in a cluster.

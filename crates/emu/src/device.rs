@@ -42,12 +42,18 @@ pub struct Launch {
     pub shared_bytes: u32,
     /// Each parameter at its offset, as [`Kernel::pack`] lays them out.
     pub parameters: Vec<u8>,
+    /// For a cooperative launch, the address of the [`GRID_WORKSPACE_BYTES`](Self::GRID_WORKSPACE_BYTES) zeros at which
+    /// its blocks meet.
+    pub grid_workspace: Option<u64>,
 }
 
 impl Launch {
+    /// What `grid.sync()` of cooperative groups needs.
+    pub const GRID_WORKSPACE_BYTES: u64 = 8;
+
     /// A launch with no clusters and no dynamic shared memory.
     pub fn new(grid: [u32; 3], block: [u32; 3], parameters: Vec<u8>) -> Self {
-        Self { grid, block, cluster: None, shared_bytes: 0, parameters }
+        Self { grid, block, cluster: None, shared_bytes: 0, parameters, grid_workspace: None }
     }
 }
 
@@ -136,6 +142,7 @@ impl Device {
         let volume = |sizes: [u32; 3]| sizes.iter().map(|&size| u128::from(size)).product::<u128>();
         let shared = u64::from(kernel.static_shared_bytes()) + u64::from(launch.shared_bytes);
         let (arch, given, needed) = (self.arch, launch.parameters.len(), kernel.parameter_bytes());
+        let resident = || arch.resident_blocks(volume(block) as u32, shared) * arch.multiprocessors();
         Some(if !within(grid, MAX_GRID) {
             format!("the grid is {grid:?}, but each size must be from 1 to {MAX_GRID:?}")
         } else if !within(block, MAX_BLOCK) {
@@ -152,6 +159,8 @@ impl Device {
             format!("the grid is {grid:?}, but must be a multiple of the cluster, {cluster:?}")
         } else if shared > arch.max_shared_bytes().into() {
             format!("a block has {shared} bytes of shared memory, but {arch} allows {}", arch.max_shared_bytes())
+        } else if launch.grid_workspace.is_some() && volume(grid) > resident().into() {
+            format!("it is cooperative and has {} blocks, but only {} can run at once", volume(grid), resident())
         } else if given < needed {
             format!("it was given {given} bytes of arguments, but its parameters take {needed}")
         } else {

@@ -4,7 +4,12 @@ use std::process::Command;
 
 use crate::workshop::Workshop;
 
-crate::tests![a_tile_lands_and_reading_it_early_is_a_race, the_runtime_api_works, every_packing_of_a_fatbin_is_read,];
+crate::tests![
+    a_tile_lands_and_reading_it_early_is_a_race,
+    the_runtime_api_works,
+    a_whole_grid_synchronises,
+    every_packing_of_a_fatbin_is_read,
+];
 
 fn nvcc() -> String {
     std::env::var("NVCC").unwrap_or("nvcc".into())
@@ -36,6 +41,13 @@ fn the_runtime_api_works() {
     lines.sort_unstable();
     assert_eq!(lines, ["block a has -3 and 0.5", "block b has -3 and 0.5", "right"]);
     outcome.says("scale<0>(param_0={&buffer").says("grid 1×2, block 1, cluster 1×2, shared 100001: ok");
+}
+
+fn a_whole_grid_synchronises() {
+    let workshop = build("groups.cu");
+    assert_eq!(workshop.emulate("-- ./program").expect(0, &[]).stdout, format!("{}\n", 4 * (64..128).sum::<i32>() + 6));
+    assert_eq!(workshop.emulate("-- ./program 5 hastily").says("error[race]").says("*parts[threadIdx.x]").status, 1);
+    workshop.emulate("-- ./program 3000").expect(1, &["invalid-call"]).says("only 2112 can run at once");
 }
 
 fn every_packing_of_a_fatbin_is_read() {

@@ -121,8 +121,6 @@ class Launcher:
 
     def __call__(self, x: int, y: int, z: int, stream: int, function: Any, packed: Any, *rest: Any) -> None:
         about, on_enter, on_exit, *values = rest
-        if getattr(self._metadata, "launch_cooperative_grid", False):
-            libcuda.unsupported("cooperative launches are not modelled", "split the kernel where it synchronises")
         if on_enter is not None:
             on_enter(about)
         if x * y * z > 0:
@@ -178,5 +176,7 @@ class Launcher:
         pointers = (ctypes.c_void_p * len(buffers))(*map(ctypes.addressof, buffers))
         block = (32 * self._metadata.num_warps, 1, 1)
         libcuda.call("heedfulNameParameters", self._function, "\n".join(name for name, _ in parameters).encode())
-        libcuda.call("cuLaunchKernel", self._function, *grid, *block, self._metadata.shared, 0, pointers, 0)
+        is_cooperative = getattr(self._metadata, "launch_cooperative_grid", False)
+        launch = "cuLaunchCooperativeKernel" if is_cooperative else "cuLaunchKernel"
+        libcuda.call(launch, self._function, *grid, *block, self._metadata.shared, 0, pointers, 0)
         libcuda.call("cuCtxSynchronize")

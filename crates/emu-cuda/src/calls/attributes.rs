@@ -8,10 +8,6 @@ use crate::caller::Call;
 
 /// What a kernel may use without opting in to more.
 pub(super) const DEFAULT_SHARED_BYTES: u32 = 48 << 10;
-/// What the system takes of each block's shared memory.
-pub(super) const RESERVED_SHARED_BYTES: u32 = 1 << 10;
-pub(super) const THREADS_PER_MULTIPROCESSOR: u32 = 2048;
-pub(super) const BLOCKS_PER_MULTIPROCESSOR: u32 = 32;
 
 const UUID: [u8; 16] = *b"heedful emulator";
 
@@ -31,18 +27,18 @@ fn attribute(arch: Arch, which: u32) -> u32 {
         16 => arch.multiprocessors(),
         37 => 5120,     // bus width
         38 => 40 << 20, // L2
-        39 => THREADS_PER_MULTIPROCESSOR,
+        39 => Arch::RESIDENT_THREADS,
         75 => major,
         76 => minor,
-        81 => arch.max_shared_bytes() + RESERVED_SHARED_BYTES, // of a multiprocessor
-        87 => 2,                                               // f32 over f64
-        97 => arch.max_shared_bytes(),                         // of a block that opts in
-        106 => BLOCKS_PER_MULTIPROCESSOR,
-        111 => RESERVED_SHARED_BYTES,
+        81 => arch.max_shared_bytes() + Arch::RESERVED_SHARED_BYTES, // of a multiprocessor
+        87 => 2,                                                     // f32 over f64
+        97 => arch.max_shared_bytes(),                               // of a block that opts in
+        106 => Arch::RESIDENT_BLOCKS,
+        111 => Arch::RESERVED_SHARED_BYTES,
         120 | 127 => (arch != Arch::Sm80).into(), // clusters; tensor maps
         // Overlap, mapped memory, concurrent kernels, copy engines, unified addresses, priorities, both L1 caches,
-        // managed memory, concurrent access to it, registered memory, memory pools.
-        15 | 19 | 31 | 40 | 41 | 78..=80 | 83 | 89 | 99 | 115 => 1,
+        // managed memory, concurrent access to it, cooperative launches, registered memory, memory pools.
+        15 | 19 | 31 | 40 | 41 | 78..=80 | 83 | 89 | 95 | 99 | 115 => 1,
         _ => 0,
     }
 }

@@ -4,9 +4,7 @@ use std::collections::HashMap;
 
 use heedful_emu::{Arch, Kernel};
 
-use super::attributes::{
-    BLOCKS_PER_MULTIPROCESSOR, DEFAULT_SHARED_BYTES, RESERVED_SHARED_BYTES, THREADS_PER_MULTIPROCESSOR,
-};
+use super::attributes::DEFAULT_SHARED_BYTES;
 use super::{Process, Refusal, Result, Status};
 use crate::caller::Call;
 
@@ -57,9 +55,7 @@ impl Function {
         if !(1..=self.kernel.max_threads()).contains(&threads) {
             return 0;
         }
-        let shared = dynamic_shared.saturating_add((self.kernel.static_shared_bytes() + RESERVED_SHARED_BYTES).into());
-        let by_shared = u64::from(arch.max_shared_bytes() + RESERVED_SHARED_BYTES) / shared;
-        (THREADS_PER_MULTIPROCESSOR / threads.next_multiple_of(32)).min(by_shared as u32).min(BLOCKS_PER_MULTIPROCESSOR)
+        arch.resident_blocks(threads, dynamic_shared.saturating_add(self.kernel.static_shared_bytes().into()))
     }
 }
 

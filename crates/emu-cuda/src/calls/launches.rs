@@ -29,22 +29,23 @@ fn shape(grid: [u32; 3], block: [u32; 3], shared_bytes: u64) -> Launch {
     Launch { shared_bytes: shared_bytes.try_into().unwrap_or(u32::MAX), ..Launch::new(grid, block, Vec::new()) }
 }
 
-fn cooperative() -> Refusal {
-    Refusal::unsupported("cooperative launches are not modelled", "split the kernel where it synchronises the grid")
-}
-
 impl Process {
     pub(super) fn launches(&mut self, call: &Call) -> Result {
         let [a, b, c, d, e, f, g, h, _, parameters, extra, _] = call.words;
+        let narrow = |sizes: [u64; 3]| sizes.map(|size| size as u32);
+        let driver_shape = || shape(narrow([b, c, d]), narrow([e, f, g]), (h as u32).into());
+        let runtime_shape = || shape(dim3(b, c), dim3(d, e), g);
         match call.name {
-            "cuLaunchKernel" => {
-                let [grid, block] = [[b, c, d], [e, f, g]].map(|sizes| sizes.map(|size| size as u32));
-                self.launch(a, shape(grid, block, (h as u32).into()), parameters, extra)
-            }
-            "cudaLaunchKernel" | "__cudaLaunchKernel" => self.launch(a, shape(dim3(b, c), dim3(d, e), g), f, 0),
+            "cuLaunchKernel" => self.launch(a, driver_shape(), parameters, extra),
+            "cudaLaunchKernel" | "__cudaLaunchKernel" => self.launch(a, runtime_shape(), f, 0),
             "cuLaunchKernelEx" => self.configuration(call, a).and_then(|launch| self.launch(b, launch, c, d)),
             "cudaLaunchKernelExC" => self.configuration(call, a).and_then(|launch| self.launch(b, launch, c, 0)),
-            "cuLaunchCooperativeKernel" | "cudaLaunchCooperativeKernel" => Err(cooperative()),
+            "cuLaunchCooperativeKernel" => {
+                self.cooperative(driver_shape()).and_then(|launch| self.launch(a, launch, parameters, 0))
+            }
+            "cudaLaunchCooperativeKernel" => {
+                self.cooperative(runtime_shape()).and_then(|launch| self.launch(a, launch, f, 0))
+            }
             "__cudaPushCallConfiguration" => {
                 self.thread(call).configurations.push([a, b, c, d, e, f]);
                 Ok(())
@@ -69,13 +70,22 @@ impl Process {
         let attributes = self.caller.read_u64s(attributes, ATTRIBUTE_WORDS * u64::from(count as u32))?;
         for attribute in attributes.chunks(ATTRIBUTE_WORDS as usize) {
             match attribute[0] as u32 {
-                ATTRIBUTE_COOPERATIVE if attribute[1] as u32 != 0 => return Err(cooperative()),
+                ATTRIBUTE_COOPERATIVE if attribute[1] as u32 != 0 => launch = self.cooperative(launch)?,
                 ATTRIBUTE_CLUSTER => launch.cluster = Some(dim3(attribute[1], attribute[2])),
                 // The others concern speed and overlap.
                 _ => {}
             }
         }
         Ok(launch)
+    }
+
+    /// Gives a launch the memory at which its blocks meet.
+    fn cooperative(&mut self, launch: Launch) -> Result<Launch> {
+        let (memory, bytes) = (&mut self.device.memory, Launch::GRID_WORKSPACE_BYTES);
+        let address = self.grid_workspace.map_or_else(|| memory.allocate(bytes, "the grid's barrier"), Ok)?;
+        memory.fill(address, &[0], bytes)?;
+        self.grid_workspace = Some(address);
+        Ok(Launch { grid_workspace: Some(address), ..launch })
     }
 
     fn launch(&mut self, handle: u64, mut launch: Launch, pointers: u64, extra: u64) -> Result {

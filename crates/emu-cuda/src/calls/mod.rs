@@ -69,6 +69,7 @@ pub(crate) struct Process {
     limits: HashMap<u32, u64>,
     /// The constant strings that have been copied into the process.
     strings: HashMap<String, u64>,
+    grid_workspace: Option<u64>,
     handles: u64,
     allocations: u64,
     has_primary_context: bool,
@@ -95,6 +96,7 @@ impl Process {
             events: HashMap::new(),
             limits: HashMap::new(),
             strings: HashMap::new(),
+            grid_workspace: None,
             handles: 0,
             allocations: 0,
             has_primary_context: false,

@@ -1,6 +1,6 @@
 //! Branches, calls and ends.
 
-use super::{print, run, run_through};
+use super::{heap, print, run, run_through};
 use crate::Kind;
 use crate::check::taint::{Buffer, Value};
 use crate::machine::{Cluster, Exec, Frame, Interrupt, LANES};
@@ -59,7 +59,11 @@ fn call(d: &mut Decoder) -> Parsed<Run> {
     // The prototype of an indirect call; what is called is checked instead.
     d.skip_operand();
     if let Some(name) = external {
-        return print::external(d, &name, results, arguments);
+        return match (&name[..], d.heap(), &results[..], &arguments[..]) {
+            ("malloc", Some(heap), &[result], &[size]) => heap::allocate(heap, result, size),
+            ("free", Some(heap), [], &[pointer]) => heap::free(heap, pointer),
+            _ => print::external(d, &name, results, arguments),
+        };
     }
     run(move |x| {
         let (caller, functions) = (x.path.frame, &x.context.program.functions);

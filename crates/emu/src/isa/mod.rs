@@ -9,6 +9,7 @@ mod control;
 mod convert;
 mod fence;
 mod float;
+mod heap;
 mod integer;
 mod lanewise;
 mod load_store;
@@ -22,6 +23,7 @@ mod print;
 mod product;
 mod tcgen05;
 mod tensor_copy;
+mod video;
 mod warp;
 mod wgmma;
 
@@ -65,6 +67,8 @@ pub(crate) fn decode(d: &mut Decoder) -> Parsed<Run> {
         "and" | "or" | "xor" | "not" | "cnot" | "lop3" | "shl" | "shr" | "shf" | "prmt" => bits::decode(d),
         "popc" | "clz" | "bfind" | "fns" | "brev" | "bfe" | "bfi" | "szext" | "bmsk" => bits::decode(d),
         "setp" | "set" | "selp" | "slct" | "testp" => compare::decode(d),
+        "vadd2" | "vsub2" | "vavrg2" | "vabsdiff2" | "vmin2" | "vmax2" => video::decode(d),
+        "vadd4" | "vsub4" | "vavrg4" | "vabsdiff4" | "vmin4" | "vmax4" => video::decode(d),
         "cvt" => convert::decode(d),
         "mov" | "cvta" | "isspacep" | "mapa" | "getctarank" | "createpolicy" => moves::decode(d),
         "ld" | "ldu" => load_store::load(d),

@@ -85,10 +85,9 @@ pub(super) enum Pause {
 impl Cluster {
     pub(super) fn new(context: &Context, index: u64) -> (Self, Vec<Warp>) {
         let warps: Vec<_> = (0..context.cluster_warps()).map(|warp| Warp::new(context, index, warp)).collect();
-        let shared_end = (context.entry.shared.dynamic_start + context.launch.shared_bytes) as usize;
         let block = |(rank, warps): (usize, &[Warp])| Block {
             id: context.block_id(index, rank),
-            shared: Buffer::unwritten(shared_end),
+            shared: context.entry.shared.fresh(context.launch.shared_bytes),
             history: History::default(),
             tensor_memory: TensorMemory::default(),
             live: warps.iter().map(|warp| warp.live).collect(),

@@ -4,15 +4,12 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Mutex, PoisonError};
 
+use super::Context;
 use super::cluster::{Cluster, Pause};
 use super::global::{Attempt, Changes, Global};
-use super::{Context, LANES};
 use crate::finding::Log;
 use crate::{Arch, Kernel, Launch, Memory, Options, Report, Statistics};
 
-/// What one multiprocessor can hold.
-const RESIDENT_BLOCKS: usize = 32;
-const RESIDENT_THREADS: usize = 2048;
 /// The size of the driver's buffer for `printf`.
 pub(super) const MAX_OUTPUT_BYTES: usize = 8 << 20;
 
@@ -105,14 +102,14 @@ fn in_parallel(context: &Context, attempt: &Attempt, clusters: u64) -> (Tally, C
 /// Runs each cluster to its end. One that waits for another stays resident, while later ones get their turn.
 fn in_order(context: &Context, attempt: &Attempt, clusters: u64) -> (Tally, Changes) {
     let mut global = Global::new(context.memory, &context.program.constants, attempt);
-    let by_shared =
-        context.arch.max_shared_bytes() / (context.launch.shared_bytes + context.entry.shared.static_bytes).max(1);
-    let blocks = RESIDENT_BLOCKS.min(RESIDENT_THREADS / (context.block_warps() * LANES)).min(by_shared as usize);
-    let capacity = blocks * context.arch.multiprocessors() as usize / context.cluster_blocks();
+    let shared = context.launch.shared_bytes + context.entry.shared.static_bytes;
+    let blocks = context.arch.resident_blocks(context.block_threads() as u32, shared.into());
+    let capacity = (blocks * context.arch.multiprocessors()) as usize / context.cluster_blocks();
+    let is_cooperative = context.launch.grid_workspace.is_some();
     let (mut tally, mut resident, mut unstarted) = (Tally::default(), VecDeque::new(), 0..clusters);
     let mut idle_turns = 0;
     while !tally.is_stopped {
-        if idle_turns >= resident.len()
+        if (is_cooperative || idle_turns >= resident.len())
             && resident.len() < capacity
             && let Some(index) = unstarted.next()
         {

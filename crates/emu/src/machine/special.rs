@@ -44,6 +44,8 @@ pub(crate) fn special(name: &str) -> Option<Special> {
         "%clock_hi" | "%globaltimer_hi" => |x, _, _| cycles(x) >> 32,
         "%dynamic_smem_size" => |x, _, _| x.context.launch.shared_bytes.into(),
         "%total_smem_size" => |x, _, _| (x.context.launch.shared_bytes + x.context.entry.shared.static_bytes).into(),
+        "%envreg1" => |x, _, _| x.context.launch.grid_workspace.unwrap_or(0) >> 32,
+        "%envreg2" => |x, _, _| x.context.launch.grid_workspace.unwrap_or(0) & 0xffff_ffff,
         _ => return None,
     })
 }
@@ -53,5 +55,5 @@ fn cycles(x: &Exec) -> u64 {
 }
 
 pub(crate) fn is_unmodelled_special(name: &str) -> bool {
-    ["%envreg", "%pm", "%reserved_smem", "%aggr_smem", "%current_graph"].iter().any(|stem| name.starts_with(stem))
+    ["%envreg", "%pm", "%aggr_smem", "%current_graph"].iter().any(|stem| name.starts_with(stem))
 }

@@ -1,22 +1,16 @@
 //! Gives a module's variables and functions their addresses.
 
-use std::collections::BTreeSet;
-
 use foldhash::HashMap;
 
 use super::body::{Uses, decode_function};
 use super::scope::Symbol;
 use super::source_map::SourceMap;
-use super::{Entry, Function, Op, Program, SharedLayout, window};
+use super::{Entry, Function, Op, Program, shared, window};
 use crate::syntax::{self, Initial, Location, Parsed, Rejection, Storage, Unit, Variable};
 use crate::{Allocation, Arch, Error, Finding, Memory, Parameter, Result, number};
 
-/// From sm_90 on, the driver keeps the first kibibyte of shared memory for itself.
-const FIRST_SHARED_ADDRESS: u64 = 1024;
-/// Left between shared variables. It keeps each one's place in the period of every swizzle.
-const SHARED_GAP: u64 = 1024;
-/// So many gaps leave every address within the 18 bits of a matrix descriptor.
-const MAX_SHARED_GAPS: usize = 24;
+/// Far more than a driver's, as what is freed is not reused.
+const HEAP_BYTES: u64 = 1 << 30;
 const MAX_PARAMETER_BYTES: u64 = 32764;
 /// Enough to list every unknown instruction of a real module.
 const MAX_FINDINGS: usize = 200;
@@ -26,11 +20,12 @@ pub(super) struct Linker<'a, 'm> {
     /// The number of the `.target`, and whether it has features of that architecture alone.
     pub target: (u32, bool),
     pub symbols: HashMap<&'a str, Symbol>,
-    pub shared: Vec<Variable<'a>>,
+    pub shared: Vec<shared::Declared<'a>>,
     pub ops: Vec<Op>,
     pub functions: Vec<Function>,
     /// Which of them have a body.
     pub is_defined: Vec<bool>,
+    pub heap: Option<Allocation>,
     variables: Vec<Allocation>,
     constants: Vec<u64>,
     sources: SourceMap,
@@ -46,10 +41,11 @@ pub(crate) fn load(name: &str, text: &str, arch: Arch, memory: &mut Memory) -> R
         memory,
         target,
         symbols: HashMap::default(),
-        shared: Vec::new(),
+        shared: vec![shared::Declared::RESERVED],
         ops: Vec::new(),
         functions: Vec::new(),
         is_defined: Vec::new(),
+        heap: None,
         variables: Vec::new(),
         constants: Vec::new(),
         sources,
@@ -82,7 +78,8 @@ fn target(unit: &Unit, arch: Arch) -> Parsed<(u32, bool)> {
 }
 
 impl<'a> Linker<'a, '_> {
-    fn link(&mut self, unit: &Unit<'a>, arch: Arch) -> Vec<Entry> {
+    /// Returns the index of each of the unit's functions, which a declaration shares with its definition.
+    fn declare_functions(&mut self, unit: &Unit<'a>) -> Vec<u32> {
         let mut indices = Vec::new();
         for function in &unit.functions {
             let index = match self.symbols.get(function.name) {
@@ -106,6 +103,11 @@ impl<'a> Linker<'a, '_> {
         for (alias, name) in &unit.aliases {
             self.symbols.extend(self.symbols.get(name).cloned().map(|symbol| (*alias, symbol)));
         }
+        indices
+    }
+
+    /// All are placed before any is initialised, since a value may be another's address.
+    fn declare_variables(&mut self, unit: &Unit<'a>) {
         let placed: Vec<_> = (unit.variables.iter())
             .map(|variable| {
                 self.place(variable).inspect(|symbol| drop(self.symbols.insert(variable.name, symbol.clone())))
@@ -116,7 +118,26 @@ impl<'a> Linker<'a, '_> {
                 self.reject(rejection, None);
             }
         }
+    }
 
+    fn make_heap(&mut self) -> Result<()> {
+        let name = "the kernels' heap";
+        let heap =
+            Allocation { name: name.into(), address: self.memory.allocate(HEAP_BYTES, name)?, bytes: HEAP_BYTES };
+        self.variables.push(heap.clone());
+        self.memory.write(self.heap.insert(heap).address, &0u64.to_le_bytes())
+    }
+
+    fn link(&mut self, unit: &Unit<'a>, arch: Arch) -> Vec<Entry> {
+        let indices = self.declare_functions(unit);
+        self.declare_variables(unit);
+        let needs_heap =
+            |function: &&syntax::Function| function.body.is_none() && ["malloc", "free"].contains(&function.name);
+        if let Some(function) = unit.functions.iter().find(needs_heap)
+            && let Err(error) = self.make_heap()
+        {
+            self.reject(Rejection::invalid(function.span, error.to_string()), None);
+        }
         let mut uses = vec![Uses::default(); self.functions.len()];
         let mut kernels = Vec::new();
         for (function, &index) in unit.functions.iter().zip(&indices).filter(|(function, _)| function.body.is_some()) {
@@ -132,7 +153,7 @@ impl<'a> Linker<'a, '_> {
         let entries = kernels.into_iter().filter_map(|(function, index, parameters)| {
             let attribute =
                 |name| function.attributes.iter().find(|(found, _)| *found == name).map(|(_, sizes)| *sizes);
-            let shared = self.lay_out_shared(&uses, index, arch).map_err(|rejection| self.reject(rejection, None));
+            let shared = shared::lay_out(self, &uses, index, arch).map_err(|rejection| self.reject(rejection, None));
             let limit = attribute("maxntid").map_or(u32::MAX, |sizes| sizes.into_iter().fold(1, u32::saturating_mul));
             Some(Entry {
                 name: function.name.into(),
@@ -162,7 +183,7 @@ impl<'a> Linker<'a, '_> {
         let element_bytes = variable.ty.bytes() as u32;
         match variable.storage {
             Storage::Shared => {
-                self.shared.push(variable.clone());
+                self.shared.push(variable.into());
                 Ok(Symbol::Shared { index: self.shared.len() as u32 - 1, element_bytes })
             }
             Storage::Global | Storage::Const if variable.is_extern => {
@@ -203,47 +224,6 @@ impl<'a> Linker<'a, '_> {
             self.memory.write(address + index * bytes.len() as u64, bytes).map_err(|e| invalid(e.to_string()))?;
         }
         Ok(())
-    }
-
-    fn lay_out_shared(&self, uses: &[Uses], entry: u32, arch: Arch) -> Parsed<SharedLayout> {
-        let (mut reached, mut pending, mut used) = (BTreeSet::from([entry]), vec![entry], BTreeSet::new());
-        while let Some(function) = pending.pop() {
-            let uses = &uses[function as usize];
-            used.extend(uses.shared.iter().map(|&index| index as usize));
-            let any = 0..if uses.calls_by_address { self.functions.len() as u32 } else { 0 };
-            let callees =
-                uses.functions.iter().copied().chain(any.filter(|&index| !self.functions[index as usize].is_entry));
-            pending.extend(callees.filter(|&callee| reached.insert(callee)));
-        }
-        // Some generators never name their shared memory, and count its bytes from zero.
-        let is_anonymous = used.is_empty();
-        if is_anonymous {
-            used.extend(uses[entry as usize].declared_shared.iter().map(|&index| index as usize));
-        }
-        let first = if is_anonymous || self.target.0 < 90 { 0 } else { FIRST_SHARED_ADDRESS };
-        let (dynamic, fixed): (Vec<_>, Vec<_>) = used.into_iter().partition(|&index| self.shared[index].is_extern);
-        let mut addresses = HashMap::default();
-        let (mut variables, mut end, mut gaps) = (Vec::new(), first, 0);
-        for index in fixed {
-            let variable = &self.shared[index];
-            let (address, bytes) = (end.next_multiple_of(variable.alignment), variable.bytes());
-            end = address.saturating_add(bytes);
-            if end - gaps - first > arch.max_shared_bytes().into() {
-                let (name, limit) = (variable.name, arch.max_shared_bytes());
-                let message = format!("`{name}` takes a block's shared memory past the {limit} bytes of {arch}");
-                return Err(Rejection::invalid(variable.span, message));
-            }
-            let gap = if variables.len() < MAX_SHARED_GAPS && !is_anonymous { SHARED_GAP } else { 0 };
-            (end, gaps) = (end + gap, gaps + gap);
-            addresses.insert(index as u32, address as u32);
-            variables.push(Allocation { name: variable.name.into(), address, bytes });
-        }
-        let alignment = dynamic.iter().map(|&index| self.shared[index].alignment).fold(16, u64::max);
-        let dynamic_start = end.next_multiple_of(alignment) as u32;
-        addresses.extend(dynamic.iter().map(|&index| (index as u32, dynamic_start)));
-        let dynamic_name = dynamic.first().map_or("dynamic shared memory", |&index| self.shared[index].name).into();
-        let static_bytes = (end - gaps - first) as u32;
-        Ok(SharedLayout { addresses, variables, static_bytes, dynamic_name, dynamic_start })
     }
 }
 

@@ -5,11 +5,13 @@ mod decoder;
 mod link;
 mod operand;
 mod scope;
+mod shared;
 mod source_map;
 
 pub(crate) use decoder::Decoder;
 pub(crate) use link::load;
 pub(crate) use operand::{Address, Register, Slot, Source, Space};
+use shared::SharedLayout;
 use source_map::SourceMap;
 
 use crate::machine::{Exec, Step};
@@ -98,15 +100,4 @@ pub(crate) struct Entry {
     pub max_threads: u32,
     pub required_block: Option<[u32; 3]>,
     pub required_cluster: Option<[u32; 3]>,
-}
-
-/// Where one kernel's `.shared` variables lie.
-pub(crate) struct SharedLayout {
-    /// For each that it uses, by its index in the module.
-    pub addresses: foldhash::HashMap<u32, u32>,
-    /// The static ones that the kernel uses, in order.
-    pub variables: Vec<Allocation>,
-    pub static_bytes: u32,
-    pub dynamic_name: String,
-    pub dynamic_start: u32,
 }

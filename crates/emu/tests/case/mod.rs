@@ -84,6 +84,7 @@ pub(crate) fn run(text: &str, ptx: &str, options: &Options) -> Result<Outcome, V
         cluster: sizes("cluster"),
         shared_bytes: setting(&shape, "shared").map_or(0, |bytes| bytes[0]),
         parameters: kernel.pack(&arguments).map_err(|error| error.into_findings())?,
+        grid_workspace: None,
     };
     let report = device.launch(&kernel, &launch).map_err(|error| error.into_findings())?;
 

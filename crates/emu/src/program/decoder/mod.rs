@@ -8,8 +8,8 @@ use super::body::Uses;
 use super::link::Linker;
 use super::scope::{Scopes, Symbol};
 use super::{Address, Op, Pc, Register, Role, Slot, Source, Space, window};
-use crate::isa;
 use crate::syntax::{Form, Instruction, Operand, Parsed, Rejection, Span, Type};
+use crate::{Allocation, isa};
 
 /// Modifiers are taken by name in any order and types from the left; then the operands, from the left.
 pub(crate) struct Decoder<'d, 'a> {
@@ -274,6 +274,11 @@ impl<'d, 'a> Decoder<'d, 'a> {
         let index = address.wrapping_sub(window::CODE) as usize;
         let function = self.linker.functions.get(index).ok_or_else(|| self.invalid("needs a function"))?;
         Ok((source, (!self.linker.is_defined[index]).then(|| function.name.clone())))
+    }
+
+    /// Where `malloc` takes from, if the module declares it or `free`.
+    pub(crate) fn heap(&self) -> Option<Allocation> {
+        self.linker.heap.clone()
     }
 
     /// Passes over an operand that changes no result.

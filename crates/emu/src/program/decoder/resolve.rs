@@ -2,7 +2,7 @@
 
 use super::Decoder;
 use crate::program::scope::Symbol;
-use crate::program::{Register, Source, window};
+use crate::program::{Register, Source, shared, window};
 use crate::syntax::{Form, Operand, Parsed, Rejection, Span, Type};
 use crate::{machine, number};
 
@@ -62,6 +62,10 @@ impl<'a> Decoder<'_, 'a> {
         {
             let axis = component.map_or(Some(0), axis).filter(|axis| *axis < 3).ok_or_else(mismatch)?;
             return Ok(Source::Special(special, axis));
+        }
+        if let Some(source) = shared::reserved(name) {
+            self.uses.shared.insert(shared::RESERVED_INDEX);
+            return Ok(source);
         }
         let displaced = |element_bytes: u32| offset.wrapping_add(index.wrapping_mul(element_bytes.into()));
         Ok(match self.symbol(name, span)? {
