@@ -2,7 +2,6 @@
 
 use std::time::{Duration, Instant};
 
-use cpp_demangle::{DemangleOptions, Symbol};
 use heedful_emu::{Device, Finding, Kernel, Launch, Memory, Parameter, Report};
 use serde::Serialize;
 
@@ -77,9 +76,7 @@ impl Launched {
 
     /// The kernel's name in its source.
     pub fn title(&self) -> String {
-        let options = DemangleOptions::new().no_params().no_return_type();
-        let symbol = Symbol::new(&self.kernel).ok().filter(|_| self.kernel.starts_with("_Z"));
-        symbol.and_then(|symbol| symbol.demangle(&options).ok()).unwrap_or_else(|| self.kernel.clone())
+        heedful_emu::source_name(&self.kernel).into()
     }
 }
 

@@ -91,7 +91,7 @@ pub fn run(command: Command, settings: &Settings, observer: Observer) -> Result<
 pub fn nvcc_flags(arch: Arch) -> Result<String, Error> {
     #[cfg(stand_ins)]
     return Ok(format!(
-        "{} -lineinfo -cudadevrt none -L{} -lcuda",
+        "{} -lineinfo -nodlink -cudadevrt none -L{} -lcuda",
         rebuild_flags(arch),
         folder::for_linking()?.display()
     ));

@@ -51,6 +51,7 @@
 
 mod arch;
 mod check;
+mod demangle;
 mod device;
 mod error;
 mod finding;
@@ -64,6 +65,7 @@ mod syntax;
 mod tensor_map;
 
 pub use arch::Arch;
+pub use demangle::source_name;
 pub use device::{Device, Launch, Options, Report, Statistics};
 pub use error::{Error, Result};
 pub use finding::{Finding, Kind, PtxSpan, Severity, Site, SourceLine};

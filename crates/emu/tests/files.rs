@@ -75,6 +75,8 @@ fn as_written(text: &str) -> Result<(), Failed> {
     problems.extend(missing.map(|(line, note)| format!("no {note} at line {line}")));
     let unexpected = findings.iter().filter(|finding| !expected.iter().any(|expected| fits(finding, expected)));
     problems.extend(unexpected.map(|finding| format!("unexpected: {}", finding.message)));
+    let unsaid = case::directives(text, "says").filter(|words| !rendered(&findings).contains(words));
+    problems.extend(unsaid.map(|words| format!("nothing says `{words}`")));
     if problems.is_empty() { Ok(()) } else { Err(format!("{}\n{}", problems.join("\n"), rendered(&findings)).into()) }
 }
 

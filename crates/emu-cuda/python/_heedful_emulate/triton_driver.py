@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -88,6 +89,11 @@ def _run_once(fn: Callable[[], object], *_: Any, quantiles: Sequence[float] | No
     return [milliseconds] * len(quantiles) if quantiles and len(quantiles) > 1 else milliseconds
 
 
+def _skip_sweep(report: Any, *_: Any, **__: Any) -> None:
+    """Stands in for a `perf_report`'s `run`, whose sizes would take hours and whose times would mean nothing."""
+    print(f"heedful: skipped the benchmark `{report.fn.__name__}`; call it to check one size", file=sys.stderr)
+
+
 def _tune_afresh(autotuner: Any, key: Any, configs: Any, tune: Callable[[], None]) -> bool:
     """Keeps the emulator's choices out of the cache that a GPU would read."""
     tune()
@@ -110,5 +116,6 @@ def install() -> None:
     triton.runtime.driver.set_active(driver)
     triton.knobs.compilation.store_binary_only = False
     triton.testing.do_bench = triton.testing.do_bench_cudagraph = _run_once
+    triton.testing.Mark.run = _skip_sweep
     triton.runtime.Autotuner.check_disk_cache = _tune_afresh
     _key_the_cache_by_path()

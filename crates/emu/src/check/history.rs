@@ -66,6 +66,11 @@ pub(crate) enum Route {
 }
 
 impl Route {
+    /// The thread itself makes it.
+    pub(crate) fn is_synchronous(self) -> bool {
+        matches!(self, Self::Thread | Self::Exchange | Self::Matrix | Self::Barrier)
+    }
+
     /// A read whose data the whole warp has received once any lane goes on.
     pub(crate) fn is_collective_read(self, effect: Effect) -> bool {
         self == Self::Matrix && effect == Effect::Read

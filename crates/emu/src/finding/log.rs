@@ -12,6 +12,7 @@ pub(crate) struct Draft {
     sites: Vec<(Pc, String)>,
     notes: Vec<String>,
     help: Option<String>,
+    is_provisional: bool,
 }
 
 impl Draft {
@@ -33,10 +34,15 @@ impl Draft {
         self.help = Some(help.into());
         self
     }
+
+    /// Lets a more telling occurrence [reword](Log::reword) it.
+    pub(crate) fn provisional(self, is_provisional: bool) -> Self {
+        Self { is_provisional, ..self }
+    }
 }
 
 /// What makes two occurrences the same fault: the [likeness](crate::program::Op::likeness) of the instructions.
-type Key = (Kind, Severity, [u32; 2]);
+pub(crate) type Key = (Kind, Severity, [u32; 2]);
 
 /// Findings in the order in which they first occurred.
 #[derive(Default)]
@@ -57,6 +63,16 @@ impl Log {
     /// Counts an occurrence if it is not the first, and says whether it did.
     pub(crate) fn count(&mut self, key: Key, count: u64) -> bool {
         self.index.get(&key).map(|&index| self.entries[index].1 += count).is_some()
+    }
+
+    pub(crate) fn is_provisional(&self, key: Key) -> bool {
+        self.index.get(&key).is_some_and(|&index| self.entries[index].2.is_provisional)
+    }
+
+    pub(crate) fn reword(&mut self, key: Key, draft: Draft) {
+        if let Some(&index) = self.index.get(&key) {
+            self.entries[index].2 = draft;
+        }
     }
 
     pub(crate) fn absorb(&mut self, later: Self) {

@@ -7,6 +7,7 @@ use std::ops::Range;
 use annotate_snippets::{AnnotationKind, Group, Level, Origin, Renderer, Snippet};
 
 use super::{Finding, Severity, SourceLine};
+use crate::source_name;
 
 /// A `.file` directive may name anything, so only so much of it is read.
 const MAX_SOURCE_BYTES: u64 = 16 << 20;
@@ -35,7 +36,7 @@ impl Finding {
             }
         }
         let times = (self.count > 1).then(|| format!("{} times", self.count));
-        let context = match (&self.kernel, times) {
+        let context = match (self.kernel.as_deref().map(source_name), times) {
             (Some(kernel), Some(times)) => Some(format!("in kernel `{kernel}`, {times}")),
             (Some(kernel), None) => Some(format!("in kernel `{kernel}`")),
             (None, times) => times,

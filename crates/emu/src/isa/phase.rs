@@ -36,7 +36,13 @@ pub(super) struct Mbarrier {
     /// The last two that completed, the latest first.
     past: [Phase; 2],
     /// The waits that have succeeded during the current phase.
-    observers: Vec<Access>,
+    observers: Vec<Observer>,
+}
+
+struct Observer {
+    wait: Access,
+    /// It saw no phase that its warp had not seen already.
+    is_stale: bool,
 }
 
 #[derive(Default)]
@@ -214,10 +220,10 @@ impl Handle {
         let mut ended = std::mem::replace(&mut barrier.current, next);
         Rc::make_mut(&mut ended.clock).known.raise(barrier.agent, time);
         let mut observers = std::mem::take(&mut barrier.observers).into_iter();
-        let missed = observers.find(|wait| ended.clock.known.latest(wait.agent) < wait.time);
+        let missed = observers.find(|Observer { wait, .. }| ended.clock.known.latest(wait.agent) < wait.time);
         barrier.past.swap(0, 1);
         (barrier.past[0], barrier.completed) = (ended, barrier.completed.wrapping_add(1));
-        if let Some(wait) = missed {
+        if let Some(Observer { wait, is_stale }) = missed {
             x.report(Kind::Race, Severity::Error, wait.pc, |x| {
                 let label = format!("{} waits on {}", x.actor(&wait), x.describe(self.place()));
                 Draft::new("a wait can miss its phase of an mbarrier, as the next one can complete first")
@@ -226,7 +232,10 @@ impl Handle {
                         x.pc,
                         format!("{} completes the next phase, and is not ordered after that wait", x.who(x.lanes)),
                     )
-                    .help("let whoever fills a stage wait until all its readers have released it")
+                    .help(match is_stale {
+                        true => "that wait passed with no new phase, so check its parity: it is 0 for the first phase, and flips with each",
+                        false => "let whoever fills a stage wait until all its readers have released it",
+                    })
             });
         }
         true
@@ -260,15 +269,17 @@ impl Handle {
         }
         let wait = self.access(x);
         let barrier = self.get(x);
-        barrier.observers.retain(|other| other.agent != wait.agent);
-        barrier.observers.push(wait);
+        let earlier = barrier.observers.extract_if(.., |other| other.wait.agent == wait.agent).last();
+        let is_stale = barrier.completed == 0 || earlier.is_some_and(|earlier| earlier.wait.lanes & wait.lanes != 0);
+        barrier.observers.push(Observer { wait, is_stale });
         (barrier.completed > 0).then(|| barrier.past[0].clock.clone())
     }
 
     pub(super) fn describe_wait(self, x: &Exec) -> String {
         format!(
-            "for phase {} of the mbarrier at {}: {}",
+            "for phase {} (parity {}) of the mbarrier at {}: {}",
             self.view(x).completed,
+            self.view(x).completed % 2,
             x.describe(self.place()),
             self.progress(x)
         )

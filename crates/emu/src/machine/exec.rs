@@ -6,7 +6,7 @@ use super::global::Global;
 use super::warp::{Frame, Path, Warp};
 use super::{Context, Mask, counted, lanes_of};
 use crate::check::taint::{State, Value};
-use crate::finding::Draft;
+use crate::finding::{Draft, Key};
 use crate::program::{Pc, RANK_SHIFT, Register, Source};
 use crate::{Kind, Severity, isa};
 
@@ -199,12 +199,16 @@ impl<'x, 'a> Exec<'x, 'a> {
         pcs: [Pc; 2],
         describe: impl FnOnce(&Self) -> Draft,
     ) {
-        let [own, other] = pcs.map(|pc| self.context.program.ops[pc as usize].likeness);
-        let key = (kind, severity, [own.min(other), own.max(other)]);
+        let key = self.key(kind, severity, pcs);
         if !self.cluster.log.count(key, 1) {
             let draft = describe(self);
             self.cluster.log.add(key, 1, || draft);
         }
+    }
+
+    pub(super) fn key(&self, kind: Kind, severity: Severity, pcs: [Pc; 2]) -> Key {
+        let [own, other] = pcs.map(|pc| self.context.program.ops[pc as usize].likeness);
+        (kind, severity, [own.min(other), own.max(other)])
     }
 
     pub(crate) fn error(&mut self, kind: Kind, describe: impl FnOnce(&Self) -> Draft) {
@@ -226,9 +230,11 @@ impl<'x, 'a> Exec<'x, 'a> {
         let is_same = |origin: &Origin| identity(origin.pc) == identity(self.pc);
         let known = origins.iter().position(|origin| origin.kind == kind && is_same(origin));
         let index = known.unwrap_or(origins.len().min(State::ORIGINS - 1));
-        // The last state stands for all the origins that there is no room for.
-        if index == origins.len() && index < State::ORIGINS - 1 {
-            let origin = Origin { kind, pc: self.pc, label: label(self) };
+        if known.is_none() {
+            // The last state stands for all the origins that there is no room for, and names the latest.
+            let doubt = if index < origins.len() { " (the latest of many such reads)" } else { "" };
+            let origin = Origin { kind, pc: self.pc, label: label(self) + doubt };
+            self.cluster.origins.truncate(index);
             self.cluster.origins.push(origin);
         }
         State::copied_from(index)

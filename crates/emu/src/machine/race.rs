@@ -36,7 +36,9 @@ impl Exec<'_, '_> {
             Hazard::Unfenced if !is_forgiven => Severity::Error,
             _ => Severity::Warning,
         };
-        self.report(Kind::Race, severity, earlier.pc, |x| {
+        // What would mend a race within a warp is not enough if the same instructions race between warps too.
+        let is_within_warp = (access.cluster, access.warp) == (earlier.cluster, earlier.warp);
+        let describe = |x: &Self| {
             let memory = if matches!(place, Place::Shared(..)) { "shared memory" } else { "global memory" };
             let (later_use, earlier_use) = (noun(access), noun(earlier));
             let message = match hazard {
@@ -51,7 +53,13 @@ impl Exec<'_, '_> {
             x.draft(message, format!("{} {} {}", x.actor(access), verb(access), x.describe(place)))
                 .site(earlier.pc, format!("{} {} it", x.actor(earlier), verb(earlier)))
                 .help(x.remedy(hazard, access, earlier))
-        });
+                .provisional(is_within_warp && earlier.route.is_synchronous() && access.route.is_synchronous())
+        };
+        let key = self.key(Kind::Race, severity, [self.pc, earlier.pc]);
+        if !is_within_warp && self.cluster.log.is_provisional(key) {
+            self.cluster.log.reword(key, describe(self));
+        }
+        self.report(Kind::Race, severity, earlier.pc, describe);
     }
 
     fn block_of(&self, access: &Access) -> (u64, usize) {
@@ -73,6 +81,12 @@ impl Exec<'_, '_> {
                 "release a tensor core's operands with `tcgen05.commit`, and wait for that phase before overwriting them"
             }
             (_, Route::Product) => "wait for the product before its operands are released or overwritten",
+            _ if matches!(access.route, Route::Copy | Route::Bulk)
+                && access.effect.writes()
+                && !earlier.effect.writes() =>
+            {
+                "if the read wants this copy's data, wait for the copy first; if it wants what was there, put a barrier between"
+            }
             _ if self.block_of(earlier) != self.block_of(access) => {
                 "order the two blocks with `barrier.cluster` or an mbarrier"
             }

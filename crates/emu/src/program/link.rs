@@ -6,6 +6,7 @@ use super::body::{Uses, decode_function};
 use super::scope::Symbol;
 use super::source_map::SourceMap;
 use super::{Entry, Function, Op, Program, shared, window};
+use crate::demangle::variable_name;
 use crate::syntax::{self, Initial, Location, Parsed, Rejection, Storage, Unit, Variable};
 use crate::{Allocation, Arch, Error, Finding, Memory, Parameter, Result, number};
 
@@ -191,7 +192,10 @@ impl<'a> Linker<'a, '_> {
             }
             Storage::Global | Storage::Const => {
                 let bytes = variable.bytes();
-                let address = self.memory.allocate(bytes, name).map_err(|e| Rejection::invalid(span, e.to_string()))?;
+                let address = self
+                    .memory
+                    .allocate(bytes, variable_name(name))
+                    .map_err(|e| Rejection::invalid(span, e.to_string()))?;
                 self.memory.zero_lazily(address);
                 self.variables.push(Allocation { name: name.into(), address, bytes });
                 self.constants.extend((variable.storage == Storage::Const).then_some(address));

@@ -8,6 +8,7 @@ use super::Source;
 use super::body::Uses;
 use super::link::Linker;
 use crate::check::taint::{Buffer, State};
+use crate::demangle::variable_name;
 use crate::syntax::{Parsed, Rejection, Span, Variable};
 use crate::{Allocation, Arch};
 
@@ -119,11 +120,12 @@ pub(super) fn lay_out(linker: &Linker, uses: &[Uses], entry: u32, arch: Arch) ->
         let gap = if variables.len() < MAX_GAPS && !is_anonymous { GAP } else { 0 };
         (end, spare) = (end + gap, spare + gap);
         addresses.insert(index, address as u32);
-        variables.push(Allocation { name: name.into(), address, bytes });
+        variables.push(Allocation { name: variable_name(name), address, bytes });
     }
     let alignment = dynamic.iter().map(|(_, variable)| variable.alignment).fold(16, u64::max);
     let dynamic_start = end.next_multiple_of(alignment) as u32;
     addresses.extend(dynamic.iter().map(|&(index, _)| (index, dynamic_start)));
-    let dynamic_name = dynamic.first().map_or("dynamic shared memory", |(_, variable)| variable.name).into();
+    let dynamic_name =
+        dynamic.first().map_or("dynamic shared memory".into(), |(_, variable)| variable_name(variable.name));
     Ok(SharedLayout { addresses, variables, static_bytes: (end - spare) as u32, dynamic_name, dynamic_start })
 }

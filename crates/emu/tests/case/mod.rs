@@ -7,6 +7,7 @@
 //! // scalar: u32 7
 //! // expect: input = 0 1.5 2*62            what the buffer starts with afterwards; 0x… gives bits
 //! // prints: a line
+//! // says: some words                      in the text of the findings
 //! st.global.u32 [%rd], %r;  //~ error race           a finding that has a site here
 //! bar.sync 0;               //~ without: error race  what deleting this line must bring
 //! ```
