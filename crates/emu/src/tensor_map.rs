@@ -64,24 +64,31 @@ pub enum Swizzle {
     Bytes64,
     /// Within rows of 128 bytes.
     Bytes128,
+    /// Within rows of 128 bytes, in pieces of 32. Blackwell alone has it.
+    Bytes128In32,
 }
 
 impl Swizzle {
-    const ALL: [Self; 4] = [Self::None, Self::Bytes32, Self::Bytes64, Self::Bytes128];
+    const ALL: [Self; 5] = [Self::None, Self::Bytes32, Self::Bytes64, Self::Bytes128, Self::Bytes128In32];
 
-    /// The swizzle with this `CUtensorMapSwizzle`. Those with pieces wider than 16 bytes are not modelled.
+    /// The swizzle with this `CUtensorMapSwizzle`. Those that flip halves or have pieces of 64 bytes are not modelled.
     pub fn from_driver(code: u32) -> Option<Self> {
         Self::ALL.get(code as usize).copied()
     }
 
     /// The bytes of a row, or 16 if nothing is permuted.
     pub fn span(self) -> u32 {
-        16 << self as u32
+        16 << (self as u32).min(3)
+    }
+
+    /// The rows after which its pattern repeats.
+    pub(crate) fn rows(self) -> u32 {
+        if self == Self::Bytes128In32 { 4 } else { 8 }
     }
 
     /// Where the byte that would be at this address of shared memory is instead.
     pub fn apply(self, address: u32) -> u32 {
-        address ^ (address >> 3 & (self.span() - 16))
+        address ^ if self == Self::Bytes128In32 { address >> 2 & 0x60 } else { address >> 3 & (self.span() - 16) }
     }
 }
 
@@ -196,11 +203,12 @@ impl TensorMap {
         let element_bytes = u64::from(self.element.bytes());
         let tensor_bytes = self.sizes.iter().fold(element_bytes, |bytes, &size| bytes.wrapping_mul(size));
         let taken = self.box_sizes.iter().zip(&self.element_strides).map(|(size, step)| u64::from(size / step));
-        let period = if self.swizzle == Swizzle::None { 16 } else { 8 * self.swizzle.span() };
+        let period = if self.swizzle == Swizzle::None { 16 } else { self.swizzle.rows() * self.swizzle.span() };
         for (field, value) in [
             (Field::ADDRESS, self.address),
             (Field::RANK, self.sizes.len() as u64 - 1),
-            (Field::SWIZZLE, self.swizzle as u64),
+            (Field::SWIZZLE, (self.swizzle as u64).min(3)),
+            (Field::SWIZZLE_ATOM, (self.swizzle == Swizzle::Bytes128In32).into()),
             (Field::FILL, self.fill_nan.into()),
             (Field::L2_PROMOTION, self.l2_promotion.into()),
             (Field::IS_LARGE, (tensor_bytes >= 128 << 10).into()),
@@ -220,9 +228,9 @@ impl TensorMap {
     }
 
     /// Reads an encoded map, unless it is of a sort that is not modelled: im2col, interleaved, with elements narrower
-    /// than a byte or with a swizzle of wider pieces.
+    /// than a byte or with another swizzle.
     pub fn decode(map: &[u8; Self::BYTES]) -> Option<Self> {
-        if [Field::IM2COL, Field::INTERLEAVE, Field::SWIZZLE_ATOM].iter().any(|field| field.get(map) != 0) {
+        if [Field::IM2COL, Field::INTERLEAVE].iter().any(|field| field.get(map) != 0) {
             return None;
         }
         let rank = Some(Field::RANK.get(map) as usize + 1).filter(|rank| *rank <= 5)?;
@@ -239,7 +247,11 @@ impl TensorMap {
             strides: (0..rank - 1).map(Field::stride).map(stride).collect(),
             box_sizes: (0..rank).map(|axis| Field::box_size(axis).get(map) as u32 + 1).collect(),
             element_strides: (0..rank).map(|axis| Field::element_stride(axis).get(map) as u32 + 1).collect(),
-            swizzle: Swizzle::ALL[Field::SWIZZLE.get(map) as usize],
+            swizzle: match (Field::SWIZZLE.get(map), Field::SWIZZLE_ATOM.get(map)) {
+                (code, 0) => Swizzle::ALL[code as usize],
+                (3, 1) => Swizzle::Bytes128In32,
+                _ => return None,
+            },
             l2_promotion: Field::L2_PROMOTION.get(map) as u32,
             fill_nan: Field::FILL.get(map) == 1,
         })

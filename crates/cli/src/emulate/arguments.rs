@@ -98,6 +98,7 @@ fn map_options(options: &[&str]) -> Option<(Vec<u32>, Swizzle)> {
         [box_sizes, "32"] => (box_sizes, Swizzle::Bytes32),
         [box_sizes, "64"] => (box_sizes, Swizzle::Bytes64),
         [box_sizes, "128"] => (box_sizes, Swizzle::Bytes128),
+        [box_sizes, "128-atom32"] => (box_sizes, Swizzle::Bytes128In32),
         _ => return None,
     };
     Some((box_sizes.split(['x', ',']).map(|size| size.parse().ok()).collect::<Option<_>>()?, swizzle))

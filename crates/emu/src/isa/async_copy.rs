@@ -122,6 +122,17 @@ impl Signal {
                 x.stop(Kind::InvalidCall, format!("a copy's mask is {blocks:#b}, but its cluster has {size} blocks"))
             );
         }
+        Self::in_blocks(x, lane, blocks, address, barrier)
+    }
+
+    /// The same for these `blocks`, given the addresses in any one of them.
+    pub(super) fn in_blocks(
+        x: &mut Exec,
+        lane: usize,
+        blocks: Mask,
+        address: u64,
+        barrier: u64,
+    ) -> Step<Vec<(u64, Handle)>> {
         let moved = |address: u64, rank: usize| address & ((1 << RANK_SHIFT) - 1) | (rank as u64) << RANK_SHIFT;
         let target =
             |rank| Ok((moved(address, rank), phase::find(x, 1 << lane, Space::Cluster, moved(barrier, rank))?));

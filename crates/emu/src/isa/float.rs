@@ -15,6 +15,9 @@ struct Trim {
 
 pub(super) fn decode(d: &mut Decoder) -> Parsed<Run> {
     let packed = d.ty()?;
+    if packed == Type::F32 && d.peek_type().is_some() {
+        return mixed(d);
+    }
     let ty = packed.scalar();
     if !matches!(ty, Type::F16 | Type::Bf16 | Type::F32 | Type::F64) {
         return Err(d.unsupported());
@@ -84,6 +87,26 @@ fn on_high_word(d: &mut Decoder, function: fn(f64) -> f64) -> Parsed<Run> {
             result => flush(Type::F64, (result.to_bits() + (1 << 31)) & HIGH),
         }
     })
+}
+
+/// Blackwell's arithmetic in f32 on 16-bit operands, but for the last.
+fn mixed(d: &mut Decoder) -> Parsed<Run> {
+    d.require(100)?;
+    let (half, saturates, ty) = (d.ty()?, d.take("sat"), Type::F32);
+    let mode = d.take_with(Rounding::named).unwrap_or(Rounding::Nearest);
+    let trimmed = move |bits| if saturates { round(ty, saturate(double(ty, bits)), mode) } else { bits };
+    match (d.opcode(), half) {
+        (opcode @ ("add" | "sub"), Type::F16 | Type::Bf16) => {
+            let sign = if opcode == "add" { 1.0 } else { -1.0 };
+            lanewise(d, Arithmetic, ty, [half, ty], move |[a, c]| {
+                trimmed(number::add(ty, double(half, a), sign * double(ty, c), mode))
+            })
+        }
+        ("fma", Type::F16 | Type::Bf16) => lanewise(d, Arithmetic, ty, [half, half, ty], move |[a, b, c]| {
+            trimmed(number::fused(ty, double(half, a), double(half, b), double(ty, c), mode))
+        }),
+        _ => Err(d.unsupported()),
+    }
 }
 
 /// The greater or the lesser, where −0 is less than +0.

@@ -1,7 +1,8 @@
 //! `ld`, `st`, and hints to caches.
 
 use super::fence::Semantics;
-use super::run_through;
+use super::{run, run_through};
+use crate::Kind;
 use crate::check::clock::Stream;
 use crate::check::history::{Effect, Route};
 use crate::check::taint::Buffer;
@@ -11,6 +12,11 @@ use crate::syntax::{Parsed, Type};
 
 pub(super) fn vector_length(d: &mut Decoder) -> usize {
     d.take_with(|name| ["v2", "v4", "v8"].iter().position(|known| *known == name)).map_or(1, |index| 2 << index)
+}
+
+/// The length and the type of a vector, where `.b128` is its two halves.
+pub(super) fn vector_type(d: &mut Decoder) -> Parsed<(usize, Type)> {
+    if d.take("b128") { Ok((2, Type::B64)) } else { Ok((vector_length(d), d.ty()?)) }
 }
 
 /// Takes the modifiers that only advise caches.
@@ -28,7 +34,8 @@ fn modifiers(d: &mut Decoder) -> Parsed<(Space, Option<Semantics>, usize, Type)>
     ignore_cache_hints(d);
     d.ignore(&["weak", "nc", "ca", "cg", "cs", "lu", "cv", "wb", "wt"]);
     d.allows_wider = true;
-    Ok((d.space(), Semantics::of_access(d), vector_length(d), d.ty()?))
+    let (count, ty) = vector_type(d)?;
+    Ok((d.space(), Semantics::of_access(d), count, ty))
 }
 
 pub(super) fn load(d: &mut Decoder) -> Parsed<Run> {
@@ -83,6 +90,37 @@ pub(super) fn store(d: &mut Decoder) -> Parsed<Run> {
                 semantics.after_write(x, 1 << lane, place);
             }
         }
+    })
+}
+
+/// `st.bulk`, once `.bulk` has been taken.
+pub(super) fn clear(d: &mut Decoder) -> Parsed<Run> {
+    const UNIT: usize = 8;
+    d.require(100)?;
+    d.ignore(&["weak"]);
+    d.allows_wider = true;
+    let space = d.space();
+    let (address, size) = (d.address(space)?, d.source(Type::U32)?);
+    if d.immediate()? != 0 {
+        return Err(d.invalid("can write only zeros"));
+    }
+    run(move |x| {
+        let (addresses, sizes) = (x.addresses(address), x.get_defined(size, "the size of a store"));
+        for lane in x.each_lane() {
+            let (access, bytes) =
+                (x.access(Stream::Thread, 1 << lane, Route::Thread, Effect::Write), sizes.bits[lane] as u32 as usize);
+            if !bytes.is_multiple_of(UNIT) {
+                return Err(
+                    x.stop(Kind::Misaligned, format!("`st.bulk` clears {bytes} bytes, but needs a multiple of 8"))
+                );
+            }
+            match x.locate(&access, address.space, addresses[lane], bytes, UNIT) {
+                Some(place @ Place::Shared(..)) => x.write(&access, place, &Buffer::zeroed(bytes), 0..bytes),
+                Some(_) => return Err(x.stop(Kind::InvalidCall, "`st.bulk` can clear only shared memory")),
+                None => {}
+            }
+        }
+        Ok(())
     })
 }
 

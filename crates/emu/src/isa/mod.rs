@@ -12,12 +12,14 @@ mod float;
 mod heap;
 mod integer;
 mod lanewise;
+mod launch_control;
 mod load_store;
 mod loans;
 mod matrix_move;
 mod mbarrier;
 mod mma;
 mod moves;
+mod narrow_convert;
 mod phase;
 mod print;
 mod product;
@@ -69,10 +71,12 @@ pub(crate) fn decode(d: &mut Decoder) -> Parsed<Run> {
         "setp" | "set" | "selp" | "slct" | "testp" => compare::decode(d),
         "vadd2" | "vsub2" | "vavrg2" | "vabsdiff2" | "vmin2" | "vmax2" => video::decode(d),
         "vadd4" | "vsub4" | "vavrg4" | "vabsdiff4" | "vmin4" | "vmax4" => video::decode(d),
+        "cvt" if narrow_convert::applies(d) => narrow_convert::decode(d),
         "cvt" => convert::decode(d),
         "mov" | "cvta" | "isspacep" | "mapa" | "getctarank" | "createpolicy" => moves::decode(d),
         "ld" | "ldu" => load_store::load(d),
         "st" | "red" if d.take("async") => async_copy::from_registers(d),
+        "st" if d.take("bulk") => load_store::clear(d),
         "st" => load_store::store(d),
         "prefetch" | "prefetchu" | "applypriority" => load_store::hint(d),
         "atom" | "red" => atomic::decode(d),
@@ -87,6 +91,7 @@ pub(crate) fn decode(d: &mut Decoder) -> Parsed<Run> {
         "ldmatrix" | "stmatrix" | "movmatrix" => matrix_move::decode(d),
         "mma" | "wmma" => mma::decode(d),
         "wgmma" => wgmma::decode(d),
+        "clusterlaunchcontrol" => launch_control::decode(d),
         "tcgen05" => tcgen05::decode(d),
         "setmaxnreg" => wgmma::set_registers(d),
         _ => Err(d.unsupported()),

@@ -73,7 +73,7 @@ pub(super) fn decode(d: &mut Decoder) -> Parsed<Run> {
 }
 
 fn mov(d: &mut Decoder) -> Parsed<Run> {
-    let (components, ty) = (super::load_store::vector_length(d), d.ty()?);
+    let (components, ty) = super::load_store::vector_type(d)?;
     d.role = Role::Renames;
     let length = |form: Option<&Form>| if let Some(Form::Vector(parts)) = form { parts.len() } else { 1 };
     let (unpacked, packed) = (length(d.peek(0)), length(d.peek(1)));

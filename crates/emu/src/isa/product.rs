@@ -192,8 +192,6 @@ pub(super) struct SharedMatrix {
     pub base_offset: u32,
     pub swizzle: Swizzle,
     pub is_k_major: bool,
-    /// The swizzle permutes pieces of 32 bytes, in atoms of four rows.
-    pub has_wide_pieces: bool,
 }
 
 impl SharedMatrix {
@@ -201,26 +199,22 @@ impl SharedMatrix {
     pub(super) fn new(descriptor: u64, swizzle: Swizzle, is_k_major: bool) -> Self {
         let [start, leading_bytes, stride_bytes] =
             [0, 16, 32].map(|shift| ((descriptor >> shift) as u32 & 0x3fff) << 4);
-        let base_offset = (descriptor >> 49) as u32 & 7;
-        Self { start, leading_bytes, stride_bytes, base_offset, swizzle, is_k_major, has_wide_pieces: false }
+        Self { start, leading_bytes, stride_bytes, base_offset: (descriptor >> 49) as u32 & 7, swizzle, is_k_major }
     }
 
     /// Of the element of `width` bytes at `k` of `line`.
     pub(super) fn address(self, line: usize, k: usize, width: usize) -> u32 {
         let (span, is_swizzled) = (self.swizzle.span(), self.swizzle != Swizzle::None);
-        // Eight rows of `span` bytes make an atom.
+        // So many rows of `span` bytes make an atom.
+        let rows = self.swizzle.rows();
         let (row, byte) =
             if self.is_k_major { (line as u32, (k * width) as u32) } else { (k as u32, (line * width) as u32) };
         let (along, across) = match (self.is_k_major, is_swizzled) {
             (false, false) => (self.stride_bytes, self.leading_bytes),
             _ => (self.leading_bytes, self.stride_bytes),
         };
+        let address = self.start + row % rows * span + row / rows * across + byte % span + byte / span * along;
         let shift = self.base_offset << 7;
-        if self.has_wide_pieces {
-            let address = self.start + row % 4 * span + row / 4 * across + byte % span + byte / span * along;
-            return address ^ (address.wrapping_sub(shift) >> 2 & 0x60);
-        }
-        let address = self.start + row % 8 * span + row / 8 * across + byte % span + byte / span * along;
         self.swizzle.apply(address.wrapping_sub(shift)).wrapping_add(shift)
     }
 }

@@ -12,7 +12,7 @@ use crate::number::{self, Rounding};
 use crate::program::{Address, Decoder, Run, Source, Space};
 use crate::syntax::{Parsed, Type};
 use crate::tensor_map::{Encoded, Field};
-use crate::{Element, Kind, Swizzle, TensorMap};
+use crate::{Arch, Element, Kind, Swizzle, TensorMap};
 
 const MAP_ALIGNMENT: usize = 64;
 const TILE_ALIGNMENT: usize = 128;
@@ -21,10 +21,27 @@ const MAP_BYTES_USED: usize = 64;
 /// Is a NaN in every floating-point type.
 const NAN_FILL: u64 = 0x7ff7;
 
+/// Where a copy's box lies.
+enum Coordinates {
+    Corner(Vec<Source>),
+    /// A column, and four rows.
+    FourRows(Vec<Source>),
+}
+
+impl Coordinates {
+    /// With the address of the map. `rank` is None for four rows.
+    fn decode(d: &mut Decoder, rank: Option<usize>) -> Parsed<(Address, Self)> {
+        let (map, sources) = d.address_with_coordinates(Space::Generic, rank.unwrap_or(5))?;
+        Ok((map, if rank.is_some() { Self::Corner(sources) } else { Self::FourRows(sources) }))
+    }
+}
+
 /// A box of a tensor.
 struct Tile {
     map: TensorMap,
     corner: Vec<i64>,
+    /// The rows of a `.tile::gather4` or `.tile::scatter4`, which need not follow each other.
+    picked: Vec<i64>,
     /// The rows that are taken along each axis but the first.
     counts: Vec<usize>,
     rows: usize,
@@ -34,7 +51,7 @@ struct Tile {
 }
 
 impl Tile {
-    fn fetch(x: &mut Exec, map: Address, coordinates: &[Source]) -> Step<Self> {
+    fn fetch(x: &mut Exec, map: Address, coordinates: &Coordinates) -> Step<Self> {
         let (lane, access) = (x.first_lane(), x.access(Stream::Thread, x.lanes, Route::TensorMap, Effect::Read));
         let address = x.addresses(map)[lane];
         let place = x.locate(&access, map.space, address, MAP_BYTES_USED, MAP_ALIGNMENT).ok_or(Interrupt::Stop)?;
@@ -53,20 +70,29 @@ impl Tile {
                 format!("what is at {} is not a tiled tensor map of a sort that is modelled", x.describe(place));
             return Err(x.stop(Kind::Unsupported, message));
         };
+        let (coordinates, picked) = match coordinates {
+            Coordinates::Corner(corner) => (&corner[..], &[][..]),
+            Coordinates::FourRows(all) => (&all[..2], &all[1..]),
+        };
         let (rank, given) = (map.sizes.len(), coordinates.len());
         let mismatch = (rank != given).then(|| format!("its rank is {rank}, but the copy has {given} coordinates"));
+        let is_too_new = map.swizzle == Swizzle::Bytes128In32 && x.context.arch != Arch::Sm100a;
+        let mismatch = mismatch.or(is_too_new.then(|| "a swizzle in pieces of 32 bytes needs sm_100".into()));
+        let is_tall = !picked.is_empty() && map.box_sizes.get(1) != Some(&1);
+        let mismatch = mismatch.or(is_tall.then(|| "to gather or scatter rows, its box must be one row high".into()));
         if let Some(reason) = map.objection().or(mismatch) {
             return Err(
                 x.stop(Kind::InvalidCall, format!("the tensor map at {} is invalid: {reason}", x.describe(place)))
             );
         }
-        let coordinate = |&source: &Source| i64::from(x.get_defined(source, "a coordinate").bits[lane] as i32);
-        let corner: Vec<_> = coordinates.iter().map(coordinate).collect();
+        let mut coordinate = |&source: &Source| i64::from(x.get_defined(source, "a coordinate").bits[lane] as i32);
+        let corner: Vec<_> = coordinates.iter().map(&mut coordinate).collect();
+        let picked: Vec<_> = picked.iter().map(coordinate).collect();
         let counts: Vec<_> =
             (1..rank).map(|axis| map.box_sizes[axis].div_ceil(map.element_strides[axis]) as usize).collect();
         let row_bytes = (map.box_sizes[0] * map.element.bytes()) as usize;
         let pitch = if map.swizzle == Swizzle::None { row_bytes } else { map.swizzle.span() as usize };
-        let rows = counts.iter().fold(1, |rows: usize, &count| rows.saturating_mul(count));
+        let rows = counts.iter().fold(picked.len().max(1), |rows: usize, &count| rows.saturating_mul(count));
         if rows.saturating_mul(pitch) > x.context.arch.max_shared_bytes() as usize {
             return Err(
                 x.stop(Kind::OutOfBounds, format!("a box of {:?} does not fit in shared memory", map.box_sizes))
@@ -81,7 +107,7 @@ impl Tile {
                 )
             });
         }
-        Ok(Self { map, corner, counts, rows, row_bytes, pitch })
+        Ok(Self { map, corner, picked, counts, rows, row_bytes, pitch })
     }
 
     /// The address and the bytes of the part of a row that lies in the tensor, unless none does.
@@ -91,7 +117,8 @@ impl Tile {
             (self.corner[0].max(0), (self.corner[0] + i64::from(map.box_sizes[0])).min(map.sizes[0] as i64));
         let mut address = map.address.wrapping_add_signed(first * element);
         for (axis, count) in (1..).zip(&self.counts) {
-            let index = self.corner[axis] + (row % count) as i64 * i64::from(map.element_strides[axis]);
+            let step = (row % count) as i64 * i64::from(map.element_strides[axis]);
+            let index = self.picked.get(row).copied().unwrap_or(self.corner[axis] + step);
             let index = u64::try_from(index).ok().filter(|index| *index < map.sizes[axis])?;
             (address, row) = (address.wrapping_add(index.wrapping_mul(map.strides[axis - 1])), row / count);
         }
@@ -164,10 +191,14 @@ fn encoded(buffer: &Buffer) -> Encoded {
 pub(super) fn decode(d: &mut Decoder, reduction: Option<Reduction>) -> Parsed<Run> {
     d.ignore(&["tile"]);
     let rank = d.take_with(|name| ["1d", "2d", "3d", "4d", "5d"].iter().position(|known| *known == name));
-    let rank = rank.ok_or_else(|| d.unsupported())? + 1;
+    let rank = match (rank.ok_or_else(|| d.unsupported())? + 1, d.one_of(&["tile::gather4", "tile::scatter4"])) {
+        (rank, None) => Some(rank),
+        (2, Some(_)) => d.require(100).map(|()| None)?,
+        _ => return Err(d.invalid("needs `.2d`")),
+    };
     if d.take("prefetch") {
         d.ignore(&["L2", "global"]);
-        let ((map, corner), ()) = (d.address_with_coordinates(Space::Generic, rank)?, ignore_cache_policy(d)?);
+        let ((map, corner), ()) = (Coordinates::decode(d, rank)?, ignore_cache_policy(d)?);
         return run(move |x| {
             x.narrow(1 << x.first_lane());
             Tile::fetch(x, map, &corner).map(drop)
@@ -175,7 +206,7 @@ pub(super) fn decode(d: &mut Decoder, reduction: Option<Reduction>) -> Parsed<Ru
     }
     let spaces = [d.space(), d.space()];
     let Some(multicasts) = Signal::modifiers(d)? else { return store(d, rank, spaces[1], reduction) };
-    let (to, (map, corner)) = (d.address(spaces[0])?, d.address_with_coordinates(Space::Generic, rank)?);
+    let (to, (map, corner)) = (d.address(spaces[0])?, Coordinates::decode(d, rank)?);
     let (signal, ()) = (Signal::decode(d, spaces[0], multicasts)?, ignore_cache_policy(d)?);
     run(move |x| {
         x.narrow(1 << x.first_lane());
@@ -194,14 +225,14 @@ pub(super) fn decode(d: &mut Decoder, reduction: Option<Reduction>) -> Parsed<Ru
     })
 }
 
-fn store(d: &mut Decoder, rank: usize, space: Space, reduction: Option<Reduction>) -> Parsed<Run> {
-    let ((map, corner), from) = (d.address_with_coordinates(Space::Generic, rank)?, d.address(space)?);
+fn store(d: &mut Decoder, rank: Option<usize>, space: Space, reduction: Option<Reduction>) -> Parsed<Run> {
+    let ((map, corner), from) = (Coordinates::decode(d, rank)?, d.address(space)?);
     ignore_cache_policy(d)?;
     run(move |x| {
         x.narrow(1 << x.first_lane());
         let (tile, read) =
             (Tile::fetch(x, map, &corner)?, x.access(Stream::BulkRead, x.lanes, Route::Bulk, Effect::Read));
-        if tile.corner.iter().any(|coordinate| *coordinate < 0) {
+        if tile.corner.iter().chain(&tile.picked).any(|coordinate| *coordinate < 0) {
             return Err(x.stop(
                 Kind::InvalidCall,
                 format!("a box is stored at {:?}, but only loads may start below 0", tile.corner),

@@ -197,6 +197,17 @@ fn combine(d: &mut Decoder) -> Parsed<Run> {
             Type::B32,
             Box::new(|v, lanes, l| if alike(v, lanes, l) == lanes { lanes.into() } else { 0 }),
         ),
+        ("redux", None) if ty == Type::F32 => {
+            d.require_exactly(100)?;
+            let is_max = d.one_of(&["min", "max"]).ok_or_else(|| d.unsupported())? == "max";
+            let (kept, keeps_nan) = (if d.take("abs") { 0x7fff_ffff } else { u64::MAX }, d.take("NaN"));
+            let reduce = move |v: &Value, lanes, lane: usize| {
+                let choose =
+                    |best, other: usize| super::float::extreme(ty, best, v.bits[other] & kept, is_max, keeps_nan);
+                lanes_of(lanes).fold(v.bits[lane] & kept, choose)
+            };
+            ("redux.sync", ty, ty, Box::new(reduce))
+        }
         ("redux", None) => {
             let reduction = d.take_with(Reduction::named).ok_or_else(|| d.unsupported())?;
             let reduce = move |v: &Value, lanes, _| {

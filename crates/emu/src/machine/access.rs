@@ -252,7 +252,9 @@ impl Exec<'_, '_> {
     #[inline]
     pub(crate) fn write(&mut self, access: &Access, place: Place, from: &Buffer, part: Range<usize>) {
         let (bytes, states) = (&from.bytes[part.clone()], &from.states[part.clone()]);
-        let may_repeat = access.effect == Effect::Write && access.route != Route::Bulk;
+        // CuTe lets every lane of a warp issue the same bulk store.
+        let may_repeat =
+            access.effect == Effect::Write && (access.route != Route::Bulk || matches!(place, Place::Global(_)));
         match place {
             Place::Shared(block, to) => {
                 let shared = &mut self.cluster.blocks[block].shared;

@@ -101,17 +101,25 @@ pub(crate) struct Global<'a> {
     pub published: HashMap<(u64, Option<u64>), Abroad>,
     /// Counts writes, so that a block which waits for another can tell that something moved.
     pub version: u64,
+    /// The clusters that have not begun, if they run in order.
+    pub(super) unstarted: Range<u64>,
 }
 
 impl<'a> Global<'a> {
     pub(super) fn new(memory: &'a Memory, constants: &'a [u64], attempt: &'a Attempt) -> Self {
         let (pages, index, published) = Default::default();
-        Self { memory, constants, attempt, pages, index, last: 0, published, version: 0 }
+        Self { memory, constants, attempt, pages, index, last: 0, published, version: 0, unstarted: 0..0 }
     }
 
     /// Something is about to depend on the order of blocks.
     pub(crate) fn demand_order(&self) {
         self.attempt.demand_order();
+    }
+
+    /// Keeps the next cluster from ever starting, and returns it.
+    pub(crate) fn take_unstarted(&mut self) -> Option<u64> {
+        self.demand_order();
+        self.unstarted.next()
     }
 
     pub(super) fn touched_pages(&self) -> usize {

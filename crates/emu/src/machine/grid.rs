@@ -106,12 +106,13 @@ fn in_order(context: &Context, attempt: &Attempt, clusters: u64) -> (Tally, Chan
     let blocks = context.arch.resident_blocks(context.block_threads() as u32, shared.into());
     let capacity = (blocks * context.arch.multiprocessors()) as usize / context.cluster_blocks();
     let is_cooperative = context.launch.grid_workspace.is_some();
-    let (mut tally, mut resident, mut unstarted) = (Tally::default(), VecDeque::new(), 0..clusters);
+    let (mut tally, mut resident) = (Tally::default(), VecDeque::new());
+    global.unstarted = 0..clusters;
     let mut idle_turns = 0;
     while !tally.is_stopped {
         if (is_cooperative || idle_turns >= resident.len())
             && resident.len() < capacity
-            && let Some(index) = unstarted.next()
+            && let Some(index) = global.unstarted.next()
         {
             resident.push_front(Cluster::new(context, index));
         }

@@ -84,7 +84,7 @@ impl Context<'_> {
         [0, 1, 2].map(|axis| self.launch.grid[axis] / self.cluster[axis])
     }
 
-    fn block_id(&self, cluster: u64, rank: usize) -> [u32; 3] {
+    pub(crate) fn block_id(&self, cluster: u64, rank: usize) -> [u32; 3] {
         let (outer, inner) = (coordinates(cluster, self.clusters()), coordinates(rank as u64, self.cluster));
         [0, 1, 2].map(|axis| outer[axis] * self.cluster[axis] + inner[axis])
     }

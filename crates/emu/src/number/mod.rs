@@ -4,7 +4,7 @@ mod arithmetic;
 mod narrow;
 
 pub(crate) use arithmetic::{add, divide, from_integer, fused, multiply, square_root};
-pub(crate) use narrow::{Narrow, power_of_two};
+pub(crate) use narrow::{Narrow, power_of_two, to_power_of_two};
 
 use crate::syntax::{Class, Number, Type};
 

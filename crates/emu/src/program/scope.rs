@@ -63,7 +63,9 @@ impl<'a> Scopes<'a> {
     pub(super) fn declare(&mut self, variable: &Variable<'a>) -> Parsed<()> {
         let Variable { name, span, ty, .. } = *variable;
         if variable.storage == Storage::Register {
-            let symbol = Symbol::Declared { ty, components: variable.components as u32 };
+            // A register of 128 bits is kept as a vector of its halves.
+            let (ty, components) = if ty == Type::B128 { (Type::B64, 2) } else { (ty, variable.components as u32) };
+            let symbol = Symbol::Declared { ty, components };
             match (variable.range, self.stack.last_mut()) {
                 (Some(count), Some(scope)) => drop(scope.ranges.insert(name, (count, symbol))),
                 _ => self.define(name, symbol),

@@ -13,14 +13,15 @@ pub(super) fn matrix(x: &mut Exec, descriptor: Source, is_k_major: bool, width: 
     let bits = x.get_uniform(descriptor, "a matrix descriptor");
     let refuse =
         |x: &mut Exec, kind, problem: &str| x.stop(kind, format!("the matrix descriptor {bits:#018x} {problem}"));
-    let (swizzle, has_wide_pieces) = match bits >> 61 {
-        0 => (Swizzle::None, false),
-        1 => (Swizzle::Bytes128, true),
-        2 => (Swizzle::Bytes128, false),
-        4 => (Swizzle::Bytes64, false),
-        6 => (Swizzle::Bytes32, false),
+    let swizzle = match bits >> 61 {
+        0 => Swizzle::None,
+        1 => Swizzle::Bytes128In32,
+        2 => Swizzle::Bytes128,
+        4 => Swizzle::Bytes64,
+        6 => Swizzle::Bytes32,
         _ => return Err(refuse(x, Kind::InvalidCall, "has no swizzle in bits 61-63, which must be 0, 1, 2, 4 or 6")),
     };
+    let has_wide_pieces = swizzle == Swizzle::Bytes128In32;
     if bits >> 52 & 0x1ff != 0 {
         return Err(refuse(x, Kind::InvalidCall, "sets some of bits 52-60, which must be 0 on sm_100a"));
     } else if has_wide_pieces && is_k_major {
@@ -41,7 +42,7 @@ pub(super) fn matrix(x: &mut Exec, descriptor: Source, is_k_major: bool, width: 
                 .help("set bit 46, which `wgmma`'s descriptors do not have")
         });
     }
-    Ok(SharedMatrix { has_wide_pieces, ..SharedMatrix::new(bits, swizzle, is_k_major) })
+    Ok(SharedMatrix::new(bits, swizzle, is_k_major))
 }
 
 /// A product's `.kind`.
