@@ -22,32 +22,47 @@ pub enum Element {
     F32Ftz,
     Tf32,
     Tf32Ftz,
+    B4x16,
+    B4x16P64,
+    B6x16P32,
 }
 
 impl Element {
     /// In the order of `tensormap.replace`, which up to `Bf16` is the hardware's.
-    pub(crate) const BY_PTX_CODE: [Self; 13] = {
+    pub(crate) const BY_PTX_CODE: [Self; 16] = {
         use Element::*;
-        [U8, U16, U32, S32, U64, S64, F16, F32, F32Ftz, F64, Bf16, Tf32, Tf32Ftz]
+        [U8, U16, U32, S32, U64, S64, F16, F32, F32Ftz, F64, Bf16, Tf32, Tf32Ftz, B4x16, B4x16P64, B6x16P32]
     };
 
-    /// The type with this `CUtensorMapDataType`. Those narrower than a byte are not modelled.
+    /// By their code in an encoded map. Those of the last three are our own, as no driver's have been seen.
+    fn stored() -> impl Iterator<Item = Self> {
+        Self::BY_PTX_CODE.into_iter().filter(|element| !matches!(element, Self::Tf32 | Self::Tf32Ftz))
+    }
+
+    /// The type with this `CUtensorMapDataType`.
     pub fn from_driver(code: u32) -> Option<Self> {
         Self::BY_PTX_CODE.into_iter().find(|element| *element as u32 == code)
     }
 
-    /// Its size.
-    pub fn bytes(self) -> u32 {
+    /// Its size in global memory.
+    pub fn bits(self) -> u32 {
         match self {
-            Self::U8 => 1,
-            Self::U16 | Self::F16 | Self::Bf16 => 2,
-            Self::U64 | Self::S64 | Self::F64 => 8,
-            _ => 4,
+            Self::B4x16 | Self::B4x16P64 => 4,
+            Self::B6x16P32 => 6,
+            Self::U8 => 8,
+            Self::U16 | Self::F16 | Self::Bf16 => 16,
+            Self::U64 | Self::S64 | Self::F64 => 64,
+            _ => 32,
         }
     }
 
+    /// Whether each 16 of them are padded to 16 bytes in shared memory.
+    pub(crate) fn is_padded(self) -> bool {
+        matches!(self, Self::B4x16P64 | Self::B6x16P32)
+    }
+
     fn is_float(self) -> bool {
-        self as u32 >= Self::F16 as u32
+        (Self::F16 as u32..=Self::Tf32Ftz as u32).contains(&(self as u32))
     }
 }
 
@@ -183,7 +198,7 @@ impl Field {
             Element::Tf32Ftz => Element::F32Ftz,
             other => other,
         };
-        Self::ELEMENT.set(map, Element::BY_PTX_CODE.iter().take_while(|other| **other != stored).count() as u64);
+        Self::ELEMENT.set(map, Element::stored().take_while(|other| *other != stored).count() as u64);
         Self::TF32.set(map, u64::from(stored != element));
     }
 }
@@ -200,8 +215,8 @@ impl TensorMap {
             return Err(Error::InvalidTensorMap(reason));
         }
         let mut map = [0; Self::BYTES];
-        let element_bytes = u64::from(self.element.bytes());
-        let tensor_bytes = self.sizes.iter().fold(element_bytes, |bytes, &size| bytes.wrapping_mul(size));
+        let bits = u64::from(self.element.bits());
+        let tensor_bytes = self.sizes.iter().fold(bits, |bits, &size| bits.wrapping_mul(size)) / 8;
         let taken = self.box_sizes.iter().zip(&self.element_strides).map(|(size, step)| u64::from(size / step));
         let period = if self.swizzle == Swizzle::None { 16 } else { self.swizzle.rows() * self.swizzle.span() };
         for (field, value) in [
@@ -212,7 +227,7 @@ impl TensorMap {
             (Field::FILL, self.fill_nan.into()),
             (Field::L2_PROMOTION, self.l2_promotion.into()),
             (Field::IS_LARGE, (tensor_bytes >= 128 << 10).into()),
-            (Field::BOX_BYTES, element_bytes * taken.product::<u64>()),
+            (Field::BOX_BYTES, bits * taken.product::<u64>() / 8),
             (Field::SWIZZLE_PERIOD, period.into()),
         ] {
             field.set(&mut map, value);
@@ -227,14 +242,13 @@ impl TensorMap {
         Ok(map)
     }
 
-    /// Reads an encoded map, unless it is of a sort that is not modelled: im2col, interleaved, with elements narrower
-    /// than a byte or with another swizzle.
+    /// Reads an encoded map, unless it is of a sort that is not modelled: im2col, interleaved or with another swizzle.
     pub fn decode(map: &[u8; Self::BYTES]) -> Option<Self> {
         if [Field::IM2COL, Field::INTERLEAVE].iter().any(|field| field.get(map) != 0) {
             return None;
         }
         let rank = Some(Field::RANK.get(map) as usize + 1).filter(|rank| *rank <= 5)?;
-        let element = match (*Element::BY_PTX_CODE[..11].get(Field::ELEMENT.get(map) as usize)?, Field::TF32.get(map)) {
+        let element = match (Element::stored().nth(Field::ELEMENT.get(map) as usize)?, Field::TF32.get(map)) {
             (Element::F32, 1) => Element::Tf32,
             (Element::F32Ftz, 1) => Element::Tf32Ftz,
             (element, _) => element,
@@ -261,7 +275,8 @@ impl TensorMap {
     pub(crate) fn objection(&self) -> Option<String> {
         let Self { address, sizes, strides, box_sizes, element_strides, .. } = self;
         let rank = sizes.len();
-        let row_bytes = u64::from(*box_sizes.first().unwrap_or(&0)) * u64::from(self.element.bytes());
+        let bits = if self.element.is_padded() { 8 } else { self.element.bits() };
+        let row_bytes = (u64::from(*box_sizes.first().unwrap_or(&0)) * u64::from(bits)).div_ceil(8);
         Some(if !(1..=5).contains(&rank) {
             format!("its rank is {rank}, but must be from 1 to 5")
         } else if strides.len() != rank - 1 || box_sizes.len() != rank || element_strides.len() != rank {
@@ -276,6 +291,13 @@ impl TensorMap {
             format!("its box is {box_sizes:?}, but each size must be from 1 to 256")
         } else if element_strides.iter().any(|step| !(1..=8).contains(step)) {
             format!("its element strides are {element_strides:?}, but each must be from 1 to 8")
+        } else if self.element.is_padded() && (box_sizes[0] != 128 || !sizes[0].is_multiple_of(128)) {
+            format!(
+                "its elements are padded, so rows need a multiple of 128 and its box 128, not {} and {}",
+                sizes[0], box_sizes[0]
+            )
+        } else if self.element.bits() < 8 && !sizes[0].is_multiple_of(2) {
+            format!("its rows have {} elements of 4 bits, but must be whole bytes", sizes[0])
         } else if !row_bytes.is_multiple_of(16) {
             format!("a row of its box is {row_bytes} bytes, but must be a multiple of 16")
         } else if self.swizzle != Swizzle::None && row_bytes > self.swizzle.span().into() {

@@ -46,10 +46,12 @@ def _float(kind: str, value: float) -> bytes:
 
 
 def _tensor_map(descriptor: Any, address: int, layout: dict[str, Any]) -> bytes:
-    if layout.get("fp4_padded") or layout.get("is_im2col"):
-        libcuda.unsupported("padded fp4 and im2col tensor descriptors are not modelled", "use a tiled descriptor")
+    if layout.get("is_im2col"):
+        libcuda.unsupported("im2col tensor descriptors are not modelled", "use a tiled descriptor")
     rank, element = len(descriptor.shape), _DRIVER_ELEMENT.get(layout["elem_type"], layout["elem_type"])
     words, halves = ctypes.c_uint64 * rank, ctypes.c_uint32 * rank
+    # Padded fp4 is described in bytes, and mapped in elements.
+    width = descriptor.shape[-1] * (2 if layout.get("fp4_padded") else 1)
     encoded = ctypes.create_string_buffer(128)
     libcuda.call(
         "cuTensorMapEncodeTiled",
@@ -57,7 +59,7 @@ def _tensor_map(descriptor: Any, address: int, layout: dict[str, Any]) -> bytes:
         _TF32 if getattr(descriptor, "round_f32_to_tf32", False) else element,
         rank,
         address,
-        words(*reversed(descriptor.shape)),
+        words(width, *reversed(descriptor.shape[:-1])),
         words(*(layout["elem_size"] * stride for stride in reversed(descriptor.strides[:-1]))),
         halves(*reversed(layout["block_size"])),
         halves(*[1] * rank),

@@ -1,5 +1,7 @@
 //! The copy engine's moves of boxes (TMA), and the instructions that edit tensor maps.
 
+use std::ops::Range;
+
 use super::async_copy::{PIECE, Signal, check_same_block, deposit};
 use super::atomic::Reduction;
 use super::load_store::ignore_cache_policy;
@@ -45,7 +47,10 @@ struct Tile {
     /// The rows that are taken along each axis but the first.
     counts: Vec<usize>,
     rows: usize,
+    /// In global memory.
     row_bytes: usize,
+    /// What each 16 bytes of shared memory hold of them.
+    piece_bytes: usize,
     /// From one row to the next in shared memory.
     pitch: usize,
 }
@@ -76,8 +81,9 @@ impl Tile {
         };
         let (rank, given) = (map.sizes.len(), coordinates.len());
         let mismatch = (rank != given).then(|| format!("its rank is {rank}, but the copy has {given} coordinates"));
-        let is_too_new = map.swizzle == Swizzle::Bytes128In32 && x.context.arch != Arch::Sm100a;
-        let mismatch = mismatch.or(is_too_new.then(|| "a swizzle in pieces of 32 bytes needs sm_100".into()));
+        let is_too_new =
+            (map.swizzle == Swizzle::Bytes128In32 || map.element.bits() < 8) && x.context.arch != Arch::Sm100a;
+        let mismatch = mismatch.or(is_too_new.then(|| "its swizzle or its type needs sm_100".into()));
         let is_tall = !picked.is_empty() && map.box_sizes.get(1) != Some(&1);
         let mismatch = mismatch.or(is_tall.then(|| "to gather or scatter rows, its box must be one row high".into()));
         if let Some(reason) = map.objection().or(mismatch) {
@@ -90,48 +96,51 @@ impl Tile {
         let picked: Vec<_> = picked.iter().map(coordinate).collect();
         let counts: Vec<_> =
             (1..rank).map(|axis| map.box_sizes[axis].div_ceil(map.element_strides[axis]) as usize).collect();
-        let row_bytes = (map.box_sizes[0] * map.element.bytes()) as usize;
-        let pitch = if map.swizzle == Swizzle::None { row_bytes } else { map.swizzle.span() as usize };
+        let row_bytes = (map.box_sizes[0] * map.element.bits() / 8) as usize;
+        let piece_bytes = if map.element.is_padded() { PIECE * map.element.bits() as usize / 8 } else { PIECE };
+        let pitch =
+            if map.swizzle == Swizzle::None { row_bytes / piece_bytes * PIECE } else { map.swizzle.span() as usize };
         let rows = counts.iter().fold(picked.len().max(1), |rows: usize, &count| rows.saturating_mul(count));
         if rows.saturating_mul(pitch) > x.context.arch.max_shared_bytes() as usize {
             return Err(
                 x.stop(Kind::OutOfBounds, format!("a box of {:?} does not fit in shared memory", map.box_sizes))
             );
         }
-        let offset = corner[0] * i64::from(map.element.bytes());
-        if offset % PIECE as i64 != 0 {
+        let bit = corner[0] * i64::from(map.element.bits());
+        if bit % (8 * PIECE as i64) != 0 {
             x.error(Kind::Misaligned, |x| {
                 x.draft(
                     "a box does not start at a multiple of 16 bytes",
-                    format!("it starts {offset} bytes into its rows"),
+                    format!("it starts {} bytes into its rows", bit as f64 / 8.0),
                 )
             });
         }
-        Ok(Self { map, corner, picked, counts, rows, row_bytes, pitch })
+        Ok(Self { map, corner, picked, counts, rows, row_bytes, piece_bytes, pitch })
     }
 
     /// The address and the bytes of the part of a row that lies in the tensor, unless none does.
-    fn inside(&self, mut row: usize) -> Option<(u64, std::ops::Range<usize>)> {
-        let (map, element) = (&self.map, i64::from(self.map.element.bytes()));
+    fn inside(&self, mut row: usize) -> Option<(u64, Range<usize>)> {
+        let (map, bits) = (&self.map, i64::from(self.map.element.bits()));
         let (first, end) =
             (self.corner[0].max(0), (self.corner[0] + i64::from(map.box_sizes[0])).min(map.sizes[0] as i64));
-        let mut address = map.address.wrapping_add_signed(first * element);
+        let mut address = map.address.wrapping_add_signed(first * bits / 8);
         for (axis, count) in (1..).zip(&self.counts) {
             let step = (row % count) as i64 * i64::from(map.element_strides[axis]);
             let index = self.picked.get(row).copied().unwrap_or(self.corner[axis] + step);
             let index = u64::try_from(index).ok().filter(|index| *index < map.sizes[axis])?;
             (address, row) = (address.wrapping_add(index.wrapping_mul(map.strides[axis - 1])), row / count);
         }
-        let byte = |index: i64| ((index - self.corner[0]) * element) as usize;
+        let byte = |index: i64| ((index - self.corner[0]) * bits / 8) as usize;
         (first < end).then(|| (address, byte(first)..byte(end)))
     }
 
-    /// For each 16 bytes of the box, where they are in it and in the shared memory at `start`.
-    fn pieces(&self, start: Place) -> impl Iterator<Item = (usize, Place)> {
-        (0..self.rows * self.row_bytes).step_by(PIECE).map(move |at| {
-            match start.offset(at / self.row_bytes * self.pitch + at % self.row_bytes) {
-                Place::Shared(block, address) => (at, Place::Shared(block, self.map.swizzle.apply(address))),
-                other => (at, other),
+    /// For each piece of the box, its bytes there and its place in the shared memory at `start`.
+    fn pieces(&self, start: Place) -> impl Iterator<Item = (Range<usize>, Place)> {
+        (0..self.rows * self.row_bytes).step_by(self.piece_bytes).map(move |at| {
+            let part = at..at + self.piece_bytes;
+            match start.offset(at / self.row_bytes * self.pitch + at % self.row_bytes / self.piece_bytes * PIECE) {
+                Place::Shared(block, address) => (part, Place::Shared(block, self.map.swizzle.apply(address))),
+                other => (part, other),
             }
         })
     }
@@ -169,7 +178,7 @@ impl Tile {
 
     fn element_type(&self) -> Type {
         match self.map.element {
-            Element::U8 => Type::U8,
+            Element::U8 | Element::B4x16 | Element::B4x16P64 | Element::B6x16P32 => Type::U8,
             Element::U16 => Type::U16,
             Element::U32 => Type::U32,
             Element::S32 => Type::S32,
@@ -218,7 +227,7 @@ pub(super) fn decode(d: &mut Decoder, reduction: Option<Reduction>) -> Parsed<Ru
             let write = barrier.signalling(x, x.lanes, Route::Bulk, Effect::Write);
             let start = tile.locate(x, &write, to.space, target)?;
             check_same_block(x, start, barrier)?;
-            tile.pieces(start).for_each(|(at, place)| x.write(&write, place, &data, at..at + PIECE));
+            tile.pieces(start).for_each(|(part, place)| x.write(&write, place, &data, part));
             barrier.deliver(x, data.bytes.len() as u64);
         }
         Ok(())
@@ -238,10 +247,13 @@ fn store(d: &mut Decoder, rank: Option<usize>, space: Space, reduction: Option<R
                 format!("a box is stored at {:?}, but only loads may start below 0", tile.corner),
             ));
         }
+        if tile.map.element.is_padded() {
+            return Err(x.stop(Kind::Unsupported, "storing a box of padded 4-bit or 6-bit elements is not modelled"));
+        }
         let source = x.addresses(from)[x.first_lane()];
         let (start, mut data) =
             (tile.locate(x, &read, from.space, source)?, Buffer::zeroed(tile.rows * tile.row_bytes));
-        tile.pieces(start).for_each(|(at, place)| x.read(&read, place, &mut data, at..at + PIECE));
+        tile.pieces(start).for_each(|(part, place)| x.read(&read, place, &mut data, part));
         let write = x.access(Stream::BulkWrite, x.lanes, Route::Bulk, Effect::Write);
         for row in 0..tile.rows {
             let Some((address, part)) = tile.inside(row) else { continue };
