@@ -113,6 +113,7 @@ fn tensor_map(address: u64, ty: &str, settings: &[&str]) -> Vec<u8> {
             "s32" => Element::S32,
             "f16" => Element::F16,
             "bf16" => Element::Bf16,
+            "b4x16_p64" => Element::B4x16P64,
             _ => Element::U16,
         },
         address,
