@@ -112,6 +112,8 @@ fn deep_and_enormous_text_is_refused_with_its_position() {
         ".global .b64 x[1 << 60];".into(),
         ".shared .b64 x[1 << 62]; mov.b32 %r0, x;".into(),
         "/* never closed".into(),
+        format!("mov.b32 %r0, {};", "x".repeat(deep)),
+        format!("a: t: .branchtargets a{}; {}", ",a".repeat(99_999), "brx.idx %r0, t;".repeat(99_999)),
     ] {
         let ptx = format!(".version 8.0\n.target sm_80\n.entry k() {{ .reg .b32 %r<4000000000>;\n{body}\n}}");
         let Err(Error::Module(findings)) = Device::new(Arch::Sm80).load("deep.ptx", &ptx) else {

@@ -1,5 +1,7 @@
 //! Gives a module's variables and functions their addresses.
 
+use std::cell::Cell;
+
 use foldhash::HashMap;
 
 use super::body::{Uses, decode_function};
@@ -7,12 +9,15 @@ use super::scope::Symbol;
 use super::source_map::SourceMap;
 use super::{Entry, Function, Op, Program, shared, window};
 use crate::demangle::variable_name;
-use crate::syntax::{self, Initial, Location, Parsed, Rejection, Storage, Unit, Variable};
+use crate::memory::{PAGE_BYTES, Page};
+use crate::syntax::{self, Initial, Location, Parsed, Rejection, Span, Storage, Unit, Variable};
 use crate::{Allocation, Arch, Error, Finding, Memory, Parameter, Result, number};
 
 /// Far more than a driver's, as what is freed is not reused.
 const HEAP_BYTES: u64 = 1 << 30;
 const MAX_PARAMETER_BYTES: u64 = 32764;
+/// The bytes that loading may take for what can outgrow the text: initial values, branch tables and layouts.
+const ALLOWANCE: u64 = 1 << 29;
 /// Enough to list every unknown instruction of a real module.
 const MAX_FINDINGS: usize = 200;
 
@@ -31,6 +36,7 @@ pub(super) struct Linker<'a, 'm> {
     constants: Vec<u64>,
     sources: SourceMap,
     findings: Vec<Finding>,
+    allowance: Cell<u64>,
 }
 
 pub(crate) fn load(name: &str, text: &str, arch: Arch, memory: &mut Memory) -> Result<Program> {
@@ -51,6 +57,7 @@ pub(crate) fn load(name: &str, text: &str, arch: Arch, memory: &mut Memory) -> R
         constants: Vec::new(),
         sources,
         findings: Vec::new(),
+        allowance: ALLOWANCE.into(),
     };
     let entries = linker.link(&unit, arch);
     let Linker { ops, functions, variables, constants, sources, findings, .. } = linker;
@@ -154,7 +161,8 @@ impl<'a> Linker<'a, '_> {
         let entries = kernels.into_iter().filter_map(|(function, index, parameters)| {
             let attribute =
                 |name| function.attributes.iter().find(|(found, _)| *found == name).map(|(_, sizes)| *sizes);
-            let shared = shared::lay_out(self, &uses, index, arch).map_err(|rejection| self.reject(rejection, None));
+            let shared = shared::lay_out(self, &uses, index, function.span, arch)
+                .map_err(|rejection| self.reject(rejection, None));
             let limit = attribute("maxntid").map_or(u32::MAX, |sizes| sizes.into_iter().fold(1, u32::saturating_mul));
             Some(Entry {
                 name: function.name.into(),
@@ -175,6 +183,15 @@ impl<'a> Linker<'a, '_> {
             same.count += 1;
         } else if self.findings.len() < MAX_FINDINGS {
             self.findings.push(self.sources.finding(rejection, location));
+        }
+    }
+
+    /// Keeps a short text from taking much time or memory.
+    pub(super) fn spend(&self, bytes: usize, span: Span) -> Parsed<()> {
+        self.allowance.set(self.allowance.get().saturating_sub(bytes as u64));
+        match self.allowance.get() {
+            0 => Err(Rejection::unsupported(span, "the module takes too much memory to load; split it")),
+            _ => Ok(()),
         }
     }
 
@@ -208,6 +225,7 @@ impl<'a> Linker<'a, '_> {
     pub(super) fn initialise(&mut self, variable: &Variable<'a>, symbol: &Symbol) -> Parsed<()> {
         let &Symbol::Fixed { address, element_bytes } = symbol else { return Ok(()) };
         let invalid = |message: String| Rejection::invalid(variable.span, message);
+        let mut last_page = None;
         for &(index, initial) in &variable.initial {
             let bits = match initial {
                 Initial::Number(literal) => number::literal(literal, variable.ty)
@@ -225,7 +243,11 @@ impl<'a> Linker<'a, '_> {
                 return Err(invalid(format!("`{}` has more values than elements", variable.name)));
             }
             let bytes = &u128::from(bits).to_le_bytes()[..element_bytes as usize];
-            self.memory.write(address + index * bytes.len() as u64, bytes).map_err(|e| invalid(e.to_string()))?;
+            let place = address + index * bytes.len() as u64;
+            if last_page.replace(place / PAGE_BYTES as u64) != last_page {
+                self.spend(size_of::<Page>(), variable.span)?;
+            }
+            self.memory.write(place, bytes).map_err(|e| invalid(e.to_string()))?;
         }
         Ok(())
     }

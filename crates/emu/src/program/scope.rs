@@ -1,5 +1,7 @@
 //! What names mean inside a function.
 
+use std::rc::Rc;
+
 use foldhash::HashMap;
 
 use super::{Pc, Register};
@@ -35,7 +37,7 @@ pub(super) enum Symbol {
     },
     Function(u32),
     Label(Pc),
-    Targets(Vec<String>),
+    Targets(Rc<[String]>),
 }
 
 #[derive(Default)]

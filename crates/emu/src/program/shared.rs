@@ -20,6 +20,8 @@ pub(super) const RESERVED_INDEX: u32 = 0;
 const GAP: u64 = 1024;
 /// So many gaps leave every address within the 18 bits of a matrix descriptor.
 const MAX_GAPS: usize = 24;
+/// About what each variable or function that a kernel reaches takes to lay out.
+const ENTRY_BYTES: usize = 128;
 
 /// Where one kernel's `.shared` variables lie.
 pub(crate) struct SharedLayout {
@@ -80,20 +82,22 @@ pub(super) fn reserved(name: &str) -> Option<Source> {
 }
 
 /// The variables that `entry`, or anything that it may call, refers to.
-fn reachable(linker: &Linker, uses: &[Uses], entry: u32) -> BTreeSet<u32> {
+fn reachable(linker: &Linker, uses: &[Uses], entry: u32, span: Span) -> Parsed<BTreeSet<u32>> {
     let (mut reached, mut pending, mut used) = (BTreeSet::from([entry]), vec![entry], BTreeSet::new());
-    let mut callable = (0..).zip(&linker.functions).filter(|(_, function)| !function.is_entry).map(|(index, _)| index);
+    let mut unsought = 0..linker.functions.len() as u32;
     while let Some(function) = pending.pop() {
         let uses = &uses[function as usize];
+        let any = if uses.calls_by_address { std::mem::take(&mut unsought) } else { 0..0 };
+        linker.spend(ENTRY_BYTES * (1 + uses.shared.len() + uses.functions.len()) + any.len(), span)?;
         used.extend(&uses.shared);
-        let by_address = callable.by_ref().take(if uses.calls_by_address { usize::MAX } else { 0 });
+        let by_address = any.filter(|&index| !linker.functions[index as usize].is_entry);
         pending.extend(uses.functions.iter().copied().chain(by_address).filter(|&callee| reached.insert(callee)));
     }
-    used
+    Ok(used)
 }
 
-pub(super) fn lay_out(linker: &Linker, uses: &[Uses], entry: u32, arch: Arch) -> Parsed<SharedLayout> {
-    let mut used = reachable(linker, uses, entry);
+pub(super) fn lay_out(linker: &Linker, uses: &[Uses], entry: u32, span: Span, arch: Arch) -> Parsed<SharedLayout> {
+    let mut used = reachable(linker, uses, entry, span)?;
     // Some generators never name their shared memory, and count its bytes from zero.
     let is_anonymous = used.is_empty();
     if is_anonymous {
@@ -109,6 +113,7 @@ pub(super) fn lay_out(linker: &Linker, uses: &[Uses], entry: u32, arch: Arch) ->
             dynamic.push((index, variable));
             continue;
         };
+        linker.spend(name.len(), span)?;
         let address = end.next_multiple_of(alignment);
         end = address.saturating_add(bytes);
         spare += if index == RESERVED_INDEX { bytes } else { 0 };

@@ -27,12 +27,22 @@ pub(crate) struct Rejection {
 
 impl Rejection {
     pub(crate) fn invalid(span: Span, message: impl Into<String>) -> Self {
-        Self { span, message: message.into(), is_unsupported: false }
+        Self { span, message: shortened(message.into()), is_unsupported: false }
     }
 
     pub(crate) fn unsupported(span: Span, message: impl Into<String>) -> Self {
-        Self { span, message: message.into(), is_unsupported: true }
+        Self { span, message: shortened(message.into()), is_unsupported: true }
     }
+}
+
+/// Cuts the middle out of a message that quotes an enormous name.
+fn shortened(mut message: String) -> String {
+    const KEPT_BYTES: usize = 200;
+    let end = message.len().saturating_sub(KEPT_BYTES);
+    if end > KEPT_BYTES && message.is_char_boundary(KEPT_BYTES) && message.is_char_boundary(end) {
+        message.replace_range(KEPT_BYTES..end, "...");
+    }
+    message
 }
 
 pub(crate) type Parsed<T> = Result<T, Rejection>;

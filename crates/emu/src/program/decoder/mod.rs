@@ -243,7 +243,10 @@ impl<'d, 'a> Decoder<'d, 'a> {
         };
         let label = |name: &str| if let Symbol::Label(pc) = find(name)? { Ok(*pc) } else { Err(not_a_label()) };
         match find(name)? {
-            Symbol::Targets(names) if !names.is_empty() => names.iter().map(|name| label(name)).collect(),
+            Symbol::Targets(names) if !names.is_empty() => {
+                let spend = |name: &String| self.linker.spend(size_of::<String>() + name.len(), operand.span);
+                names.iter().map(|name| spend(name).and_then(|()| label(name))).collect()
+            }
             _ => Ok(vec![label(name)?]),
         }
     }
