@@ -5,7 +5,7 @@ use foldhash::HashMap;
 use super::clock::{Agent, Proxy, Time};
 use super::knowledge::{Knowledge, Order};
 use crate::machine::Mask;
-use crate::program::Pc;
+use crate::program::{Pc, Program};
 
 /// Bytes that share a record until something touches only some of them.
 const GRANULE: usize = 16;
@@ -114,6 +114,7 @@ pub(crate) enum Hazard {
 pub(crate) struct Probe<'a> {
     pub access: Access,
     pub knowledge: &'a Knowledge,
+    pub program: &'a Program,
     pub proxy: Option<Proxy>,
     /// It is a thread's plain write of the bytes that are there already.
     pub changes_nothing: bool,
@@ -127,6 +128,7 @@ impl Probe<'_> {
     fn hazard(&self, earlier: &Access) -> Option<(Hazard, Access)> {
         let lanes = self.access.lanes;
         match self.knowledge.order(lanes, earlier) {
+            Order::Concurrent(_) | Order::Executed if self.involves_guess(earlier) => None,
             Order::Concurrent(lanes) => Some((Hazard::Race, Access { lanes, ..*earlier })),
             Order::Executed => Some((Hazard::OnlyExecuted, *earlier)),
             Order::Before => {
@@ -135,6 +137,14 @@ impl Probe<'_> {
                 self.proxy.is_some_and(unfenced).then_some((Hazard::Unfenced, *earlier))
             }
         }
+    }
+
+    /// Whether one of the two is an atomic, and the other the plain load that starts a compare-and-swap loop.
+    fn involves_guess(&self, earlier: &Access) -> bool {
+        [(&self.access, earlier), (earlier, &self.access)].into_iter().any(|(read, write)| {
+            (read.route, read.effect, write.effect) == (Route::Thread, Effect::Read, Effect::StrongWrite)
+                && self.program.is_guess(read.pc, write.pc)
+        })
     }
 
     fn note(&mut self, found: Option<(Hazard, Access)>) {

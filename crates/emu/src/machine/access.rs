@@ -186,9 +186,16 @@ impl Exec<'_, '_> {
     fn record(&mut self, access: &Access, place: Place, bytes: usize, changes_nothing: bool) {
         self.cluster.accesses += 1 + bytes as u64 / 64;
         let proxy = access.route.proxy(matches!(place, Place::Shared(..)));
-        let knowledge = &self.warp.knowledge;
-        let mut probe =
-            Probe { access: *access, knowledge, proxy, changes_nothing, worst: None, cleared: Access::default() };
+        let (knowledge, program) = (&self.warp.knowledge, self.context.program);
+        let mut probe = Probe {
+            access: *access,
+            knowledge,
+            program,
+            proxy,
+            changes_nothing,
+            worst: None,
+            cleared: Access::default(),
+        };
         match place {
             Place::Shared(rank, address) => {
                 self.cluster.blocks[rank].history.visit(address as usize, bytes, &mut probe);

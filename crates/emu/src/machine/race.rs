@@ -21,21 +21,8 @@ impl Exec<'_, '_> {
 
     #[cold]
     pub(crate) fn report_hazard(&mut self, hazard: Hazard, access: &Access, earlier: &Access, place: Place) {
-        // Compilers put no proxy fence after `cp.async`, nor before a bulk copy that only overwrites.
-        let is_forgiven = earlier.route == Route::Copy || access.effect.writes() || earlier.route == Route::Barrier;
-        // A block of Triton's is one program: all its threads load a flag that one of them goes on to set.
-        let reads_flag = |read: &Access, set: &Access| {
-            (read.route, read.effect, set.route) == (Route::Thread, Effect::Read, Route::Exchange)
-        };
-        let is_own_flag = matches!(place, Place::Global(_))
-            && self.block_of(access) == self.block_of(earlier)
-            && (reads_flag(access, earlier) || reads_flag(earlier, access));
-        let severity = match hazard {
-            Hazard::Race if is_own_flag => Severity::Warning,
-            Hazard::Race => Severity::Error,
-            Hazard::Unfenced if !is_forgiven => Severity::Error,
-            _ => Severity::Warning,
-        };
+        let severity =
+            if self.is_forgiven(hazard, access, earlier, place) { Severity::Warning } else { Severity::Error };
         // What would mend a race within a warp is not enough if the same instructions race between warps too.
         let is_within_warp = (access.cluster, access.warp) == (earlier.cluster, earlier.warp);
         let describe = |x: &Self| {
@@ -60,6 +47,25 @@ impl Exec<'_, '_> {
             self.cluster.log.reword(key, describe(self));
         }
         self.report(Kind::Race, severity, earlier.pc, describe);
+    }
+
+    /// Whether stock compilers emit this, and get right results.
+    fn is_forgiven(&self, hazard: Hazard, access: &Access, earlier: &Access, place: Place) -> bool {
+        match hazard {
+            Hazard::OnlyExecuted => true,
+            // They put no proxy fence after `cp.async`, nor before a bulk copy that only overwrites.
+            Hazard::Unfenced => matches!(earlier.route, Route::Copy | Route::Barrier) || access.effect.writes(),
+            // A block of Triton's is one program, so all its threads may load a word that only one goes on to write.
+            Hazard::Race => {
+                let (read, write) = if access.effect.writes() { (earlier, access) } else { (access, earlier) };
+                let is_alone = read.warp != write.warp || earlier.lanes & self.lanes == 0;
+                let is_update = || is_alone && self.context.program.is_update_in_place(read.pc, write.pc);
+                matches!(place, Place::Global(_))
+                    && self.block_of(read) == self.block_of(write)
+                    && (read.route, read.effect) == (Route::Thread, Effect::Read)
+                    && (write.route == Route::Exchange || write.route == Route::Thread && is_update())
+            }
+        }
     }
 
     fn block_of(&self, access: &Access) -> (u64, usize) {

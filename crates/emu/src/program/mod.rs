@@ -2,13 +2,17 @@
 
 mod body;
 mod decoder;
+mod fate;
 mod link;
 mod operand;
 mod scope;
 mod shared;
 mod source_map;
 
+use std::sync::OnceLock;
+
 pub(crate) use decoder::Decoder;
+use fate::{Fate, Purpose};
 pub(crate) use link::load;
 pub(crate) use operand::{Address, Register, Slot, Source, Space};
 use shared::SharedLayout;
@@ -65,6 +69,9 @@ pub(crate) struct Op {
     pub role: Role,
     /// Equal for the copies that unrolling made of one instruction, so that their findings count as one.
     pub likeness: u32,
+    purpose: Purpose,
+    /// Of what it loads, once a race has asked.
+    fate: OnceLock<Fate>,
     span: Span,
     location: Option<Location>,
 }

@@ -2,12 +2,14 @@
 
 mod resolve;
 
+use std::sync::OnceLock;
+
 use resolve::AXES;
 
 use super::body::Uses;
 use super::link::Linker;
 use super::scope::{Scopes, Symbol};
-use super::{Address, Op, Pc, Register, Role, Slot, Source, Space, window};
+use super::{Address, Op, Pc, Purpose, Register, Role, Slot, Source, Space, window};
 use crate::syntax::{Form, Instruction, Operand, Parsed, Rejection, Span, Type};
 use crate::{Allocation, isa};
 
@@ -59,7 +61,8 @@ impl<'d, 'a> Decoder<'d, 'a> {
             return Err(Rejection::invalid(extra.span, format!("`{}` has too many operands", self.mnemonic())));
         }
         let (reads, writes, span) = (self.reads.into(), self.writes.into(), self.instruction.span);
-        Ok(Op { guard, run, reads, writes, role: self.role, likeness: 0, span, location: None })
+        let (purpose, fate) = (Purpose::of(self.instruction), OnceLock::new());
+        Ok(Op { purpose, fate, guard, run, reads, writes, role: self.role, likeness: 0, span, location: None })
     }
 
     pub(crate) fn opcode(&self) -> &'a str {

@@ -52,7 +52,11 @@ impl<'a> Decoder<'_, 'a> {
         let (name, component, offset, index) = match operand.form {
             Form::Number(literal) => return number::literal(literal, ty).map(Source::Constant).ok_or_else(mismatch),
             Form::Vector(ref only) if only.len() == 1 => return self.source_from(&only[0], ty),
-            Form::Not(name) if ty == Type::Pred => return self.register(name, None, span, ty).map(Source::Not),
+            Form::Not(name) if ty == Type::Pred => {
+                let register = self.register(name, None, span, ty)?;
+                self.reads.push(register);
+                return Ok(Source::Not(register));
+            }
             Form::Name { name, component, offset } => (name, component, offset, 0),
             Form::Element(name, index) => (name, None, 0, index),
             _ => return Err(mismatch()),
