@@ -17,7 +17,8 @@ pytestmark = pytest.mark.skipif(
 KERNELS = Path(__file__).with_name("triton_kernels.py")
 EVERYWHERE = ["softmax", "matmul_pointers", "matmul_tma", "attention_pointers", "attention_tma"]
 SPECIALISED = ["matmul_specialised", "attention_specialised"]
-PROGRAMS = {"sm_80": EVERYWHERE, "sm_90a": EVERYWHERE + SPECIALISED, "sm_100a": EVERYWHERE + SPECIALISED}
+BLACKWELL = ["matmul_scaled", "matmul_gathered"]
+PROGRAMS = {"sm_80": EVERYWHERE, "sm_90a": EVERYWHERE + SPECIALISED, "sm_100a": EVERYWHERE + SPECIALISED + BLACKWELL}
 
 
 @pytest.fixture(autouse=True)

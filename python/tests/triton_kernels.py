@@ -90,6 +90,39 @@ def matmul_specialised():
 
 
 @triton.jit
+def matmul_scaled_kernel(a, a_scales, b, b_scales, c, SIZE: tl.constexpr):
+    lines, half, blocks = tl.arange(0, SIZE), tl.arange(0, SIZE // 2), tl.arange(0, SIZE // 32)
+    square, scales = lines[:, None] * SIZE + lines[None, :], lines[:, None] * (SIZE // 32) + blocks[None, :]
+    left, right = tl.load(a + square), tl.load(b + lines[None, :] * (SIZE // 2) + half[:, None])
+    tl.store(
+        c + square, tl.dot_scaled(left, tl.load(a_scales + scales), "e4m3", right, tl.load(b_scales + scales), "e2m1")
+    )
+
+
+def matmul_scaled():
+    a, codes = normal(128, 128, dtype=torch.float8_e4m3fn), torch.randint(16, (128, 128), device=DEVICE)
+    b = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], device=DEVICE)[codes % 8] * (1 - codes // 8 * 2)
+    scales, c = torch.randint(126, 129, (2, 128, 4), dtype=torch.uint8, device=DEVICE), normal(128, 128)
+    matmul_scaled_kernel[(1,)](a, scales[0], (codes[:, ::2] | codes[:, 1::2] << 4).byte(), scales[1], c, 128)
+    factors = torch.exp2(scales.float() - 127).repeat_interleave(32, dim=2)
+    assert_product(c, a.float() * factors[0], (b * factors[1]).T)
+
+
+@triton.jit
+def matmul_gathered_kernel(a, rows, b, c, SIZE: tl.constexpr):
+    picked = tl.load(rows + tl.arange(0, SIZE))
+    c.scatter(tl.dot(a.gather(picked, 0), b.load([0, 0])).to(c.dtype), tl.arange(0, SIZE) ^ 5, 0)
+
+
+def matmul_gathered():
+    a, b, c = normal(100, 64), normal(64, 64), normal(64, 64)
+    rows = torch.randint(100, (64,), dtype=torch.int32, device=DEVICE)
+    a_map, b_map, c_map = (TensorDescriptor.from_tensor(*box) for box in [(a, [1, 64]), (b, [64, 64]), (c, [1, 64])])
+    matmul_gathered_kernel[(1,)](a_map, rows, b_map, c_map, 64)
+    assert_product(c[torch.arange(64) ^ 5], a[rows], b)
+
+
+@triton.jit
 def attend(q, k, v, visible, peak, total, out, factor):
     scores = tl.where(visible, tl.dot(q, k.T) * factor, -1e30)
     new_peak = tl.maximum(peak, tl.max(scores, 1))

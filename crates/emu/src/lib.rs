@@ -33,11 +33,12 @@
 //!   one dispatch table. A modifier or operand that a family does not consume makes the instruction unsupported.
 //! - `machine` runs a cluster of blocks, a warp at a time on 32-lane vectors. Lanes that diverge become paths of
 //!   their own, of which the earliest runs, and which merge when they meet. An instruction sees it through `Exec`.
-//! - `check` holds what the checks remember. `clock` is happens-before, `history` the last accesses to each byte, and
-//!   `taint` what is known of a value beside its bits.
+//! - `check` holds what the checks remember. `clock` is happens-before, `history` the last accesses to each byte,
+//!   `tensor` those to tensor memory, and `taint` what is known of a value beside its bits.
 //!
 //! **Values** travel through few places: `Exec::get` and `Exec::set` for registers, `isa::lanewise` for everything
-//! that is computed lane by lane, `Exec::read` and `Exec::write` for memory, and `isa::product` for tensor cores.
+//! that is computed lane by lane, `Exec::read` and `Exec::write` for memory, `Exec::load_cells` and
+//! `Exec::store_cells` for tensor memory, and `isa::product` for tensor cores.
 //!
 //! **An asynchronous operation** takes effect when it is issued, but its accesses are stamped with an `Agent` of its
 //! own, whose time a thread learns only by waiting for it. So a missing wait is a race under every schedule. A new

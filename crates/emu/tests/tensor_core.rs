@@ -187,7 +187,7 @@ impl Layout {
     fn piece(self, row: usize, piece: usize) -> usize {
         let ((pieces, rows), stride) = (self.atom(), self.stride_bytes());
         let permuted =
-            if self.swizzle == 1 { piece % 8 ^ (row % 4 * 2) } else { piece % pieces ^ (row % 8 * pieces / 8) };
+            if self.swizzle == 1 { (piece % 8) ^ (row % 4 * 2) } else { (piece % pieces) ^ (row % 8 * pieces / 8) };
         let (down, across) =
             if self.is_transposed && self.swizzle == 0 { (LEADING_BYTES, stride) } else { (stride, LEADING_BYTES) };
         row / rows * down + piece / pieces * across + (row % rows * pieces + permuted) * 16
@@ -424,6 +424,7 @@ fn a_bad_descriptor_or_address_is_named() {
     let (transposed, short) = (Layout { swizzle: 2, is_transposed: true }, Product { m: 64, a: None, ..USUAL });
     let plain = |product: Product, bits| product.instruction("", bits) + ", 0";
     for (instruction, a, kind, words) in [
+        ("tcgen05.shift.cta_group::1.down [%base + 0x10000]".into(), a, Kind::Misaligned, "lane 1"),
         (plain(USUAL, F32), a | 3 << 61, Kind::InvalidCall, "no swizzle"),
         (plain(USUAL, F32), a | 1 << 52, Kind::InvalidCall, "bits 52-60"),
         (plain(USUAL, F32), a ^ 1 << 46, Kind::InvalidCall, "bits 46-48"),

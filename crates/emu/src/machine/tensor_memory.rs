@@ -19,6 +19,8 @@ const LANE_BYTES: usize = 4 * TENSOR_COLUMNS;
 pub(crate) struct TensorMemory {
     /// For each group of columns, the instruction that allocated it.
     pub owners: [Option<Pc>; TENSOR_COLUMNS / ALLOCATION_UNIT],
+    /// The last instruction that freed any.
+    last_freed_at: Option<Pc>,
     /// Lane by lane. It is empty until something is allocated.
     cells: Buffer,
     uses: Uses,
@@ -62,6 +64,7 @@ impl Exec<'_, '_> {
         if is_held {
             let memory = &mut self.block().tensor_memory;
             memory.set_owner(region, None);
+            memory.last_freed_at = Some(operation.issue.pc);
             memory.uses.forget(region.columns.clone());
         }
         is_held
@@ -105,11 +108,13 @@ impl Exec<'_, '_> {
         self.cluster.accesses += 1 + region.bytes() as u64 / 64;
         let memory = &mut self.cluster.blocks[self.warp.block].tensor_memory;
         if !memory.holds(region) {
-            let allocated = memory.describe_allocated();
+            let (allocated, freed_at) = (memory.describe_allocated(), memory.last_freed_at);
             self.error(Kind::OutOfBounds, |x| {
                 let (columns, verb) = (ranges(region.columns.clone()), verb(operation.work, writes));
                 let message = format!("{} reaches tensor memory that is not allocated", noun(operation.work));
-                x.draft(message, format!("{} {verb} columns {columns}", x.issuer(operation))).note(allocated)
+                let draft =
+                    x.draft(message, format!("{} {verb} columns {columns}", x.issuer(operation))).note(allocated);
+                freed_at.into_iter().fold(draft, |draft, pc| draft.site(pc, "the block has freed columns here"))
             });
             return false;
         }

@@ -41,7 +41,7 @@ pub(super) fn allocate(d: &mut Decoder) -> Parsed<Run> {
         let Some(index) = groups.into_iter().position(|owners| owners.iter().all(Option::is_none)) else {
             return Err(x.wait(None, |x| {
                 let allocated = x.cluster.blocks[x.warp.block].tensor_memory.describe_allocated();
-                format!("for {count} columns of tensor memory, of whose {TENSOR_COLUMNS} {allocated}")
+                format!("for {count} columns of tensor memory, which has {TENSOR_COLUMNS}; {allocated}")
             }));
         };
         x.warp.knowledge.synchronise(x.lanes);

@@ -3,8 +3,9 @@
 use super::completion::issue;
 use super::operand::{expand, read_rows};
 use super::{Pointer, descriptor, in_each_quarter};
+use crate::Kind;
 use crate::check::taint::Buffer;
-use crate::check::tensor::{Region, Work};
+use crate::check::tensor::{Region, TENSOR_LANES, Work};
 use crate::isa::run;
 use crate::machine::LANES;
 use crate::program::{Decoder, Run};
@@ -50,7 +51,15 @@ pub(super) fn shift(d: &mut Decoder) -> Parsed<Run> {
     let pointer = Pointer::decode(d)?;
     run(move |x| {
         x.narrow(1 << x.first_lane());
-        let from = pointer.get(x).region(x, "a shift", in_each_quarter(u32::MAX << 1), 8)?;
+        let start = pointer.get(x);
+        if !start.lane.is_multiple_of(LANES) {
+            return Err(
+                x.stop(Kind::Misaligned, format!("a shift starts at lane {}, but needs a multiple of 32", start.lane))
+            );
+        } else if (LANES..TENSOR_LANES).contains(&start.lane) {
+            return Err(x.stop(Kind::Unsupported, "a shift that does not start at lane 0 is not modelled"));
+        }
+        let from = start.region(x, "a shift", in_each_quarter(u32::MAX << 1), 8)?;
         let operation = issue(x, Work::Shift);
         let cells = x.load_cells(&operation, &from);
         x.store_cells(&operation, &Region { lanes: from.lanes >> 1, ..from }, &cells);

@@ -25,7 +25,7 @@ pub(super) fn decode(d: &mut Decoder) -> Parsed<Run> {
     d.require_exactly(100)?;
     if d.take("cta_group::2") {
         let name = d.mnemonic();
-        return Err(d.unsupported_because(format!("`{name}` is not modelled: no pair of blocks (`.cta_group::2`) is")));
+        return Err(d.unsupported_because(format!("`{name}` is not modelled, as it works on a pair of blocks")));
     }
     d.ignore(&["cta_group::1", "sync", "aligned", "b32"]);
     let family = d.take_with::<fn(&mut Decoder) -> Parsed<Run>>(|name| {

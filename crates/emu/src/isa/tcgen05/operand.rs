@@ -123,6 +123,8 @@ impl Scales {
         if !side.first_scale.is_multiple_of(self.count) {
             let message = format!("{} scales cannot start at byte {} of a cell", self.count, side.first_scale);
             return Err(x.stop(Kind::InvalidCall, message));
+        } else if !self.are_powers && self.count != 4 {
+            return Err(x.stop(Kind::InvalidCall, "scales of ue4m3 (bit 23 of the descriptor is 0) need `.block16`"));
         }
         let region = self.start.region(x, "a matrix of scales", u128::MAX, side.lines.div_ceil(LANES))?;
         let cells = x.load_cells(operation, &region);
