@@ -34,6 +34,11 @@ pub(crate) struct Call {
 }
 
 impl Call {
+    /// Its name less the library's prefix, which many functions of the two APIs then share.
+    pub(crate) fn stem(&self) -> &'static str {
+        self.name.strip_prefix("cuda").or(self.name.strip_prefix("cu")).unwrap_or(self.name)
+    }
+
     /// The address in the process of the driver's function `symbol`.
     pub(crate) fn address_of(&self, symbol: &str) -> Option<u64> {
         DRIVER.iter().position(|&other| other == symbol).map(|index| self.stubs + index as u64 * STUB_BYTES)

@@ -3,6 +3,7 @@
 use heedful_emu::{Error, Finding, Kernel, Launch};
 
 use super::functions::{CLUSTER_WIDTH, Function, MAX_DYNAMIC_SHARED, NON_PORTABLE_CLUSTER};
+use super::graphs::Work;
 use super::{Process, Refusal, Result, Status, halves};
 use crate::caller::Call;
 use crate::{Event, Launched};
@@ -36,15 +37,15 @@ impl Process {
         let driver_shape = || shape(narrow([b, c, d]), narrow([e, f, g]), (h as u32).into());
         let runtime_shape = || shape(dim3(b, c), dim3(d, e), g);
         match call.name {
-            "cuLaunchKernel" => self.launch(a, driver_shape(), parameters, extra),
-            "cudaLaunchKernel" | "__cudaLaunchKernel" => self.launch(a, runtime_shape(), f, 0),
-            "cuLaunchKernelEx" => self.configuration(call, a).and_then(|launch| self.launch(b, launch, c, d)),
-            "cudaLaunchKernelExC" => self.configuration(call, a).and_then(|launch| self.launch(b, launch, c, 0)),
+            "cuLaunchKernel" => self.launch(call, a, driver_shape(), parameters, extra),
+            "cudaLaunchKernel" | "__cudaLaunchKernel" => self.launch(call, a, runtime_shape(), f, 0),
+            "cuLaunchKernelEx" => self.configuration(call, a).and_then(|launch| self.launch(call, b, launch, c, d)),
+            "cudaLaunchKernelExC" => self.configuration(call, a).and_then(|launch| self.launch(call, b, launch, c, 0)),
             "cuLaunchCooperativeKernel" => {
-                self.cooperative(driver_shape()).and_then(|launch| self.launch(a, launch, parameters, 0))
+                self.cooperative(driver_shape()).and_then(|launch| self.launch(call, a, launch, parameters, 0))
             }
             "cudaLaunchCooperativeKernel" => {
-                self.cooperative(runtime_shape()).and_then(|launch| self.launch(a, launch, f, 0))
+                self.cooperative(runtime_shape()).and_then(|launch| self.launch(call, a, launch, f, 0))
             }
             "__cudaPushCallConfiguration" => {
                 self.thread(call).configurations.push([a, b, c, d, e, f]);
@@ -88,7 +89,7 @@ impl Process {
         Ok(Launch { grid_workspace: Some(address), ..launch })
     }
 
-    fn launch(&mut self, handle: u64, mut launch: Launch, pointers: u64, extra: u64) -> Result {
+    fn launch(&mut self, call: &Call, handle: u64, mut launch: Launch, pointers: u64, extra: u64) -> Result {
         let function = self.function(handle)?.clone();
         let chosen_cluster = [0, 1, 2].map(|axis| function.attribute(CLUSTER_WIDTH + axis, self.device.arch()));
         launch.cluster = launch.cluster.or(Some(chosen_cluster).filter(|cluster| !cluster.contains(&0)));
@@ -96,13 +97,20 @@ impl Process {
             (0, 1..) => self.packed_arguments(extra).map(|bytes| launch.parameters = bytes).map(|()| None)?,
             _ => self.gather_arguments(&function.kernel, pointers, &mut launch.parameters)?,
         };
+        match unreadable.or_else(|| self.missing_opt_in(&function, &launch)) {
+            None => self.submit(call, Work::Launch(function, launch)),
+            objection => self.start(&function, launch, objection),
+        }
+    }
 
+    /// Runs a kernel unless there is an objection, and reports the launch either way.
+    pub(super) fn start(&mut self, function: &Function, launch: Launch, objection: Option<Vec<Finding>>) -> Result {
         let mut launched = Launched::new(&function.kernel, launch, &self.device.memory);
         for (argument, name) in launched.arguments.iter_mut().zip(&function.parameter_names) {
             argument.name.clone_from(name);
         }
         let mut copied_back = Ok(());
-        match unreadable.or_else(|| self.missing_opt_in(&function, &launched.launch)) {
+        match objection {
             Some(objection) => launched.report.findings = objection,
             None => {
                 let mirrors = self.upload_mirrors()?;

@@ -7,6 +7,7 @@ mod attributes;
 mod contexts;
 mod copies;
 mod functions;
+mod graphs;
 mod images;
 mod launches;
 mod library;
@@ -31,7 +32,8 @@ const FIRST_HANDLE: u64 = 0x0800_0000_0000;
 
 type Topic = fn(&mut Process, &Call) -> Result;
 
-const TOPICS: [Topic; 11] = [
+const TOPICS: [Topic; 12] = [
+    Process::graphs,
     Process::modules,
     Process::launches,
     Process::copies,
@@ -52,6 +54,8 @@ struct Thread {
     last_error: Status,
     /// What stood between `<<<` and `>>>`, as raw words.
     configurations: Vec<[u64; 6]>,
+    /// The work so far of a capture in progress.
+    captured: Option<Vec<graphs::Work>>,
 }
 
 pub(crate) struct Process {
@@ -60,6 +64,7 @@ pub(crate) struct Process {
     observer: Observer,
     threads: HashMap<u64, Thread>,
     code: modules::Code,
+    graphs: graphs::Graphs,
     /// The texts of each link in progress.
     links: HashMap<u64, Vec<String>>,
     /// By their addresses on the device.
@@ -91,6 +96,7 @@ impl Process {
             observer,
             threads: HashMap::new(),
             code: modules::Code::default(),
+            graphs: HashMap::new(),
             links: HashMap::new(),
             mirrors: BTreeMap::new(),
             events: HashMap::new(),

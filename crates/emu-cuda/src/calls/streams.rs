@@ -9,7 +9,7 @@ use crate::protocol::CALL_BACK;
 impl Process {
     pub(super) fn streams(&mut self, call: &Call) -> Result {
         let [a, b, c, ..] = call.words;
-        let name = call.name.strip_prefix("cuda").or(call.name.strip_prefix("cu")).unwrap_or(call.name);
+        let name = call.stem();
         match name {
             "CtxSynchronize" | "DeviceSynchronize" | "ThreadSynchronize" | "StreamSynchronize" | "StreamQuery"
             | "EventSynchronize" | "EventQuery" => self.wait(),
@@ -19,11 +19,7 @@ impl Process {
             | "StreamAttachMemAsync"
             | "StreamSetAttribute"
             | "ThreadExchangeStreamCaptureMode" => Ok(()),
-            "StreamGetFlags"
-            | "StreamGetPriority"
-            | "StreamGetDevice"
-            | "StreamIsCapturing"
-            | "StreamGetCaptureInfo" => self.caller.write_u32(b, 0),
+            "StreamGetFlags" | "StreamGetPriority" | "StreamGetDevice" => self.caller.write_u32(b, 0),
             "StreamGetId" => self.caller.write_u64(b, a),
             "CtxGetStreamPriorityRange" | "DeviceGetStreamPriorityRange" => {
                 self.caller.offer(a, &[0; 4]).and_then(|()| self.caller.offer(b, &[0; 4]))

@@ -3,7 +3,7 @@
 use super::fence::Semantics;
 use super::float::extreme;
 use super::lanewise::by_halves;
-use super::load_store::{ignore_cache_hints, ignore_cache_policy, lay_out, note_poll, vector_length};
+use super::load_store::{ignore_cache_hints, ignore_cache_policy, lay_out, note_poll, vector_type};
 use super::run_through;
 use crate::check::clock::Stream;
 use crate::check::history::{Access, Effect, Route};
@@ -88,20 +88,22 @@ impl Reduction {
 pub(super) fn decode(d: &mut Decoder) -> Parsed<Run> {
     ignore_cache_hints(d);
     d.ignore(&["noftz"]);
-    let (semantics, space, count, ty) = (Semantics::decode(d, "relaxed"), d.space(), vector_length(d), d.ty()?);
+    let (semantics, space, (count, ty)) = (Semantics::decode(d, "relaxed"), d.space(), vector_type(d)?);
     let compares = d.take("cas");
     let reduction = if compares { Some(Reduction::Exchange) } else { d.take_with(Reduction::named) };
     let reduction = reduction.ok_or_else(|| d.unsupported())?;
     let destinations = if d.opcode() == "atom" { d.destinations(ty, count)? } else { Vec::new() };
     let address = d.address(space)?;
-    let expected = compares.then(|| d.source(ty)).transpose()?;
+    let expected = compares.then(|| d.sources(ty, count)).transpose()?;
     let sources = d.sources(ty, count)?;
     ignore_cache_policy(d)?;
     let (width, bytes) = (ty.bytes(), count * ty.bytes());
     let route = if reduction == Reduction::Exchange && !compares { Route::Exchange } else { Route::Thread };
     run_through(move |x| {
         let (addresses, operands) = (x.addresses(address), lay_out(x, &sources, width));
-        let expected = expected.map(|expected| x.get_defined(expected, "an atomic comparison"));
+        let expected: Option<Vec<_>> = expected
+            .as_ref()
+            .map(|parts| parts.iter().map(|&part| x.get_defined(part, "an atomic comparison")).collect());
         let mut found = Buffer::zeroed(LANES * bytes);
         for lane in x.each_lane() {
             let access = x.access(Stream::Thread, 1 << lane, route, Effect::StrongWrite);
@@ -113,7 +115,8 @@ pub(super) fn decode(d: &mut Decoder) -> Parsed<Run> {
             let mut succeeds = true;
             if let Some(expected) = &expected {
                 x.read(&Access { effect: Effect::StrongRead, ..access }, place, &mut found, at..at + bytes);
-                succeeds = found.word(at, width) == expected.bits[lane];
+                succeeds =
+                    (at..).step_by(width).zip(expected).all(|(at, part)| found.word(at, width) == part.bits[lane]);
             }
             if succeeds {
                 let old = reduction.update(x, &access, place, ty, operands.part(at, bytes));

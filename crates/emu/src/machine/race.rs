@@ -73,11 +73,18 @@ impl Exec<'_, '_> {
     }
 
     fn remedy(&self, hazard: Hazard, access: &Access, earlier: &Access) -> &'static str {
+        let is_peek = |[read, write]: &[&Access; 2]| {
+            (read.route, read.effect, write.effect) == (Route::Thread, Effect::Read, Effect::StrongWrite)
+                && write.route.is_synchronous()
+        };
         match (hazard, earlier.route) {
             (Hazard::Unfenced, _) if access.route == Route::TensorMap => {
                 "acquire the map with `fence.proxy.tensormap::generic.acquire` before it is used"
             }
             (Hazard::Unfenced, _) => "put `fence.proxy.async` after the write, before the barrier that follows it",
+            _ if [[access, earlier], [earlier, access]].iter().any(is_peek) => {
+                "order the load and the atomic with a barrier or another launch; if any recent value will do, make the load volatile"
+            }
             _ if earlier.cluster != access.cluster => {
                 "blocks are ordered only by an atomic or flag with a fence on each side; or use atomics, or two launches"
             }

@@ -1,6 +1,8 @@
 // A tour of the runtime API, in which every result is checked.
 #include <string.h>
 
+#include <initializer_list>
+
 #include "check.h"
 
 __constant__ float factors[2];
@@ -75,9 +77,28 @@ static void cluster() {
     OK(cudaDeviceSynchronize());
 }
 
+static void graph() {
+    float *values, found = 0;
+    cudaStream_t stream;
+    cudaGraph_t captured;
+    cudaGraphExec_t instance;
+    OK(cudaMalloc(&values, 8) | cudaMemset(values, 0, 8) | cudaStreamCreate(&stream));
+    OK(cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal));
+    for (char offset : {1, 2}) scale<0><<<1, 2, 0, stream>>>({values, 2}, offset, 0);
+    OK(cudaMemcpyAsync(&found, values + 1, 4, cudaMemcpyDeviceToHost, stream));
+    OK(cudaStreamEndCapture(stream, &captured));
+    OK(cudaGraphInstantiate(&instance, captured, 0));
+    OK(cudaGraphDestroy(captured));
+    CHECK(found == 0);
+    for (int round = 0; round < 2; round++) OK(cudaGraphLaunch(instance, stream));
+    OK(cudaStreamSynchronize(stream));
+    CHECK(found == 20);
+}
+
 int main() {
     properties();
     memory();
     cluster();
+    graph();
     puts("right");
 }
