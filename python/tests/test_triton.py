@@ -26,9 +26,9 @@ def empty_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "cache"))
 
 
-def emulate(*arguments, arch="sm_90a", **environment):
+def emulate(*arguments, arch="sm_90a", flags=(), **environment):
     """The exit status, the report, and what was printed."""
-    command = [sys.executable, "-m", "heedful", "emulate", "--arch", arch, "--json", "-", "--", sys.executable]
+    command = [sys.executable, "-m", "heedful", "emulate", *flags, "--arch", arch, "--json", "-", "--", sys.executable]
     finished = subprocess.run([*command, *arguments], capture_output=True, text=True, env=os.environ | environment)
     return finished.returncode, json.loads(finished.stdout), finished.stderr
 
@@ -36,11 +36,15 @@ def emulate(*arguments, arch="sm_90a", **environment):
 @pytest.mark.parametrize("arch", PROGRAMS)
 def test_correct_kernels_give_right_numbers_and_no_error(arch):
     # One process for all, since most of the time goes on importing PyTorch.
-    status, report, printed = emulate(KERNELS, *PROGRAMS[arch], arch=arch)
+    status, report, printed = emulate(KERNELS, *PROGRAMS[arch], arch=arch, flags=["--explain"])
     assert status == 0, printed
     # Autotuning adds a launch for each of the softmax's two configurations.
     assert len(report["launches"]) == len(PROGRAMS[arch]) + 2
     assert "softmax_kernel(x=&x+1212, y=&y, pitch=300, width=200" in printed
+    assert "layout" not in [finding["kind"] for finding in report["findings"]], printed
+    operands = [layout for layout in report["layouts"] if layout["holder"].startswith("operand")]
+    assert {formula["is"] for layout in operands for formula in layout["formulas"]} == {"r", "c"}, printed
+    assert "the accumulator of `q` × `k` as operand A" in printed and "128-byte swizzle" in printed
 
 
 def test_a_missing_mask_is_shown_in_the_source_and_a_table_of_pointers_is_followed():

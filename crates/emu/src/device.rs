@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Arch, Error, Finding, Kernel, Memory, Module, Result, machine, program};
+use crate::{Arch, Error, Finding, Kernel, Layout, Memory, Module, Result, machine, program};
 
 /// The largest grid, along each axis.
 const MAX_GRID: [u32; 3] = [i32::MAX as u32, 65535, 65535];
@@ -21,11 +21,17 @@ pub struct Options {
     /// About how many instructions a block's warps may execute without one of them ending or reaching a new page of global
     /// memory, before that counts as an endless loop.
     pub patience: u64,
+    /// Whether each element is followed from its origin, which gives [`Report::layouts`] and findings about layouts.
+    pub explain: bool,
 }
 
 impl Default for Options {
     fn default() -> Self {
-        Self { threads: std::thread::available_parallelism().unwrap_or(NonZero::<usize>::MIN), patience: 1 << 27 }
+        Self {
+            threads: std::thread::available_parallelism().unwrap_or(NonZero::<usize>::MIN),
+            patience: 1 << 27,
+            explain: false,
+        }
     }
 }
 
@@ -63,6 +69,8 @@ impl Launch {
 pub struct Report {
     /// Errors, then warnings, each in the order in which they first occurred.
     pub findings: Vec<Finding>,
+    /// Where elements lay, with [`Options::explain`].
+    pub layouts: Vec<Layout>,
     /// What the kernel printed.
     pub output: String,
     /// Whether every thread ran to its end. A trap, a deadlock or something unsupported stops a launch.

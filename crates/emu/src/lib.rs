@@ -35,6 +35,7 @@
 //!   their own, of which the earliest runs, and which merge when they meet. An instruction sees it through `Exec`.
 //! - `check` holds what the checks remember. `clock` is happens-before, `history` the last accesses to each byte,
 //!   `tensor` those to tensor memory, and `taint` what is known of a value beside its bits.
+//! - `explain` follows each element from its origin, if asked to, and fits and checks layouts.
 //!
 //! **Values** travel through few places: `Exec::get` and `Exec::set` for registers, `isa::lanewise` for everything
 //! that is computed lane by lane, `Exec::read` and `Exec::write` for memory, `Exec::load_cells` and
@@ -55,6 +56,7 @@ mod check;
 mod demangle;
 mod device;
 mod error;
+mod explain;
 mod finding;
 mod isa;
 mod machine;
@@ -69,6 +71,7 @@ pub use arch::Arch;
 pub use demangle::source_name;
 pub use device::{Device, Launch, Options, Report, Statistics};
 pub use error::{Error, Result};
+pub use explain::{Equation, Holder, Layout};
 pub use finding::{Finding, Kind, PtxSpan, Severity, Site, SourceLine};
 pub use memory::{Allocation, Memory};
 pub use module::{Kernel, Module, Parameter};

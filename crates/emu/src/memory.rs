@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use crate::check::taint::State;
-use crate::{Error, Result};
+use crate::explain::Declaration;
+use crate::{Element, Error, Result};
 
 pub(crate) const PAGE_BYTES: usize = 4096;
 
@@ -65,6 +66,7 @@ pub struct Memory {
     freed: BTreeMap<u64, Allocation>,
     pages: foldhash::HashMap<u64, Box<Page>>,
     zeroed: foldhash::HashSet<u64>,
+    declarations: foldhash::HashMap<u64, Declaration>,
     used_addresses: u64,
     used_bytes: u64,
 }
@@ -93,6 +95,7 @@ impl Memory {
         };
         self.used_bytes -= allocation.bytes;
         self.zeroed.remove(&address);
+        self.declarations.remove(&address);
         let pages = address / PAGE_BYTES as u64..(address + allocation.bytes).div_ceil(PAGE_BYTES as u64);
         if pages.end - pages.start > self.pages.len() as u64 {
             self.pages.retain(|number, _| !pages.contains(number));
@@ -122,6 +125,17 @@ impl Memory {
         {
             allocation.name = name.into();
         }
+    }
+
+    /// Says that the allocation at `address` is a row-major tensor, so that layouts are told in its rows and columns.
+    pub fn declare(&mut self, address: u64, element: Element, shape: &[u64]) {
+        let row = shape.iter().rev().filter(|size| **size > 1).collect::<Vec<_>>();
+        let pitch = (row.len() > 1).then(|| row[0].saturating_mul(element.bits().into()) / 8);
+        self.declarations.insert(address, Declaration::new(element, pitch, 0));
+    }
+
+    pub(crate) fn declaration(&self, address: u64) -> Option<Declaration> {
+        self.declarations.get(&address).copied()
     }
 
     /// Copies to the host. Unwritten bytes read as zero.

@@ -1,9 +1,9 @@
 //! The values of `--arg`, as the bytes of a kernel's parameters.
 
-use heedful::{DType, bf16, f16};
-use heedful_emu::{Element, Kernel, Memory, Parameter, Swizzle, TensorMap};
+use heedful::{bf16, f16};
+use heedful_emu::{Kernel, Memory, Parameter, Swizzle, TensorMap};
 
-use super::buffers::Buffers;
+use super::buffers::{Buffers, element};
 use crate::array::row_major_strides;
 use crate::error::Error;
 
@@ -120,11 +120,7 @@ fn tensor_map(
         )));
     };
     let map = TensorMap {
-        element: match *dtype {
-            DType::F16 => Element::F16,
-            DType::BF16 => Element::Bf16,
-            _ => Element::F32,
-        },
+        element: element(*dtype),
         address: buffer.address,
         sizes: shape.iter().rev().map(|&size| size as u64).collect(),
         strides: row_major_strides(shape)

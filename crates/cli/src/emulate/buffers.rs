@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use clap::Args;
 use heedful::{DType, bf16, f16};
 use heedful_core::try_filled;
-use heedful_emu::Memory;
+use heedful_emu::{Element, Memory};
 
 use super::direct::read_file;
 use crate::array::Array;
@@ -108,7 +108,15 @@ impl Buffers {
     pub(super) fn place(&mut self, name: &str, memory: &mut Memory) -> Result<&Buffer, Error> {
         let index = self.placed.iter().position(|buffer| buffer.name == name).unwrap_or(self.placed.len());
         if index == self.placed.len() {
-            self.placed.push(self.create(name, memory)?);
+            let buffer = self.create(name, memory)?;
+            if let Some((dtype, shape)) = &buffer.tensor {
+                memory.declare(
+                    buffer.address,
+                    element(*dtype),
+                    &shape.iter().map(|&size| size as u64).collect::<Vec<_>>(),
+                );
+            }
+            self.placed.push(buffer);
         }
         Ok(&self.placed[index])
     }
@@ -218,4 +226,12 @@ fn row_major(array: &Array) -> Result<Vec<u8>, Error> {
         element.copy_from_slice(&stored[at * size..][..size]);
     }
     Ok(bytes)
+}
+
+pub(super) fn element(dtype: DType) -> Element {
+    match dtype {
+        DType::F16 => Element::F16,
+        DType::BF16 => Element::Bf16,
+        _ => Element::F32,
+    }
 }

@@ -42,6 +42,10 @@ pub(crate) struct Emulate {
     #[arg(long)]
     arch: Option<Arch>,
 
+    /// Follow each element: print layouts as formulas, and check tensor cores' operands, which is not done otherwise
+    #[arg(long, conflicts_with = "nvcc_flags")]
+    explain: bool,
+
     /// Use at most this many threads of the CPU
     #[arg(long, value_name = "N")]
     threads: Option<NonZeroUsize>,
@@ -69,6 +73,7 @@ const USAGE: &str = "heedful emulate [OPTIONS] -- COMMAND...
 const AFTER_HELP: &str = "Examples:
   heedful emulate -- python kernels.py
   nvcc $(heedful emulate --nvcc-flags) test.cu -o test && heedful emulate -- ./test
+  heedful emulate --explain -- ./test
   heedful emulate --ptx scale.ptx --grid 4 --block 256 --input x.npy --empty 'y=f32[1024]' --arg x --arg y --arg 0.5
 
 Exit status: 1 if an error was found; else 3 if something was unsupported or no kernel ran; else 1 if the program failed.";
@@ -80,6 +85,7 @@ impl Emulate {
             return console::print(heedful_emu_cuda::nvcc_flags(arch)?).map(|()| Status::Fine);
         }
         let mut options = Options::default();
+        options.explain = self.explain;
         options.threads = self.threads.map_or(options.threads, |threads| threads.min(options.threads));
         match self.command.split_first() {
             Some((program, arguments)) => self.run_program(program, arguments, &Settings { arch, options }),

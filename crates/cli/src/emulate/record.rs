@@ -1,11 +1,11 @@
 //! What happened under the emulator: told on standard error as it happens, and summed up at the end.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::fmt::{Display, Write as _};
 use std::io::{self, IsTerminal, Write};
 use std::process::ExitStatus;
 
-use heedful_emu::{Arch, Finding, Kind, Severity};
+use heedful_emu::{Arch, Equation, Finding, Holder, Kind, Layout, Severity};
 use heedful_emu_cuda::{Event, Launched};
 use serde_json::{Value, json};
 
@@ -17,17 +17,32 @@ use crate::units::{Count, Seconds};
 /// What makes findings of different launches the same fault: their kernel, and their instructions or else their words.
 type Identity = (Kind, Severity, Option<String>, Vec<String>);
 
+/// What makes layouts of different launches the same, whichever buffers they are given: their kernel and line of PTX,
+/// their shape and their formulas.
+type Likeness = (String, u32, Holder, Vec<u64>, Vec<Equation>);
+
 pub(super) struct Record {
     arch: Arch,
     findings: Vec<Finding>,
     known: HashMap<Identity, usize>,
+    layouts: Vec<Value>,
+    /// For each likeness, the first launch that showed it and its indices there.
+    shown: HashMap<Likeness, (usize, Vec<usize>)>,
     launches: Vec<Value>,
     kernels_run: usize,
 }
 
 impl Record {
     pub(super) fn new(arch: Arch) -> Self {
-        Self { arch, findings: Vec::new(), known: HashMap::new(), launches: Vec::new(), kernels_run: 0 }
+        Self {
+            arch,
+            findings: Vec::new(),
+            known: HashMap::new(),
+            layouts: Vec::new(),
+            shown: HashMap::new(),
+            launches: Vec::new(),
+            kernels_run: 0,
+        }
     }
 
     pub(super) fn add(&mut self, event: Event) {
@@ -55,9 +70,25 @@ impl Record {
         index
     }
 
+    /// Shows a layout unless an earlier launch had it, and returns its indices.
+    fn add_layout(&mut self, kernel: &str, layout: &Layout) -> Vec<usize> {
+        let likeness =
+            (kernel.into(), layout.site.ptx.line, layout.holder, layout.shape.clone(), layout.formulas.clone());
+        let (launch, indices) = self.shown.entry(likeness).or_insert((self.launches.len(), Vec::new()));
+        if *launch == self.launches.len() {
+            say(layout.render().lines().map(|line| format!("{}\n", one_line(line))).collect::<String>());
+            let mut value = json!(layout);
+            value["kernel"] = kernel.into();
+            indices.push(self.layouts.len());
+            self.layouts.push(value);
+        }
+        indices.clone()
+    }
+
     fn add_launch(&mut self, launched: Launched) {
         say(one_line(launch_line(self.launches.len() + 1, &launched)));
         let Launched { kernel, launch, arguments, ran, report, time } = launched;
+        let layouts: BTreeSet<_> = report.layouts.iter().flat_map(|layout| self.add_layout(&kernel, layout)).collect();
         let findings: Vec<_> = report.findings.into_iter().map(|finding| self.add_finding(finding)).collect();
         self.kernels_run += usize::from(ran);
         self.launches.push(json!({
@@ -70,6 +101,7 @@ impl Record {
             "completed": report.completed,
             "seconds": time.as_secs_f64(),
             "findings": findings,
+            "layouts": layouts,
         }));
     }
 
@@ -99,6 +131,7 @@ impl Record {
         let report = json!({
             "arch": self.arch,
             "findings": self.findings,
+            "layouts": self.layouts,
             "launches": self.launches,
             "child_status": child.map(shell_status),
         });

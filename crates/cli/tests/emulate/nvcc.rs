@@ -2,10 +2,11 @@
 
 use std::process::Command;
 
-use crate::workshop::Workshop;
+use crate::workshop::{HEEDFUL, Workshop};
 
 crate::tests![
     a_tile_lands_and_reading_it_early_is_a_race,
+    weights_in_tensor_memory_must_be_packed,
     the_runtime_api_works,
     a_whole_grid_synchronises,
     every_packing_of_a_fatbin_is_read,
@@ -30,9 +31,35 @@ fn a_tile_lands_and_reading_it_early_is_a_race() {
     let outcome = workshop.emulate("-- ./program").expect(0, &[]);
     assert_eq!(outcome.says("rearrange(param_0=&buffer").stdout, "right\n");
 
+    let outcome = workshop.emulate("--explain -- ./program").expect(0, &[]);
+    let layouts = outcome.report["layouts"].as_array().unwrap();
+    let formulas: Vec<_> = layouts.iter().map(|layout| layout["formulas"][0]["is"].as_str().unwrap()).collect();
+    assert_eq!(formulas, ["r · 16 + c", "c/8 · 1024 + r/8 · 64 + r%8 · 8 + c%8"]);
+    let drawing = workshop.tool(HEEDFUL, layouts[1]["command"].as_str().unwrap().strip_prefix("heedful ").unwrap());
+    let formula = "index = c/8 · 1024 + r/8 · 64 + r%8 · 8 + c%8";
+    assert!(drawing.contains(formula), "{drawing}");
+    outcome.says(formula).says("8 × 8 core matrices");
+
     let outcome = workshop.emulate("-- ./program hastily");
     assert!(outcome.status == 1 && outcome.report["findings"][0]["kind"] == "race", "{}", outcome.stderr);
     outcome.says("tile.cu:").says("= box[i];");
+}
+
+fn weights_in_tensor_memory_must_be_packed() {
+    let workshop = Workshop::new();
+    let flags = workshop.tool(HEEDFUL, "emulate --arch sm_100a --nvcc-flags");
+    workshop.tool(&nvcc(), &format!("{flags} packing.cu -o program"));
+    let emulate = |way: &str| workshop.emulate(&format!("--arch sm_100a --explain -- ./program {way}"));
+
+    let outcome = emulate("").expect(0, &[]).says("no findings").says("lane = r;  column = c/2;  byte = c%2 · 2");
+    assert_eq!(outcome.stdout, "right\n");
+
+    for (way, message) in [("unpacked", "A lies one element to a 32-bit column"), ("f32", "halves of f32 words")] {
+        let outcome = emulate(way).expect(1, &["layout"]).says(message);
+        let instruction = |site: usize| outcome.report["findings"][0]["sites"][site]["ptx"]["text"].as_str().unwrap();
+        assert!(instruction(0).contains("tcgen05.mma") && instruction(1).contains("tcgen05.st"), "{}", outcome.stderr);
+        assert_eq!(outcome.stdout, "wrong\n");
+    }
 }
 
 fn the_runtime_api_works() {

@@ -1,5 +1,6 @@
 //! What is known of a value beside its bits: whether it came from something that was never written.
 
+use crate::explain::{ByteTags, LaneTags};
 use crate::machine::{LANES, Mask, lanes_of};
 
 /// The condition of one byte: written, unwritten, or tainted from an origin that the cluster remembers.
@@ -84,27 +85,37 @@ impl Taint {
 pub(crate) struct Value {
     pub bits: [u64; LANES],
     pub taint: Taint,
+    pub tags: LaneTags,
 }
 
 impl Value {
+    #[inline]
+    pub(crate) fn of(bits: [u64; LANES]) -> Self {
+        Self { bits, taint: Taint::default(), tags: LaneTags::default() }
+    }
+
     pub(crate) fn splat(bits: u64) -> Self {
-        Self { bits: [bits; LANES], taint: Taint::default() }
+        Self::of([bits; LANES])
     }
 
     pub(crate) fn from_fn(bits: impl FnMut(usize) -> u64) -> Self {
-        Self { bits: std::array::from_fn(bits), taint: Taint::default() }
+        Self::of(std::array::from_fn(bits))
     }
 
     /// Moves one lane of `other` into a lane that holds nothing yet.
     pub(crate) fn take_lane(&mut self, lane: usize, other: &Self, from: usize) {
         self.bits[lane] = other.bits[from];
         self.taint.add(lane, other.taint.bytes(from), other.taint.state);
+        if !other.tags.is_empty() {
+            self.tags.take_lane(lane, &other.tags, from);
+        }
     }
 
     /// Shifted down by whole bytes.
     pub(crate) fn bytes_from(&self, byte: usize) -> Self {
         let taint = Taint { bytes: self.taint.bytes.map(|bytes| bytes >> byte), ..self.taint };
-        Self { bits: self.bits.map(|bits| bits >> (8 * byte)), taint }
+        let tags = if self.tags.is_empty() { LaneTags::default() } else { self.tags.bytes_from(byte) };
+        Self { bits: self.bits.map(|bits| bits >> (8 * byte)), taint, tags }
     }
 
     /// The lanes whose lowest bit is set.
@@ -118,25 +129,28 @@ impl Value {
 pub(crate) struct Buffer {
     pub bytes: Vec<u8>,
     pub states: Vec<State>,
+    pub tags: ByteTags,
 }
 
 impl Buffer {
     pub(crate) fn zeroed(length: usize) -> Self {
-        Self { bytes: vec![0; length], states: vec![State::WRITTEN; length] }
+        Self { bytes: vec![0; length], states: vec![State::WRITTEN; length], tags: ByteTags::default() }
     }
 
     pub(crate) fn unwritten(length: usize) -> Self {
-        Self { bytes: vec![0; length], states: vec![State::UNWRITTEN; length] }
+        Self { bytes: vec![0; length], states: vec![State::UNWRITTEN; length], tags: ByteTags::default() }
     }
 
     pub(crate) fn part(&self, at: usize, length: usize) -> Self {
-        Self { bytes: self.bytes[at..at + length].to_vec(), states: self.states[at..at + length].to_vec() }
+        let (bytes, states) = (self.bytes[at..at + length].to_vec(), self.states[at..at + length].to_vec());
+        Self { bytes, states, tags: self.tags.part(at, length) }
     }
 
     /// Makes the bytes from `start` to `end` unwritten, and drops any after them.
     pub(crate) fn renew(&mut self, start: usize, end: usize) {
         self.bytes.truncate(start);
         self.states.truncate(start);
+        self.tags.truncate(start);
         self.bytes.resize(end, 0);
         self.states.resize(end, State::UNWRITTEN);
     }
@@ -174,6 +188,9 @@ impl Buffer {
                 value.taint.add(lane, u8::from(state != State::WRITTEN) << byte, state);
             }
         }
+        if !self.tags.is_empty() {
+            value.tags = self.tags.gather(lanes, width, &at);
+        }
         value
     }
 
@@ -185,11 +202,17 @@ impl Buffer {
                 self.states[at(lane) + byte] = value.taint.state;
             }
         }
+        if !value.tags.is_empty() {
+            self.tags.scatter(&value.tags, lanes, width, &at);
+        }
     }
 
     #[inline]
     pub(crate) fn copy_from(&mut self, at: usize, other: &Self, from: usize, length: usize) {
         self.set(at, &other.bytes[from..from + length], &other.states[from..from + length]);
+        if !self.tags.is_empty() || !other.tags.is_empty() {
+            self.tags.copy_from(at, &other.tags, from, length);
+        }
     }
 
     #[inline]

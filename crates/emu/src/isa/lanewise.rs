@@ -1,6 +1,7 @@
-//! Everything that is computed lane by lane goes through here, and so does its taint.
+//! Everything that is computed lane by lane goes through here, and so do its taint and its origins.
 
 use crate::check::taint::{Taint, Value};
+use crate::explain::{Action, Passage};
 use crate::machine::{Exec, LANES, lanes_of};
 use crate::program::{Decoder, Register, Run, Source};
 use crate::syntax::{Parsed, Type};
@@ -32,7 +33,18 @@ pub(super) fn lanewise<const N: usize>(
     function: impl Fn([u64; N]) -> u64 + Send + Sync + 'static,
 ) -> Parsed<Run> {
     let destination = d.destination(result)?;
-    Ok(spread(flow, result, vec![(destination, 0)], sources(d, types)?, function))
+    let sources = sources(d, types)?;
+    let has_constant = sources.iter().any(|source| matches!(source, Source::Constant(_)));
+    let mut operation = Operation::new(flow, result, vec![(destination, 0)], sources, function);
+    let passage = &mut operation.passage;
+    passage.input_bytes = types.first().map_or(0, |ty| ty.scalar().bytes());
+    passage.action = match d.opcode() {
+        "min" | "max" if !has_constant => Action::AlwaysFolds,
+        "add" | "min" | "max" => Action::Folds,
+        "cvt" if N == 2 => Action::Packs,
+        _ => passage.action,
+    };
+    Ok(operation.into_run())
 }
 
 pub(super) fn sources<const N: usize>(d: &mut Decoder, types: [Type; N]) -> Parsed<[Source; N]> {
@@ -51,26 +63,45 @@ pub(super) fn spread<const N: usize>(
     sources: [Source; N],
     function: impl Fn([u64; N]) -> u64 + Send + Sync + 'static,
 ) -> Run {
-    let kernel = move |inputs: &[Value; N]| {
-        let mut results = [0; LANES];
-        for (lane, result) in results.iter_mut().enumerate() {
-            *result = function(std::array::from_fn(|index| inputs[index].bits[lane]));
-        }
-        results
-    };
-    Operation { flow, element_bytes: result.scalar().bytes(), destinations, sources, kernel: Box::new(kernel) }
-        .into_run()
+    Operation::new(flow, result, destinations, sources, function).into_run()
 }
 
 struct Operation<const N: usize> {
     flow: Flow,
     element_bytes: usize,
+    passage: Passage,
     destinations: Vec<(Option<Register>, usize)>,
     sources: [Source; N],
     kernel: Box<Kernel<N>>,
 }
 
 impl<const N: usize> Operation<N> {
+    fn new(
+        flow: Flow,
+        result: Type,
+        destinations: Vec<(Option<Register>, usize)>,
+        sources: [Source; N],
+        function: impl Fn([u64; N]) -> u64 + Send + Sync + 'static,
+    ) -> Self {
+        let kernel = move |inputs: &[Value; N]| {
+            let mut results = [0; LANES];
+            for (lane, result) in results.iter_mut().enumerate() {
+                *result = function(std::array::from_fn(|index| inputs[index].bits[lane]));
+            }
+            results
+        };
+        let element_bytes = result.scalar().bytes();
+        let ends = destinations.iter().filter_map(|&(register, byte)| Some(byte + register?.ty.bytes()));
+        let (action, result_bytes) = match flow {
+            Flow::Bits => (Action::Moves, ends.max().unwrap_or(1).min(8)),
+            Flow::Convert | Flow::Arithmetic => (Action::Computes, result.bytes()),
+            Flow::Compare => (Action::Drops, 0),
+        };
+        let passage =
+            Passage { action, is_float: result.is_float(), result_bytes, element_bytes, input_bytes: element_bytes };
+        Self { flow, element_bytes, passage, destinations, sources, kernel: Box::new(kernel) }
+    }
+
     fn into_run(self) -> Run {
         Box::new(move |x| {
             self.execute(x);
@@ -80,9 +111,13 @@ impl<const N: usize> Operation<N> {
 
     fn execute(&self, x: &mut Exec) {
         let inputs: [Value; N] = std::array::from_fn(|index| x.get(self.sources[index]));
-        let mut result = Value { bits: (self.kernel)(&inputs), taint: Taint::default() };
+        let mut result = Value::of((self.kernel)(&inputs));
         if inputs.iter().any(|input| input.taint.lanes != 0) {
             result.taint = self.taint(&inputs);
+        }
+        if inputs.iter().any(|input| !input.tags.is_empty()) {
+            let trial = |inputs: &[Value]| inputs.try_into().map_or([0; LANES], &self.kernel);
+            result.tags = self.passage.carry(x, &inputs, &trial);
         }
         for &(destination, byte) in &self.destinations {
             if byte == 0 {

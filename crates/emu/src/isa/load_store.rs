@@ -63,6 +63,7 @@ pub(super) fn load(d: &mut Decoder) -> Parsed<Run> {
             if ty.is_signed() {
                 value.bits = value.bits.map(|bits| ty.extend(bits));
             }
+            x.trace_load(&mut value, width);
             x.set(destination, &value);
         }
     })

@@ -67,7 +67,9 @@ pub(super) fn decode(d: &mut Decoder) -> Parsed<Run> {
             x.warp.knowledge.converge();
             let data = reordered(data, order);
             for (index, &destination) in destinations.iter().enumerate() {
-                x.set(destination, &data.gather(x.lanes, 4, |lane| index * MATRIX_BYTES + 4 * lane));
+                let mut value = data.gather(x.lanes, 4, |lane| index * MATRIX_BYTES + 4 * lane);
+                x.trace_load(&mut value, 2);
+                x.set(destination, &value);
             }
         }
         Ok(())

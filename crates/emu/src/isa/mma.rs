@@ -6,6 +6,7 @@ use crate::Kind;
 use crate::check::clock::Stream;
 use crate::check::history::{Effect, Route};
 use crate::check::taint::{Buffer, Value};
+use crate::explain::Operand;
 use crate::machine::{Exec, LANES};
 use crate::program::{Decoder, Run, Source};
 use crate::syntax::{Parsed, Type};
@@ -47,10 +48,11 @@ pub(super) fn decode(d: &mut Decoder) -> Parsed<Run> {
         x.warp.knowledge.converge();
         let inputs = sources.each_ref().map(|sources| sources.iter().map(|&source| x.get(source)).collect::<Vec<_>>());
         let multiply = if types[0] == Type::F64 { multiply::<f64> } else { multiply::<f32> };
-        destinations
-            .iter()
-            .zip(multiply(fragments, &inputs, saturates))
-            .for_each(|(&destination, value)| x.set(destination, &value));
+        let mut results = multiply(fragments, &inputs, saturates);
+        if x.is_tracing() {
+            trace(x, fragments, &inputs, &mut results);
+        }
+        destinations.iter().zip(&results).for_each(|(&destination, value)| x.set(destination, value));
         Ok(())
     })
 }
@@ -75,6 +77,16 @@ fn multiply<T: Scalar>(fragments: [Fragment; 4], [a, b, c]: &[Vec<Value>; 3], sa
     let product = Product::<T>::new(Factor::from_registers(fragments[1], a), Factor::from_registers(fragments[2], b));
     let register = |index| product.register(fragments[0], index, Some((c, fragments[3].ty)), saturates);
     (0..fragments[0].registers()).map(register).collect()
+}
+
+#[cold]
+fn trace(x: &mut Exec, fragments: [Fragment; 4], inputs: &[Vec<Value>; 3], results: &mut [Value]) {
+    let operands = [0, 1].map(|index| Operand::from_registers(fragments[index + 1], 0, &inputs[index]));
+    let Some(sums) = x.trace_product(operands) else { return };
+    for (index, result) in results.iter_mut().enumerate() {
+        let old = inputs[2].get(index).filter(|_| fragments[0].ty == fragments[3].ty);
+        sums.tag_register(fragments[0], index, old, result);
+    }
 }
 
 /// `wmma.load` and `wmma.store`.
@@ -132,7 +144,9 @@ fn transfer(d: &mut Decoder, [m, n, k]: [usize; 3]) -> Parsed<Run> {
         }
         x.warp.knowledge.converge();
         for (index, &destination) in destinations.iter().enumerate() {
-            x.set(destination, &data.gather(x.lanes, bytes, |lane| (lane * registers + index % registers) * bytes));
+            let mut value = data.gather(x.lanes, bytes, |lane| (lane * registers + index % registers) * bytes);
+            x.trace_load(&mut value, width);
+            x.set(destination, &value);
         }
         Ok(())
     })

@@ -29,6 +29,8 @@ mod video;
 mod warp;
 mod wgmma;
 
+pub(crate) use product::{Fragment, SharedMatrix};
+
 use crate::machine::{Exec, Mask, Step};
 use crate::program::{Decoder, Op, Run};
 use crate::syntax::{Parsed, Type};

@@ -34,7 +34,7 @@ impl Scalar for f64 {
 /// How a matrix is spread over a warp's registers: in tiles of 8 lines, which run down the lines first. Each lane has
 /// a run of elements of each tile. A line is a row of A or of an accumulator, or a column of B.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Fragment {
+pub(crate) struct Fragment {
     pub ty: Type,
     pub lines: usize,
     pub length: usize,
@@ -59,17 +59,17 @@ impl Fragment {
         if self.ty == Type::F64 { Type::B64 } else { Type::B32 }
     }
 
-    pub(super) fn per_register(self) -> usize {
+    pub(crate) fn per_register(self) -> usize {
         self.register_type().bytes() / self.ty.bytes()
     }
 
-    pub(super) fn registers(self) -> usize {
+    pub(crate) fn registers(self) -> usize {
         self.lines * self.length / LANES / self.per_register()
     }
 
     /// For each lane, the line of an element of a register, and its place along that line.
     #[inline]
-    pub(super) fn places(self, register: usize, part: usize) -> impl Iterator<Item = (usize, usize, usize)> {
+    pub(crate) fn places(self, register: usize, part: usize) -> impl Iterator<Item = (usize, usize, usize)> {
         let element = register * self.per_register() + part;
         let (tile, across) = (element / self.run, self.lines / 8);
         let (line, along) = (tile % across * 8, tile / across * 4 * self.run + element % self.run);
@@ -184,7 +184,7 @@ fn decode_all(ty: Type, bytes: &[u8]) -> Vec<f32> {
 
 /// What a matrix descriptor says.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct SharedMatrix {
+pub(crate) struct SharedMatrix {
     pub start: u32,
     pub leading_bytes: u32,
     pub stride_bytes: u32,
@@ -203,7 +203,7 @@ impl SharedMatrix {
     }
 
     /// Of the element of `width` bytes at `k` of `line`.
-    pub(super) fn address(self, line: usize, k: usize, width: usize) -> u32 {
+    pub(crate) fn address(self, line: usize, k: usize, width: usize) -> u32 {
         let (span, is_swizzled) = (self.swizzle.span(), self.swizzle != Swizzle::None);
         // So many rows of `span` bytes make an atom.
         let rows = self.swizzle.rows();

@@ -173,6 +173,7 @@ impl Tile {
                 );
             }
         }
+        x.trace_map(&self.map, &mut data);
         data
     }
 

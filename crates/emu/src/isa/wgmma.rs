@@ -12,6 +12,7 @@ use super::{run, warp};
 use crate::check::clock::{Agent, Stream, Time};
 use crate::check::history::{Access, Effect, Route};
 use crate::check::knowledge::MAX_GROUPS;
+use crate::explain::Operand;
 use crate::machine::{Exec, LANES, Step, counted};
 use crate::program::{Decoder, Role, Run, Source};
 use crate::syntax::{Form, Parsed, Type};
@@ -142,21 +143,30 @@ fn product(d: &mut Decoder) -> Parsed<Run> {
             time,
             ..x.access(Stream::Product, x.lanes, Route::Product, Effect::Read)
         };
-        let mut a = if is_in_registers {
-            Factor::from_registers(rows, &a.iter().map(|&source| x.get(source)).collect::<Vec<_>>())
+        let top = (own - first) * WARP_ROWS;
+        let (mut a, traced) = if is_in_registers {
+            let registers: Vec<_> = a.iter().map(|&source| x.get(source)).collect();
+            let traced = x.is_tracing().then(|| Operand::from_registers(rows, top, &registers));
+            (Factor::from_registers(rows, &registers), traced)
         } else {
-            let (matrix, top) = (describe(x, a[0], majors[0]), (own - first) * WARP_ROWS);
-            Factor::from_shared(x, &access, matrix, left, top..top + WARP_ROWS)
+            let matrix = describe(x, a[0], majors[0]);
+            let traced = x.is_tracing().then(|| Operand::from_shared(x, matrix, left, top..top + WARP_ROWS));
+            (Factor::from_shared(x, &access, matrix, left, top..top + WARP_ROWS), traced)
         };
         if negates {
             a.negate();
         }
         let matrix = describe(x, b, majors[1]);
         let product = Product::new(a, Factor::from_shared(x, &access, matrix, right, 0..n));
+        let origins = traced.and_then(|a| x.trace_product([a, Operand::from_shared(x, matrix, right, 0..n)]));
         let old: Option<Vec<_>> = (x.get_uniform(accumulates, "whether a product accumulates") != 0)
             .then(|| accumulators.iter().map(|&register| x.get(Source::Register(register))).collect());
         for (index, &register) in accumulators.iter().enumerate() {
-            x.set(Some(register), &product.register(sums, index, old.as_deref().map(|old| (old, result)), saturates));
+            let mut value = product.register(sums, index, old.as_deref().map(|old| (old, result)), saturates);
+            if let Some(origins) = &origins {
+                origins.tag_register(sums, index, old.as_ref().map(|old| &old[index]), &mut value);
+            }
+            x.set(Some(register), &value);
         }
         x.warp.knowledge.converge();
         Ok(())

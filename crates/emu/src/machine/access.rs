@@ -241,6 +241,9 @@ impl Exec<'_, '_> {
                 }
             }
         }
+        if self.is_tracing() {
+            self.trace_read(place, into, part.clone());
+        }
         if !State::all_written(&into.states[part.clone()]) {
             self.name_origin(access, place, &mut into.states[part]);
         }
@@ -259,6 +262,9 @@ impl Exec<'_, '_> {
     #[inline]
     pub(crate) fn write(&mut self, access: &Access, place: Place, from: &Buffer, part: Range<usize>) {
         let (bytes, states) = (&from.bytes[part.clone()], &from.states[part.clone()]);
+        if self.is_tracing() {
+            self.trace_write(access, place, from, part.clone());
+        }
         // CuTe lets every lane of a warp issue the same bulk store.
         let may_repeat =
             access.effect == Effect::Write && (access.route != Route::Bulk || matches!(place, Place::Global(_)));

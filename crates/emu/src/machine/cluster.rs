@@ -11,6 +11,7 @@ use super::{Context, LANES, Mask};
 use crate::check::clock::{Agent, Clock};
 use crate::check::history::{Access, History};
 use crate::check::taint::{Buffer, State, Value};
+use crate::explain::Tracer;
 use crate::finding::{Draft, Log};
 use crate::program::Pc;
 use crate::{Kind, Severity, Statistics, isa};
@@ -58,6 +59,8 @@ pub(crate) struct Cluster {
     /// Counts whatever might let a waiting thread go on.
     pub progress: u64,
     pub statistics: Statistics,
+    /// Only with `Options::explain`.
+    pub tracer: Option<Box<Tracer>>,
     pub(super) log: Log,
     pub(super) output: String,
     pub(super) origins: Vec<Origin>,
@@ -102,6 +105,7 @@ impl Cluster {
             published: HashMap::default(),
             progress: 0,
             statistics: Statistics::default(),
+            tracer: context.options.explain.then(|| Tracer::new(context.cluster_blocks()).into()),
             log: Log::default(),
             output: String::new(),
             origins: Vec::new(),

@@ -173,6 +173,9 @@ impl<'x, 'a> Exec<'x, 'a> {
             lanes_of(self.lanes).for_each(|lane| target.bits[lane] = value.bits[lane] & width);
         }
         target.taint.assign(self.lanes, &value.taint, register.ty.bytes().min(8));
+        if !target.tags.is_empty() || !value.tags.is_empty() {
+            target.tags.assign(self.lanes, &value.tags, register.ty.bytes().min(8));
+        }
     }
 
     /// Some lanes of this warp, in words.

@@ -7,6 +7,7 @@ use std::sync::{Mutex, PoisonError};
 use super::Context;
 use super::cluster::{Cluster, Pause};
 use super::global::{Attempt, Changes, Global};
+use crate::explain::Catalogue;
 use crate::finding::Log;
 use crate::{Arch, Kernel, Launch, Memory, Options, Report, Statistics};
 
@@ -17,18 +18,21 @@ pub(super) const MAX_OUTPUT_BYTES: usize = 8 << 20;
 #[derive(Default)]
 struct Tally {
     log: Log,
+    layouts: Catalogue,
     output: String,
     statistics: Statistics,
     is_stopped: bool,
 }
 
 impl Tally {
-    fn of(cluster: Cluster) -> Self {
-        Self { log: cluster.log, output: cluster.output, statistics: cluster.statistics, is_stopped: false }
+    fn of(cluster: Cluster, context: &Context) -> Self {
+        let layouts = cluster.tracer.map(|tracer| tracer.finish(context)).unwrap_or_default();
+        Self { log: cluster.log, layouts, output: cluster.output, statistics: cluster.statistics, is_stopped: false }
     }
 
     fn absorb(&mut self, later: Self) {
         self.log.absorb(later.log);
+        self.layouts.absorb(later.layouts);
         if self.output.len() < MAX_OUTPUT_BYTES {
             self.output += &later.output;
         }
@@ -57,7 +61,8 @@ pub(crate) fn run(
     };
     changes.pages.into_iter().for_each(|(number, page)| memory.replace_page(number, page));
     let findings = tally.log.finish(&kernel.program, kernel.name());
-    Report { findings, output: tally.output, completed: !tally.is_stopped, statistics: tally.statistics }
+    let layouts = tally.layouts.finish(&kernel.program);
+    Report { findings, layouts, output: tally.output, completed: !tally.is_stopped, statistics: tally.statistics }
 }
 
 fn in_parallel(context: &Context, attempt: &Attempt, clusters: u64) -> (Tally, Changes) {
@@ -78,7 +83,7 @@ fn in_parallel(context: &Context, attempt: &Attempt, clusters: u64) -> (Tally, C
             if cluster.run(&mut warps, context, &mut global) != Pause::Finished && !attempt.is_abandoned() {
                 attempt.demand_order();
             }
-            let tally = Tally::of(cluster);
+            let tally = Tally::of(cluster, context);
             let gathered = &mut *gathered.lock().unwrap_or_else(PoisonError::into_inner);
             gathered.changes.absorb(global);
             gathered.early.insert(index, tally);
@@ -123,11 +128,11 @@ fn in_order(context: &Context, attempt: &Attempt, clusters: u64) -> (Tally, Chan
         if pause == Pause::Yielded {
             resident.push_back((cluster, warps));
         } else {
-            tally.absorb(Tally::of(cluster));
+            tally.absorb(Tally::of(cluster, context));
             tally.is_stopped = pause == Pause::Stopped;
         }
     }
-    resident.into_iter().for_each(|(cluster, _)| tally.absorb(Tally::of(cluster)));
+    resident.into_iter().for_each(|(cluster, _)| tally.absorb(Tally::of(cluster, context)));
     let mut changes = Changes::default();
     changes.absorb(global);
     (tally, changes)

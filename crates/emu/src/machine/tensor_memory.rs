@@ -80,6 +80,7 @@ impl Exec<'_, '_> {
         for (row, lane) in region.each_lane().enumerate() {
             data.copy_from(row * row_bytes, cells, row_start(lane, region), row_bytes);
         }
+        self.trace_cells_read(region, &mut data);
         if !State::all_written(&data.states)
             && let Some(first) = data.states.iter().position(|state| *state == State::UNWRITTEN)
         {
@@ -96,9 +97,11 @@ impl Exec<'_, '_> {
     /// The reverse of [`load_cells`](Self::load_cells).
     pub(crate) fn store_cells(&mut self, operation: &Rc<Operation>, region: &Region, data: &Buffer) {
         if self.use_cells(operation, true, region) {
+            self.trace_cells_written(region, data);
             let (cells, row_bytes) = (&mut self.block().tensor_memory.cells, region.row_bytes());
             for (row, lane) in region.each_lane().enumerate() {
-                cells.copy_from(row_start(lane, region), data, row * row_bytes, row_bytes);
+                let part = row * row_bytes..(row + 1) * row_bytes;
+                cells.set(row_start(lane, region), &data.bytes[part.clone()], &data.states[part]);
             }
         }
     }

@@ -4,11 +4,12 @@ use std::rc::Rc;
 
 use super::completion::issue;
 use super::descriptor::{self, Family, Instruction};
-use super::operand::{LINE_BYTES, Location, Scales, gather};
+use super::operand::{LINE_BYTES, Location, Scales, gather, trace};
 use super::{Cell, Pointer, in_each_quarter};
 use crate::Kind;
 use crate::check::taint::{Buffer, State};
 use crate::check::tensor::{Operation, Region, TENSOR_LANES, Work};
+use crate::explain::Sums;
 use crate::isa::product::Product;
 use crate::isa::run;
 use crate::machine::{Exec, LANES, Step};
@@ -106,6 +107,8 @@ impl Mma {
         let right = descriptor::matrix(x, self.b, instruction.b.is_k_major, instruction.b.format.width())?;
 
         let operation = issue(x, Work::Product([start.address(), m as u32, n as u32]));
+        let traced = trace(x, instruction.a, &left).zip(trace(x, instruction.b, &Location::Shared(right)));
+        let origins = traced.and_then(|operands| x.trace_product(operands.into()));
         let mut a = gather(x, &operation, instruction.a, left);
         let mut b = gather(x, &operation, instruction.b, Location::Shared(right));
         if let Some(([of_a, of_b], count)) = self.scales {
@@ -120,7 +123,7 @@ impl Mma {
         if instruction.negates {
             a.negate();
         }
-        self.accumulate(x, &operation, &instruction, &region, &Product::new(a, b));
+        self.accumulate(x, &operation, &instruction, &region, &Product::new(a, b), origins);
         Ok(())
     }
 
@@ -165,6 +168,7 @@ impl Mma {
         instruction: &Instruction,
         whole: &Region,
         product: &Product<f32>,
+        origins: Option<Sums>,
     ) {
         let disabled = (self.disabled_lanes.iter().rev())
             .fold(0, |mask, &word| mask << LANES | u128::from(x.get_uniform(word, "a mask of lanes")));
@@ -180,6 +184,9 @@ impl Mma {
             let (row, first, at) = (index % m, index / m * width, position * region.row_bytes());
             let sums = &product.sums[row * n + first..][..width];
             self.add(instruction, cells.bytes[at..][..4 * width].as_chunks_mut().0, sums);
+            if let Some(origins) = &origins {
+                (0..width).for_each(|column| origins.tag_cell(&mut cells, at + 4 * column, ty, row, first + column));
+            }
             for column in 0..if is_clean { 0 } else { width } {
                 let at = at + 4 * column;
                 let taint = product.taint(row, first + column).or(cells.taint(at, ty.bytes()).map(State::derived));

@@ -8,6 +8,7 @@ use super::descriptor::Side;
 use crate::Kind;
 use crate::check::taint::Buffer;
 use crate::check::tensor::{Operation, Region, TENSOR_LANES};
+use crate::explain::Operand;
 use crate::isa::async_copy::PIECE;
 use crate::isa::product::{Factor, Scalar, SharedMatrix};
 use crate::machine::{Exec, LANES, Step};
@@ -45,6 +46,15 @@ pub(super) enum Location {
     Shared(SharedMatrix),
     /// A lane for each row.
     Tensor(Region),
+}
+
+/// The origins of a factor's elements, if they are followed and are whole bytes.
+pub(super) fn trace(x: &Exec, side: Side, location: &Location) -> Option<Operand> {
+    let Format::Plain(ty) = side.format else { return None };
+    x.is_tracing().then(|| match location {
+        Location::Shared(matrix) => Operand::from_shared(x, *matrix, ty, 0..side.lines),
+        Location::Tensor(region) => Operand::from_tensor_memory(x, region, ty),
+    })
 }
 
 pub(super) fn gather(x: &mut Exec, operation: &Rc<Operation>, side: Side, location: Location) -> Factor<f32> {

@@ -1,0 +1,158 @@
+//! Gathers a launch's layouts, so that each is shown once.
+
+use super::formula::Formula;
+use super::known::{Known, agree};
+use super::layout::{Equation, Holder, Layout};
+use super::picture::Matrix;
+use super::source::ANY_SUMS;
+use crate::program::{Pc, Program};
+
+/// The most places that are listed for one layout, and the most layouts for one source and holder.
+const MAX_PLACES: usize = 4;
+const MAX_VARIANTS: usize = 16;
+const MORE_PLACES: &str = "…";
+
+pub(super) struct Entry {
+    holder: Holder,
+    source: String,
+    pc: Pc,
+    element_bytes: usize,
+    places: Vec<String>,
+    shape: [i64; 2],
+    elements: usize,
+    has_rows: bool,
+    first_byte: Option<i64>,
+    pitch: Option<i64>,
+    formulas: Vec<Formula>,
+    known: Option<Known>,
+    sample: Vec<String>,
+}
+
+/// What is known of a layout before it is fitted.
+#[derive(Clone)]
+pub(super) struct Heading {
+    pub holder: Holder,
+    pub source: String,
+    pub pc: Pc,
+    pub element_bytes: usize,
+}
+
+impl Entry {
+    /// With no formulas, it has a sample.
+    pub(super) fn new(
+        heading: Heading,
+        place: String,
+        matrix: &Matrix,
+        formulas: Vec<Formula>,
+        known: Option<Known>,
+    ) -> Self {
+        let Heading { holder, source, pc, element_bytes } = heading;
+        let &Matrix { shape, has_rows, first_byte, pitch, .. } = matrix;
+        let example = |([row, column], place): ([i64; 2], [i64; 3])| {
+            let place: Vec<_> = place[..holder.numbers().len()].iter().map(i64::to_string).collect();
+            let element = if has_rows { format!("({row}, {column})") } else { column.to_string() };
+            format!("{element} → {}", place.join(", "))
+        };
+        let sample = if formulas.is_empty() { matrix.sample().into_iter().map(example).collect() } else { Vec::new() };
+        let (places, elements) = (vec![place], matrix.len());
+        Self {
+            holder,
+            source,
+            pc,
+            element_bytes,
+            places,
+            shape,
+            elements,
+            has_rows,
+            first_byte,
+            pitch,
+            formulas,
+            known,
+            sample,
+        }
+    }
+
+    fn is_like(&self, other: &Self) -> bool {
+        (self.holder, self.element_bytes, &self.source) == (other.holder, other.element_bytes, &other.source)
+    }
+
+    /// Whether `other` is the same or a corner of it, as at the edge of a tensor.
+    fn covers(&self, other: &Self) -> bool {
+        let is_operand = matches!(self.holder, Holder::OperandA | Holder::OperandB);
+        if !self.is_like(other)
+            || self.formulas.len() != other.formulas.len()
+            || is_operand && self.places != other.places
+        {
+            return false;
+        }
+        self.elements >= other.elements
+            && (self.formulas.is_empty() || (0..2).all(|axis| self.shape[axis] >= other.shape[axis]))
+            && self.formulas.iter().zip(&other.formulas).all(|(own, others)| agree(own, others, other.shape))
+    }
+
+    /// Notes where `other`, which it covers, lay.
+    fn join(&mut self, other: &Self) {
+        for place in other.places.iter().filter(|_| other.shape == self.shape && !other.formulas.is_empty()) {
+            if !self.places.contains(place) && place != MORE_PLACES && self.places.len() <= MAX_PLACES {
+                self.places.push(if self.places.len() < MAX_PLACES { place.clone() } else { MORE_PLACES.into() });
+            }
+        }
+    }
+
+    fn finish(self, program: &Program) -> Layout {
+        let mut site = program.site(self.pc, String::new());
+        let instruction = site.ptx.text.get(site.ptx.highlight.clone()).unwrap_or_default();
+        let mnemonic = instruction.split_whitespace().find(|word| !word.starts_with('@')).unwrap_or_default();
+        let is_named = |&(index, part): &(usize, &str)| index < 2 || ["bulk", "tensor"].contains(&part);
+        let parts = mnemonic.split('.').enumerate().filter(is_named).map(|(_, part)| part);
+        site.label = parts.collect::<Vec<_>>().join(".");
+        let equation =
+            |(of, formula): (&&str, &Formula)| Equation { of: (*of).into(), is: formula.text(self.has_rows) };
+        let (name, command) = self.known.map_or((None, None), |known| (Some(known.name), known.command));
+        Layout {
+            holder: self.holder,
+            source: self.source,
+            shape: self.shape[usize::from(!self.has_rows)..].iter().map(|size| size.unsigned_abs()).collect(),
+            elements: self.elements as u64,
+            element_bytes: self.element_bytes as u32,
+            first_byte: self.first_byte.and_then(|byte| byte.try_into().ok()),
+            pitch: self.pitch.map(i64::unsigned_abs),
+            places: self.places,
+            formulas: self.holder.numbers().iter().zip(&self.formulas).map(equation).collect(),
+            name,
+            command,
+            sample: self.sample,
+            site,
+        }
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct Catalogue(Vec<Entry>);
+
+impl Catalogue {
+    pub(super) fn add(&mut self, mut entry: Entry) {
+        if let Some(earlier) = self.0.iter_mut().find(|earlier| earlier.covers(&entry)) {
+            return earlier.join(&entry);
+        }
+        let covered: Vec<_> = self.0.extract_if(.., |earlier| entry.covers(earlier)).collect();
+        covered.iter().for_each(|earlier| entry.join(earlier));
+        if self.0.iter().filter(|earlier| earlier.is_like(&entry)).count() < MAX_VARIANTS {
+            self.0.push(entry);
+        }
+    }
+
+    pub(crate) fn absorb(&mut self, later: Self) {
+        later.0.into_iter().for_each(|entry| self.add(entry));
+    }
+
+    /// In the order of the program.
+    pub(crate) fn finish(mut self, program: &Program) -> Vec<Layout> {
+        // Sums with no origins count rows and columns within one instruction, which says little of a tile of many.
+        let site = |entry: &Entry| (entry.holder, program.ops[entry.pc as usize].likeness);
+        let named: Vec<_> = self.0.iter().filter(|entry| entry.source != ANY_SUMS).map(site).collect();
+        self.0.retain(|entry| entry.source != ANY_SUMS || !entry.formulas.is_empty() && !named.contains(&site(entry)));
+        self.0.sort_by_key(|entry| entry.pc);
+        self.0.into_iter().map(|entry| entry.finish(program)).collect()
+    }
+}
