@@ -126,6 +126,8 @@ fn test(x: &mut Exec, barrier: Handle, parity: u64, semantics: Semantics) -> Ste
         None if is_known => {}
         None => {
             refusals.push((pc, lanes));
+            // Such work takes time, in which other warps would see the phase too.
+            x.path.is_resting |= barrier.is_last_phase_own(x);
             return Ok(false);
         }
     }

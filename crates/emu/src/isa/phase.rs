@@ -56,6 +56,14 @@ struct Phase {
     clock: Rc<Clock>,
 }
 
+impl Phase {
+    /// Whether it tracks a copy or a product, and this warp arrived in it.
+    fn was_started_by(&self, warp: u16) -> bool {
+        let is_tracking = |arrival: &Access| self.delivered_bytes > 0 || arrival.route == Route::Product;
+        self.arrivals.iter().any(|arrival| arrival.warp == warp && is_tracking(arrival))
+    }
+}
+
 /// Names a valid mbarrier.
 #[derive(Clone, Copy)]
 pub(super) struct Handle {
@@ -219,12 +227,19 @@ impl Handle {
         let next = Phase { time: time.saturating_add(1), needed: expected, pending: expected, ..Phase::default() };
         let mut ended = std::mem::replace(&mut barrier.current, next);
         Rc::make_mut(&mut ended.clock).known.raise(barrier.agent, time);
-        let mut observers = std::mem::take(&mut barrier.observers).into_iter();
-        let missed = observers.find(|Observer { wait, .. }| ended.clock.known.latest(wait.agent) < wait.time);
+        let (missed, kept): (Vec<_>, Vec<_>) = (std::mem::take(&mut barrier.observers).into_iter())
+            .partition(|Observer { wait, .. }| ended.clock.known.latest(wait.agent) < wait.time);
+        // In CUTLASS's tutorials one warp starts and awaits every phase, and idle warps follow it in the same loop.
+        // If they used what a phase brings, that would be a race of its own.
+        let follows = |Observer { wait, is_stale }: &Observer| {
+            !is_stale && kept.iter().any(|leader| leader.wait.pc == wait.pc && ended.was_started_by(leader.wait.warp))
+        };
+        let missed =
+            missed.into_iter().map(|observer| (follows(&observer), observer)).min_by_key(|(follows, _)| *follows);
         barrier.past.swap(0, 1);
         (barrier.past[0], barrier.completed) = (ended, barrier.completed.wrapping_add(1));
-        if let Some(Observer { wait, is_stale }) = missed {
-            x.report(Kind::Race, Severity::Error, wait.pc, |x| {
+        if let Some((follows, Observer { wait, is_stale })) = missed {
+            x.report(Kind::Race, if follows { Severity::Warning } else { Severity::Error }, wait.pc, |x| {
                 let label = format!("{} waits on {}", x.actor(&wait), x.describe(self.place()));
                 Draft::new("a wait can miss its phase of an mbarrier, as the next one can complete first")
                     .site(wait.pc, label)
@@ -252,6 +267,11 @@ impl Handle {
 
     pub(super) fn is_last_phase_known(self, x: &Exec) -> bool {
         self.is_known(x, 0)
+    }
+
+    /// Whether the last phase tracked work that the active warp had started.
+    pub(super) fn is_last_phase_own(self, x: &Exec) -> bool {
+        self.view(x).past[0].was_started_by(x.warp.index as u16)
     }
 
     /// Notes a wait that succeeds, and returns what the phase published, unless there has been none.

@@ -38,7 +38,7 @@ pub(crate) struct Path {
     /// The same for the iteration before.
     last_polled: Option<(u64, bool)>,
     /// It has had its share of this turn.
-    is_resting: bool,
+    pub is_resting: bool,
 }
 
 pub(crate) struct Warp {
@@ -152,7 +152,7 @@ impl Warp {
                     (path.pc, loops, self.last_loop) = (target, loops + 1, Some((pc, lanes)));
                     let is_spinning = path.polled.is_some() && path.polled == path.last_polled;
                     path.last_polled = path.polled.take();
-                    path.is_resting = is_spinning || loops >= LOOPS_PER_TURN;
+                    path.is_resting |= is_spinning || loops >= LOOPS_PER_TURN;
                     let polls_global = path.last_polled.is_some_and(|(_, is_global)| is_global);
                     cluster.fruitless_global_polls += u32::from(is_spinning && polls_global);
                     turn = turn.max(if is_spinning { Turn::Spun } else { Turn::Worked });
