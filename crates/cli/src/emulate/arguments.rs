@@ -44,8 +44,8 @@ fn encode(value: &str, parameter: &Parameter, buffers: &mut Buffers, memory: &mu
     match value.split(':').collect::<Vec<_>>()[..] {
         ["hex", digits] => hex(digits).ok_or_else(|| expected("two hexadecimal digits for each byte")),
         ["map", name, ref options @ ..] => {
-            let (box_sizes, swizzle) =
-                map_options(options).ok_or_else(|| expected("map:NAME:BOX[:32|64|128|128-atom32], as in map:q:64x64:128"))?;
+            let (box_sizes, swizzle) = map_options(options)
+                .ok_or_else(|| expected("map:NAME:BOX[:32|64|128|128-atom32], as in map:q:64x64:128"))?;
             let map = tensor_map(name, box_sizes, swizzle, buffers, memory)?;
             if parameter.bytes == TensorMap::BYTES {
                 return Ok(map.into());
