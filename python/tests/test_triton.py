@@ -73,3 +73,9 @@ def test_the_interpreters_own_customisation_still_runs(tmp_path):
     (tmp_path / "sitecustomize.py").write_text("MARK = 'mine'")
     _, report, printed = emulate("-c", "import sitecustomize; assert sitecustomize.MARK", PYTHONPATH=str(tmp_path))
     assert report["child_status"] == 0, printed
+
+
+def test_a_sweep_of_benchmarks_is_skipped():
+    sweep = "triton.testing.perf_report(triton.testing.Benchmark(['n'], [1], 'by', [0], ['a'], '', {}))(abs).run()"
+    _, report, printed = emulate("-c", f"import triton; {sweep}")
+    assert report["child_status"] == 0 and "skipped the benchmark `abs`" in printed, printed

@@ -10,8 +10,8 @@
 mod protocol;
 
 use core::ffi::{CStr, c_char, c_int, c_long, c_void};
-use core::sync::atomic::AtomicI32;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use core::sync::atomic::{AtomicI32, AtomicUsize};
 
 use protocol::{ARGUMENT_WORDS, Call, Request, entry};
 
@@ -103,6 +103,33 @@ static SOCKET: AtomicI32 = AtomicI32::new(-1);
 /// The process that opened `SOCKET`.
 static OWNER: AtomicI32 = AtomicI32::new(0);
 
+/// The calls that registered kernels as the program started. A child of `fork` has the kernels too, but a new
+/// connection, so it sends them again.
+struct Journal {
+    start: AtomicUsize,
+    bytes: AtomicUsize,
+}
+
+static JOURNAL: Journal = Journal { start: AtomicUsize::new(0), bytes: AtomicUsize::new(0) };
+
+impl Journal {
+    /// Only what is used of it takes up memory.
+    const CAPACITY: usize = 64 << 20;
+
+    /// The caller holds `BUSY`.
+    fn append(&self, call: &Call) {
+        if self.start.load(Relaxed) == 0 {
+            self.start.store(map(0, Self::CAPACITY) as usize, Relaxed);
+        }
+        let (start, bytes) = (self.start.load(Relaxed), self.bytes.load(Relaxed));
+        if start != 0 && bytes + size_of::<Call>() <= Self::CAPACITY {
+            // SAFETY: it lies within the mapping, and after whole calls.
+            unsafe { ((start + bytes) as *mut Call).write(*call) };
+            self.bytes.store(bytes + size_of::<Call>(), Relaxed);
+        }
+    }
+}
+
 /// # Safety
 /// `registers` and `stack` are the caller's argument registers and stack arguments.
 unsafe extern "C" fn forward(function: u64, registers: *const u64, stack: *const u64) -> u64 {
@@ -163,13 +190,14 @@ impl Connection {
                 return None;
             }
         }
-        Some(socket)
+        Self(socket).send(JOURNAL.start.load(Relaxed), JOURNAL.bytes.load(Relaxed)).map(|_| socket)
     }
 
     /// The request that ended the call, unless none is due or the server has gone.
     fn converse(self, call: &Call) -> Option<Request> {
         self.send(call.as_ptr() as usize, size_of::<Call>())?;
         if call[0] & entry::POSTED != 0 {
+            JOURNAL.append(call);
             return None;
         }
         loop {

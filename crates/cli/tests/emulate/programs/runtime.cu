@@ -1,5 +1,7 @@
 // A tour of the runtime API, in which every result is checked.
 #include <string.h>
+#include <sys/wait.h>
+#include <unistd.h>
 
 #include <initializer_list>
 
@@ -96,6 +98,9 @@ static void graph() {
 }
 
 int main() {
+    // A child may use CUDA, as long as its parent has not.
+    int status;
+    if (fork() != 0) return wait(&status) < 0 || status != 0;
     properties();
     memory();
     cluster();
