@@ -33,10 +33,15 @@ impl std::fmt::Write for Bounded {
     }
 }
 
-#[test]
-fn names_are_those_of_the_source() {
-    assert_eq!(source_name("_Z3tmaILi1EEvPKfPfi"), "tma<1>");
-    assert_eq!(variable_name("_ZZ3tmaILi1EEvPKfPfiE4tile"), "tile");
-    assert_eq!(variable_name("_ZN5model5tableE"), "model::table");
-    assert_eq!([source_name("i"), source_name("_Z")], ["i", "_Z"]);
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn names_are_those_of_the_source() {
+        assert_eq!(source_name("_Z3tmaILi1EEvPKfPfi"), "tma<1>");
+        assert_eq!(variable_name("_ZZ3tmaILi1EEvPKfPfiE4tile"), "tile");
+        assert_eq!(variable_name("_ZN5model5tableE"), "model::table");
+        assert_eq!([source_name("i"), source_name("_Z")], ["i", "_Z"]);
+    }
 }

@@ -3,6 +3,7 @@
 use super::{Exec, Place};
 use crate::check::history::{Access, Effect, Hazard, Route};
 use crate::check::knowledge::Order;
+use crate::program::Pc;
 use crate::{Arch, Kind, Severity};
 
 impl Exec<'_, '_> {
@@ -42,11 +43,13 @@ impl Exec<'_, '_> {
                 .help(x.remedy(hazard, access, earlier))
                 .provisional(is_within_warp && earlier.route.is_synchronous() && access.route.is_synchronous())
         };
-        let key = self.key(Kind::Race, severity, [self.pc, earlier.pc]);
+        // One missing fence is one fault, however many instructions wrote before it.
+        let other = if hazard == Hazard::Unfenced { Pc::MIN } else { earlier.pc };
+        let key = self.key(Kind::Race, severity, [self.pc, other]);
         if !is_within_warp && self.cluster.log.is_provisional(key) {
             self.cluster.log.reword(key, describe(self));
         }
-        self.report(Kind::Race, severity, earlier.pc, describe);
+        self.report(Kind::Race, severity, other, describe);
     }
 
     /// Whether stock compilers emit this, and get right results.
@@ -134,7 +137,8 @@ impl Exec<'_, '_> {
         let end = std::mem::replace(&mut self.pc, guest.pc);
         self.error(Kind::Race, |x| {
             let block = x.context.name_block(x.cluster.index, rank);
-            let message = format!("{block} can end while {} still uses its shared memory", noun(guest));
+            let user = if guest.route.is_synchronous() { "another block" } else { noun(guest) };
+            let message = format!("{block} can end while {user} still uses its shared memory");
             let draft = x.draft(message, format!("{} {} it", x.actor(guest), verb(guest))).help(match guest.route {
                 Route::Bulk => "wait for the copy before the block ends",
                 _ => "end the kernel with `barrier.cluster.arrive` and `barrier.cluster.wait`",
