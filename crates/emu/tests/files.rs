@@ -63,6 +63,14 @@ fn as_written(text: &str) -> Result<(), Failed> {
             mismatches.extend((report.output != printed).then(|| format!("it printed {:?}", report.output)));
             let alone = case::run(text, text, &options(1)).is_ok_and(|alone| alone.report == report);
             mismatches.extend((!alone).then(|| "one thread gives another report".into()));
+            let mut explaining = options(3);
+            explaining.explain = true;
+            let mut explained =
+                case::run(text, text, &explaining).map(|explained| explained.report.findings).unwrap_or_default();
+            // Some of the files' buffers are kept in core matrices.
+            explained.retain(|finding| !is(finding, "warning layout"));
+            mismatches
+                .extend((explained != report.findings).then(|| format!("explaining finds:\n{}", rendered(&explained))));
             (report.findings, mismatches)
         }
         Err(findings) => (findings, Vec::new()),

@@ -86,7 +86,8 @@ fn mutants_of_the_test_files_end_with_a_report_or_a_refusal() {
     let edits = prop::collection::vec((0..8u8, any::<Index>(), any::<Index>(), any::<Index>()), 1..4);
     let launched = std::cell::Cell::new(0);
     let outcome = TestRunner::new(config).run(&(any::<Index>(), edits), |(file, edits)| {
-        let text = file.get(&corpus);
+        let (text, mut options) = (file.get(&corpus), options.clone());
+        options.explain = edits.len() == 1;
         let outcome = case::run(text, &mutate(text, &edits), &options);
         launched.set(launched.get() + u32::from(outcome.is_ok()));
         for finding in outcome.map_or_else(|findings| findings, |outcome| outcome.report.findings) {

@@ -4,10 +4,16 @@ use std::fs;
 
 use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};
+use serde_json::json;
 
 use crate::workshop::Workshop;
 
-crate::tests![the_example_shows_a_race, a_kernel_runs_on_tensor_files, flags_that_do_not_suit_the_kernel_are_refused];
+crate::tests![
+    the_example_shows_a_race,
+    a_kernel_runs_on_tensor_files,
+    layouts_are_told_in_a_tensors_declared_rows,
+    flags_that_do_not_suit_the_kernel_are_refused
+];
 
 const TRANSPOSE: &str = "--ptx stages.ptx --kernel transpose --block 3,2";
 
@@ -34,6 +40,31 @@ fn a_kernel_runs_on_tensor_files() {
     assert_eq!(SafeTensors::deserialize(&saved).unwrap().tensor("y").unwrap().data(), expected.as_flattened());
 
     launch("--zeros y=f32[5]").expect(1, &["out-of-bounds"]).says("`y`");
+}
+
+fn layouts_are_told_in_a_tensors_declared_rows() {
+    let workshop = Workshop::new();
+    let ptx = ".version 8.0
+        .target sm_80
+        .address_size 64
+        .entry keep(.param .u64 x) {
+            .shared .b32 tile[32];
+            .reg .b32 %id, %word, %place;
+            .reg .b64 %x;
+            ld.param.u64 %x, [x];
+            mov.u32 %id, %tid.x;
+            mad.wide.u32 %x, %id, 4, %x;
+            ld.global.b32 %word, [%x];
+            mov.u32 %place, tile;
+            mad.lo.u32 %place, %id, 4, %place;
+            st.shared.b32 [%place], %word;
+        }";
+    fs::write(workshop.path("keep.ptx"), ptx).unwrap();
+    let launch = |flags: &str| workshop.emulate(&format!("--ptx keep.ptx --block 32 --arg x {flags}")).expect(0, &[]);
+    launch("--explain --zeros x=bytes[128]").says("32 elements of 4 bytes").says("index = i");
+    let report = launch("--explain --zeros x=f16[4,16]").says("index = r · 16 + c").report;
+    assert_eq!((&report["layouts"][0]["shape"], &report["launches"][0]["layouts"]), (&json!([4, 16]), &json!([0])));
+    assert_eq!(launch("--zeros x=f16[4,16]").report["layouts"], json!([]));
 }
 
 fn flags_that_do_not_suit_the_kernel_are_refused() {

@@ -108,6 +108,8 @@ fn having_checked_nothing_is_never_fine() {
 
 fn our_own_kernel_runs_through_the_driver() {
     let shape = "--batch 1 --heads 1 --q-len 70 --head-dim 64 --causal";
-    let outcome = Workshop::new().emulate(&format!("-- {HEEDFUL} bench --device cuda {shape}")).expect(0, &[]);
+    let outcome =
+        Workshop::new().emulate(&format!("--explain -- {HEEDFUL} bench --device cuda {shape}")).expect(0, &[]);
     assert!(!outcome.kernels().is_empty());
+    outcome.says("128-byte swizzle").says("as operand A, from registers").says("no findings");
 }

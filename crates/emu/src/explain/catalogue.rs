@@ -1,7 +1,7 @@
 //! Gathers a launch's layouts, so that each is shown once.
 
 use super::formula::Formula;
-use super::known::{Known, agree};
+use super::known::{Known, agree_but_for};
 use super::layout::{Equation, Holder, Layout};
 use super::picture::Matrix;
 use super::source::ANY_SUMS;
@@ -20,6 +20,7 @@ pub(super) struct Entry {
     places: Vec<String>,
     shape: [i64; 2],
     elements: usize,
+    copies: usize,
     has_rows: bool,
     first_byte: Option<i64>,
     pitch: Option<i64>,
@@ -54,7 +55,7 @@ impl Entry {
             format!("{element} → {}", place.join(", "))
         };
         let sample = if formulas.is_empty() { matrix.sample().into_iter().map(example).collect() } else { Vec::new() };
-        let (places, elements) = (vec![place], matrix.len());
+        let (places, (elements, copies)) = (vec![place], matrix.count());
         Self {
             holder,
             source,
@@ -63,6 +64,7 @@ impl Entry {
             places,
             shape,
             elements,
+            copies,
             has_rows,
             first_byte,
             pitch,
@@ -70,6 +72,15 @@ impl Entry {
             known,
             sample,
         }
+    }
+
+    /// Whether it has each element of its shape, once.
+    pub(super) fn is_whole(&self) -> bool {
+        self.copies == 0 && self.shape[0].saturating_mul(self.shape[1]) == self.elements as i64
+    }
+
+    pub(super) fn has_copies(&self) -> bool {
+        self.copies > 0
     }
 
     fn is_like(&self, other: &Self) -> bool {
@@ -85,9 +96,14 @@ impl Entry {
         {
             return false;
         }
-        self.elements >= other.elements
+        let is_same = |(own, others): (&Formula, &Formula)| {
+            // A mask may have left only a later part.
+            let offset = if other.elements < self.elements { others.at([0, 0]) - own.at([0, 0]) } else { 0 };
+            own == others || agree_but_for(offset, own, others, other.shape)
+        };
+        (self.elements, other.copies) >= (other.elements, self.copies)
             && (self.formulas.is_empty() || (0..2).all(|axis| self.shape[axis] >= other.shape[axis]))
-            && self.formulas.iter().zip(&other.formulas).all(|(own, others)| agree(own, others, other.shape))
+            && self.formulas.iter().zip(&other.formulas).all(is_same)
     }
 
     /// Notes where `other`, which it covers, lay.
@@ -114,6 +130,7 @@ impl Entry {
             source: self.source,
             shape: self.shape[usize::from(!self.has_rows)..].iter().map(|size| size.unsigned_abs()).collect(),
             elements: self.elements as u64,
+            copies: self.copies as u64,
             element_bytes: self.element_bytes as u32,
             first_byte: self.first_byte.and_then(|byte| byte.try_into().ok()),
             pitch: self.pitch.map(i64::unsigned_abs),
@@ -149,9 +166,18 @@ impl Catalogue {
     /// In the order of the program.
     pub(crate) fn finish(mut self, program: &Program) -> Vec<Layout> {
         // Sums with no origins count rows and columns within one instruction, which says little of a tile of many.
-        let site = |entry: &Entry| (entry.holder, program.ops[entry.pc as usize].likeness);
-        let named: Vec<_> = self.0.iter().filter(|entry| entry.source != ANY_SUMS).map(site).collect();
-        self.0.retain(|entry| entry.source != ANY_SUMS || !entry.formulas.is_empty() && !named.contains(&site(entry)));
+
+        let named: Vec<_> = self
+            .0
+            .iter()
+            .filter(|entry| entry.first_byte.is_none() && entry.source != ANY_SUMS)
+            .map(|entry| entry.holder)
+            .collect();
+        self.0.retain(|entry| entry.source != ANY_SUMS || !entry.formulas.is_empty() && !named.contains(&entry.holder));
+        // Nor is a tile at the edge of a tensor worth showing for its copies.
+        let site = |entry: &Entry| (entry.holder, program.ops[entry.pc as usize].likeness, entry.source.clone());
+        let single: Vec<_> = self.0.iter().filter(|entry| entry.copies == 0).map(site).collect();
+        self.0.retain(|entry| entry.copies == 0 || !single.contains(&site(entry)));
         self.0.sort_by_key(|entry| entry.pc);
         self.0.into_iter().map(|entry| entry.finish(program)).collect()
     }

@@ -1,6 +1,6 @@
 //! Finds a formula for a map from rows and columns to numbers.
 //!
-//! A candidate is read off one row and one column, and is accepted only if it gives every point.
+//! A candidate is read off one row and one column, and is accepted only if it gives a place of every element.
 
 use super::formula::Variable::{self, Column, Inner, Row};
 use super::formula::{Chain, Formula, Term};
@@ -21,20 +21,17 @@ pub(super) fn hardware_key(span: i64, width: i64) -> Term {
 }
 
 pub(super) struct Map<'p> {
-    /// In order, with no two at the same row and column.
+    /// In order. An element may be in several places, and a formula then gives one of them.
     points: &'p [Point],
     /// The column and the row that have the most points.
     fullest: [Vec<Point>; 2],
 }
 
 impl<'p> Map<'p> {
-    /// `points` are in order. There is no map if an element is in two places.
+    /// `points` are in order.
     pub(super) fn new(points: &'p [Point]) -> Option<Self> {
-        if points.is_empty() || points.windows(2).any(|pair| pair[0].0 == pair[1].0) {
-            return None;
-        }
-        let row = points.chunk_by(|a, b| a.0[0] == b.0[0]).rev().max_by_key(|row| row.len())?;
-        let mut columns: Vec<_> = points.iter().map(|point| point.0[1]).collect();
+        let row = points.chunk_by(|a, b| a.0[0] == b.0[0]).rev().max_by_key(|row| elements(row).count())?;
+        let mut columns: Vec<_> = elements(points).map(|copies| copies[0].0[1]).collect();
         columns.sort_unstable();
         let column = columns.chunk_by(|a, b| a == b).rev().max_by_key(|column| column.len())?[0];
         let column = points.iter().filter(|point| point.0[1] == column).copied().collect();
@@ -47,11 +44,14 @@ impl<'p> Map<'p> {
 
     fn is_shifted(&self, formula: &Formula, shift: i64) -> bool {
         // Wrong candidates are right near the start.
-        self.points.iter().rev().all(|&(at, number)| formula.at(at) == number + shift)
+        elements(self.points).rev().all(|copies| copies.iter().any(|&(at, number)| formula.at(at) == number + shift))
     }
 
     fn get(&self, at: [i64; 2]) -> Option<i64> {
-        self.points.binary_search_by_key(&at, |point| point.0).ok().map(|index| self.points[index].1)
+        self.points
+            .get(self.points.partition_point(|point| point.0 < at))
+            .filter(|point| point.0 == at)
+            .map(|point| point.1)
     }
 
     /// The simplest formula for the numbers plus a shift, and that shift.
@@ -75,13 +75,14 @@ impl<'p> Map<'p> {
 
     /// Digits of the row and of the column, each with a stride, that might give `change` of the numbers.
     fn sum(&self, change: impl Fn(i64) -> i64) -> Option<Chain> {
+        let least = |copies: &[Point]| copies.iter().map(|point| change(point.1)).min().unwrap_or(0);
         let along = |variable: Variable| {
             let axis = variable as usize;
-            digits(variable, self.fullest[axis].iter().map(|&(at, number)| (at[axis], change(number))))
+            digits(variable, elements(&self.fullest[axis]).map(|copies| (copies[0].0[axis], least(copies))))
         };
-        let (mut chain, ([row, column], first)) =
-            (Chain::sum([along(Row)?, along(Column)?].concat(), 0), self.points[0]);
-        chain.constant = change(first) - chain.at([row, column, 0]);
+        let (mut chain, first) = (Chain::sum([along(Row)?, along(Column)?].concat(), 0), elements(self.points).next()?);
+        let [row, column] = first[0].0;
+        chain.constant = least(first) - chain.at([row, column, 0]);
         Some(chain)
     }
 
@@ -96,7 +97,9 @@ impl<'p> Map<'p> {
         let corner = self.get([0, 0])?;
         [(Column, Row), (Row, Column)].into_iter().find_map(|(flipped, other)| {
             let (axis, other_axis) = (flipped as usize, other as usize);
-            let edge = |axis: usize| self.points.iter().filter(move |point| point.0[1 - axis] == 0);
+            let edge = |axis: usize| {
+                elements(self.points).map(|copies| &copies[0]).filter(move |point| point.0[1 - axis] == 0)
+            };
             let inner = digits(Inner, edge(axis).map(|&(at, number)| (at[axis], number)))?;
             let lines: Vec<_> = edge(other_axis).map(|point| point.0[other_axis]).collect();
             keys(other, 6).filter(|key| Some(&key.divisor) <= lines.last()).find_map(|key| {
@@ -131,6 +134,11 @@ impl<'p> Map<'p> {
         Some(Formula::plain(Chain { terms, constant: corner, is_xor: true }))
             .filter(|formula| is_short && self.is(formula))
     }
+}
+
+/// The points of each element.
+pub(super) fn elements<T>(points: &[([i64; 2], T)]) -> impl DoubleEndedIterator<Item = &[([i64; 2], T)]> {
+    points.chunk_by(|a, b| a.0 == b.0)
 }
 
 /// Fields of up to 5 bits of `variable` that start at one of its lowest `starts` bits, each moved to each low bit.

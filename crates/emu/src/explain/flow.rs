@@ -1,8 +1,9 @@
 //! How origins pass through an instruction that is computed lane by lane.
 
+use std::cmp::Reverse;
 use std::ops::Range;
 
-use super::source::Sources;
+use super::source::{SourceId, Sources};
 use super::tag::{Form, LaneTags, Mark, Origin, Tag};
 use crate::check::taint::Value;
 use crate::machine::{Exec, LANES, Mask, lanes_of};
@@ -86,7 +87,7 @@ impl Passage {
     }
 
     fn follow_elements(self, lanes: Mask, here: Mark, inputs: &[Value], sources: &mut Sources) -> LaneTags {
-        let mut variety = None;
+        let mut repeats = None;
         LaneTags::from_fn(lanes, self.result_bytes, |lane, tags| {
             for (slot, element) in tags.chunks_exact_mut(self.element_bytes).enumerate() {
                 let (feeding, bytes) = self.feeding(slot, inputs.len());
@@ -106,11 +107,12 @@ impl Passage {
                             is_mixed |= old.position != new.position;
                             chosen
                         }
-                        // Of a matrix and a vector that is broadcast over it, the matrix differs in more lanes.
+                        // Of a matrix and a vector that is broadcast over it, the matrix repeats less.
                         (Some((old_index, old_tag, Some(old))), Some(new)) => {
-                            let variety: &Vec<_> = variety.get_or_insert_with(|| count_origins(lanes, inputs));
-                            let rank =
-                                |index: usize, origin: Origin| (variety[index], sources.get(origin.source).is_sums());
+                            let repeats: &Vec<_> = repeats.get_or_insert_with(|| count_repeats(lanes, inputs));
+                            let rank = |index: usize, origin: Origin| {
+                                (Reverse(repeats[index]), sources.get(origin.source).is_sums())
+                            };
                             let (index, tag, origin) = match rank(index, new) > rank(old_index, old) {
                                 true => (index, tag, new),
                                 false => (old_index, old_tag, old),
@@ -120,7 +122,13 @@ impl Passage {
                         (_, None) => chosen,
                     };
                 }
-                let Some((_, tag, origin)) = chosen else { continue };
+                let Some((_, tag, origin)) = chosen else {
+                    // A float that the kernel makes up still has a width.
+                    if self.is_float {
+                        Tag { mover: here, ..Tag::default() }.fill(element, Form::Float, None);
+                    }
+                    continue;
+                };
                 // An element that nothing has moved has its place from its first computation.
                 let is_placed = self.action == Action::Packs || tag.mover.pc().or(tag.store.pc()).is_none();
                 let tag = if is_placed { Tag { mover: here, ..tag } } else { tag };
@@ -142,14 +150,15 @@ impl Passage {
     }
 }
 
-/// How many different elements each input has among `lanes`.
-fn count_origins(lanes: Mask, inputs: &[Value]) -> Vec<usize> {
+/// For each input, how many of `lanes` have an element that another has.
+fn count_repeats(lanes: Mask, inputs: &[Value]) -> Vec<usize> {
     let count = |input: &Value| {
-        let mut positions: Vec<_> =
-            lanes_of(lanes).filter_map(|lane| Some(input.tags.lane(lane).first()?.position)).collect();
+        let mut positions: Vec<_> = lanes_of(lanes)
+            .filter_map(|lane| input.tags.lane(lane).first().filter(|tag| tag.source != SourceId::NONE))
+            .map(|tag| (tag.source, tag.position))
+            .collect();
         positions.sort_unstable();
-        positions.dedup();
-        positions.len()
+        positions.windows(2).filter(|pair| pair[0] == pair[1]).count()
     };
     inputs.iter().map(count).collect()
 }

@@ -142,7 +142,7 @@ pub(super) fn agree(a: &Formula, b: &Formula, shape: [i64; 2]) -> bool {
     a == b || agree_but_for(0, a, b, shape)
 }
 
-fn agree_but_for(offset: i64, a: &Formula, b: &Formula, [rows, columns]: [i64; 2]) -> bool {
+pub(super) fn agree_but_for(offset: i64, a: &Formula, b: &Formula, [rows, columns]: [i64; 2]) -> bool {
     let is_same = |at| a.at(at) + offset == b.at(at);
     rows.saturating_mul(columns) <= 1 << 20 && (0..rows).all(|row| (0..columns).all(|column| is_same([row, column])))
 }

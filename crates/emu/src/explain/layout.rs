@@ -18,6 +18,8 @@ pub struct Layout {
     pub shape: Vec<u64>,
     /// How many there were, which is less than the shape holds if some were masked.
     pub elements: u64,
+    /// How many further places held copies of them, as when rows past a tensor's end wrap round. The formulas leave those out.
+    pub copies: u64,
     /// The size of each, where it was held.
     pub element_bytes: u32,
     /// If they came from a buffer, the byte of it at which element (0, 0) was, the first time.
@@ -94,6 +96,7 @@ impl Layout {
         let plural = if self.element_bytes == 1 { "" } else { "s" };
         let _ = write!(text, "\n      {some}{shape} elements of {} byte{plural}", self.element_bytes);
         text.extend(self.pitch.map(|pitch| format!(", from rows {pitch} apart")));
+        text.extend((self.copies > 0).then(|| format!(", and {} copies of them elsewhere", self.copies)));
         let formulas: Vec<_> = self.formulas.iter().map(|formula| format!("{} = {}", formula.of, formula.is)).collect();
         let _ = match formulas.is_empty() {
             true => {

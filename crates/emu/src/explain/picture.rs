@@ -1,6 +1,6 @@
 //! Gives elements rows and columns, and describes where they are.
 
-use super::fit::{Map, Point, SPANS};
+use super::fit::{self, Map, Point, SPANS};
 use super::formula::{Formula, Variable};
 use super::known::{self, Known};
 use super::source::{Source, gcd, lattice};
@@ -66,24 +66,35 @@ impl Matrix {
     /// between two that do.
     pub(super) fn with_rows_of(self, number: usize) -> Self {
         let first = self.cells.first().map_or(0, |cell| cell.1[number]);
-        let next = |is_same: bool| self.cells.iter().skip(1).find(|cell| (cell.1[number] == first) == is_same);
+        let next = |is_same: bool| {
+            fit::elements(&self.cells)
+                .map(|copies| &copies[0])
+                .skip(1)
+                .find(|cell| (cell.1[number] == first) == is_same)
+        };
         match next(true).zip(next(false)).map(|(same, other)| same.0[1].max(other.0[1])) {
             Some(pitch @ 2..) if !self.has_rows => self.folded(pitch),
             _ => self,
         }
     }
 
-    pub(super) fn len(&self) -> usize {
-        self.cells.len()
+    /// How many elements it has, and how many places they have beyond one each.
+    pub(super) fn count(&self) -> (usize, usize) {
+        let count = fit::elements(&self.cells).count();
+        (count, self.cells.len() - count)
     }
 
-    fn points(&self, number: usize) -> Vec<Point> {
-        self.cells.iter().map(|&(at, place)| (at, place[number])).collect()
+    fn indices(&self) -> Vec<Point> {
+        self.cells.iter().map(|&(at, place)| (at, place[0])).collect()
     }
 
     /// A formula for each of the first `count` numbers of a place.
     pub(super) fn formulas(&self, count: usize) -> Option<Vec<Formula>> {
-        (0..count).map(|number| Some(Map::new(&self.points(number))?.fit(1, 0)?.0)).collect()
+        // The numbers must be those of one and the same copy.
+        let first = |number: usize| {
+            fit::elements(&self.cells).map(|copies| (copies[0].0, copies[0].1[number])).collect::<Vec<_>>()
+        };
+        (0..count).map(|number| Some(Map::new(&first(number))?.fit(1, 0)?.0)).collect()
     }
 
     /// The first elements of the first row and of the first column.
@@ -102,9 +113,8 @@ impl Matrix {
         }
         let divides = |pitch: &i64| (2..self.shape[1]).contains(pitch) && self.shape[1] % pitch == 0;
         let Some(flat) = flat else {
-            Map::new(&self.points(0))?;
             let mut folded = (2..=MAX_GUESSED_PITCH).filter(divides).map(|pitch| self.folded(pitch));
-            let twists = |matrix: &Self| Map::new(&matrix.points(0)).is_some_and(|map| map.twisted().is_some());
+            let twists = |matrix: &Self| Map::new(&matrix.indices()).is_some_and(|map| map.twisted().is_some());
             return folded.find(twists)?.tile_as_it_is(width, start);
         };
         let mut pitches = [Variable::Column, Variable::Inner].map(|variable| flat.formula.divisors(variable)).concat();
@@ -119,7 +129,7 @@ impl Matrix {
     }
 
     fn tile_as_it_is(&self, width: i64, start: i64) -> Option<Tile> {
-        let points = self.points(0);
+        let points = self.indices();
         let map = Map::new(&points)?;
         let (formula, shift) = map.fit(width, start)?;
         let known = known::recognise(&formula, self.shape, width).filter(|_| self.has_rows);

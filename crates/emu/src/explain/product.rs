@@ -7,7 +7,7 @@ use super::check::{Fault, Judge, Side};
 use super::layout::Holder;
 use super::operand::Operand;
 use super::picture::Matrix;
-use super::source::{Identity, SourceId, Sources, gcd, lattice, position};
+use super::source::{Identity, SourceId, Sources, coordinates, gcd, lattice, position};
 use super::survey::{Survey, is_constant};
 use super::tag::{Form, LaneTags, Origin, Tag, copy_start};
 use super::{Tracer, digest};
@@ -34,6 +34,8 @@ pub(crate) struct Sums {
     is_guess: bool,
     /// Both operands had origins.
     is_named: bool,
+    /// The source of earlier sums for which A was wholly masked, and that of those for which B was.
+    masked: [SourceId; 2],
 }
 
 impl Exec<'_, '_> {
@@ -101,9 +103,10 @@ impl Tracer {
 fn line_keys(sources: &Sources, survey: &Survey) -> (SourceId, Vec<Option<i64>>) {
     let (source, keys) = (sources.get(survey.source), survey.fullest_k());
     let Identity::Sums(buffers) = source.identity else { return (survey.source, keys) };
-    let split = |position: i64| source.split(position).unwrap_or_default();
-    let axis = usize::from(!is_constant(survey.fullest_line().1.iter().flatten().map(|&position| split(position)[0])));
-    (buffers[axis], keys.into_iter().map(|key| Some(split(key?)[axis])).collect())
+
+    let axis =
+        usize::from(!is_constant(survey.fullest_line().1.iter().flatten().map(|&position| coordinates(position)[0])));
+    (buffers[axis], keys.into_iter().map(|key| Some(coordinates(key?)[axis])).collect())
 }
 
 impl Sums {
@@ -119,14 +122,19 @@ impl Sums {
             }
         }
         let is_guess = is_faulty || sides.iter().any(|side| side.survey.is_none_or(|survey| survey.has_guesses));
-        Self { source, keys, is_guess, is_named: ![rows_from, columns_from].contains(&SourceId::NONE) }
+        let masked =
+            [[SourceId::NONE, columns_from], [rows_from, SourceId::NONE]].map(|axes| sources.id(Identity::Sums(axes)));
+        Self { source, keys, is_guess, masked, is_named: ![rows_from, columns_from].contains(&SourceId::NONE) }
     }
 
     /// Tags one sum. An accumulator keeps the origins of its first product, at which all of its tiles were alike,
     /// and through products that are wholly masked.
     fn tag(&self, bytes: &mut [Tag], ty: Type, row: usize, column: usize) {
         if bytes[0].source != self.source && (self.is_named || bytes[0].source == SourceId::NONE) {
-            let position = self.keys[0][row].zip(self.keys[1][column]).map(|(row, column)| position(row, column));
+            let earlier =
+                |axis: usize| (bytes[0].source == self.masked[1 - axis]).then(|| coordinates(bytes[0].position)[axis]);
+            let (row, column) = (earlier(0).or(self.keys[0][row]), earlier(1).or(self.keys[1][column]));
+            let position = row.zip(column).map(|(row, column)| position(row, column));
             let origin =
                 |position| Origin { source: self.source, position, bytes: ty.bytes() as u8, is_guess: self.is_guess };
             Tag::default().fill(bytes, if ty.is_float() { Form::Float } else { Form::Integer }, position.map(origin));

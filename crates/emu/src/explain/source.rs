@@ -23,6 +23,11 @@ pub(super) fn position(row: i64, column: i64) -> i64 {
     row % (SUM_PITCH / 4) * SUM_PITCH + column % SUM_PITCH
 }
 
+/// The reverse of [`position`].
+pub(super) fn coordinates(position: i64) -> [i64; 2] {
+    [position / SUM_PITCH, position % SUM_PITCH]
+}
+
 /// What a tensor map or the host has said of a buffer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Declaration {

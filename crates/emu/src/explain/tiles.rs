@@ -70,9 +70,10 @@ struct Painter<'p> {
 impl Painter<'_> {
     /// `cells` are in the order of their addresses. If no one formula fits them, they may be several tiles.
     fn all(&self, cells: &[Cell]) -> Vec<Entry> {
-        if let Some(entry) = self.entry(cells, true) {
-            return vec![entry];
-        }
+        let whole = match self.entry(cells, true) {
+            Some(entry) if !entry.has_copies() => return vec![entry],
+            other => other,
+        };
         let likeness = |cell: &Cell| self.context.program.ops[cell.store as usize].likeness;
         let mut by_store = cells.to_vec();
         by_store.sort_by_key(likeness);
@@ -84,7 +85,7 @@ impl Painter<'_> {
         each_store
             .flatten()
             .or_else(|| self.parts(cells))
-            .unwrap_or_else(|| self.entry(cells, false).into_iter().collect())
+            .unwrap_or_else(|| whole.or_else(|| self.entry(cells, false)).into_iter().collect())
     }
 
     /// Cuts at the widest gaps, into equal numbers of elements, or into equal stretches of memory.
@@ -102,7 +103,10 @@ impl Painter<'_> {
     }
 
     fn each(&self, parts: &[&[Cell]]) -> Option<Vec<Entry>> {
-        parts.iter().map(|cells| self.entry(cells, true).filter(|_| cells.len() >= MIN_ELEMENTS)).collect()
+        parts
+            .iter()
+            .map(|cells| self.entry(cells, true).filter(|entry| cells.len() >= MIN_ELEMENTS && entry.is_whole()))
+            .collect()
     }
 
     /// With formulas if `fits`, unless there are none; otherwise with a sample.

@@ -25,6 +25,11 @@ impl Draft {
         self
     }
 
+    pub(crate) fn unless(mut self, condition: &str) -> Self {
+        self.message += &format!(", unless {condition}");
+        self
+    }
+
     pub(crate) fn note(mut self, note: impl Into<String>) -> Self {
         self.notes.push(note.into());
         self

@@ -115,7 +115,7 @@ impl<const N: usize> Operation<N> {
         if inputs.iter().any(|input| input.taint.lanes != 0) {
             result.taint = self.taint(&inputs);
         }
-        if inputs.iter().any(|input| !input.tags.is_empty()) {
+        if x.is_tracing() && (self.passage.is_float || inputs.iter().any(|input| !input.tags.is_empty())) {
             let trial = |inputs: &[Value]| inputs.try_into().map_or([0; LANES], &self.kernel);
             result.tags = self.passage.carry(x, &inputs, &trial);
         }

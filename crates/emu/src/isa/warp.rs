@@ -57,6 +57,9 @@ fn meet(x: &mut Exec, sort: &'static str, mask: Source, offer: Source) -> Step<(
         (meeting.sorts[lane], meeting.offered.bits[lane]) = ((sort, masks[lane]), offered.bits[lane]);
     }
     meeting.offered.taint.assign(x.lanes, &offered.taint, 8);
+    if !offered.tags.is_empty() || !meeting.offered.tags.is_empty() {
+        meeting.offered.tags.assign(x.lanes, &offered.tags, 4);
+    }
     meeting.waiting |= x.lanes;
     let is_partner = |lane: &usize| meeting.sorts[*lane].0 == sort && meeting.sorts[*lane].1 & x.lanes != 0;
     let present = lanes_of(meeting.waiting).filter(is_partner).fold(x.lanes, |present, lane| present | 1 << lane);

@@ -54,7 +54,7 @@ fn any_order_of_k_will_do_if_both_operands_have_it() {
 fn weights_that_may_be_kept_in_fragments_are_only_a_warning() {
     from_global(2, [|k| k, |k| k % 8 / 2 * 4 + k / 8 * 2 + k % 2], HALVES)
         .only_warns()
-        .says("itself kept in such an order");
+        .says("unless `b` is kept in such an order");
 }
 
 #[test]
@@ -62,6 +62,14 @@ fn an_f32_is_not_two_halves_but_its_upper_half_is_one() {
     from_global(4, [|k| k; 2], &format!("{FLOATS}mul.f32 %d, %f4, 0.5;"))
         .blames("ld.global.f32", "halves of f32 words");
     from_floats("mul.f32 %f4, %f4, 0.5; mul.f32 %f5, %f5, 0.5; prmt.b32 %d, %f4, %f5, 0x7632;").is_clean();
+}
+
+#[test]
+fn packing_is_checked_in_numbers_that_the_kernel_makes_up() {
+    let made_up = |pack: &str| from_global(2, [|k| k; 2], &format!("cvt.rn.f32.u32 %f4, %id;\n{pack}"));
+    made_up("cvt.rn.f16x2.f32 %d, %f4, %f4;").is_clean();
+    made_up("mov.b32 %d, %f4;").blames("cvt.rn.f32", "halves of f32 words");
+    made_up("cvt.rn.f16.f32 %h0, %f4;\ncvt.u32.u16 %d, %h0;").blames("cvt.rn", "one element to a 32-bit word");
 }
 
 #[test]

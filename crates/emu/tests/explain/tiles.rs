@@ -157,6 +157,18 @@ fn a_buffer_that_shows_no_pitch_takes_its_rows_from_the_tile() {
 }
 
 #[test]
+fn columns_that_wrap_round_are_counted_as_copies() {
+    let mut bench = Bench::new(128);
+    let x = bench.buffer("x", 16 * 512);
+    let cells = (0..16 * 64).map(|i| (i / 64, i % 64));
+    bench.stage(
+        2,
+        &cells.map(|(r, c)| (x + (512 * r + c % 50 * 2) as u64, 128 * r + 2 * (c ^ (r % 8 * 8)))).collect::<Vec<_>>(),
+    );
+    bench.run().says("16 × 50 elements").says("224 copies").says("index = x ^ (x/64%8 · 8), where x = r · 64 + c");
+}
+
+#[test]
 fn one_stray_pair_leaves_a_sample_and_no_formula() {
     let outcome = staged([37, 40], |r, c| r * 40 + if r == 21 && (6..8).contains(&c) { c ^ 1 } else { c });
     assert!(outcome.0.layouts.iter().all(|layout| layout.formulas.is_empty()), "{}", outcome.text());

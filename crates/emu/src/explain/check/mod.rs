@@ -90,7 +90,7 @@ impl Judge<'_> {
     /// Makes a fault a warning, as it would be none if the host had rearranged the buffer to suit.
     fn doubt(&self, fault: Fault, survey: &Survey) -> Fault {
         let source = self.sources.name(survey.source, self.memory);
-        let draft = fault.draft.note(format!("this is right only if {source} is itself kept in such an order"));
+        let draft = fault.draft.unless(&format!("{source} is kept in such an order or is meant to be gathered"));
         Fault { severity: Severity::Warning, draft, ..fault }
     }
 }

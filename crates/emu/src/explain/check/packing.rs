@@ -35,18 +35,24 @@ impl Judge<'_> {
     /// Adjacent elements that lie a word apart, with nothing or copies of them between.
     pub(super) fn gaps(&self, side: &Side, other: &Side) -> Option<Fault> {
         let (line, per_word) = (self.spread_line(side)?, 4 / side.operand.ty.bytes());
-        let (survey, name) = (side.survey?, side.name);
+        let name = side.name;
         let word = if matches!(side.operand.supply, Supply::Tensor) { "column" } else { "word" };
         let message = format!("{name} lies one element to a 32-bit {word}, but is read packed {per_word} to a {word}");
         let label = format!("this reads {per_word} elements of {name} from each {word}");
         let fault = self.fault(side, line, message, label, &format!(", one to a {word}"));
-        let draft = fault.draft.note(self.holding(side, survey, line));
+        let draft =
+            side.survey.into_iter().fold(fault.draft, |draft, survey| draft.note(self.holding(side, survey, line)));
         let draft = if per_word == 2 { draft.help(PACK) } else { draft };
         self.spread_line(other).is_none().then_some(Fault { draft, ..fault })
     }
 
     fn spread_line(&self, side: &Side) -> Option<usize> {
-        let (survey, per_word) = (side.survey?, 4 / side.operand.ty.bytes());
+        let (Operand { tags, ty, .. }, per_word) = (side.operand, 4 / side.operand.ty.bytes());
+        let Some(survey) = side.survey else {
+            let is_alone =
+                |word: &[Tag]| word[0].part == (0, ty.bytes() as u8) && !word[ty.bytes()..].iter().any(Tag::is_known);
+            return (per_word > 1 && tags.chunks_exact(4).all(is_alone)).then_some(0);
+        };
         let ((line, positions), source) = (survey.fullest_line(), self.sources.get(survey.source));
         let is_alone = |word: &[Option<i64>]| is_constant(word.iter().flatten().copied());
         let words = positions.chunks(Some(per_word).filter(|count| *count > 1)?);
