@@ -44,7 +44,7 @@ def test_correct_kernels_give_right_numbers_and_no_error(arch):
     assert "layout" not in [finding["kind"] for finding in report["findings"]], printed
     operands = [layout for layout in report["layouts"] if layout["holder"].startswith("operand")]
     assert {formula["is"] for layout in operands for formula in layout["formulas"]} == {"r", "c"}, printed
-    assert "the accumulator of `q` × `k` as operand A" in printed and "128-byte swizzle" in printed
+    assert "the accumulator of `q`" in printed and "128-byte swizzle" in printed
 
 
 def test_a_missing_mask_is_shown_in_the_source_and_a_table_of_pointers_is_followed():

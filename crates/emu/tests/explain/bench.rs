@@ -115,7 +115,7 @@ impl Outcome {
     }
 
     #[track_caller]
-    pub(crate) fn is_clean(self) -> Self {
+    pub(crate) fn finds_nothing(self) -> Self {
         assert!(self.0.findings.is_empty(), "{}", self.text());
         self
     }

@@ -36,7 +36,7 @@ fn from_floats(pack: &str) -> Outcome {
 
 #[test]
 fn halves_must_be_packed_in_order() {
-    from_floats("cvt.rn.f16x2.f32 %d, %f5, %f4;").is_clean().says("m = r;  k = c").says("n = r;  k = c");
+    from_floats("cvt.rn.f16x2.f32 %d, %f5, %f4;").finds_nothing().says("m = r;  k = c").says("n = r;  k = c");
     from_floats("cvt.rn.f16x2.f32 %d, %f4, %f5;")
         .blames("cvt.rn.f16x2", "disagree about the order of k")
         .says("second operand");
@@ -45,7 +45,7 @@ fn halves_must_be_packed_in_order() {
 #[test]
 fn any_order_of_k_will_do_if_both_operands_have_it() {
     for order in [|k| k ^ 1, |k| k * 7 % 16, |k| k % 8 / 2 * 8 + k / 8 * 2 + k % 2] {
-        from_global(2, [order; 2], HALVES).is_clean();
+        from_global(2, [order; 2], HALVES).finds_nothing();
     }
     from_global(2, [|k| k * 7 % 16, |k| k], HALVES).blames("mov.b32", "disagree about the order of k");
 }
@@ -61,13 +61,13 @@ fn weights_that_may_be_kept_in_fragments_are_only_a_warning() {
 fn an_f32_is_not_two_halves_but_its_upper_half_is_one() {
     from_global(4, [|k| k; 2], &format!("{FLOATS}mul.f32 %d, %f4, 0.5;"))
         .blames("ld.global.f32", "halves of f32 words");
-    from_floats("mul.f32 %f4, %f4, 0.5; mul.f32 %f5, %f5, 0.5; prmt.b32 %d, %f4, %f5, 0x7632;").is_clean();
+    from_floats("mul.f32 %f4, %f4, 0.5; mul.f32 %f5, %f5, 0.5; prmt.b32 %d, %f4, %f5, 0x7632;").finds_nothing();
 }
 
 #[test]
 fn packing_is_checked_in_numbers_that_the_kernel_makes_up() {
     let made_up = |pack: &str| from_global(2, [|k| k; 2], &format!("cvt.rn.f32.u32 %f4, %id;\n{pack}"));
-    made_up("cvt.rn.f16x2.f32 %d, %f4, %f4;").is_clean();
+    made_up("cvt.rn.f16x2.f32 %d, %f4, %f4;").finds_nothing();
     made_up("mov.b32 %d, %f4;").blames("cvt.rn.f32", "halves of f32 words");
     made_up("cvt.rn.f16.f32 %h0, %f4;\ncvt.u32.u16 %d, %h0;").blames("cvt.rn", "one element to a 32-bit word");
 }
@@ -107,7 +107,7 @@ fn through_shared(Staging { phases, blocks, v_modifier }: Staging) -> Outcome {
 
 #[test]
 fn ldmatrix_must_undo_what_the_store_did() {
-    through_shared(RIGHT).is_clean().says("m = r;  k = c").says("n = c;  k = r");
+    through_shared(RIGHT).finds_nothing().says("m = r;  k = c").says("n = c;  k = r");
     through_shared(Staging { phases: [8, 4], ..RIGHT })
         .blames("st.shared", "the rows of A disagree about the order of k");
     through_shared(Staging { blocks: [(0, 0), (0, 8), (8, 0), (8, 8)], ..RIGHT })

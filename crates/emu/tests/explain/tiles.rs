@@ -122,7 +122,7 @@ proptest! {
         let byte = |r: usize, c: usize| (((r + 3) * pitch + c) * width) as u64;
         bench.stage(width, &cells.iter().map(|&(r, c)| (buffer + byte(r, c), 1024 + tile.index(r, c) * width)).collect::<Vec<_>>());
 
-        let outcome = bench.run().is_clean();
+        let outcome = bench.run().finds_nothing();
         let [layout] = outcome.layouts(Holder::SharedMemory)[..] else { panic!("{}", outcome.text()) };
         prop_assert!(layout.formulas.len() == 1 && layout.elements == cells.len() as u64, "{}", outcome.text());
         prop_assert_eq!(&layout.places, &["`shared`+1024"]);
@@ -135,7 +135,7 @@ proptest! {
 fn staged(shape: [usize; 2], index: impl Fn(usize, usize) -> usize) -> Outcome {
     let mut bench = Bench::new(128);
     bench.stage_matrix("q", shape, |r, c| 2 * index(r, c));
-    bench.run().is_clean()
+    bench.run().finds_nothing()
 }
 
 #[test]
@@ -187,7 +187,7 @@ fn tiles_that_share_an_allocation_or_are_overwritten_are_each_shown_once() {
     for (top, start, steps) in [(0, 0, [16, 1]), (16, 0, [16, 1]), (32, 4096, [1, 17])] {
         bench.stage(2, &tile(top, start, steps));
     }
-    let outcome = bench.run().is_clean();
+    let outcome = bench.run().finds_nothing();
     let seen: Vec<_> = outcome.0.layouts.iter().map(|layout| (&*layout.source, &*layout.formulas[0].is)).collect();
     assert_eq!(seen, [("`q`", "r · 24 + c"), ("`k`", "r · 16 + c"), ("`k`", "c · 17 + r")]);
 }
@@ -214,6 +214,6 @@ fn origins_pass_through_arithmetic_conversions_shuffles_and_packing() {
             mad.wide.u32 %at, %id, 4, %shared;
             st.shared.b32 [%at], %a2;"
         ));
-        bench.run().is_clean().says("2 × 32 elements of 2 bytes").says("index = 62 - c · 2 + r");
+        bench.run().finds_nothing().says("2 × 32 elements of 2 bytes").says("index = 62 - c · 2 + r");
     }
 }

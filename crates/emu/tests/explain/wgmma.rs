@@ -62,8 +62,8 @@ fn gemm([a, b]: [Arrangement; 2], readings: [Reading; 2]) -> Outcome {
 #[test]
 fn right_descriptors_give_plain_matrices() {
     for (arrangement, readings) in [(CORE_MATRICES, [CORE_K, CORE_MN]), (SWIZZLED, [SWIZZLED_K, SWIZZLED_MN])] {
-        gemm([arrangement; 2], readings).is_clean().says("m = r;  k = c").says("n = c;  k = r");
-        gemm([arrangement; 2], [readings[1], readings[0]]).is_clean().says("m = c;  k = r").says("n = r;  k = c");
+        gemm([arrangement; 2], readings).finds_nothing().says("m = r;  k = c").says("n = c;  k = r");
+        gemm([arrangement; 2], [readings[1], readings[0]]).finds_nothing().says("m = c;  k = r").says("n = r;  k = c");
     }
 }
 
@@ -99,7 +99,7 @@ fn a_wrong_transpose_bit_is_found() {
 fn halves_swapped_in_shared_memory_are_wrong_in_one_operand_and_right_in_both() {
     let swapped: Arrangement = |r, c| SWIZZLED(r, c ^ 1);
     gemm([swapped, SWIZZLED], [SWIZZLED_K; 2]).blames("st.shared", "A and B disagree about the order of k");
-    gemm([swapped; 2], [SWIZZLED_K; 2]).is_clean();
+    gemm([swapped; 2], [SWIZZLED_K; 2]).finds_nothing();
 }
 
 #[test]
@@ -135,8 +135,8 @@ fn two_products(pack: &str, registers: [usize; 4], orders: [fn(usize) -> usize; 
 fn an_accumulator_must_be_packed_to_become_an_operand() {
     const PACK: &str = "cvt.rn.f16x2.f32 %d, %odd, %even;";
     let (in_order, plain, shuffled): (_, fn(_) -> _, fn(_) -> _) = ([0, 1, 2, 3], |r| r, |r| r ^ 6);
-    two_products(PACK, in_order, [plain; 2]).is_clean().says("the accumulator of `q` × `k` as operand A");
-    two_products(PACK, in_order, [shuffled; 2]).is_clean();
+    two_products(PACK, in_order, [plain; 2]).finds_nothing().says("the accumulator of `q` × `k` as operand A");
+    two_products(PACK, in_order, [shuffled; 2]).finds_nothing();
     two_products(PACK, in_order, [plain, shuffled]).blames("st.shared", "disagree about the order of k");
     two_products(PACK, [0, 2, 1, 3], [plain; 2]).blames("cvt.rn.f16x2", "a row of A mixes rows");
     two_products("cvt.rn.f16x2.f32 %d, %even, %odd;", in_order, [plain; 2])
