@@ -1,6 +1,6 @@
 //! Gathers a launch's layouts, so that each is shown once.
 
-use super::formula::Formula;
+use super::formula::{Formula, Variable};
 use super::known::{Known, agree_but_for};
 use super::layout::{Equation, Holder, Layout};
 use super::picture::Matrix;
@@ -77,6 +77,12 @@ impl Entry {
     /// Whether it has each element of its shape, once.
     pub(super) fn is_whole(&self) -> bool {
         self.copies == 0 && self.shape[0].saturating_mul(self.shape[1]) == self.elements as i64
+    }
+
+    /// Whether its few long rows, which the formula cuts up, are rather whole tiles of a buffer that shows no pitch.
+    pub(super) fn has_tiles_for_rows(&self) -> bool {
+        let is_folded = |formula: &Formula| !formula.divisors(Variable::Column).is_empty();
+        self.has_rows && self.shape[0] < 8 && self.shape[1] >= 1024 && self.formulas.iter().any(is_folded)
     }
 
     pub(super) fn has_copies(&self) -> bool {

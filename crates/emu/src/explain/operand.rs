@@ -102,6 +102,10 @@ impl Operand {
         self.tags.chunks_exact(self.ty.bytes()).map(origin_of)
     }
 
+    pub(super) fn swizzle(&self) -> Option<Swizzle> {
+        if let Supply::Shared(matrix) = self.supply { Some(matrix.swizzle) } else { None }
+    }
+
     /// How it was read, in words.
     pub(super) fn reading(&self) -> String {
         match self.supply {

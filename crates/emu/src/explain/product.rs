@@ -34,8 +34,6 @@ pub(crate) struct Sums {
     is_guess: bool,
     /// Both operands had origins.
     is_named: bool,
-    /// The source of earlier sums for which A was wholly masked, and that of those for which B was.
-    masked: [SourceId; 2],
 }
 
 impl Exec<'_, '_> {
@@ -102,7 +100,13 @@ impl Tracer {
 /// The buffer that an operand's lines come from in the end, and each one's position there.
 fn line_keys(sources: &Sources, survey: &Survey) -> (SourceId, Vec<Option<i64>>) {
     let (source, keys) = (sources.get(survey.source), survey.fullest_k());
-    let Identity::Sums(buffers) = source.identity else { return (survey.source, keys) };
+    let Identity::Sums(buffers) = source.identity else {
+        // Where k runs down a buffer's rows, a line is the same column whichever rows a mask has let a product begin at.
+        let (pitch, known) = (lattice(survey.fullest_line().1.iter().flatten().copied()).1, keys.iter().flatten());
+        let (least, most) = (known.clone().min().unwrap_or(&0), known.max().unwrap_or(&0));
+        let above = if most - least < pitch { least / pitch * pitch } else { 0 };
+        return (survey.source, keys.into_iter().map(|key| Some(key? - above)).collect());
+    };
 
     let axis =
         usize::from(!is_constant(survey.fullest_line().1.iter().flatten().map(|&position| coordinates(position)[0])));
@@ -122,19 +126,14 @@ impl Sums {
             }
         }
         let is_guess = is_faulty || sides.iter().any(|side| side.survey.is_none_or(|survey| survey.has_guesses));
-        let masked =
-            [[SourceId::NONE, columns_from], [rows_from, SourceId::NONE]].map(|axes| sources.id(Identity::Sums(axes)));
-        Self { source, keys, is_guess, masked, is_named: ![rows_from, columns_from].contains(&SourceId::NONE) }
+        Self { source, keys, is_guess, is_named: ![rows_from, columns_from].contains(&SourceId::NONE) }
     }
 
     /// Tags one sum. An accumulator keeps the origins of its first product, at which all of its tiles were alike,
     /// and through products that are wholly masked.
     fn tag(&self, bytes: &mut [Tag], ty: Type, row: usize, column: usize) {
         if bytes[0].source != self.source && (self.is_named || bytes[0].source == SourceId::NONE) {
-            let earlier =
-                |axis: usize| (bytes[0].source == self.masked[1 - axis]).then(|| coordinates(bytes[0].position)[axis]);
-            let (row, column) = (earlier(0).or(self.keys[0][row]), earlier(1).or(self.keys[1][column]));
-            let position = row.zip(column).map(|(row, column)| position(row, column));
+            let position = self.keys[0][row].zip(self.keys[1][column]).map(|(row, column)| position(row, column));
             let origin =
                 |position| Origin { source: self.source, position, bytes: ty.bytes() as u8, is_guess: self.is_guess };
             Tag::default().fill(bytes, if ty.is_float() { Form::Float } else { Form::Integer }, position.map(origin));

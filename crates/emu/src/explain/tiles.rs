@@ -71,7 +71,7 @@ impl Painter<'_> {
     /// `cells` are in the order of their addresses. If no one formula fits them, they may be several tiles.
     fn all(&self, cells: &[Cell]) -> Vec<Entry> {
         let whole = match self.entry(cells, true) {
-            Some(entry) if !entry.has_copies() => return vec![entry],
+            Some(entry) if !entry.has_copies() && !entry.has_tiles_for_rows() => return vec![entry],
             other => other,
         };
         let likeness = |cell: &Cell| self.context.program.ops[cell.store as usize].likeness;

@@ -103,6 +103,21 @@ fn halves_swapped_in_shared_memory_are_wrong_in_one_operand_and_right_in_both() 
 }
 
 #[test]
+fn lines_may_wrap_round_or_be_gathered() {
+    let orders: [fn(usize) -> usize; 3] = [|n| (n + 56) % 72, |n| n * 37 % 101, |n| n.min(19)];
+    for (order, reading) in orders.into_iter().flat_map(|order| [(order, SWIZZLED_K), (order, SWIZZLED_MN)]) {
+        let mut bench = Bench::new(128);
+        bench.stage_matrix("a", [64, 64], SWIZZLED);
+        let b = bench.buffer("b", 128 * 512);
+        let byte = |r, c| if reading.is_transposed { 512 * r + 2 * order(c) } else { 512 * order(r) + 2 * c };
+        let cells = (0..64 * 64).map(|i| (i / 64, i % 64));
+        bench.stage(2, &cells.map(|(r, c)| (b + byte(r, c) as u64, B_START + SWIZZLED(r, c))).collect::<Vec<_>>());
+        multiply(&mut bench, [SWIZZLED_K, reading]);
+        bench.run().finds_nothing();
+    }
+}
+
+#[test]
 fn buffers_that_the_host_may_have_arranged_are_no_error() {
     let copied = |reading: Reading| {
         let mut bench = Bench::new(128);

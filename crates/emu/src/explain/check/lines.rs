@@ -17,8 +17,10 @@ impl Judge<'_> {
         };
         let crossing = survey.lines().position(|line| varies(line, 0) && varies(line, 1) && !is_progression(line));
         let (crossing, dissenting) = (crossing.filter(|_| self.has_rows(survey)), survey.dissenting_line());
-        let (repairs, model) = (self.repairs(side, survey), survey.fullest_line().0);
+
         let is_mixed = crossing.is_some() || dissenting.is_none() && !is_progression(survey.fullest_line().1);
+        let (model, is_k_right) = (survey.fullest_line().0, !is_mixed && dissenting.is_none());
+        let repairs = self.repairs(side, survey, is_k_right);
         let repaired = repairs.first().map(|_| if is_mixed { model } else { 1 });
         let line =
             crossing.or(dissenting).or_else(|| survey.skewed_line().filter(|_| !source.is_sums())).or(repaired)?;
@@ -44,12 +46,18 @@ impl Judge<'_> {
     }
 
     /// The fewest changes that make an operand a plain matrix, with that matrix's steps.
-    fn repairs(&self, side: &Side, survey: &Survey) -> Vec<([i64; 2], Vec<String>)> {
+    ///
+    /// Lines may wrap round or be gathered, while the same bytes read across are plain. So where only the lines' places are
+    /// odd, nothing but another swizzle is evidence.
+    fn repairs(&self, side: &Side, survey: &Survey, is_k_right: bool) -> Vec<([i64; 2], Vec<String>)> {
+        let is_evidence = |(other, words): &(Operand, Vec<_>)| {
+            !is_k_right || words.len() == 1 && other.swizzle() != side.operand.swizzle() && other.lines.len() > 8
+        };
         let mended = |(operand, words): (Operand, _)| {
             Some((Survey::of(&operand).filter(|other| other.mends(survey))?.steps()?, words))
         };
         let mut repairs: Vec<(_, Vec<_>)> =
-            side.operand.alternatives(self.shared).into_iter().filter_map(mended).collect();
+            side.operand.alternatives(self.shared).into_iter().filter(is_evidence).filter_map(mended).collect();
         let fewest = repairs.first().map_or(0, |(_, words)| words.len());
         repairs.retain(|(_, words)| words.len() == fewest);
         repairs
