@@ -3,9 +3,10 @@
 use foldhash::HashMap;
 
 use super::clock::{Agent, Proxy, Time};
+use super::excuse::Excuse;
 use super::knowledge::{Knowledge, Order};
-use crate::machine::Mask;
-use crate::program::{Pc, Program};
+use crate::machine::{Context, Mask, lanes_of};
+use crate::program::Pc;
 
 /// Bytes that share a record until something touches only some of them.
 const GRANULE: usize = 16;
@@ -110,16 +111,34 @@ pub(crate) enum Hazard {
     Race,
 }
 
+/// A hazard, and the earlier access that it is with.
+#[derive(Clone, Copy)]
+pub(crate) struct Clash {
+    pub hazard: Hazard,
+    pub earlier: Access,
+    pub excuse: Option<Excuse>,
+}
+
+impl Clash {
+    /// Any error outranks any warning, which would otherwise hide it.
+    fn gravity(&self) -> (bool, Hazard) {
+        (self.excuse.is_none(), self.hazard)
+    }
+}
+
 /// One access on its way through the cells that it touches.
 pub(crate) struct Probe<'a> {
     pub access: Access,
     pub knowledge: &'a Knowledge,
-    pub program: &'a Program,
+    pub context: &'a Context<'a>,
+    /// All the lanes that execute its instruction.
+    pub active: Mask,
+    pub is_shared: bool,
     pub proxy: Option<Proxy>,
     /// It is a thread's plain write of the bytes that are there already.
     pub changes_nothing: bool,
-    /// The worst hazard that it met, and with which earlier access.
-    pub worst: Option<(Hazard, Access)>,
+    /// The worst that it met.
+    pub worst: Option<Clash>,
     /// The last write that it was found to follow, which the next cell most likely holds too.
     pub cleared: Access,
 }
@@ -143,13 +162,15 @@ impl Probe<'_> {
     fn involves_guess(&self, earlier: &Access) -> bool {
         [(&self.access, earlier), (earlier, &self.access)].into_iter().any(|(read, write)| {
             (read.route, read.effect, write.effect) == (Route::Thread, Effect::Read, Effect::StrongWrite)
-                && self.program.is_guess(read.pc, write.pc)
+                && self.context.program.is_guess(read.pc, write.pc)
         })
     }
 
     fn note(&mut self, found: Option<(Hazard, Access)>) {
-        if found.map(|(hazard, _)| hazard) > self.worst.map(|(hazard, _)| hazard) {
-            self.worst = found;
+        let Some((hazard, earlier)) = found else { return };
+        let clash = Clash { hazard, earlier, excuse: self.excuse(hazard, &earlier) };
+        if self.worst.is_none_or(|worst| clash.gravity() > worst.gravity()) {
+            self.worst = Some(clash);
         }
     }
 }
@@ -169,7 +190,7 @@ impl Cell {
         if self.write.time != 0 && self.write != probe.cleared {
             let is_writer = |earlier: &Access| {
                 let is_ordered = |lane: usize| probe.hazard(&Access { lanes: 1u32 << lane, ..*earlier }).is_none();
-                earlier.effect == Effect::Rewrite && crate::machine::lanes_of(earlier.lanes).any(is_ordered)
+                earlier.effect == Effect::Rewrite && lanes_of(earlier.lanes).any(is_ordered)
             };
             match probe.hazard(&self.write) {
                 None => probe.cleared = self.write,
@@ -177,6 +198,13 @@ impl Cell {
                 Some(_) if !access.effect.writes() && self.since.iter().any(is_writer) => {}
                 found => probe.note(found),
             }
+        }
+        // The first of several threads that write one value may well write it again.
+        let is_fellow = |earlier: &Access| {
+            (earlier.effect, earlier.route) == (Effect::Rewrite, probe.access.route) && probe.hazard(earlier).is_some()
+        };
+        if probe.changes_nothing && self.effects & Effect::Rewrite.bit() != 0 && self.since.iter().any(is_fellow) {
+            access.effect = Effect::Rewrite;
         }
         let mut rivals = access.effect.rivals() & self.effects;
         // Atomics on one word have an order, so whoever made the last of them may reset it, as with a count of blocks.

@@ -5,7 +5,7 @@ use std::ops::Range;
 use super::{Exec, LANES, Mask};
 use crate::Kind;
 use crate::check::clock::Stream;
-use crate::check::history::{Access, Effect, Hazard, Probe, Route};
+use crate::check::history::{Access, Effect, Probe, Route};
 use crate::check::taint::{Buffer, State};
 use crate::memory::{PAGE_BYTES, describe_near, pages_of};
 use crate::program::{Address, RANK_SHIFT, Space, window};
@@ -185,13 +185,14 @@ impl Exec<'_, '_> {
     #[inline]
     fn record(&mut self, access: &Access, place: Place, bytes: usize, changes_nothing: bool) {
         self.cluster.accesses += 1 + bytes as u64 / 64;
-        let proxy = access.route.proxy(matches!(place, Place::Shared(..)));
-        let (knowledge, program) = (&self.warp.knowledge, self.context.program);
+        let is_shared = matches!(place, Place::Shared(..));
         let mut probe = Probe {
             access: *access,
-            knowledge,
-            program,
-            proxy,
+            knowledge: &self.warp.knowledge,
+            context: self.context,
+            active: self.lanes,
+            is_shared,
+            proxy: access.route.proxy(is_shared),
             changes_nothing,
             worst: None,
             cleared: Access::default(),
@@ -210,14 +211,14 @@ impl Exec<'_, '_> {
             }
             Place::Local(..) | Place::Param(_) => return,
         }
-        let worst: Option<(Hazard, Access)> = probe.worst;
+        let worst = probe.worst;
         if let Place::Shared(rank, _) = place
             && (rank != self.warp.block || access.route == Route::Bulk)
         {
             self.add_guest(rank, access);
         }
-        if let Some((hazard, earlier)) = worst {
-            self.report_hazard(hazard, access, &earlier, place);
+        if let Some(clash) = worst {
+            self.report_hazard(access, &clash, place);
         }
     }
 

@@ -1,8 +1,9 @@
 //! Puts hazards between accesses into words.
 
 use super::{Exec, Place};
-use crate::check::history::{Access, Effect, Hazard, Route};
+use crate::check::history::{Access, Clash, Effect, Hazard, Route};
 use crate::check::knowledge::Order;
+use crate::finding::Draft;
 use crate::program::Pc;
 use crate::{Arch, Kind, Severity};
 
@@ -21,9 +22,9 @@ impl Exec<'_, '_> {
     }
 
     #[cold]
-    pub(crate) fn report_hazard(&mut self, hazard: Hazard, access: &Access, earlier: &Access, place: Place) {
-        let severity =
-            if self.is_forgiven(hazard, access, earlier, place) { Severity::Warning } else { Severity::Error };
+    pub(crate) fn report_hazard(&mut self, access: &Access, clash: &Clash, place: Place) {
+        let Clash { hazard, ref earlier, excuse } = *clash;
+        let severity = if excuse.is_some() { Severity::Warning } else { Severity::Error };
         // What would mend a race within a warp is not enough if the same instructions race between warps too.
         let is_within_warp = (access.cluster, access.warp) == (earlier.cluster, earlier.warp);
         let describe = |x: &Self| {
@@ -38,7 +39,10 @@ impl Exec<'_, '_> {
                     format!("{later_use} follows {earlier_use} in {memory}, but no fence or barrier orders them")
                 }
             };
-            x.draft(message, format!("{} {} {}", x.actor(access), verb(access), x.describe(place)))
+            let draft = x.draft(message, format!("{} {} {}", x.actor(access), verb(access), x.describe(place)));
+            let why = excuse.map(|excuse| format!("this is only a warning, as {}", excuse.reason()));
+            why.into_iter()
+                .fold(draft, Draft::note)
                 .site(earlier.pc, format!("{} {} it", x.actor(earlier), verb(earlier)))
                 .help(x.remedy(hazard, access, earlier))
                 .provisional(is_within_warp && earlier.route.is_synchronous() && access.route.is_synchronous())
@@ -50,25 +54,6 @@ impl Exec<'_, '_> {
             self.cluster.log.reword(key, describe(self));
         }
         self.report(Kind::Race, severity, other, describe);
-    }
-
-    /// Whether stock compilers emit this, and get right results.
-    fn is_forgiven(&self, hazard: Hazard, access: &Access, earlier: &Access, place: Place) -> bool {
-        match hazard {
-            Hazard::OnlyExecuted => true,
-            // They put no proxy fence after `cp.async`, nor before a bulk copy that only overwrites.
-            Hazard::Unfenced => matches!(earlier.route, Route::Copy | Route::Barrier) || access.effect.writes(),
-            // A block of Triton's is one program, so all its threads may load a word that only one goes on to write.
-            Hazard::Race => {
-                let (read, write) = if access.effect.writes() { (earlier, access) } else { (access, earlier) };
-                let is_alone = read.warp != write.warp || earlier.lanes & self.lanes == 0;
-                let is_update = || is_alone && self.context.program.is_update_in_place(read.pc, write.pc);
-                matches!(place, Place::Global(_))
-                    && self.block_of(read) == self.block_of(write)
-                    && (read.route, read.effect) == (Route::Thread, Effect::Read)
-                    && (write.route == Route::Exchange || write.route == Route::Thread && is_update())
-            }
-        }
     }
 
     fn block_of(&self, access: &Access) -> (u64, usize) {
@@ -151,8 +136,10 @@ impl Exec<'_, '_> {
 
 fn noun(access: &Access) -> &'static str {
     match (access.route, access.effect.writes()) {
-        (Route::Thread | Route::Exchange | Route::Matrix, false) => "a read",
-        (Route::Thread | Route::Exchange | Route::Matrix, true) => "a write",
+        (Route::Exchange, _) => "an atomic exchange",
+        (Route::Thread, true) if access.effect == Effect::StrongWrite => "an atomic or volatile write",
+        (Route::Thread | Route::Matrix, false) => "a read",
+        (Route::Thread | Route::Matrix, true) => "a write",
         (Route::Barrier, false) => "a use of an mbarrier",
         (Route::Barrier, true) => "an mbarrier's initialisation or invalidation",
         (Route::Copy, false) => "an asynchronous copy's read",

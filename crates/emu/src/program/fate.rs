@@ -1,5 +1,7 @@
 //! What becomes of a loaded value, as far as the text shows. Some loads race by design, and this tells them apart.
 
+use std::ops::Range;
+
 use foldhash::{HashMap, HashSet};
 
 use super::{Op, Pc, Program, Register, Source};
@@ -10,6 +12,9 @@ use crate::syntax::Instruction;
 pub(super) enum Purpose {
     /// It is an atomic compare-and-swap.
     Swap,
+    /// It is another atomic that returns what was there.
+    Atomic,
+    Branch,
     /// It passes them to a function.
     Argument,
     Other,
@@ -20,6 +25,8 @@ impl Purpose {
         let has = |stem| instruction.modifiers.iter().any(|modifier| modifier.starts_with(stem));
         match instruction.opcode {
             "atom" if has("cas") => Self::Swap,
+            "atom" => Self::Atomic,
+            "bra" => Self::Branch,
             "st" if has("param") => Self::Argument,
             _ => Self::Other,
         }
@@ -32,9 +39,18 @@ pub(super) struct Fate {
     reaches_call: bool,
     /// The predicate that guards every store and branch which it reaches, if one does.
     sole_guard: Option<Register>,
+    /// It reaches no store.
+    only_steers: bool,
+    /// The instruction that next changes the register of the load's address, or else the function's end.
+    pointer_lasts_to: Pc,
 }
 
 impl Op {
+    /// Whether what it reads can have an effect outside registers.
+    fn is_sink(&self) -> bool {
+        self.writes.is_empty() || matches!(self.purpose, Purpose::Swap | Purpose::Atomic)
+    }
+
     fn guard_register(&self) -> Option<Register> {
         if let Some(Source::Register(register)) = self.guard { Some(register) } else { None }
     }
@@ -50,29 +66,51 @@ impl Program {
 
     /// Whether `store` writes back to where `load` read, and threads that skip it have no use for what they loaded.
     pub(crate) fn is_update_in_place(&self, load: Pc, store: Pc) -> bool {
-        let (reads, store) = (&self.ops[load as usize].reads, &self.ops[store as usize]);
-        let shares_address = reads.iter().any(|register| register.ty.bits() == 64 && store.reads.contains(register));
-        shares_address && store.guard_register().is_some_and(|guard| self.fate(load).sole_guard == Some(guard))
+        self.guard_of_write_back(load, store).is_some_and(|guard| self.fate(load).sole_guard == Some(guard))
+    }
+
+    /// Whether `load` only decides a branch, after which some of the threads `exchange` the same word.
+    pub(crate) fn is_test_and_set(&self, load: Pc, exchange: Pc) -> bool {
+        self.guard_of_write_back(load, exchange).is_some() && self.fate(load).only_steers
+    }
+
+    /// The predicate of `write`, if it follows `load` and each thread has the same address in both.
+    fn guard_of_write_back(&self, load: Pc, write: Pc) -> Option<Register> {
+        let [read, written] = [load, write].map(|pc| &self.ops[pc as usize]);
+        let is_same = read.pointer? == written.pointer? && (load..=self.fate(load).pointer_lasts_to).contains(&write);
+        written.guard_register().filter(|_| is_same)
     }
 
     fn fate(&self, load: Pc) -> &Fate {
         self.ops[load as usize].fate.get_or_init(|| {
             let users = self.users(load);
             let reaches = |purpose| users.iter().any(|op| op.purpose == purpose);
-            let mut guards = users.iter().filter(|op| op.writes.is_empty()).map(|op| op.guard_register());
+            let sinks = || users.iter().filter(|op| op.is_sink());
+            let mut guards = sinks().map(|op| op.guard_register());
             let sole_guard = guards.next().flatten().filter(|first| guards.all(|guard| guard == Some(*first)));
-            Fate { reaches_swap: reaches(Purpose::Swap), reaches_call: reaches(Purpose::Argument), sole_guard }
+            let (pointer, end) = (self.ops[load as usize].pointer, self.function_at(load).end);
+            let moves = |&pc: &usize| pointer.is_some_and(|(base, _)| self.ops[pc].writes.contains(&base));
+            Fate {
+                reaches_swap: reaches(Purpose::Swap),
+                reaches_call: reaches(Purpose::Argument),
+                sole_guard,
+                only_steers: sinks().all(|op| op.purpose == Purpose::Branch),
+                pointer_lasts_to: (load as usize..end).find(moves).unwrap_or(end) as Pc,
+            }
         })
+    }
+
+    fn function_at(&self, pc: Pc) -> Range<usize> {
+        let starts = || self.functions.iter().filter_map(|function| function.start);
+        let start = starts().filter(|&start| start <= pc).max().unwrap_or(0) as usize;
+        start..starts().filter(|&start| start > pc).min().map_or(self.ops.len(), |end| end as usize)
     }
 
     /// The instructions of its function that may read what `load` gave, or something computed from that.
     fn users(&self, load: Pc) -> Vec<&Op> {
-        let starts = || self.functions.iter().filter_map(|function| function.start);
-        let start = starts().filter(|&start| start <= load).max().unwrap_or(0) as usize;
-        let end = starts().filter(|&start| start > load).min().map_or(self.ops.len(), |end| end as usize);
         let mut readers = HashMap::<u32, Vec<usize>>::default();
-        for (pc, op) in self.ops.iter().enumerate().take(end).skip(start) {
-            op.reads.iter().for_each(|register| readers.entry(register.index).or_default().push(pc));
+        for pc in self.function_at(load) {
+            self.ops[pc].reads.iter().for_each(|register| readers.entry(register.index).or_default().push(pc));
         }
         let (mut found, mut pending) = (HashSet::default(), vec![load as usize]);
         while let Some(pc) = pending.pop() {

@@ -70,6 +70,8 @@ pub(crate) struct Op {
     /// Equal for the copies that unrolling made of one instruction, so that their findings count as one.
     pub likeness: u32,
     purpose: Purpose,
+    /// The register and the offset of its last address.
+    pointer: Option<(Register, i64)>,
     /// Of what it loads, once a race has asked.
     fate: OnceLock<Fate>,
     span: Span,

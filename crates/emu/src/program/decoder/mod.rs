@@ -23,6 +23,7 @@ pub(crate) struct Decoder<'d, 'a> {
     operands: &'d [Operand<'a>],
     reads: Vec<Register>,
     writes: Vec<Register>,
+    pointer: Option<(Register, i64)>,
     /// Whether registers may be wider than the instruction's type, as in `ld`, `st` and `cvt`.
     pub allows_wider: bool,
     pub role: Role,
@@ -46,6 +47,7 @@ impl<'d, 'a> Decoder<'d, 'a> {
             operands,
             reads,
             writes,
+            pointer: None,
             allows_wider: false,
             role: Role::Uses,
         }
@@ -61,8 +63,8 @@ impl<'d, 'a> Decoder<'d, 'a> {
             return Err(Rejection::invalid(extra.span, format!("`{}` has too many operands", self.mnemonic())));
         }
         let (reads, writes, span) = (self.reads.into(), self.writes.into(), self.instruction.span);
-        let (purpose, fate) = (Purpose::of(self.instruction), OnceLock::new());
-        Ok(Op { purpose, fate, guard, run, reads, writes, role: self.role, likeness: 0, span, location: None })
+        let (purpose, pointer, fate) = (Purpose::of(self.instruction), self.pointer, OnceLock::new());
+        Ok(Op { purpose, pointer, fate, guard, run, reads, writes, role: self.role, likeness: 0, span, location: None })
     }
 
     pub(crate) fn opcode(&self) -> &'a str {
@@ -224,6 +226,7 @@ impl<'d, 'a> Decoder<'d, 'a> {
             && let Symbol::Register(register, 1) = self.symbol(name, base.span)?
         {
             self.reads.push(register);
+            self.pointer = Some((register, offset));
             return Ok((Address { space, base: Source::Register(register), offset }, coordinates));
         }
         let base = self.source_from(base, Type::U64)?;

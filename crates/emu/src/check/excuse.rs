@@ -1,0 +1,54 @@
+//! The hazards that stock compilers emit and hardware forgives. They are warnings, so each rule is as narrow as can be.
+
+use super::history::{Access, Effect, Hazard, Probe, Route};
+
+/// Why a hazard is only a warning.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Excuse {
+    Executed,
+    /// There is no proxy fence after `cp.async` or an mbarrier's initialisation, or before a copy that only overwrites.
+    CustomaryFence,
+    /// A block of Triton's is one program, so all its threads test a flag that only one goes on to set.
+    TestAndSet,
+    /// For the same reason, all its threads load a word that only one writes back.
+    UpdateInPlace,
+}
+
+impl Excuse {
+    pub(crate) fn reason(self) -> &'static str {
+        match self {
+            Self::Executed => "the earlier access has surely executed",
+            Self::CustomaryFence => "compilers leave this fence out too",
+            Self::TestAndSet => "Triton does the same to test a flag that it then exchanges",
+            Self::UpdateInPlace => "the threads that do not write make no use of what they read",
+        }
+    }
+}
+
+impl Probe<'_> {
+    pub(super) fn excuse(&self, hazard: Hazard, earlier: &Access) -> Option<Excuse> {
+        match hazard {
+            Hazard::OnlyExecuted => Some(Excuse::Executed),
+            Hazard::Unfenced => (matches!(earlier.route, Route::Copy | Route::Barrier) || self.access.effect.writes())
+                .then_some(Excuse::CustomaryFence),
+            Hazard::Race => self.excuse_race(earlier),
+        }
+    }
+
+    fn excuse_race(&self, earlier: &Access) -> Option<Excuse> {
+        let (read, write) = if self.access.effect.writes() { (earlier, &self.access) } else { (&self.access, earlier) };
+        let block = |access: &Access| (access.cluster, usize::from(access.warp) / self.context.block_warps());
+        if self.is_shared || block(read) != block(write) || (read.route, read.effect) != (Route::Thread, Effect::Read) {
+            return None;
+        }
+        let (program, reader_abstains) =
+            (self.context.program, read.warp != write.warp || earlier.lanes & self.active == 0);
+        match write.route {
+            Route::Exchange if program.is_test_and_set(read.pc, write.pc) => Some(Excuse::TestAndSet),
+            Route::Thread if reader_abstains && program.is_update_in_place(read.pc, write.pc) => {
+                Some(Excuse::UpdateInPlace)
+            }
+            _ => None,
+        }
+    }
+}
