@@ -54,8 +54,12 @@ fn weights_in_tensor_memory_must_be_packed() {
     let outcome = emulate("").expect(0, &[]).says("no findings").says("lane = r;  column = c/2;  byte = c%2 · 2");
     assert_eq!(outcome.stdout, "right\n");
 
-    for (way, message) in [("unpacked", "A lies one element to a 32-bit column"), ("f32", "halves of f32 words")] {
-        let outcome = emulate(way).expect(1, &["layout"]).says(message);
+    for (way, status, message) in [
+        ("unpacked", 1, "A lies one element to a 32-bit column"),
+        ("f32", 1, "halves of f32 words"),
+        ("ones", 0, "each column holds 0x00003f80"),
+    ] {
+        let outcome = emulate(way).expect(status, &["layout"][..status as usize]).says(message);
         let instruction = |site: usize| outcome.report["findings"][0]["sites"][site]["ptx"]["text"].as_str().unwrap();
         assert!(instruction(0).contains("tcgen05.mma") && instruction(1).contains("tcgen05.st"), "{}", outcome.stderr);
         assert_eq!(outcome.stdout, "wrong\n");

@@ -30,6 +30,8 @@ pub(crate) struct Operand {
     pub(super) supply: Supply,
     /// By line, then by k, then by byte.
     pub(super) tags: Vec<Tag>,
+    /// In tensor memory, the bits that all its cells have, if they are alike.
+    pub(super) uniform_word: Option<u32>,
 }
 
 impl Operand {
@@ -44,7 +46,7 @@ impl Operand {
         for (index, bytes) in tags.chunks_exact_mut(ty.bytes()).enumerate() {
             copy_start(bytes, element(index / depth, index % depth));
         }
-        Self { lines, depth, ty, supply, tags }
+        Self { lines, depth, ty, supply, tags, uniform_word: None }
     }
 
     /// The warp has the lines from `first` on.
@@ -84,13 +86,16 @@ impl Operand {
     /// A lane for each line.
     pub(crate) fn from_tensor_memory(x: &Exec, region: &Region, ty: Type) -> Self {
         let (lanes, width) = (region.each_lane().collect::<Vec<_>>(), ty.bytes());
-        Self::from_fn(0..lanes.len(), LINE_BYTES / width, ty, Supply::Tensor, |line, k| {
+        let mut words = x.cluster.blocks[x.warp.block].tensor_memory.words(region);
+        let uniform_word = words.next().filter(|&first| words.all(|word| word == first));
+        let operand = Self::from_fn(0..lanes.len(), LINE_BYTES / width, ty, Supply::Tensor, |line, k| {
             let address = tensor_address(lanes[line], region.columns.start + k * width / 4) + k * width % 4;
             x.cluster
                 .tracer
                 .as_ref()
                 .map_or(&[], |tracer| tracer.tensor[x.warp.block].tags.get(address..address + width))
-        })
+        });
+        Self { uniform_word, ..operand }
     }
 
     /// `line` counts from its own first.
@@ -100,6 +105,13 @@ impl Operand {
 
     pub(super) fn origins(&self) -> impl Iterator<Item = Option<Origin>> {
         self.tags.chunks_exact(self.ty.bytes()).map(origin_of)
+    }
+
+    /// The word in each of its cells, if that is a constant with room for several elements, and some of them are zero.
+    pub(super) fn lone_constant(&self) -> Option<u32> {
+        let (word, width) = (self.uniform_word?, self.ty.bytes());
+        let has_gap = word.to_le_bytes().chunks(width).any(|element| element.iter().all(|&byte| byte == 0));
+        (word != 0 && has_gap && self.origins().all(|origin| origin.is_none())).then_some(word)
     }
 
     pub(super) fn swizzle(&self) -> Option<Swizzle> {

@@ -71,9 +71,10 @@ fn pattern(operand: &Operand) -> u64 {
     let first = operand.origins().flatten().next().unwrap_or_default();
     let relative = |tag: &Tag| if tag.source == first.source { tag.position - first.position } else { 0 };
     let elements = operand.tags.chunks_exact(operand.ty.bytes()).zip(operand.origins());
-    digest(elements.map(|(tags, origin)| {
+    let origins = digest(elements.map(|(tags, origin)| {
         (tags[0].source, relative(&tags[0]), tags[0].form, tags[0].part, origin.map(|origin| origin.is_guess))
-    }))
+    }));
+    digest([(origins, operand.lone_constant())].into_iter())
 }
 
 impl Tracer {

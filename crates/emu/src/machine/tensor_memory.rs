@@ -33,6 +33,12 @@ impl TensorMemory {
         if columns.is_empty() { "no column is allocated".into() } else { format!("columns {columns} are allocated") }
     }
 
+    /// The bits of each cell of `region` that exists, lane by lane.
+    pub(crate) fn words(&self, region: &Region) -> impl Iterator<Item = u32> {
+        let row = |lane| self.cells.bytes.get(row_start(lane, region)..)?.get(..region.row_bytes());
+        region.each_lane().filter_map(row).flat_map(|row| row.as_chunks().0).map(|word| u32::from_le_bytes(*word))
+    }
+
     fn holds(&self, region: &Region) -> bool {
         let groups = region.columns.start / ALLOCATION_UNIT..region.columns.end.div_ceil(ALLOCATION_UNIT);
         self.owners.get(groups).is_some_and(|owners| owners.iter().all(Option::is_some))

@@ -1,5 +1,6 @@
 // C = (Q Kᵀ) V on Blackwell, all 128 × 128 in bf16, with P = Q Kᵀ passed to the second product in tensor memory.
 // With the argument `unpacked` P is stored there one element to a column, and with `f32` it is not converted at all.
+// With `ones` each column gets a constant bf16 one.
 #include <cuda_bf16.h>
 #include <stdint.h>
 #include <string.h>
@@ -9,7 +10,7 @@
 constexpr int N = 128, TILE = N * N, SUMS_COLUMN = 0, P_COLUMN = 128;
 // f32 sums of bf16, M = N = 128.
 constexpr uint32_t PRODUCT = 1 << 4 | 1 << 7 | 1 << 10 | N / 8 << 17 | N / 16 << 24, TRANSPOSE_B = 1 << 16;
-enum Way { PACKED, UNPACKED, F32 };
+enum Way { PACKED, UNPACKED, F32, ONES };
 
 __device__ void stage(uint16_t *tile, const uint16_t *matrix) {
     for (int i = 8 * threadIdx.x; i < TILE; i += 8 * blockDim.x) {
@@ -68,6 +69,8 @@ __global__ void two_products(const uint16_t *q, const uint16_t *k, const uint16_
         if (way == PACKED) {
             float even = load_cell(sums + own_lanes + 2 * column), odd = load_cell(sums + own_lanes + 2 * column + 1);
             asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(odd), "f"(even));
+        } else if (way == ONES) {
+            word = 0x3f80;
         } else {
             float score = load_cell(sums + own_lanes + column);
             word = way == F32 ? __float_as_uint(score) : __bfloat16_as_ushort(__float2bfloat16(score));
@@ -89,7 +92,7 @@ __global__ void two_products(const uint16_t *q, const uint16_t *k, const uint16_
 }
 
 int main(int count, char **arguments) {
-    Way way = count == 1 ? PACKED : strcmp(arguments[1], "f32") ? UNPACKED : F32;
+    Way way = count == 1 ? PACKED : !strcmp(arguments[1], "f32") ? F32 : !strcmp(arguments[1], "ones") ? ONES : UNPACKED;
     // With elements of -1, 0 and 1, every sum is exact.
     static float inputs[3][N][N], p[N][N], c[N][N];
     uint16_t *on_device[3];

@@ -50,7 +50,8 @@ pub(super) struct Judge<'j> {
 impl Judge<'_> {
     pub(super) fn faults(&self, sides: &[Side; 2]) -> Vec<Fault> {
         let own = |side: &Side| {
-            self.halves(side).or_else(|| self.gaps(side, &sides[1 - side.index])).or_else(|| self.mixed_lines(side))
+            let packing = self.halves(side).or_else(|| self.gaps(side, &sides[1 - side.index]));
+            packing.or_else(|| self.lone_constants(side)).or_else(|| self.mixed_lines(side))
         };
         let faults: Vec<_> = sides.iter().filter_map(own).collect();
         if faults.is_empty() { self.order_of_k(sides).into_iter().collect() } else { faults }
@@ -59,7 +60,7 @@ impl Judge<'_> {
     /// An error whose sites are the product, and what stored and moved an element of `line`.
     fn fault(&self, side: &Side, line: usize, message: String, label: String, deed: &str) -> Fault {
         let mut tags = (0..side.operand.depth).rev().map(|k| side.operand.element(line, k)[0]).filter(Tag::is_known);
-        let tag = tags.next().unwrap_or_default();
+        let tag = tags.next().unwrap_or(side.operand.element(line, 0)[0]);
         let memory = if matches!(side.operand.supply, Supply::Tensor) { "tensor" } else { "shared" };
         let sites = [
             tag.store.pc().map(|pc| (pc, format!("this stores {}'s elements in {memory} memory{deed}", side.name))),

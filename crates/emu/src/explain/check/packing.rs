@@ -1,6 +1,7 @@
 //! Whether an operand's words hold as many elements as the product takes from them.
 
 use super::{Fault, Judge, Side};
+use crate::Severity;
 use crate::explain::operand::{Operand, Supply};
 use crate::explain::source::{SourceId, position};
 use crate::explain::survey::{is_constant, step};
@@ -34,8 +35,19 @@ impl Judge<'_> {
 
     /// Adjacent elements that lie a word apart, with nothing or copies of them between.
     pub(super) fn gaps(&self, side: &Side, other: &Side) -> Option<Fault> {
-        let (line, per_word) = (self.spread_line(side)?, 4 / side.operand.ty.bytes());
-        let name = side.name;
+        let line = self.spread_line(side)?;
+        self.spread_line(other).is_none().then(|| self.unpacked(side, line))
+    }
+
+    /// Constants, such as a P of ones, have neither origins nor a width, so only their bits show that they are spread.
+    pub(super) fn lone_constants(&self, side: &Side) -> Option<Fault> {
+        let (word, fault) = (side.operand.lone_constant()?, self.unpacked(side, 0));
+        let draft = fault.draft.note(format!("each column holds {word:#010x}")).unless("its zeros are meant");
+        Some(Fault { severity: Severity::Warning, draft, ..fault })
+    }
+
+    fn unpacked(&self, side: &Side, line: usize) -> Fault {
+        let (name, per_word) = (side.name, 4 / side.operand.ty.bytes());
         let word = if matches!(side.operand.supply, Supply::Tensor) { "column" } else { "word" };
         let message = format!("{name} lies one element to a 32-bit {word}, but is read packed {per_word} to a {word}");
         let label = format!("this reads {per_word} elements of {name} from each {word}");
@@ -43,7 +55,7 @@ impl Judge<'_> {
         let draft =
             side.survey.into_iter().fold(fault.draft, |draft, survey| draft.note(self.holding(side, survey, line)));
         let draft = if per_word == 2 { draft.help(PACK) } else { draft };
-        self.spread_line(other).is_none().then_some(Fault { draft, ..fault })
+        Fault { draft, ..fault }
     }
 
     fn spread_line(&self, side: &Side) -> Option<usize> {
