@@ -161,6 +161,8 @@ impl Device {
             format!("the block is {block:?}, but the kernel requires {required:?}")
         } else if let Some(required) = kernel.required_cluster().filter(|required| *required != cluster) {
             format!("the cluster is {cluster:?}, but the kernel requires {required:?}")
+        } else if volume(cluster) != 1 && arch.max_cluster_blocks() == 1 {
+            format!("the cluster is {cluster:?}, but {arch} has no clusters")
         } else if !(1..=arch.max_cluster_blocks().into()).contains(&volume(cluster)) {
             format!("the cluster is {cluster:?}, but on {arch} it has from 1 to {} blocks", arch.max_cluster_blocks())
         } else if (0..3).any(|axis| !grid[axis].is_multiple_of(cluster[axis])) {

@@ -1,6 +1,6 @@
 //! Why a call was refused.
 
-use crate::{Finding, Kind, Severity};
+use crate::{Finding, Kind, Severity, source_name};
 
 /// The result of a call on the emulator.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -44,7 +44,7 @@ pub enum Error {
         place: String,
     },
     /// The driver would refuse this launch.
-    #[error("cannot launch `{kernel}`: {reason}")]
+    #[error("cannot launch `{}`: {reason}", source_name(kernel))]
     InvalidLaunch {
         /// The kernel's name.
         kernel: String,

@@ -90,6 +90,35 @@ fn a_tensor_map_survives_its_encoding_unless_the_driver_would_refuse_it() {
 }
 
 #[test]
+fn a_refusal_names_the_kernel_as_its_source_does() {
+    let error = Error::InvalidLaunch { kernel: "_Z4racyPf".into(), reason: "why".into() };
+    assert_eq!(error.to_string(), "cannot launch `racy`: why");
+}
+
+#[test]
+fn an_unwritten_value_is_traced_to_its_read_after_more_such_reads_than_can_be_told_apart() {
+    const HARMLESS: usize = 300;
+    let reads: String = (1..=HARMLESS).map(|line| format!(".loc 1 {line} 1\nld.shared.u32 %r, [spare];\n")).collect();
+    let ptx = format!(
+        r#".version 8.0 .target sm_80 .address_size 64 .file 1 "missing.cu"
+        .entry many(.param .u64 out) {{
+            .shared .u32 spare, culprit; .reg .b32 %r; .reg .b64 %out;
+            {reads} .loc 1 999 1
+            ld.shared.u32 %r, [culprit];
+            add.u32 %r, %r, 1; ld.param.u64 %out, [out]; st.global.u32 [%out], %r;
+        }}"#
+    );
+    let mut device = Device::new(Arch::Sm80);
+    let kernel = device.load("many.ptx", &ptx).unwrap().kernel("many").unwrap();
+    let out = device.memory.allocate(4, "out").unwrap();
+    let report = device.launch(&kernel, &Launch::new([1; 3], [1; 3], out.to_le_bytes().into())).unwrap();
+    let [finding] = &report.findings[..] else { panic!("{:?}", report.findings) };
+    let read = &finding.sites[1];
+    assert!(read.ptx.text.contains("[culprit]") && read.label.contains("`culprit`"), "{read:?}");
+    assert!(read.label.contains("the latest of many"), "{read:?}");
+}
+
+#[test]
 fn a_race_names_both_accesses() {
     let mut device = Device::new(Arch::Sm80);
     let kernel = device.load("racy.ptx", RACY).unwrap().kernel("racy").unwrap();

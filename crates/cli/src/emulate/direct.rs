@@ -1,7 +1,7 @@
 //! One launch of a PTX file, described by flags.
 
-use std::fs;
 use std::path::{Path, PathBuf};
+use std::{fs, io};
 
 use clap::Args;
 use heedful_emu::{Arch, Device, Kernel, Launch, Module, Options};
@@ -12,10 +12,12 @@ use super::record::Record;
 use super::{DEFAULT_ARCH, arguments};
 use crate::console;
 use crate::error::{Error, Expected, Status};
-use crate::files::{Defect, Destination, Format, Metadata, Source};
+use crate::files::{Defect, Destination, Format, Metadata};
 use crate::json::Audience;
 
 const EXAMPLE: &str = include_str!("example.ptx");
+/// How a program or a cubin starts, and a fatbin.
+const BINARY_MAGICS: [&[u8]; 2] = [b"\x7fELF", b"\x50\xed\x55\xba"];
 
 #[derive(Args, Debug, Default)]
 pub(super) struct Direct {
@@ -71,6 +73,12 @@ impl Direct {
     pub(super) fn launch(&self, arch: Option<Arch>, options: Options, json: Option<&Path>) -> Result<Status, Error> {
         let path = self.ptx.clone().unwrap_or_default();
         let ptx = read_file(&path)?;
+        if BINARY_MAGICS.iter().any(|magic| ptx.starts_with(magic)) {
+            return Err(Error::Launch(format!(
+                "{} is compiled code, not PTX; run a program with `heedful emulate -- PROGRAM`, or make PTX with `nvcc -ptx`",
+                path.display()
+            )));
+        }
         let inputs: Vec<_> = self.buffers.files().chain([path.clone()]).collect();
         let audience = Audience::new(json, &inputs)?;
         let output = match &self.output {
@@ -113,7 +121,7 @@ impl Direct {
 
         let kernel = self.choose(&module)?;
         let block = self.block.or(kernel.required_block()).ok_or_else(|| {
-            Error::Launch(format!("`{}` requires no block size; give one with --block", kernel.name()))
+            Error::Launch(format!("the PTX does not fix a block size for `{}`; give one with --block", kernel.name()))
         })?;
         let mut buffers = Buffers::new(&self.buffers)?;
         let parameters = arguments::pack(&self.arguments, &kernel, &mut buffers, &mut device.memory)?;
@@ -145,16 +153,22 @@ impl Direct {
         };
         chosen.ok_or_else(|| {
             let names: Vec<_> = module.kernels().map(|kernel| format!("`{}`", kernel.name())).collect();
-            Error::Launch(match names.is_empty() {
-                true => "the PTX has no kernel; give a file with an `.entry`".into(),
-                false => format!("the PTX has {}; choose one with --kernel", names.join(", ")),
+            Error::Launch(match (names.join(", "), &self.kernel) {
+                (names, _) if names.is_empty() => "the PTX has no kernel; give a file with an `.entry`".into(),
+                (names, Some(name)) => {
+                    format!("the PTX has no kernel named `{name}`, only {names}; choose one with --kernel")
+                }
+                (names, None) => format!("the PTX has {names}; choose one with --kernel"),
             })
         })
     }
 }
 
 pub(super) fn read_file(path: &Path) -> Result<Vec<u8>, Error> {
-    // Refuses a pipe or a device, which might never end.
-    Source::open(path)?;
-    fs::read(path).map_err(|cause| Error::Read { path: path.into(), defect: Defect::Io(cause) })
+    // A pipe or a device might never end.
+    let read = || match fs::metadata(path)?.is_file() {
+        true => fs::read(path),
+        false => Err(io::Error::other("it is not a regular file")),
+    };
+    read().map_err(|cause| Error::Read { path: path.into(), defect: Defect::Io(cause) })
 }

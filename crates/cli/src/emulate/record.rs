@@ -120,7 +120,8 @@ impl Record {
             summary += "; what is unsupported was not checked";
             Status::Unable
         } else if self.kernels_run == 0 {
-            summary += "; no kernel ran, so nothing was checked: see that the program does not skip its GPU work";
+            summary += "; no kernel ran, so nothing was checked";
+            summary.extend((!has_failed).then_some(": see that the program does not skip its GPU work"));
             Status::Unable
         } else if has_failed {
             Status::Wrong

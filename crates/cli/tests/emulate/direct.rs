@@ -69,10 +69,14 @@ fn layouts_are_told_in_a_tensors_declared_rows() {
 
 fn flags_that_do_not_suit_the_kernel_are_refused() {
     let workshop = Workshop::new();
+    fs::write(workshop.path("program"), b"\x7fELF\x02\x01").unwrap();
     let five = |last: &str| format!("{TRANSPOSE} --zeros x=f32[6] --arg x --arg x --arg 2 --arg 3 --arg {last}");
     for (flags, words) in [
         ("--ptx stages.ptx".into(), "choose one with --kernel"),
         ("--ptx stages.ptx --kernel gemm".into(), "give one with --block"),
+        ("--ptx stages.ptx --kernel absent".into(), "no kernel named `absent`"),
+        ("--ptx program".into(), "is compiled code, not PTX"),
+        ("--ptx .".into(), "not a regular file"),
         ("--ptx absent.ptx".into(), "cannot read absent.ptx"),
         (format!("{TRANSPOSE} --arg 1"), "u32 pitch) but was given 1"),
         (five("0.5"), "does not suit `pitch`"),
