@@ -6,15 +6,17 @@ mod deadlock;
 mod exec;
 mod global;
 mod grid;
+mod place;
 mod race;
+mod report;
 mod special;
 mod tensor_memory;
 mod warp;
 
-pub(crate) use access::Place;
 pub(crate) use cluster::Cluster;
 pub(crate) use exec::{Exec, Interrupt, Step};
 pub(crate) use grid::run;
+pub(crate) use place::Place;
 pub(crate) use special::{Special, is_unmodelled_special, special};
 pub(crate) use tensor_memory::ALLOCATION_UNIT;
 pub(crate) use warp::Frame;

@@ -1,8 +1,13 @@
-//! What tensor cores share: fragments, operands in shared memory, and the product itself.
+//! What tensor cores share: gathering the operands, and multiplying them.
+
+mod fragment;
+mod shared;
 
 use std::ops::{Add, Mul, Range};
 
-use crate::Swizzle;
+pub(crate) use fragment::Fragment;
+pub(crate) use shared::SharedMatrix;
+
 use crate::check::history::Access;
 use crate::check::taint::{Buffer, State, Value};
 use crate::machine::{Exec, LANES};
@@ -28,52 +33,6 @@ impl Scalar for f32 {
 impl Scalar for f64 {
     fn decode(ty: Type, bits: u64) -> Self {
         number::double(ty, bits)
-    }
-}
-
-/// How a matrix is spread over a warp's registers: in tiles of 8 lines, which run down the lines first. Each lane has
-/// a run of elements of each tile. A line is a row of A or of an accumulator, or a column of B.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Fragment {
-    pub ty: Type,
-    pub lines: usize,
-    pub length: usize,
-    run: usize,
-}
-
-impl Fragment {
-    /// A lane's run is one register.
-    pub(super) fn operand(ty: Type, lines: usize, length: usize) -> Self {
-        Self { ty, lines, length, run: (4 / ty.bytes()).max(1) }
-    }
-
-    pub(super) fn accumulator(ty: Type, lines: usize, length: usize) -> Self {
-        Self { ty, lines, length, run: 2 }
-    }
-
-    pub(super) fn is_whole(self) -> bool {
-        self.lines > 0 && self.length > 0 && self.lines.is_multiple_of(8) && self.length.is_multiple_of(4 * self.run)
-    }
-
-    pub(super) fn register_type(self) -> Type {
-        if self.ty == Type::F64 { Type::B64 } else { Type::B32 }
-    }
-
-    pub(crate) fn per_register(self) -> usize {
-        self.register_type().bytes() / self.ty.bytes()
-    }
-
-    pub(crate) fn registers(self) -> usize {
-        self.lines * self.length / LANES / self.per_register()
-    }
-
-    /// For each lane, the line of an element of a register, and its place along that line.
-    #[inline]
-    pub(crate) fn places(self, register: usize, part: usize) -> impl Iterator<Item = (usize, usize, usize)> {
-        let element = register * self.per_register() + part;
-        let (tile, across) = (element / self.run, self.lines / 8);
-        let (line, along) = (tile % across * 8, tile / across * 4 * self.run + element % self.run);
-        (0..LANES).map(move |lane| (lane, line + lane / 4, along + lane % 4 * self.run))
     }
 }
 
@@ -179,43 +138,6 @@ fn decode_all(ty: Type, bytes: &[u8]) -> Vec<f32> {
             halves.map(half::f16::from_bits).collect::<Vec<_>>().to_f32_vec()
         }
         _ => bytes.as_chunks::<4>().0.iter().map(|word| f32::decode(ty, u32::from_le_bytes(*word).into())).collect(),
-    }
-}
-
-/// What a matrix descriptor says.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct SharedMatrix {
-    pub start: u32,
-    pub leading_bytes: u32,
-    pub stride_bytes: u32,
-    /// The row of the swizzle's pattern at which it starts.
-    pub base_offset: u32,
-    pub swizzle: Swizzle,
-    pub is_k_major: bool,
-}
-
-impl SharedMatrix {
-    /// The fields that all architectures keep in the same bits.
-    pub(super) fn new(descriptor: u64, swizzle: Swizzle, is_k_major: bool) -> Self {
-        let [start, leading_bytes, stride_bytes] =
-            [0, 16, 32].map(|shift| ((descriptor >> shift) as u32 & 0x3fff) << 4);
-        Self { start, leading_bytes, stride_bytes, base_offset: (descriptor >> 49) as u32 & 7, swizzle, is_k_major }
-    }
-
-    /// Of the element of `width` bytes at `k` of `line`.
-    pub(crate) fn address(self, line: usize, k: usize, width: usize) -> u32 {
-        let (span, is_swizzled) = (self.swizzle.span(), self.swizzle != Swizzle::None);
-        // So many rows of `span` bytes make an atom.
-        let rows = self.swizzle.rows();
-        let (row, byte) =
-            if self.is_k_major { (line as u32, (k * width) as u32) } else { (k as u32, (line * width) as u32) };
-        let (along, across) = match (self.is_k_major, is_swizzled) {
-            (false, false) => (self.stride_bytes, self.leading_bytes),
-            _ => (self.leading_bytes, self.stride_bytes),
-        };
-        let address = self.start + row % rows * span + row / rows * across + byte % span + byte / span * along;
-        let shift = self.base_offset << 7;
-        self.swizzle.apply(address.wrapping_sub(shift)).wrapping_add(shift)
     }
 }
 
