@@ -221,19 +221,23 @@ impl Cell {
             (self.write, self.effects) = (access, 0);
             self.since.clear();
         } else {
-            self.remember(access);
+            self.remember(access, probe.is_shared);
         }
     }
 
-    fn remember(&mut self, access: Access) {
+    fn remember(&mut self, access: Access, is_shared: bool) {
         self.effects |= access.effect.bit();
         if let Some(last) = self.since.last_mut()
             && (last.cluster, last.agent, last.effect) == (access.cluster, access.agent, access.effect)
         {
+            // A load of global memory may have an excuse that the one just before it lacks.
+            let may_differ = !is_shared
+                && (access.route, access.effect) == (Route::Thread, Effect::Read)
+                && last.time == access.time;
             if (last.time, last.pc) == (access.time, access.pc) {
                 last.lanes |= access.lanes;
                 return;
-            } else if last.lanes & !access.lanes == 0 {
+            } else if last.lanes & !access.lanes == 0 && !may_differ {
                 *last = access;
                 return;
             }
