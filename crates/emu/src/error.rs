@@ -24,7 +24,9 @@ pub enum Error {
         available: u64,
     },
     /// The host touched bytes outside any live allocation.
-    #[error("the host {action} {bytes} bytes at {address:#x}, {place}; keep within one live allocation")]
+    #[error(
+        "the host {action} {bytes} bytes at {address:#x}, {place}; give a device pointer, and keep within its allocation"
+    )]
     OutOfBounds {
         /// "reads" or "writes".
         action: &'static str,

@@ -34,7 +34,8 @@
 //! - `machine` runs a cluster of blocks, a warp at a time on 32-lane vectors. Lanes that diverge become paths of
 //!   their own, of which the earliest runs, and which merge when they meet. An instruction sees it through `Exec`.
 //! - `check` holds what the checks remember. `clock` is happens-before, `history` the last accesses to each byte,
-//!   `tensor` those to tensor memory, and `taint` what is known of a value beside its bits.
+//!   `tensor` those to tensor memory, `excuse` which hazards are only warnings, and `taint` what is known of a value
+//!   beside its bits.
 //! - `explain` follows each element from its origin, if asked to, and fits and checks layouts.
 //!
 //! **Values** travel through few places: `Exec::get` and `Exec::set` for registers, `isa::lanewise` for everything
