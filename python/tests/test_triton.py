@@ -56,6 +56,12 @@ def test_a_missing_mask_is_shown_in_the_source_and_a_table_of_pointers_is_follow
     assert "tl.store(values + tl.arange(0, BLOCK), 1.0)" in printed
 
 
+def test_the_races_that_triton_makes_of_one_program_are_only_warnings():
+    status, report, printed = emulate(KERNELS, "small_update_in_place", "locked_sum")
+    found = [(finding["kernel"], finding["severity"]) for finding in report["findings"]]
+    assert (status, found) == (0, [("double_kernel", "warning"), ("locked_sum_kernel", "warning")]), printed
+
+
 def test_a_script_that_has_moved_since_it_was_cached_is_still_quoted(tmp_path):
     first = Path(shutil.copy(KERNELS, tmp_path / "first.py"))
     emulate(first, "missing_mask")

@@ -199,6 +199,35 @@ def pointer_table():
     assert [tensor.unique().item() for tensor in tensors] == [2, 4, 6] and table.tolist() == pointers
 
 
+def small_update_in_place():
+    values = torch.ones(16, device=DEVICE)
+    double_kernel[(1,)](torch.tensor([values.data_ptr()], device=DEVICE), BLOCK=16)
+    assert values.unique().item() == 2
+
+
+@triton.jit
+def locked_sum_kernel(rows, total, lock, is_begun, BLOCK: tl.constexpr):
+    columns = tl.arange(0, BLOCK)
+    row = tl.load(rows + tl.program_id(0) * BLOCK + columns)
+    while tl.atomic_cas(lock, 0, 1) == 1:
+        pass
+    if tl.load(is_begun) == 0:
+        tl.atomic_xchg(is_begun, 1)
+    else:
+        row += tl.load(total + columns)
+    tl.store(total + columns, row)
+    tl.debug_barrier()
+    tl.atomic_xchg(lock, 0)
+
+
+def locked_sum():
+    lock, is_begun = (torch.zeros(1, dtype=torch.int32, device=DEVICE) for _ in range(2))
+    # A late warp of the first block sees the flag set and adds the total, so that must start at zero.
+    rows, total = normal(3, 128, dtype=torch.float32), torch.zeros(128, device=DEVICE)
+    locked_sum_kernel[(3,)](rows, total, lock, is_begun, BLOCK=128)
+    torch.testing.assert_close(total, rows.sum(0))
+
+
 @triton.jit
 def unmasked_kernel(values, BLOCK: tl.constexpr):
     tl.store(values + tl.arange(0, BLOCK), 1.0)

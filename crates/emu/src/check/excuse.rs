@@ -19,7 +19,9 @@ impl Excuse {
         match self {
             Self::Executed => "the earlier access has surely executed",
             Self::CustomaryFence => "compilers leave this fence out too",
-            Self::TestAndSet => "Triton does the same to test a flag that it then exchanges",
+            Self::TestAndSet => {
+                "Triton does the same with a flag; but a late warp takes the other branch, so both must be right"
+            }
             Self::UpdateInPlace => "the threads that do not write make no use of what they read",
         }
     }
