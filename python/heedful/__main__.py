@@ -1,5 +1,6 @@
 """The `heedful` command."""
 
+import os
 import signal
 import sys
 
@@ -11,6 +12,7 @@ def main() -> int:
     # Python's handler only sets a flag, which nothing reads until the command returns.
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
+    os.environ.setdefault("HEEDFUL_PYTHON", sys.executable)
     return _native.command(["heedful", *sys.argv[1:]])
 
 

@@ -1,6 +1,6 @@
 from typing import Any
 
-__all__ = ["VERSION", "attention", "command", "search"]
+__all__ = ["VERSION", "attention", "command", "doctor", "search"]
 
 VERSION: str
 
@@ -20,4 +20,5 @@ def attention(
     /,
 ) -> Any: ...
 def command(args: list[str]) -> int: ...
+def doctor(args: list[str], channel: object | None) -> list[str]: ...
 def search(values: object, axis: int | None, largest: bool, /) -> Any: ...

@@ -35,6 +35,9 @@ pub(crate) enum Error {
     #[error(transparent)]
     Program(#[from] heedful_emu_cuda::Error),
 
+    #[error(transparent)]
+    Doctor(#[from] heedful_doctor::Error),
+
     /// The flags of a direct launch do not suit its kernel.
     #[error("{0}")]
     Launch(String),
@@ -51,8 +54,26 @@ pub(crate) enum Error {
     #[error("the output {} is the input {}; choose another name for it", output.display(), input.display())]
     OutputIsInput { output: PathBuf, input: PathBuf },
 
-    #[error("--output and --json both name {}; give each a file of its own", .0.display())]
-    OutputsCollide(PathBuf),
+    #[error("{flag} and --json both name {path}; give each a file of its own", flag = .0, path = .1.display())]
+    OutputsCollide(&'static str, PathBuf),
+
+    #[error("{0} describes the tensors in a file, and a live kernel is probed with every option; leave it out")]
+    NeedsFiles(&'static str),
+
+    #[error("'{name}' has shape {shape:?}, which is neither the output's, {due:?}, nor that of the scores")]
+    ResultShape { name: String, shape: Vec<usize>, due: Vec<usize> },
+
+    #[error("there is no k, and {role} {:?} times v {:?} does not give out {:?}", shapes[0], shapes[1], shapes[2])]
+    NoProduct { role: Role, shapes: [Vec<usize>; 3] },
+
+    /// Something that a file adds to q, k and v does not go with them.
+    #[error("{0}")]
+    Misfit(String),
+
+    #[error(
+        "the files ask for a mask, a bias, a soft cap, ALiBi or cache lengths, which only run's reference computes"
+    )]
+    OnlyTheReference,
 
     #[error("no tensor is named {sought} (found {held}); say which is {role} with --tensor {role}=NAME")]
     NoSuchTensor { role: Role, sought: String, held: String },
@@ -119,6 +140,7 @@ impl Error {
                 Status::Unable
             }
             Self::Program(heedful_emu_cuda::Error::System | heedful_emu_cuda::Error::Folder { .. }) => Status::Unable,
+            Self::Doctor(heedful_doctor::Error::Stopped(_)) | Self::OnlyTheReference => Status::Unable,
             _ => Status::BadInput,
         }
     }

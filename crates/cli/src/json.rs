@@ -38,15 +38,21 @@ impl Audience {
     }
 
     /// Writes the object `report`, if JSON was asked for.
-    pub(crate) fn report(&self, command: &str, mut report: Value) -> Result<(), Error> {
-        report["version"] = VERSION.into();
-        report["command"] = command.into();
+    pub(crate) fn report(&self, command: &str, report: Value) -> Result<(), Error> {
+        let report = versioned(command, report);
         match self {
             Self::People => Ok(()),
             Self::Both(destination) => destination.draft(|file| writeln!(file, "{report:#}"))?.commit(),
             Self::Programs => console::print(format_args!("{report:#}")),
         }
     }
+}
+
+/// Adds the fields that every report has.
+pub(crate) fn versioned(command: &str, mut report: Value) -> Value {
+    report["version"] = VERSION.into();
+    report["command"] = command.into();
+    report
 }
 
 pub(crate) fn problem(problem: &Problem) -> Value {

@@ -8,6 +8,7 @@ mod bench;
 mod case;
 mod console;
 mod devices;
+mod doctor;
 mod emulate;
 mod error;
 mod files;
@@ -24,6 +25,7 @@ use std::ffi::OsString;
 
 use clap::Parser;
 
+pub use crate::doctor::{Refusal, Renderings, doctor};
 use crate::error::Status;
 
 /// Exact attention, as fast as the hardware allows
@@ -34,6 +36,8 @@ enum Command {
     Run(run::Run),
     /// The same as run, unfused: check and save each stage
     Stages(stages::Stages),
+    /// Say why an attention kernel, or a result that it left, is wrong
+    Doctor(Box<doctor::Doctor>),
     /// Run CUDA, Triton or PTX kernels with no GPU, and check them for races and bad accesses
     Emulate(Box<emulate::Emulate>),
     /// Time this machine on a few shapes, or on one that you give
@@ -55,6 +59,7 @@ pub fn main(args: impl IntoIterator<Item = OsString>) -> u8 {
     let outcome = match Command::try_parse_from(args) {
         Ok(Command::Run(run)) => run.execute(),
         Ok(Command::Stages(stages)) => stages.execute(),
+        Ok(Command::Doctor(doctor)) => doctor.execute(),
         Ok(Command::Emulate(emulate)) => emulate.execute(),
         Ok(Command::Bench(bench)) => bench.execute(),
         Ok(Command::Devices(devices)) => devices.execute(),

@@ -26,7 +26,7 @@ const MAX_LAUNCHES_IN_A_STRETCH: u32 = 200;
 pub(crate) struct DeviceFlags {
     /// auto, cpu, cuda[:N], emu:ARCH or reference
     #[arg(long, default_value = "auto")]
-    device: String,
+    pub device: String,
 
     /// Use at most N threads of the CPU [default: all cores]
     #[arg(long, value_name = "N")]

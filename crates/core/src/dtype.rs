@@ -29,13 +29,24 @@ impl DType {
     }
 
     /// The largest relative error of rounding a normal number to nearest.
-    pub(crate) fn roundoff(self) -> f64 {
+    #[doc(hidden)]
+    pub fn roundoff(self) -> f64 {
         let epsilon = match self {
             Self::F32 => f64::from(f32::EPSILON),
             Self::F16 => f16::EPSILON.to_f64(),
             Self::BF16 => bf16::EPSILON.to_f64(),
         };
         epsilon / 2.0
+    }
+
+    /// The nearest number of this type.
+    #[doc(hidden)]
+    pub fn round(self, value: f64) -> f64 {
+        match self {
+            Self::F32 => f32::from_f64(value).into(),
+            Self::F16 => <f16 as Element>::from_f64(value).into(),
+            Self::BF16 => <bf16 as Element>::from_f64(value).into(),
+        }
     }
 
     /// The largest absolute error of rounding a tiny number. Kernels flush f32 subnormals, and so those of bf16.

@@ -8,6 +8,7 @@
 
 mod attention;
 pub mod check;
+pub mod dense;
 mod dtype;
 mod error;
 mod layout;

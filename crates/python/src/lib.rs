@@ -6,6 +6,7 @@
 mod arguments;
 mod call;
 mod cuda;
+mod doctor;
 mod error;
 mod host;
 mod library;
@@ -19,6 +20,9 @@ mod _native {
 
     #[pymodule_export]
     use crate::call::attention;
+
+    #[pymodule_export]
+    use crate::doctor::doctor;
 
     #[pymodule_export]
     use crate::search::search;

@@ -1,5 +1,6 @@
 //! From files to one attention problem: which tensors, which options, which axis order.
 
+mod extras;
 mod names;
 mod reading;
 mod settings;
@@ -9,12 +10,13 @@ mod verdict;
 use std::rc::Rc;
 
 use clap::Args;
-use heedful::{Attention, DType, View};
+use heedful::{Anchor, Attention, DType, View};
 
-pub(crate) use self::names::Role;
-use self::names::{Assignment, Names};
+pub(crate) use self::extras::{Extras, dense, like_scores};
+use self::names::Assignment;
+pub(crate) use self::names::{Names, Role};
 use self::reading::Shapes;
-pub(crate) use self::reading::{Basis, Order, Reading};
+pub(crate) use self::reading::{Basis, Order, Reading, axes};
 use self::settings::OptionFlags;
 pub(crate) use self::settings::Window;
 pub(crate) use self::stored::{StoredResult, Unfit};
@@ -27,7 +29,7 @@ use crate::memory::ensure_room;
 pub(crate) const INPUT_ROLES: [Role; 3] = [Role::Q, Role::K, Role::V];
 
 /// The flags of every command that reads attention's inputs from files.
-#[derive(Args, Debug)]
+#[derive(Args, Clone, Debug, Default)]
 pub(crate) struct CaseFlags {
     #[command(flatten)]
     options: OptionFlags,
@@ -36,13 +38,35 @@ pub(crate) struct CaseFlags {
     #[arg(long, value_name = "ORDER")]
     layout: Option<Order>,
 
-    /// Take a tensor from another name, as in v=kv; ROLE is q, k, v, out or lse
+    /// Take a tensor from another name, as in v=kv; ROLE is q, k, v, out, lse, scores, weights, mask or bias
     #[arg(long = "tensor", value_name = "ROLE=NAME")]
     tensors: Vec<Assignment>,
 
     /// Convert the inputs to f32, f16 or bf16
     #[arg(long)]
-    dtype: Option<DType>,
+    pub dtype: Option<DType>,
+}
+
+impl CaseFlags {
+    /// These, with `tensor` in `role`.
+    pub(crate) fn with(&self, role: Role, tensor: Listed<'_>) -> Self {
+        let mut flags = self.clone();
+        flags.tensors.push(Assignment::new(role, tensor));
+        flags
+    }
+
+    /// These, with an order and an anchor where they give none.
+    pub(crate) fn or(&self, order: Option<Order>, anchor: Option<Anchor>) -> Self {
+        let mut flags = Self { layout: self.layout.or(order), ..self.clone() };
+        flags.options.anchor = flags.options.anchor.or(anchor);
+        flags
+    }
+
+    /// A flag that was given, and means nothing without files.
+    pub(crate) fn first_that_describes_files(&self) -> Option<&'static str> {
+        let given = [("--layout", self.layout.is_some()), ("--tensor", !self.tensors.is_empty())];
+        self.options.given().into_iter().chain(given).find_map(|(flag, is_given)| is_given.then_some(flag))
+    }
 }
 
 /// A problem as some files state it. Its tensors are not loaded yet.
@@ -54,11 +78,12 @@ pub(crate) struct Case<'a> {
     /// The options that came from metadata.
     pub from_metadata: Vec<&'static str>,
     pub stored: Option<Result<StoredResult<'a>, Unfit>>,
+    pub extras: Extras<'a>,
 }
 
 impl<'a> Case<'a> {
     pub(crate) fn find(catalog: &'a Catalog, flags: &'a CaseFlags) -> Result<Self, Error> {
-        let names = Names { catalog, assignments: &flags.tensors };
+        let names = Names::new(catalog, flags);
         let tensors = [names.input(Role::Q)?, names.input(Role::K)?, names.input(Role::V)?];
         let inputs = [tensors[0].floats()?, tensors[1].floats()?, tensors[2].floats()?];
         let (out, native) = (stored::find_out(names)?, inputs[0].float.dtype());
@@ -85,7 +110,7 @@ impl<'a> Case<'a> {
             None => names.result(Role::Lse).ok().flatten(),
         };
         let stored = out.map(|out| StoredResult::new(out?, lse, &reading, converted.is_some()));
-        Ok(Self { tensors, reading, basis, from_metadata, stored })
+        Ok(Self { tensors, reading, basis, from_metadata, stored, extras: Extras::find(names)? })
     }
 
     /// Loads q, k and v, unless they would leave no room for `more` bytes, or do not fit the range of the dtype.

@@ -5,6 +5,7 @@ use std::str::FromStr;
 
 use clap::ValueEnum;
 
+use super::CaseFlags;
 use crate::error::{Error, Expected};
 use crate::files::{Catalog, Listed};
 
@@ -19,6 +20,10 @@ pub(crate) enum Role {
     V,
     Out,
     Lse,
+    Scores,
+    Weights,
+    Mask,
+    Bias,
 }
 
 impl Role {
@@ -29,7 +34,11 @@ impl Role {
             Self::K => &["k", "key"],
             Self::V => &["v", "value"],
             Self::Out => &["out", "o", "output"],
-            Self::Lse => &["lse"],
+            Self::Lse => &["lse", "softmax_lse"],
+            Self::Scores => &["scores", "s", "logits", "attn_scores"],
+            Self::Weights => &["weights", "p", "probs", "attn_weights"],
+            Self::Mask => &["mask", "attn_mask"],
+            Self::Bias => &["bias", "attn_bias"],
         }
     }
 
@@ -51,6 +60,12 @@ pub(crate) struct Assignment {
     name: String,
 }
 
+impl Assignment {
+    pub(super) fn new(role: Role, tensor: Listed<'_>) -> Self {
+        Self { role, name: qualified(&tensor) }
+    }
+}
+
 impl FromStr for Assignment {
     type Err = Expected;
 
@@ -59,26 +74,30 @@ impl FromStr for Assignment {
             let role = *Role::value_variants().iter().find(|known| known.goes_by(role))?;
             Some(Self { role, name: name.into() })
         });
-        parsed.ok_or(Expected("ROLE=NAME, where ROLE is q, k, v, out or lse"))
+        parsed.ok_or(Expected("ROLE=NAME, where ROLE is q, k, v, out, lse, scores, weights, mask or bias"))
     }
 }
 
 /// Finds tensors by their usual names, or by those that the user gave.
 #[derive(Clone, Copy)]
-pub(super) struct Names<'a> {
+pub(crate) struct Names<'a> {
     pub catalog: &'a Catalog,
-    pub assignments: &'a [Assignment],
+    assignments: &'a [Assignment],
 }
 
 impl<'a> Names<'a> {
+    pub(crate) fn new(catalog: &'a Catalog, flags: &'a CaseFlags) -> Self {
+        Self { catalog, assignments: &flags.tensors }
+    }
+
     /// The one tensor that has `role`.
-    pub(super) fn input(self, role: Role) -> Result<Listed<'a>, Error> {
+    pub(crate) fn input(self, role: Role) -> Result<Listed<'a>, Error> {
         self.only(role, self.candidates(role))
     }
 
     /// The stored result that has `role`, if any. A later file's hides an earlier one's, so that our output can be
     /// read back beside an input that has a result of its own.
-    pub(super) fn result(self, role: Role) -> Result<Option<Listed<'a>>, Error> {
+    pub(crate) fn result(self, role: Role) -> Result<Option<Listed<'a>>, Error> {
         let mut candidates = self.candidates(role);
         let last_file = candidates.last().map(|tensor| tensor.file);
         if last_file.is_none() && self.assigned(role).is_none() {

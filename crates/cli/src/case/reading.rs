@@ -152,7 +152,8 @@ pub(super) fn only(both: [Reading; 2], passed: [bool; 2]) -> Option<Reading> {
     (passed[0] != passed[1]).then(|| both[usize::from(passed[1])])
 }
 
-fn axes(shape: &[usize], order: Order, matrices: bool) -> Option<Axes> {
+/// `matrices` reads `[length, head_dim, 1]` as one head.
+pub(crate) fn axes(shape: &[usize], order: Order, matrices: bool) -> Option<Axes> {
     Some(Axes(match (shape, order) {
         ([_, _], _) => [None, Some(0), None, Some(1)],
         ([_, _, 1], _) if matrices => [None, Some(0), None, Some(1)],

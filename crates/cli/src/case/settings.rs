@@ -11,12 +11,12 @@ use super::Order;
 use crate::error::{Error, Expected};
 use crate::files::{Catalog, Metadata};
 
-const FORMAT_KEY: &str = "heedful_format";
+pub(super) const FORMAT_KEY: &str = "heedful_format";
 /// Rises when a reader that ignored a new key would compute the wrong thing.
-const FORMAT_VERSION: &str = "1";
+pub(super) const FORMAT_VERSION: &str = "1";
 
 /// The flags that choose the mask and the scale.
-#[derive(Args, Debug)]
+#[derive(Args, Clone, Debug, Default)]
 pub(crate) struct OptionFlags {
     /// Hide the keys after each query's position
     #[arg(long, overrides_with = "no_causal")]
@@ -32,11 +32,25 @@ pub(crate) struct OptionFlags {
 
     /// Where queries stand among the keys: bottom-right (the default), or top-left as in PyTorch
     #[arg(long, value_name = "CORNER")]
-    anchor: Option<Anchor>,
+    pub anchor: Option<Anchor>,
 
     /// The factor on q·k [default: 1/√head_dim]
     #[arg(long, value_name = "S", allow_hyphen_values = true)]
     scale: Option<f64>,
+}
+
+impl OptionFlags {
+    /// Each flag, and whether it was given.
+    pub(super) fn given(&self) -> [(&'static str, bool); 5] {
+        let Self { causal, no_causal, window, anchor, scale } = *self;
+        [
+            ("--causal", causal),
+            ("--no-causal", no_causal),
+            ("--window", window.is_some()),
+            ("--anchor", anchor.is_some()),
+            ("--scale", scale.is_some()),
+        ]
+    }
 }
 
 /// How many keys a query sees on each side.
@@ -100,6 +114,11 @@ pub(super) fn options(flags: &OptionFlags, catalog: &Catalog) -> Result<(Options
     Ok((Options::new().causal(causal).window(left, right).anchor(anchor).scale(scale), fallback.used))
 }
 
+/// What the last file to have `key` says.
+pub(super) fn stated<T: Setting>(catalog: &Catalog, key: &'static str) -> Result<Option<T>, Error> {
+    Fallback { catalog, used: Vec::new() }.or(key, None)
+}
+
 /// The axis order that the files state. They must agree, since each speaks for its own tensors.
 pub(super) fn stated_order(catalog: &Catalog) -> Result<Option<Order>, Error> {
     let mut stated: Option<(&Path, Order)> = None;
@@ -147,7 +166,7 @@ impl Fallback<'_> {
     }
 }
 
-trait Setting: FromStr<Err: std::error::Error + Send + Sync + 'static> {}
+pub(super) trait Setting: FromStr<Err: std::error::Error + Send + Sync + 'static> {}
 
 impl<T: FromStr<Err: std::error::Error + Send + Sync + 'static>> Setting for T {}
 

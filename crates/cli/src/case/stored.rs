@@ -48,7 +48,7 @@ pub(super) fn seems_right(attention: &Attention<View<'_>>, reading: &Reading, ou
 #[derive(Clone, Copy)]
 pub(crate) struct StoredResult<'a> {
     pub out: Listed<'a>,
-    axes: Axes,
+    pub axes: Axes,
     lse: Option<Listed<'a>>,
 }
 
@@ -72,11 +72,15 @@ impl<'a> StoredResult<'a> {
         Ok(Self { out, axes, lse: lse.filter(fits) })
     }
 
+    pub(crate) fn load_lse(&self) -> Result<Option<Vec<f32>>, Error> {
+        self.lse.map(load_dense).transpose()
+    }
+
     /// Loads it, and compares it with the reference.
     pub(crate) fn check(&self, attention: &Attention<View<'_>>, progress: Progress<'_>) -> Result<Verdict, Error> {
         let dtype = self.out.floats()?.float.dtype();
         ensure_room(self.out.footprint(dtype))?;
-        let (out, lse) = (self.out.load(dtype)?, self.lse.map(load_dense).transpose()?);
+        let (out, lse) = (self.out.load(dtype)?, self.load_lse()?);
         Ok(Verdict::of(attention, out.view(self.axes)?, lse.as_deref(), progress)?)
     }
 }

@@ -88,7 +88,7 @@ impl Direct {
         if let (Some((_, output)), Audience::Both(report)) = (&output, &audience)
             && output.collides_with(report)
         {
-            return Err(Error::OutputsCollide(output.path().into()));
+            return Err(Error::OutputsCollide("--output", output.path().into()));
         }
         let ptx = String::from_utf8_lossy(&ptx);
         self.launch_text(&path.to_string_lossy(), ptx.trim_end_matches('\0'), arch, options, &audience, output)

@@ -8,7 +8,7 @@ use heedful::DType;
 use super::archive::Archive;
 use super::entry::{Content, Listing};
 use super::gather::{self, Runs, Seeking, Streaming};
-use super::{Defect, Metadata, Source, Stored, numpy, safetensors, torch};
+use super::{Defect, Float, Metadata, Source, Stored, numpy, safetensors, torch};
 use crate::array::{Array, Elements};
 use crate::error::Error;
 
@@ -77,6 +77,13 @@ impl<'a> Listed<'a> {
 
     /// Its shape and type, or an error if it is not a floating-point tensor.
     pub(crate) fn floats(self) -> Result<&'a Stored, Error> {
+        let not_floats =
+            || Error::NotFloats { name: self.name.into(), path: self.path().into(), kind: "boolean".into() };
+        Some(self.numbers()?).filter(|stored| stored.float != Float::Bool).ok_or_else(not_floats)
+    }
+
+    /// As [`floats`](Self::floats), with booleans too.
+    pub(crate) fn numbers(self) -> Result<&'a Stored, Error> {
         let pickled = |what, remedy| Error::Pickled { name: self.name.into(), path: self.path().into(), what, remedy };
         let kind = match self.content {
             Content::Floats(stored) => return Ok(stored),
@@ -104,7 +111,7 @@ impl<'a> Listed<'a> {
 
     /// Reads the tensor, converted to `dtype`.
     pub(crate) fn load(self, dtype: DType) -> Result<Array, Error> {
-        let (stored, elements) = (self.floats()?, Elements::new(dtype)?);
+        let (stored, elements) = (self.numbers()?, Elements::new(dtype)?);
         let load = || {
             let Some(index) = stored.place.member else {
                 return gather::load(self.name, stored, &mut Seeking(self.source.reader()?), elements);

@@ -37,9 +37,11 @@ pub(super) enum Content {
     PickledObjects,
 }
 
-/// A floating-point type that files hold.
+/// A type that files hold, and that is read as floats.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Float {
+    /// As 0 and 1, and only for a mask.
+    Bool,
     F64,
     F32,
     F16,
@@ -49,6 +51,7 @@ pub(crate) enum Float {
 impl Float {
     pub(super) fn size(self) -> usize {
         match self {
+            Self::Bool => 1,
             Self::F64 => 8,
             Self::F32 => 4,
             Self::F16 | Self::BF16 => 2,
@@ -58,7 +61,7 @@ impl Float {
     /// The dtype that it is computed in.
     pub(crate) fn dtype(self) -> DType {
         match self {
-            Self::F64 | Self::F32 => DType::F32,
+            Self::Bool | Self::F64 | Self::F32 => DType::F32,
             Self::F16 => DType::F16,
             Self::BF16 => DType::BF16,
         }
@@ -68,6 +71,7 @@ impl Float {
 impl fmt::Display for Float {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
+            Self::Bool => f.pad("bool"),
             Self::F64 => f.pad("f64"),
             other => other.dtype().fmt(f),
         }

@@ -133,6 +133,7 @@ fn decode<T: Element>(float: Float, bytes: &[u8], values: &mut Vec<T>) {
         bytes.as_chunks().0.iter().copied()
     }
     match float {
+        Float::Bool => values.extend(bytes.iter().map(|&byte| T::from_f32(f32::from(byte != 0)))),
         Float::F64 => values.extend(each(bytes).map(|bytes| T::from_f64(f64::from_le_bytes(bytes)))),
         _ if float.dtype() == T::DTYPE && cfg!(target_endian = "little") => {
             let start = values.len();
@@ -153,7 +154,7 @@ fn overflowed<T: Element>(float: Float, bytes: &[u8], values: &[T]) -> Option<f6
         Float::F32 => |bytes| f32::from_bits(u32::from_le(bytemuck::pod_read_unaligned(bytes))).into(),
         Float::BF16 => |bytes| bf16::from_le_bytes([bytes[0], bytes[1]]).into(),
         // No dtype has a narrower range.
-        Float::F16 => return None,
+        Float::F16 | Float::Bool => return None,
     };
     let sources = bytes.chunks_exact(float.size());
     let infinite =

@@ -17,7 +17,8 @@ pub(super) const MAGIC: &[u8; 6] = b"\x93NUMPY";
 /// Only a record type with thousands of fields comes near it.
 const MAX_HEADER: usize = 1 << 20;
 /// NumPy has no bf16, and saves that of `ml_dtypes` as two raw bytes.
-const FLOATS: [(&str, Float); 4] = [("f4", Float::F32), ("f2", Float::F16), ("V2", Float::BF16), ("f8", Float::F64)];
+const FLOATS: [(&str, Float); 5] =
+    [("f4", Float::F32), ("f2", Float::F16), ("V2", Float::BF16), ("f8", Float::F64), ("b1", Float::Bool)];
 
 pub(super) fn list_npy(source: &Source) -> Result<Listing, Defect> {
     let entry = read_entry(source.stem(), &mut source.reader()?, source.len(), None)?;
@@ -108,6 +109,7 @@ fn write_npy(writer: &mut impl Write, tensor: &Dense<'_>) -> io::Result<()> {
             FLOATS.iter().find(|(_, float)| float.dtype() == dtype).ok_or(io::ErrorKind::Unsupported)?.0
         }
         Cell::I64 => "i8",
+        Cell::Bool => "b1",
     };
     let shape: String = tensor.shape.iter().map(|size| format!("{size}, ")).collect();
     let header = format!("{{'descr': '<{code}', 'fortran_order': False, 'shape': ({shape}), }}");

@@ -17,8 +17,8 @@ use crate::array::row_major_strides;
 /// The format's own limit.
 const MAX_HEADER: usize = 100_000_000;
 const METADATA: &str = "__metadata__";
-const FLOATS: [(&str, Float); 4] =
-    [("F32", Float::F32), ("F16", Float::F16), ("BF16", Float::BF16), ("F64", Float::F64)];
+const FLOATS: [(&str, Float); 5] =
+    [("F32", Float::F32), ("F16", Float::F16), ("BF16", Float::BF16), ("F64", Float::F64), ("BOOL", Float::Bool)];
 
 #[derive(Deserialize, Serialize)]
 struct Description {
@@ -95,7 +95,11 @@ pub(super) fn write(writer: &mut impl Write, tensors: &[Dense<'_>], metadata: &M
 }
 
 fn spelling(cell: Cell) -> io::Result<&'static str> {
-    let Cell::Float(dtype) = cell else { return Ok("I64") };
+    let dtype = match cell {
+        Cell::Float(dtype) => dtype,
+        Cell::I64 => return Ok("I64"),
+        Cell::Bool => return Ok("BOOL"),
+    };
     let found = FLOATS.iter().find(|(_, float)| float.dtype() == dtype);
     found.map(|&(spelling, _)| spelling).ok_or(io::ErrorKind::Unsupported.into())
 }

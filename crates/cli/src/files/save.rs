@@ -14,6 +14,7 @@ use crate::error::Error;
 pub(crate) enum Cell {
     Float(DType),
     I64,
+    Bool,
 }
 
 impl Cell {
@@ -21,6 +22,7 @@ impl Cell {
         match self {
             Self::Float(dtype) => dtype.size(),
             Self::I64 => size_of::<i64>(),
+            Self::Bool => 1,
         }
     }
 }
@@ -36,6 +38,7 @@ impl fmt::Display for Cell {
         match self {
             Self::Float(dtype) => dtype.fmt(f),
             Self::I64 => f.pad("i64"),
+            Self::Bool => f.pad("bool"),
         }
     }
 }

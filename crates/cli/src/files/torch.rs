@@ -214,6 +214,7 @@ impl View<'_> {
     ) -> Result<Content, Defect> {
         let Self { storage, offset, shape, strides } = self;
         let float = match storage.class {
+            "Bool" => Float::Bool,
             "Double" => Float::F64,
             "Float" => Float::F32,
             "Half" => Float::F16,

@@ -1,5 +1,6 @@
 //! `heedful run`: attention on the tensors in some files.
 
+mod extended;
 mod report;
 
 use std::path::PathBuf;
@@ -66,13 +67,20 @@ impl Run {
 
         let mut reporter = Reporter::new(&audience);
         reporter.case(&catalog, &case)?;
-        let (device, passed_over) = (device.chosen_for(problem), why_not_the_gpu(&device, problem));
-        reporter.device(&device, passed_over)?;
-        reporter.timing(&measure(&device, &attention, &mut outputs, TIMING_BUDGET)?)?;
-
-        let status = match self.check || self.sample {
-            true => pool.install(|| check_results(&case, &attention, &outputs, &mut reporter))?,
-            false => Status::Fine,
+        let status = if case.extras.are_stated() {
+            extended::compute(&case, &inputs, &self.device.device, &mut outputs, &mut reporter)?;
+            if self.check {
+                reporter.line("check", "this is the reference's own result; heedful doctor judges a stored one")?;
+            }
+            Status::Fine
+        } else {
+            let (device, passed_over) = (device.chosen_for(problem), why_not_the_gpu(&device, problem));
+            reporter.device(&device, passed_over)?;
+            reporter.timing(&measure(&device, &attention, &mut outputs, TIMING_BUDGET)?)?;
+            match self.check || self.sample {
+                true => pool.install(|| check_results(&case, &attention, &outputs, &mut reporter))?,
+                false => Status::Fine,
+            }
         };
 
         // The output replaces its predecessor last, so that any failure leaves that as it was.
@@ -99,7 +107,9 @@ impl Run {
         let Some(path) = &self.output else { return Ok(None) };
         let destination = Destination::new(path, &self.files)?;
         match audience {
-            Audience::Both(json) if json.collides_with(&destination) => Err(Error::OutputsCollide(path.clone())),
+            Audience::Both(json) if json.collides_with(&destination) => {
+                Err(Error::OutputsCollide("--output", path.clone()))
+            }
             _ => Ok(Some((destination, Format::for_path(path)?))),
         }
     }

@@ -36,6 +36,9 @@ impl Stages {
         let output = flags.output(&audience)?;
         let (device, pool) = (flags.device.open()?, flags.device.pool()?);
         let case = pool.install(|| Case::find(&catalog, &flags.case))?;
+        if case.extras.are_stated() {
+            return Err(Error::OnlyTheReference);
+        }
         let problem = &case.reading.problem;
         let inputs = case.load(room_for_stages(problem)?)?;
         let attention = inputs.attention(&case.reading)?;

@@ -3,6 +3,7 @@
 mod axis_order;
 mod bad_input;
 mod bench;
+mod doctor;
 mod formats;
 mod gpu;
 mod layout;

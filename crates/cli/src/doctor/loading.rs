@@ -1,0 +1,140 @@
+//! From files to what the doctor diagnoses: a call, and whichever stages of its result were saved.
+
+use heedful::Options;
+use heedful_doctor::{Call, Contract, Finding, Kind, Order, Output, Product, Saved, Tensor};
+
+use super::reproducer::{ALSO_FITS_KEY, EVIDENCE_KEY, GRADIENTS, KIND_KEY, MEMORY_KEY};
+use crate::array::Axes;
+use crate::case::{self, Case, CaseFlags, Names, Role, dense, like_scores};
+use crate::error::Error;
+use crate::files::{Catalog, Listed};
+use crate::memory::ensure_room;
+
+/// The doctor holds several f32 copies of each tensor.
+const COPIES: u128 = 6;
+
+/// `contract` supplies the axis order and the anchor where neither flags nor metadata do.
+pub(super) fn saved(catalog: &Catalog, flags: &CaseFlags, contract: Option<Contract>) -> Result<Saved, Error> {
+    let flags = &with_defaults(flags, catalog, contract);
+    let names = Names::new(catalog, flags);
+    let name = catalog.files().map(|(path, _)| path.to_string_lossy()).collect::<Vec<_>>().join(", ");
+    let roles = [Role::Q, Role::K, Role::V, Role::Out, Role::Scores, Role::Weights];
+    let needed = roles
+        .iter()
+        .filter_map(|&role| names.result(role).ok().flatten())
+        .map(|tensor| tensor.footprint(heedful::DType::F32));
+    ensure_room(COPIES * needed.sum::<u128>())?;
+
+    let has = |role| names.result(role).map(|found| found.is_some());
+    let (has_q, has_k, has_v) = (has(Role::Q)?, has(Role::K)?, has(Role::V)?);
+    if has_v && !(has_q && has_k) && has(Role::Out)? && (has_q || has(Role::Weights)?) {
+        return second_product(name, names);
+    }
+    // With no V yet, the result is the scores.
+    let is_first_product = has_q && has_k && !has_v && (has(Role::Scores)? || has(Role::Out)?);
+    let flags = &if is_first_product { flags.with(Role::V, names.input(Role::K)?) } else { flags.clone() };
+    let case = Case::find(catalog, flags)?;
+    let mut saved = Saved::new(name, case.call(&case.load(0)?, true)?, None);
+    let shape = saved.call.shape();
+    let whole = |role, tensor: Listed<'_>| like_scores(role, tensor, shape.scores(), false);
+    saved.scores = names.result(Role::Scores)?.map(|scores| whole(Role::Scores, scores)).transpose()?;
+    saved.weights = names.result(Role::Weights)?.map(|weights| whole(Role::Weights, weights)).transpose()?;
+
+    match (&case.stored, names.result(Role::Out)?) {
+        (Some(Ok(stored)), _) if !is_first_product || whole(Role::Out, stored.out).is_err() => {
+            let named = |name: &str| {
+                catalog
+                    .tensors()
+                    .find(|tensor| tensor.name == name)
+                    .map(|tensor| dense(tensor, stored.axes))
+                    .transpose()
+            };
+            let fitting =
+                |tensor: Option<Tensor>, like: &Tensor| tensor.filter(|tensor| tensor.shape() == like.shape());
+            let out = dense(stored.out, stored.axes)?;
+            let [dq, dk, dv] = GRADIENTS.map(named);
+            let (dq, dk, dv) = (fitting(dq?, &saved.call.q), fitting(dk?, &saved.call.k), fitting(dv?, &saved.call.v));
+            saved.call.dout = fitting(named("dout")?, &out);
+            let gradients = dq.zip(dk).zip(dv).filter(|_| saved.call.dout.is_some()).map(|((dq, dk), dv)| [dq, dk, dv]);
+            let lse = stored.load_lse()?.and_then(|lse| Tensor::new(shape.lse(), lse));
+            saved.call.wants_lse = lse.is_some();
+            saved.output = Some(Output { out, lse, gradients });
+        }
+        (_, Some(out)) if saved.scores.is_none() => {
+            let unfit = Error::ResultShape {
+                name: out.name.into(),
+                shape: out.floats()?.shape.clone(),
+                due: case.out_shape()?,
+            };
+            saved.scores = Some(whole(Role::Out, out).map_err(|_| unfit)?);
+        }
+        _ => {}
+    }
+
+    let metadata = |key: &str| catalog.files().rev().find_map(|(_, metadata)| metadata.get(key));
+    saved.call.memory = metadata(MEMORY_KEY).and_then(|memory| serde_json::from_str(memory).ok()).unwrap_or_default();
+    // A later file's result is not the one that was found wrong.
+    saved.recorded =
+        metadata(KIND_KEY).filter(|_| catalog.files().len() == 1).and_then(|kind| Kind::named(kind)).map(|kind| {
+            let mut finding = Finding::new(kind, metadata(EVIDENCE_KEY).cloned().unwrap_or_default());
+            finding.also_fits =
+                metadata(ALSO_FITS_KEY).iter().flat_map(|kinds| kinds.split(',')).filter_map(Kind::named).collect();
+            finding
+        });
+    Ok(saved)
+}
+
+/// Without a kernel to run, there has to be something to judge. A reproducer of a crash has its record.
+pub(super) fn with_a_result(saved: Saved, catalog: &Catalog) -> Result<Saved, Error> {
+    match saved.output.is_some() || saved.scores.is_some() || saved.weights.is_some() || saved.recorded.is_some() {
+        true => Ok(saved),
+        false => Names::new(catalog, &CaseFlags::default()).input(Role::Out).map(|_| saved),
+    }
+}
+
+fn with_defaults(flags: &CaseFlags, catalog: &Catalog, contract: Option<Contract>) -> CaseFlags {
+    let is_stated = |key: &str| catalog.files().any(|(_, metadata)| metadata.contains_key(key));
+    let contract = contract.filter(|&contract| contract != Contract::Auto);
+    let order =
+        contract.map(|contract| if contract.order() == Order::Bhld { case::Order::Bhld } else { case::Order::Blhd });
+    flags.or(order.filter(|_| !is_stated("layout")), contract.map(Contract::anchor).filter(|_| !is_stated("anchor")))
+}
+
+/// Weights, or q in their place, times V: matrices, or stacks of them with the heads first.
+fn second_product(name: String, names: Names<'_>) -> Result<Saved, Error> {
+    let (role, product) = match names.result(Role::Weights)? {
+        Some(_) => (Role::Weights, Product::WeightsByValues),
+        None => (Role::Q, Product::QueriesByValues),
+    };
+    let listed = [names.input(role)?, names.input(Role::V)?, names.input(Role::Out)?];
+    let shapes = [&listed[0].floats()?.shape, &listed[1].floats()?.shape, &listed[2].floats()?.shape];
+    let misfit = || Error::NoProduct { role, shapes: shapes.map(Clone::clone) };
+    let axes = |shape: &[usize], order: case::Order| {
+        case::axes(shape, order, shapes.iter().all(|shape| matches!(shape[..], [_, _] | [_, _, 1])))
+    };
+    let left = dense(listed[0], axes(shapes[0], case::Order::Bhld).ok_or_else(misfit)?)?;
+    let [batch, q_len, heads, kv_len] = left.shape();
+    let fits = |order: &case::Order| {
+        let [v, out] = [1, 2].map(|index| axes(shapes[index], *order).map(|axes: Axes| axes.shape(shapes[index])));
+        v.zip(out).is_some_and(|(v, out)| {
+            (v[0], v[1]) == (batch, kv_len)
+                && v[2] > 0
+                && heads.is_multiple_of(v[2])
+                && v[3] > 0
+                && out == [batch, q_len, heads, v[3]]
+        })
+    };
+    let order = [case::Order::Bhld, case::Order::Blhd].into_iter().find(fits).ok_or_else(misfit)?;
+    let [v, out] = [1, 2].map(|index| dense(listed[index], axes(shapes[index], order).ok_or_else(misfit)?));
+    let (v, out) = (v?, out?);
+
+    let is_square = product == Product::QueriesByValues && kv_len == v.shape()[3];
+    let k = if is_square { v.clone() } else { Tensor::filled([batch, kv_len, v.shape()[2], kv_len], 0.0) };
+    let weights = (product == Product::WeightsByValues).then(|| left.transposed());
+    let call = Call::new(listed[1].floats()?.float.dtype(), [left, k, v], Options::new());
+    Ok(Saved {
+        weights,
+        product: Some(product),
+        ..Saved::new(name, call, Some(Output { out, lse: None, gradients: None }))
+    })
+}

@@ -1,0 +1,214 @@
+//! `heedful doctor`: why a kernel, or a result that it left, is wrong.
+
+mod device;
+mod loading;
+mod python;
+mod reproducer;
+
+use std::ffi::OsString;
+use std::io::Write;
+use std::path::PathBuf;
+use std::process::Command;
+use std::time::Duration;
+
+use clap::{ArgGroup, Args, Parser};
+use heedful::{Device, Progress};
+use heedful_doctor::wire::{Channel, Child, Remote};
+use heedful_doctor::{Contract, Example, Kernel, Plan, Report, Verdict};
+
+use self::python::{Arrays, Target, Worker};
+use crate::case::CaseFlags;
+use crate::console::with_progress;
+use crate::error::{Error, Expected, Status};
+use crate::files::{Catalog, Destination, Source};
+use crate::json::Audience;
+
+#[derive(Args, Debug)]
+#[command(
+    group(ArgGroup::new("subject").required(true).multiple(true).args(["files", "python", "exec", "device", "example"])),
+    group(ArgGroup::new("kernel").args(["python", "exec", "device", "example"])),
+    mut_arg("dtype", |dtype| dtype.help("Pass f32, f16 or bf16 [default: the first that the kernel takes]")),
+    after_help = "Start with: heedful doctor --example\n\nExit status: 0 correct, 1 faulty, 2 bad usage or input, 3 inconclusive."
+)]
+pub(crate) struct Doctor {
+    /// Files that hold q, k, v and a kernel's out. With a kernel too, it is run on these inputs
+    #[arg(value_name = "FILE")]
+    files: Vec<PathBuf>,
+
+    /// Probe a Python function; MODULE may be a .py file
+    #[arg(long, value_name = "MODULE:FUNCTION", help_heading = LIVE)]
+    python: Option<Target>,
+
+    /// Probe a program in any language, through tensor files
+    #[arg(long, value_name = "COMMAND", help_heading = LIVE, value_parser = command_line)]
+    exec: Option<CommandLine>,
+
+    /// Probe one of Heedful's own devices
+    #[arg(long, help_heading = LIVE)]
+    device: Option<String>,
+
+    /// Probe a built-in kernel that has two faults
+    #[arg(long, help_heading = LIVE)]
+    example: bool,
+
+    /// Whose signature and conventions to expect: flash_attn (the default), flash_attn_kvcache, sdpa, mlx,
+    /// mps_flash_attn, or auto to find them out
+    #[arg(long, help_heading = LIVE)]
+    contract: Option<Contract>,
+
+    /// What to pass to Python: numpy, torch, torch:cuda, torch:mps or mlx [default: the first that it takes]
+    #[arg(long, requires = "python", help_heading = LIVE)]
+    arrays: Option<Arrays>,
+
+    /// The Python to run the function in [default: the one that runs this command, else python3]
+    #[arg(long, value_name = "PATH", requires = "python", help_heading = LIVE)]
+    interpreter: Option<OsString>,
+
+    /// Count a call as hung after this long [default: 10, or more where calls have been slow]
+    #[arg(long, value_name = "SECONDS", help_heading = LIVE, value_parser = seconds)]
+    timeout: Option<Duration>,
+
+    /// Save the findings' reproducers here [default: a new temporary folder]
+    #[arg(short = 'o', long, value_name = "FOLDER", help_heading = LIVE)]
+    reproducers: Option<PathBuf>,
+
+    /// Also write the report as JSON; - is standard output
+    #[arg(long, value_name = "FILE")]
+    json: Option<PathBuf>,
+
+    /// Also write the report as one HTML page, with heat maps
+    #[arg(long, value_name = "FILE")]
+    html: Option<PathBuf>,
+
+    #[command(flatten)]
+    case: CaseFlags,
+}
+
+const LIVE: &str = "A live kernel";
+
+#[derive(Clone, Debug)]
+struct CommandLine(Vec<String>);
+
+fn command_line(text: &str) -> Result<CommandLine, Expected> {
+    let words = shlex::split(text).filter(|words| !words.is_empty());
+    words.map(CommandLine).ok_or(Expected("a program and its arguments, quoted as for a shell"))
+}
+
+fn seconds(text: &str) -> Result<Duration, Expected> {
+    let time = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+    time.filter(|time| !time.is_zero()).ok_or(Expected("a number of seconds above 0"))
+}
+
+impl Doctor {
+    pub(crate) fn execute(&self) -> Result<Status, Error> {
+        let audience = Audience::new(self.json.as_deref(), &self.files)?;
+        let page = self.html.as_deref().map(|path| Destination::new(path, &self.files)).transpose()?;
+        if let (Audience::Both(json), Some(page)) = (&audience, &page)
+            && json.collides_with(page)
+        {
+            return Err(Error::OutputsCollide("--html", page.path().into()));
+        }
+        let worker = self.python.is_some().then(Worker::unpack).transpose()?;
+        let mut kernel = self.kernel(worker.as_ref())?;
+        let report = with_progress("probing", |progress| self.report(kernel.as_deref_mut(), progress))?;
+
+        audience.tell(&report)?;
+        audience.report("doctor", report.json())?;
+        if let Some(page) = page {
+            page.draft(|file| file.write_all(report.html().as_bytes()))?.commit()?;
+        }
+        Ok(match report.verdict() {
+            Verdict::Correct => Status::Fine,
+            Verdict::Faulty => Status::Wrong,
+            Verdict::Inconclusive => Status::Unable,
+        })
+    }
+
+    fn kernel(&self, worker: Option<&Worker>) -> Result<Option<Box<dyn Kernel>>, Error> {
+        let (name, command) = match (self.python.as_ref().zip(worker), &self.exec, &self.device) {
+            (Some((target, worker)), ..) => {
+                let contract = self.contract.unwrap_or_default();
+                (
+                    target.to_string(),
+                    worker.command(self.interpreter.as_deref(), target, contract, self.arrays.as_ref()),
+                )
+            }
+            (_, Some(CommandLine(words)), _) => {
+                let mut command = Command::new(&words[0]);
+                command.args(&words[1..]);
+                (words.join(" "), command)
+            }
+            (.., Some(device)) => {
+                return Ok(Some(Box::new(device::Own::new(Device::open(device)?, self.contract.unwrap_or_default()))));
+            }
+            _ => return Ok(self.example.then(|| Box::new(Example) as _)),
+        };
+        Ok(Some(Box::new(Remote::new(name, Child::new(command, self.timeout))?)))
+    }
+
+    fn report(&self, kernel: Option<&mut (dyn Kernel + 'static)>, progress: Progress<'_>) -> Result<Report, Error> {
+        let plan = Plan { contract: self.contract.unwrap_or_default(), dtype: self.case.dtype };
+        let catalog = Catalog::new(self.files.iter().map(|path| Source::open(path)).collect::<Result<_, _>>()?)?;
+        let Some(kernel) = kernel else {
+            let saved = loading::saved(&catalog, &self.case, self.contract)?;
+            return Ok(heedful_doctor::diagnose(&loading::with_a_result(saved, &catalog)?));
+        };
+        if !self.files.is_empty() {
+            return Ok(heedful_doctor::replay(
+                kernel,
+                &plan,
+                loading::saved(&catalog, &self.case, Some(plan.contract))?,
+            )?);
+        }
+        if let Some(flag) = self.case.first_that_describes_files() {
+            return Err(Error::NeedsFiles(flag));
+        }
+        let folder = reproducer::Folder::new(self.reproducers.as_deref())?;
+        let mut report = heedful_doctor::examine(kernel, &plan, progress)?;
+        folder.save(&mut report, plan.contract.order())?;
+        Ok(report)
+    }
+}
+
+/// A report as text, as JSON and as HTML.
+pub type Renderings = [String; 3];
+
+/// Why [`doctor`] gave no report.
+#[derive(Debug)]
+pub struct Refusal {
+    /// What went wrong.
+    pub message: String,
+    /// Whether the arguments were at fault.
+    pub is_bad_input: bool,
+}
+
+#[derive(Parser)]
+#[command(no_binary_name = true)]
+struct Arguments {
+    #[command(flatten)]
+    doctor: Doctor,
+}
+
+/// `heedful doctor` for Python. `channel`, if given, stands in for the process that `--python` would start.
+pub fn doctor(
+    args: Vec<OsString>,
+    channel: Option<impl Channel + 'static>,
+    progress: Progress<'_>,
+) -> Result<Renderings, Refusal> {
+    let first_line =
+        |usage: clap::Error| usage.to_string().lines().next().unwrap_or_default().trim_start_matches("error: ").into();
+    let doctor = Arguments::try_parse_from(args)
+        .map_err(|usage| Refusal { message: first_line(usage), is_bad_input: true })?
+        .doctor;
+    let examine = || {
+        let worker = channel.is_none().then(Worker::unpack).transpose()?;
+        let mut kernel = match channel.zip(doctor.python.as_ref()) {
+            Some((channel, target)) => Some(Box::new(Remote::new(target.to_string(), channel)?) as _),
+            None => doctor.kernel(worker.as_ref())?,
+        };
+        doctor.report(kernel.as_deref_mut(), progress)
+    };
+    let report = examine()
+        .map_err(|error| Refusal { message: error.to_string(), is_bad_input: error.status() == Status::BadInput })?;
+    Ok([report.to_string(), format!("{:#}", crate::json::versioned("doctor", report.json())), report.html()])
+}

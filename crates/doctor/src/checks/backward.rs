@@ -1,0 +1,189 @@
+//! Gradients, wherever the forward pass is right.
+
+use itertools::{Itertools, iproduct};
+
+use crate::exam::{Exam, Seen, Step};
+use crate::words::{factor, list};
+use crate::{Call, Feature, Kind, Shape, Tensor};
+
+const NAMES: [&str; 3] = ["dQ", "dK", "dV"];
+
+fn probe(exam: &mut Exam<'_>, shape: Shape) -> Call {
+    let dout = exam.noise(exam.fit(shape).out());
+    exam.ordinary(exam.fit(shape)).with(|call| call.dout = Some(dout))
+}
+
+/// The call, if its output is right and a gradient is not.
+fn failure(exam: &mut Exam<'_>, call: Call) -> Option<Seen> {
+    exam.observe(call).filter(|seen| seen.shares.out <= 2.0 && seen.shares.gradients.iter().any(|&share| share > 2.0))
+}
+
+fn culprits(seen: &Seen) -> String {
+    list(seen.shares.gradients.iter().zip(NAMES).filter(|(share, _)| **share > 2.0).map(|(_, name)| name))
+}
+
+pub(super) fn gradients(exam: &mut Exam<'_>) -> Step {
+    exam.require(Feature::Backward)?;
+    let outcome = check(exam);
+    if exam.has_just_failed() || outcome.is_err() {
+        exam.patient.features.remove(&Feature::Backward);
+    }
+    outcome
+}
+
+fn check(exam: &mut Exam<'_>) -> Step {
+    // Whole tiles of every common size, where the first length is not.
+    let first = probe(exam, exam.base);
+    let first = exam.tentatively(|exam| exam.need(first))?;
+    let mut whole = exam.base;
+    if first.shares.worst() > 2.0 {
+        whole = exam.base.lengths(if exam.base.q_len > 1 { 768 } else { 1 }, 768);
+        let call = probe(exam, whole);
+        if let Some(seen) = failure(exam, call) {
+            return report_factor(exam, &seen);
+        }
+    }
+
+    let stacks = [[2, 3, 3], [1, 6, 2], [2, 4, 1]];
+    for shape in stacks.map(|stack| whole.stacked(stack)) {
+        let call = probe(exam, shape);
+        let Some(seen) = failure(exam, call) else { continue };
+        if shape.heads == shape.kv_heads {
+            exam.explain(&seen);
+        } else {
+            let also_fits = if seen.shares.gradients[0] > 2.0 { vec![Kind::GqaHeadMap] } else { vec![] };
+            let evidence = format!(
+                "For {}, {} wrong, though right with a KV head for each query head.{}",
+                seen.call,
+                are(&seen),
+                routes(exam, &seen).unwrap_or_default()
+            );
+            exam.find(Kind::BwdHeadReduction, &also_fits, evidence, &seen);
+        }
+        break;
+    }
+
+    // Padding keys score 0, which is e^120 times the weight of a real key when those score −120.
+    let lengths = [(64, 64), (192, 192), (37, 133), (130, 70), (200, 200), (1, 300), (128, 128), (256, 256)];
+    let shifts =
+        if exam.found(Kind::NoMaxSubtraction) || exam.found(Kind::MaxInitFinite) { &[0.0][..] } else { &[0.0, -120.0] };
+    for &shift in shifts {
+        let lowered = |exam: &mut Exam<'_>, shape: Shape| {
+            let call = probe(exam, shape);
+            let call = if shift == 0.0 { call } else { exam.shifted(call, shift, |_| true) };
+            failure(exam, call)
+        };
+        let (failed, passed): (Vec<_>, Vec<_>) = lengths
+            .iter()
+            .map(|&(q_len, kv_len)| lowered(exam, whole.lengths(q_len, kv_len)).ok_or(exam.sized(q_len, kv_len).kv_len))
+            .partition_result();
+        let Some(seen) = failed.first() else { continue };
+        if passed.is_empty() && lowered(exam, whole.lengths(768, 768)).is_some() {
+            exam.explain(seen);
+            return Ok(());
+        }
+        let scores = if shift == 0.0 { "" } else { " when every score is near −120" };
+        let keys = list(failed.iter().map(|seen| seen.call.shape().kv_len));
+        let evidence = format!(
+            "{} wrong at {keys} keys{scores}, but not at {}. {}",
+            are(seen),
+            list(passed.iter().chain(passed.is_empty().then_some(&768))),
+            seen.describe()
+        );
+        exam.find(Kind::BwdTailUnmasked, &[], evidence, seen);
+        return Ok(());
+    }
+    with_options(exam, whole);
+    Ok(())
+}
+
+fn are(seen: &Seen) -> String {
+    let culprits = culprits(seen);
+    format!("{culprits} {}", if culprits.len() > 2 { "are" } else { "is" })
+}
+
+/// For gradients that are wrong on the plainest call.
+fn report_factor(exam: &mut Exam<'_>, seen: &Seen) -> Step {
+    let (Some(given), Some(exact)) = (&seen.output.gradients, &seen.expected.output.gradients) else { return Ok(()) };
+    let dot = |a: &Tensor, b: &Tensor| a.values().iter().zip(b.values()).map(|(a, b)| f64::from(a * b)).sum::<f64>();
+    let scale = exam.known.scale(&seen.call);
+    let factors = (0..3).filter(|&input| seen.shares.gradients[input] > 2.0).map(|input| {
+        let (given, exact) = (&given[input], &exact[input]);
+        let is_parallel = dot(given, exact).powi(2) > 0.999 * dot(given, given) * dot(exact, exact);
+        let names = [(scale, "the scale"), (1.0 / scale, "1/scale")];
+        is_parallel.then(|| {
+            format!(
+                "{} is {} times what it should be",
+                NAMES[input],
+                factor(dot(given, exact) / dot(exact, exact), &names)
+            )
+        })
+    });
+    match factors.collect::<Option<Vec<_>>>() {
+        // A forward pass that is off, and has been allowed for, takes its gradients with it.
+        _ if exam.has_findings() => return Err(exam.hidden()),
+        Some(factors) => exam.find(Kind::BwdScale, &[], format!("For {}, {}.", seen.call, list(factors)), seen),
+        None => exam.explain(seen),
+    }
+    Ok(())
+}
+
+/// Which KV heads get a gradient when one query head alone has one.
+fn routes(exam: &mut Exam<'_>, seen: &Seen) -> Option<String> {
+    let (shape, mut strays) = (seen.call.shape(), Vec::new());
+    for head in 0..shape.heads {
+        let mut call = seen.call.clone();
+        call.dout.as_mut()?.update(|at, value| if at[2] == head { value } else { 0.0 });
+        let [_, dk, dv] = exam.glance(call)?.output.gradients?;
+        for (name, gradient) in [("dK", dk), ("dV", dv)] {
+            let reached = gradient
+                .elements()
+                .filter(|(_, value)| *value != 0.0)
+                .map(|(at, _)| at[2])
+                .unique()
+                .sorted()
+                .collect_vec();
+            if reached != [head / shape.group_size()] {
+                strays.push(format!(
+                    "head {head} reaches {} of {name}",
+                    crate::words::span("KV head", &reached, usize::MAX)
+                ));
+            }
+        }
+    }
+    (!strays.is_empty()).then(|| format!(" Alone, {}.", list(strays.iter().take(4))))
+}
+
+/// The backward pass has to apply each option again.
+fn with_options(exam: &mut Exam<'_>, whole: Shape) {
+    let features = [Feature::Causal, Feature::Window, Feature::Mask, Feature::Scale, Feature::Softcap];
+    for (feature, (q_len, kv_len)) in iproduct!(features, [(128, 128), (70, 133), (133, 70)]) {
+        if !exam.can_use(feature) {
+            continue;
+        }
+        let plain = probe(exam, whole.lengths(q_len, kv_len));
+        let mut call = plain.clone();
+        match feature {
+            Feature::Causal => call.options.causal = true,
+            Feature::Window => call.options.window = (Some(40), Some(5)),
+            Feature::Mask => {
+                call.mask = Some(Tensor::from_fn(call.shape().scores(), |[.., i, j]| f32::from((i + j) % 3 > 0)))
+            }
+            Feature::Scale => call.options.scale = Some(call.scale() / 2.0),
+            _ => call.softcap = Some(1.5),
+        }
+        let Some(seen) = failure(exam, call) else { continue };
+        let has_empty_rows = seen.expected.output.lse.iter().flat_map(Tensor::values).any(|lse| lse.is_infinite());
+        let evidence = format!("The forward pass is right and the backward pass is not. {}", seen.describe());
+        match feature {
+            _ if has_empty_rows => exam.find(Kind::EmptyRowNan, &[], evidence, &seen),
+            Feature::Scale => exam.find(Kind::ScaleArgIgnored, &[Kind::BwdScale], evidence, &seen),
+            Feature::Softcap => exam.explain(&seen),
+            _ if q_len == kv_len => {
+                exam.find(Kind::MaskDropped, &[Kind::TileRangeShort, Kind::WindowOffByOne], evidence, &seen)
+            }
+            _ => exam.find(Kind::BwdTailUnmasked, &[Kind::CausalTopLeft, Kind::TileRangeShort], evidence, &seen),
+        }
+        return;
+    }
+}

@@ -1,0 +1,71 @@
+//! Whether every channel takes part, at each head_dim.
+
+use super::{coverage, scale, values};
+use crate::exam::{Exam, Seen, Step};
+use crate::{Kind, Shape};
+
+const HEAD_DIMS: [usize; 17] = [128, 32, 16, 96, 80, 48, 40, 72, 256, 192, 160, 112, 24, 8, 64, 20, 33];
+
+pub(super) fn of_the_base(exam: &mut Exam<'_>) -> Step {
+    exam.known.live_channels = truncation(exam, exam.sized(16, exam.base.kv_len));
+    Ok(())
+}
+
+pub(super) fn other_widths(exam: &mut Exam<'_>) -> Step {
+    let base = exam.sized(16, 64);
+    let narrow = [(64, 32), (192, 128), (32, 64)].map(|(head_dim, v_head_dim)| Shape { head_dim, v_head_dim, ..base });
+    for shape in HEAD_DIMS.map(|dim| base.channels(dim)).into_iter().chain(narrow).filter(|&shape| shape != base) {
+        let probe = exam.ordinary(shape);
+        let Some(seen) = exam.observe(probe) else {
+            if shape.head_dim == shape.v_head_dim {
+                exam.known.bad_head_dims.insert(shape.head_dim);
+            }
+            continue;
+        };
+        if !is_usable(exam, shape, &seen) {
+            match shape.head_dim == shape.v_head_dim {
+                true => drop(exam.known.bad_head_dims.insert(shape.head_dim)),
+                false => exam.known.no_narrow_values = true,
+            }
+        }
+    }
+    exam.known.bad_head_dims.remove(&base.head_dim);
+    Ok(())
+}
+
+/// Reports what is wrong at this width, and says whether later checks can use it.
+fn is_usable(exam: &mut Exam<'_>, shape: Shape, seen: &Seen) -> bool {
+    if !seen.is_right() {
+        let is_cut = coverage::check(exam, shape) | truncation(exam, shape).is_some();
+        if is_cut || values::check(exam, shape, false) {
+            return false;
+        }
+    }
+    if shape.head_dim == shape.v_head_dim || !seen.is_right() && !exam.known.scale_factors.contains_key(&shape.head_dim)
+    {
+        scale::check_default(exam, shape);
+    }
+    if seen.is_right() {
+        return true;
+    }
+    let probe = exam.ordinary(shape);
+    let Some(again) = exam.observe(probe).filter(|again| !again.is_right()) else { return true };
+    exam.explain(&again);
+    false
+}
+
+/// How many channels take part in the scores, if the first do and the rest do not.
+fn truncation(exam: &mut Exam<'_>, shape: Shape) -> Option<usize> {
+    let mut through = |channel: usize| scale::measure(exam, shape, None, channel);
+    let (_, seen) = through(shape.head_dim - 1).filter(|(ratio, _)| *ratio == 0.0)?;
+    let mut is_live = |channel: usize| through(channel).is_some_and(|(ratio, _)| ratio > 0.0);
+    let live = (0..shape.head_dim).collect::<Vec<_>>().partition_point(|&channel| is_live(channel));
+    let is_prefix = live > 0 && [0, live / 2 | 1, live / 3].into_iter().all(|c| c >= live || is_live(c));
+    if !is_prefix || is_live((live + shape.head_dim) / 2 & !1 | live & 1) {
+        return None;
+    }
+    let evidence =
+        format!("At head_dim {}, only the first {live} channels of q and k take part in the scores.", shape.head_dim);
+    exam.find(Kind::HeadDimTruncated, &[], evidence, &seen);
+    Some(live)
+}

@@ -1,0 +1,36 @@
+//! Sizes of zero.
+
+use crate::exam::{Exam, Step};
+use crate::{Feature, Kind};
+
+pub(super) fn sequences(exam: &mut Exam<'_>) -> Step {
+    let base = exam.sized(16, 64);
+    let mut calls = Vec::from([base.keys(0), base.queries(0)].map(|shape| exam.ordinary(shape)));
+    if exam.known.square_only {
+        calls = vec![exam.ordinary(base.lengths(0, 0))];
+    }
+    if exam.can_use(Feature::Causal) {
+        calls.extend(calls.clone().into_iter().map(crate::Call::causal));
+    }
+    if exam.can_use(Feature::Lengths) {
+        let call = exam.ordinary(exam.fit(exam.sized(1, 64).stacked([2, 2, 2])));
+        let lengths = (0..call.shape().batch).map(|batch| batch * call.shape().kv_len).collect();
+        calls.insert(0, call.with(|call| call.kv_lengths = Some(lengths)));
+    }
+    if exam.can_use(Feature::Backward) {
+        calls.extend([base.keys(0), base.queries(0)].map(|shape| {
+            let dout = exam.noise(shape.out());
+            exam.ordinary(shape).with(|call| call.dout = Some(dout))
+        }));
+    }
+    for call in calls {
+        // A hang costs a whole time limit, and one says enough.
+        if exam.has_crashed() {
+            break;
+        }
+        if let Some(seen) = exam.observe(call).filter(|seen| !seen.is_right()) {
+            exam.find(Kind::ZeroLength, &[Kind::EmptyRowNan], seen.describe(), &seen);
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,60 @@
+//! The log-sum-exp, which is the largest score plus the logarithm of a sum. Each part is measured alone.
+
+use std::f64::consts::{LN_2, LOG2_E};
+
+use crate::exam::{Exam, Seen, Step, Untestable};
+use crate::words::{factor, is_about};
+use crate::{Call, Feature, Kind};
+
+fn asking(call: Call) -> Call {
+    call.with(|call| call.wants_lse = true)
+}
+
+pub(super) fn log_sum_exp(exam: &mut Exam<'_>) -> Step {
+    exam.require(Feature::Lse)?;
+    for shape in [exam.sized(16, 256), exam.sized(1, 1024)] {
+        let flat = exam.need(asking(exam.tallying(shape)))?;
+        let raised = exam.need(asking(exam.patterned(shape, |_| 8.0)))?;
+        let first =
+            |seen: &Seen| Some([seen.output.lse.as_ref()?.values()[0], seen.expected.lse([0; 3])].map(f64::from));
+        let (Some([sum, exact_sum]), Some([both, exact_both])) = (first(&flat), first(&raised)) else {
+            exam.patient.features.remove(&Feature::Lse);
+            return Err(Untestable("the kernel returns no log-sum-exp".into()));
+        };
+        let Some(wrong) = [&flat, &raised].into_iter().find(|seen| seen.shares.lse > 1.0) else { continue };
+        if wrong.shares.out > 2.0 {
+            return Err(exam.hidden());
+        }
+        let factors = [sum / exact_sum, (both - sum) / (exact_both - exact_sum)];
+        let is_of_base =
+            |factor: f64| [1.0, LN_2, LOG2_E, LN_2 * LN_2, LOG2_E * LOG2_E].iter().any(|&base| is_about(factor, base));
+        let [of_sum, of_max] =
+            factors.map(|measured| factor(measured, &[(1.0 / exam.known.scale(&flat.call), "1/scale")]));
+        let evidence = match is_about(factors[0], factors[1]) {
+            true => format!("For {shape}, the log-sum-exp is {of_sum} times the natural one."),
+            false => format!(
+                "For {shape}, the log-sum-exp has the maximum times {of_max}, and the sum's logarithm times {of_sum}."
+            ),
+        };
+        let is_base = factors.into_iter().all(is_of_base) && !factors.into_iter().all(|factor| is_about(factor, 1.0));
+        let (kind, also_fits) = if is_base { (Kind::LseBase, vec![]) } else { (Kind::LseWrong, vec![Kind::LseBase]) };
+        exam.find(kind, &also_fits, evidence, wrong);
+        exam.known.unusable.insert(Feature::Lse, kind);
+        return Ok(());
+    }
+
+    for (q_len, kv_len, stack) in [(37, 133, [2, 4, 2]), (130, 130, [1, 3, 3]), (1, 600, [2, 2, 1])] {
+        let call = exam.ordinary(exam.fit(exam.sized(q_len, kv_len).stacked(stack)));
+        let call = asking(call.with(|call| call.options.causal = exam.can_use(Feature::Causal) && q_len == kv_len));
+        // Rows that are undone in the output are not in the log-sum-exp.
+        if let Some(seen) = exam
+            .observe(call)
+            .filter(|seen| seen.shares.out <= 1.0 && seen.shares.lse > 3.0 && exam.known.rows.is_none())
+        {
+            let kind = if exam.known.leaves_gaps { Kind::OutputUnwritten } else { Kind::LseWrong };
+            exam.find(kind, &[], seen.describe(), &seen);
+            exam.known.unusable.insert(Feature::Lse, kind);
+        }
+    }
+    Ok(())
+}

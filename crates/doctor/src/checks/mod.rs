@@ -1,0 +1,89 @@
+//! The checks, in the order in which they are made. Each relies on what those before it have settled.
+
+mod backward;
+mod bias;
+mod cache;
+mod channels;
+mod contact;
+mod coverage;
+mod empty;
+mod heads;
+mod history;
+mod lengths;
+mod lse;
+mod masks;
+mod memory;
+mod ordinary;
+mod range;
+mod scale;
+mod support;
+mod tiles;
+mod values;
+mod weights;
+
+pub(crate) use self::contact::make_contact;
+use crate::Kind::{self, *};
+use crate::exam::{Exam, Step};
+
+/// The check without which a kernel cannot be called correct.
+pub(crate) const ORDINARY: &str = "ordinary input";
+
+pub(crate) struct Check {
+    pub name: &'static str,
+    pub run: fn(&mut Exam<'_>) -> Step,
+    /// What a crash in this check is a sign of, the likeliest first.
+    pub crash_means: &'static [Kind],
+}
+
+const fn check(name: &'static str, run: fn(&mut Exam<'_>) -> Step) -> Check {
+    Check { name, run, crash_means: &[RefusalOrCrash] }
+}
+
+impl Check {
+    const fn crash_means(self, kinds: &'static [Kind]) -> Self {
+        Self { crash_means: kinds, ..self }
+    }
+}
+
+pub(crate) const CHECKS: &[Check] = &[
+    check("axis order", contact::axis_order),
+    check("shapes taken", contact::shapes_taken),
+    check("call order", history::call_order),
+    check("output stored", coverage::of_the_base),
+    check("V layout", values::layout),
+    check("default scale", scale::default),
+    check("scale argument", scale::argument),
+    check("channels", channels::of_the_base),
+    check("weight layout", weights::layout),
+    check("rescaling and merging", tiles::rescaling),
+    check("key lengths", lengths::keys),
+    check("query lengths", lengths::queries),
+    check("head_dims", channels::other_widths),
+    check("heads and batch", heads::pairing).crash_means(&[RefusalOrCrash, GqaHeadMap]),
+    check("large scores", range::shifts),
+    check("score precision", range::score_precision),
+    check("steep scores", range::cliffs),
+    check("accumulator", range::load),
+    check("causal mask", masks::causal),
+    check("window", masks::window),
+    check("boolean mask", masks::boolean),
+    check("bias", bias::additive),
+    check("masks on each path", masks::sweep),
+    check("hidden scores", range::hidden_scores),
+    check("scale of zero or less", scale::non_positive),
+    check("ALiBi", bias::alibi),
+    check("soft cap", bias::softcap),
+    check("log-sum-exp", lse::log_sum_exp),
+    check("cache lengths", cache::lengths),
+    check("pages", cache::pages).crash_means(&[PageTableWrong, RefusalOrCrash]),
+    check("strides", memory::strides).crash_means(&[StridesIgnored, RefusalOrCrash]),
+    check("overlapping inputs", memory::overlap),
+    check("reads past the end", memory::surroundings),
+    check("offsets past 2^31", memory::far).crash_means(&[IndexOverflow, RefusalOrCrash]),
+    check("empty sequences", empty::sequences).crash_means(&[ZeroLength, RefusalOrCrash]),
+    check("gradients", backward::gradients),
+    check(ORDINARY, ordinary::sweep),
+    check("unwritten memory", memory::heap),
+    check("repeated calls", history::repeats),
+    check("inputs unchanged", memory::inputs_unchanged),
+];

@@ -1,0 +1,259 @@
+//! Scores and sums that are large. Adding one number to all of a query's scores changes nothing.
+
+use itertools::Itertools;
+
+use crate::exam::{Exam, Seen, Step};
+use crate::words::number;
+use crate::{Call, Feature, Kind, Shape, Tensor};
+
+const HUGE: f64 = (1 << 20) as f64;
+
+/// Lengths that are whole tiles of every common size, for prefill and for decode.
+fn shapes(exam: &Exam<'_>) -> Vec<Shape> {
+    [exam.sized(16, 768), exam.sized(1, 1536)].into_iter().unique().collect()
+}
+
+/// Two levels of scores, `gap` apart, and as many of each in every tile. V tells the two apart.
+fn two_levels(exam: &Exam<'_>, shape: Shape, gap: f64) -> Call {
+    let gap = if exam.known.needs_equal_scores { 0.0 } else { gap };
+    let call = exam.uniform(shape, |[_, key, _, channel]| f32::from(key % 2 == channel % 2));
+    exam.rescored(call, 0, |key| -gap * (key % 2) as f64)
+}
+
+/// The shift between `harmless` and `harmful` from which on `probe` fails, to about a hundredth.
+fn threshold(
+    exam: &mut Exam<'_>,
+    [mut harmless, mut harmful]: [f64; 2],
+    probe: impl Fn(&Exam<'_>, f64) -> Call,
+) -> String {
+    while (harmful / harmless).ln() > 0.02 {
+        let middle = (harmless * harmful).sqrt().copysign(harmful);
+        let fails = exam.glance(probe(exam, middle)).is_none_or(|seen| seen.is_ruined());
+        *if fails { &mut harmful } else { &mut harmless } = middle;
+    }
+    number(harmful)
+}
+
+fn outcome(seen: &Seen) -> &'static str {
+    match seen.output.out.values() {
+        _ if seen.has_nan() => "NaN or infinite",
+        values if values.iter().all(|value| value.abs() < 1e-3) => "zero",
+        _ => "wrong",
+    }
+}
+
+pub(super) fn shifts(exam: &mut Exam<'_>) -> Step {
+    let mut was_controlled = false;
+    for shape in shapes(exam) {
+        // Beyond 2^12, f32 rounds unequal scores visibly.
+        let probe = |exam: &Exam<'_>, shift: f64| {
+            exam.shifted(two_levels(exam, shape, if shift.abs() < 200.0 { 4.0 } else { 0.0 }), shift, |_| true)
+        };
+        if !exam.passes(two_levels(exam, shape, 4.0)) {
+            continue;
+        }
+        was_controlled = true;
+        let mut first_failure = |shifts: &[f64]| {
+            shifts.iter().find_map(|&shift| Some((shift, exam.observe(probe(exam, shift)).filter(Seen::is_ruined)?)))
+        };
+        // Scores in f16 overflow at 65504 before the scale, which the next check finds.
+        let (up, down) = (first_failure(&[120.0, 960.0]), first_failure(&[-120.0, -960.0]));
+        let holds_f16 = up.is_none() && first_failure(&[HUGE]).is_some();
+        let down = down.or_else(|| (!holds_f16).then(|| first_failure(&[-16384.0, -65536.0, -HUGE])).flatten());
+
+        if let Some((shift, seen)) = &up {
+            let from = threshold(exam, [1.0, *shift], probe);
+            let below = down.map(|(shift, low)| {
+                format!(", and {} below about {}", outcome(&low), threshold(exam, [-1.0, shift], probe))
+            });
+            let evidence = format!(
+                "For {shape}, the output is {} once the scores are above about {from}{}.",
+                outcome(seen),
+                below.unwrap_or_default()
+            );
+            let also_fits =
+                if shape.q_len == 1 && shapes(exam).len() > 1 { vec![Kind::SplitMergeWrong] } else { vec![] };
+            exam.find(Kind::NoMaxSubtraction, &also_fits, evidence, seen);
+            break;
+        } else if let Some((shift, seen)) = down {
+            let from = threshold(exam, [-1.0, shift], probe);
+            let evidence = format!(
+                "For {shape}, the output is {} once all scores are below about {from}. Large ones do no harm.",
+                outcome(&seen)
+            );
+            exam.find(Kind::MaxInitFinite, &[], evidence, &seen);
+            break;
+        }
+    }
+    if was_controlled { Ok(()) } else { Err(exam.hidden()) }
+}
+
+/// A small difference between two scores is lost in a large shift, by as much as the type that holds them lacks.
+pub(super) fn score_precision(exam: &mut Exam<'_>) -> Step {
+    const GAP: f64 = 0.7;
+    exam.unless_found(&[Kind::NoMaxSubtraction])?;
+    for shape in shapes(exam) {
+        let control = two_levels(exam, shape, GAP);
+        if !exam.passes(control.clone()) {
+            return Err(exam.hidden());
+        }
+        let mut shifts = (5..=12).map(|log| f64::from(1 << log) * 1.5);
+        let failure = shifts.find_map(|shift| {
+            Some((shift, exam.observe(exam.shifted(control.clone(), shift, |_| true)).filter(Seen::is_far_off)?))
+        });
+        let overflow = exam.observe(exam.shifted(two_levels(exam, shape, 0.0), HUGE, |_| true)).filter(Seen::has_nan);
+        if let Some((shift, seen)) = failure {
+            let [high, low] = [0, 1].map(|channel| f64::from(seen.output.out[[0, 0, 0, channel]]));
+            let held = if overflow.is_some() {
+                "f16: at a million they give NaN"
+            } else if shift < 400.0 {
+                "bf16"
+            } else {
+                "16 bits"
+            };
+            let evidence = format!(
+                "For {shape}, two scores near {} that differ by {GAP} come out {} apart. That is the rounding of {held}.",
+                number(shift),
+                number((high / low).ln())
+            );
+            exam.find(Kind::ScoreLowPrecision, &[], evidence, &seen);
+            break;
+        } else if let Some(seen) = overflow {
+            let evidence = format!("For {shape}, equal scores of a million give NaN, while those of 6000 are exact.");
+            exam.find(Kind::ScoreLowPrecision, &[Kind::NoMaxSubtraction], evidence, &seen);
+        }
+    }
+    Ok(())
+}
+
+/// A few keys at one end score far above the rest, so that a maximum which forgets them overflows the correction.
+pub(super) fn cliffs(exam: &mut Exam<'_>) -> Step {
+    exam.unless_found(&[Kind::NoMaxSubtraction])?;
+    for (shape, is_first) in shapes(exam).into_iter().cartesian_product([true, false]) {
+        let is_high = |key: usize| if is_first { key < 16 } else { key >= shape.kv_len - 16 };
+        let probe = |exam: &Exam<'_>, height: f64| exam.shifted(exam.tallying(shape), height, is_high);
+        if !exam.passes(probe(exam, 6.0)) {
+            continue;
+        }
+        let mut heights = [200.0, 960.0].into_iter();
+        if let Some((height, seen)) =
+            heights.find_map(|height| Some((height, exam.observe(probe(exam, height)).filter(Seen::is_ruined)?)))
+        {
+            let (from, end) = (threshold(exam, [6.0, height], probe), if is_first { "first" } else { "last" });
+            let evidence = format!(
+                "For {shape}, the output is {} once the {end} keys score about {from} above the others.",
+                outcome(&seen)
+            );
+            let also_fits = match (is_first, shape.q_len) {
+                (_, 1) if shapes(exam).len() > 1 => vec![Kind::SplitMergeWrong],
+                (true, _) => vec![],
+                (false, _) => vec![Kind::NoMaxSubtraction, Kind::NoRescale],
+            };
+            exam.find(Kind::MaxNotRunning, &also_fits, evidence, &seen);
+            break;
+        }
+    }
+    Ok(())
+}
+
+/// Equal weights on a constant V: every term is exact, so only the sum can go wrong.
+pub(super) fn load(exam: &mut Exam<'_>) -> Step {
+    for q_len in [16, 1] {
+        let probe = |exam: &Exam<'_>, keys: usize, size: f32| {
+            exam.uniform(exam.sized(q_len, keys), |[.., channel]| size * (129 + channel * 37 % 127) as f32 / 128.0)
+        };
+        let longest = [12288, 4096, 1024].into_iter().find_map(|keys| exam.observe(probe(exam, keys, 1.0 / 64.0)));
+        let Some(small) = longest else { continue };
+        let shape = small.call.shape();
+        let drifts = small
+            .output
+            .out
+            .values()
+            .iter()
+            .zip(small.expected.output.out.values())
+            .map(|(given, exact)| given / exact - 1.0);
+        let (low, high) = drifts.minmax().into_option().unwrap_or_default();
+        // A factor that is the same in every channel comes of the weights.
+        if high - low > 0.02 && exam.passes(probe(exam, 64, 1.0)) && !small.has_nan() {
+            let evidence = format!(
+                "For {shape}, a constant V comes out up to {:.1}% off, as a sum in 16 bits would.",
+                100.0 * high.max(-low)
+            );
+            exam.find(Kind::AccumulatorLowPrecision, &[], evidence, &small);
+        } else if let Some(large) =
+            exam.observe(probe(exam, shape.kv_len, 8192.0)).filter(|large| large.is_ruined() && !small.is_far_off())
+        {
+            let evidence = format!(
+                "For {shape}, a constant V of 8000 or more gives an output that is {}, though a small one is right: the sum passes 65504.",
+                outcome(&large)
+            );
+            exam.find(Kind::AccumulatorLowPrecision, &[], evidence, &large);
+        }
+    }
+    Ok(())
+}
+
+/// A hidden key stays hidden however far the visible scores fall, and however high its own is.
+pub(super) fn hidden_scores(exam: &mut Exam<'_>) -> Step {
+    exam.unless_found(&[Kind::ScoreLowPrecision])?;
+    let shape = exam.sized(64, 64);
+    let (plain, half) = (exam.tallying(shape), shape.kv_len / 2 + 4);
+    let flags = Tensor::from_fn([1, 1, shape.q_len, shape.kv_len], |[.., key]| f32::from(key < half));
+    let masked = [
+        exam.can_use(Feature::Causal).then(|| plain.clone().causal()),
+        exam.can_use(Feature::Window).then(|| plain.clone().with(|call| call.options.window = (Some(20), Some(3)))),
+        exam.can_use(Feature::Mask).then(|| plain.clone().with(|call| call.mask = Some(flags.clone()))),
+        exam.can_use(Feature::Lengths).then(|| plain.clone().with(|call| call.kv_lengths = Some(vec![half]))),
+        Some(exam.tallying(exam.sized(16, 100))),
+    ];
+    let loses_low_scores = exam.found(Kind::MaxInitFinite) || exam.found(Kind::NoMaxSubtraction);
+    for call in masked.into_iter().flatten() {
+        if !exam.passes(call.clone()) {
+            continue;
+        }
+        let lowered = |exam: &Exam<'_>, shift: f64| exam.shifted(call.clone(), shift, |_| true);
+        let Some(seen) = exam.observe(exam.shifted(call.clone(), -HUGE, |_| true)) else { continue };
+        if leaks(&seen) || seen.is_ruined() && !loses_low_scores {
+            let what =
+                if leaks(&seen) { "hidden keys get weight" } else { "the padding or hidden keys take all the weight" };
+            let from =
+                if loses_low_scores { "a million".into() } else { threshold(exam, [-1.0, -2.0 * HUGE], lowered) };
+            let evidence = format!("For {call}, {what} once the visible scores are below about {from}.");
+            exam.find(Kind::MaskFiniteSentinel, &[], evidence, &seen);
+            break;
+        }
+        if loses_low_scores
+            || exam.found(Kind::MaxNotRunning)
+            || exam.known.needs_level_tiles
+            || exam.known.needs_equal_scores
+        {
+            continue;
+        }
+        let raised = |exam: &Exam<'_>, shift: f64| exam.shifted(call.clone(), shift, |key| key >= half);
+        let failure = [200.0, HUGE]
+            .into_iter()
+            .find_map(|shift| Some((shift, exam.observe(raised(exam, shift)).filter(Seen::is_ruined)?)));
+        let is_masked = call.has_extras() || call.options.causal || call.options.window.0.is_some();
+        if let Some((shift, seen)) = failure.filter(|_| is_masked) {
+            let from = threshold(exam, [1.0, shift], raised);
+            let evidence =
+                format!("For {call}, the output is wrong once hidden keys score about {from} above the visible ones.");
+            match leaks(&seen) || shift > 200.0 {
+                true => exam.find(Kind::MaskFiniteSentinel, &[], evidence, &seen),
+                false => exam.find(Kind::MaxIncludesHidden, &[Kind::MaskFiniteSentinel], evidence, &seen),
+            }
+            break;
+        }
+    }
+    Ok(())
+}
+
+/// Whether a channel that only hidden keys feed is not zero.
+fn leaks(seen: &Seen) -> bool {
+    seen.output
+        .out
+        .values()
+        .iter()
+        .zip(seen.expected.output.out.values())
+        .any(|(&given, &exact)| exact == 0.0 && given > 1e-3)
+}

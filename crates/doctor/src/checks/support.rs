@@ -1,0 +1,243 @@
+//! From the keys that get weight to the way in which a mask has gone wrong.
+
+use heedful_core::Anchor;
+use itertools::{Itertools, iproduct};
+use num_integer::gcd;
+
+use crate::exam::{Exam, Seen};
+use crate::words::{number, span};
+use crate::{Call, Feature, Kind, Tensor};
+
+/// One way to read a call's masks.
+#[derive(Clone, Copy, PartialEq)]
+struct Reading {
+    anchor: Anchor,
+    /// Keys more than due on the left and on the right.
+    slack: [i64; 2],
+    is_inverted: bool,
+}
+
+/// One head's weights, beside the keys that are visible under some reading.
+struct Support<'a> {
+    weights: &'a Tensor,
+    place: (usize, usize),
+    visible: Vec<Vec<usize>>,
+}
+
+impl<'a> Support<'a> {
+    fn new(call: &Call, weights: &'a Tensor, place: (usize, usize), reading: Reading) -> Self {
+        let mut call = call.clone().with(|call| call.options.anchor = reading.anchor);
+        if let Some(mask) = call.mask.as_mut().filter(|_| reading.is_inverted) {
+            mask.update(|_, visible| 1.0 - visible);
+        }
+        let bias = call.score_bias(place, &(0..call.shape().q_len).collect_vec(), reading.slack);
+        let visible = (0..bias.rows()).map(|query| bias.row(query).iter().positions(|bias| bias.is_finite()).collect());
+        Self { weights, place, visible: visible.collect() }
+    }
+
+    fn row(&self, query: usize) -> &[f32] {
+        self.weights.row([self.place.0, self.place.1, query])
+    }
+
+    fn is_nan(&self, query: usize) -> bool {
+        self.row(query).iter().any(|weight| !weight.is_finite())
+    }
+
+    fn weighted(&self, query: usize) -> Vec<usize> {
+        self.row(query).iter().positions(|&weight| weight > 1e-6).collect()
+    }
+
+    fn queries(&self, test: impl Fn(usize) -> bool) -> Vec<usize> {
+        (0..self.visible.len()).filter(|&query| test(query)).collect()
+    }
+
+    /// The queries that should see some key, give numbers, and weigh other keys than they should.
+    fn departures(&self) -> Vec<usize> {
+        self.queries(|query| {
+            !self.visible[query].is_empty() && !self.is_nan(query) && self.weighted(query) != self.visible[query]
+        })
+    }
+
+    fn contrast(&self, query: usize) -> String {
+        let said = |keys: &[usize]| span("key", keys, self.row(query).len());
+        format!(
+            "query {query} sees {}, where {} would be right",
+            said(&self.weighted(query)),
+            said(&self.visible[query])
+        )
+    }
+}
+
+/// Reports what is wrong with the masks of `seen`, whose scores are all equal. False if the weights are not to be had.
+pub(super) fn report(exam: &mut Exam<'_>, seen: &Seen) -> bool {
+    let Some(weights) = exam.read_weights(&seen.call, 0) else { return false };
+    let errors = seen.expected.error_map(&seen.output.out);
+    let worst = errors.elements().max_by(|a, b| a.1.total_cmp(&b.1)).map_or([0; 4], |(at, _)| at);
+    let call = &seen.call;
+    let under = |reading| Support::new(call, &weights, (worst[0], worst[2]), reading);
+    let due = Reading { anchor: exam.known.anchor.unwrap_or(call.options.anchor), slack: [0, 0], is_inverted: false };
+    let strict = under(due);
+
+    // A mask that is lost looks like the other anchor wherever that hides nothing.
+    let hides_nothing =
+        |support: &Support<'_>| support.visible.iter().all(|keys| keys.len() == call.kv_length(worst[0]));
+    let fits = |reading: &Reading| {
+        let support = under(*reading);
+        let has_rows =
+            !support.queries(|query| !support.visible[query].is_empty() && !support.is_nan(query)).is_empty();
+        support.departures().is_empty() && (*reading == due || has_rows && !hides_nothing(&support))
+    };
+    let reading = readings(call, due).find(fits);
+    let support = under(reading.unwrap_or(due));
+    let mut is_named = match reading {
+        Some(reading) => report_convention(exam, seen, &strict, [due, reading]),
+        None => report_departures(exam, seen, &strict),
+    };
+
+    let spoilt = support.queries(|query| support.is_nan(query) && !support.visible[query].is_empty());
+    if !spoilt.is_empty() {
+        let hidden_first = spoilt.iter().map(|&query| support.visible[query][0]).min().unwrap_or(0);
+        let cause = if hidden_first > 0 {
+            format!(" For each, at least the first {hidden_first} keys are hidden.")
+        } else {
+            String::new()
+        };
+        let evidence =
+            format!("For {call}, {} see some keys and give NaN.{cause}", span("query", &spoilt, call.shape().q_len));
+        exam.find(Kind::MaskedTileNan, &[], evidence, seen);
+        is_named = true;
+    }
+    if reading.is_some() {
+        is_named |=
+            report_empty_rows(exam, seen, &support, &under(Reading { slack: [0, 0], ..reading.unwrap_or(due) }));
+    }
+    if !is_named {
+        exam.explain(seen);
+    }
+    true
+}
+
+/// The nearest first.
+fn readings(call: &Call, due: Reading) -> impl Iterator<Item = Reading> {
+    let (left, right) = (call.options.window.0.is_some(), call.options.window.1.is_some() || call.options.causal);
+    let slack = |has_edge: bool| if has_edge { vec![0, -1, 1] } else { vec![0] };
+    let other = if due.anchor == Anchor::TopLeft { Anchor::BottomRight } else { Anchor::TopLeft };
+    let inversions = if call.mask.is_some() { vec![false, true] } else { vec![false] };
+    iproduct!(inversions, [due.anchor, other], slack(left), slack(right))
+        .map(|(is_inverted, anchor, left, right)| Reading { anchor, slack: [left, right], is_inverted })
+}
+
+fn report_convention(exam: &mut Exam<'_>, seen: &Seen, strict: &Support<'_>, [due, reading]: [Reading; 2]) -> bool {
+    let example = strict.departures().last().map(|&query| format!(": {}", strict.contrast(query))).unwrap_or_default();
+    let evidence = |what: &str| format!("For {}, {what}{example}.", seen.call);
+    if reading.anchor != due.anchor && reading.anchor != seen.call.options.anchor {
+        let kind = if reading.anchor == Anchor::TopLeft { Kind::CausalTopLeft } else { Kind::CausalBottomRight };
+        exam.find(kind, &[], evidence(&format!("the mask's diagonal is anchored {}", reading.anchor)), seen);
+        exam.known.anchor = Some(reading.anchor);
+    }
+    if reading.slack != [0, 0] {
+        let edges = ["left", "right"].into_iter().zip(reading.slack).filter(|(_, slack)| *slack != 0);
+        let edges =
+            edges.map(|(side, slack)| format!("one key too {} on the {side}", if slack > 0 { "many" } else { "few" }));
+        exam.find(Kind::WindowOffByOne, &[], evidence(&format!("each query sees {}", crate::words::list(edges))), seen);
+        let is_of_causal = seen.call.options.window == (None, None);
+        exam.known.unusable.insert(if is_of_causal { Feature::Causal } else { Feature::Window }, Kind::WindowOffByOne);
+    }
+    if reading.is_inverted {
+        let meaning = if exam.patient.true_hides { "attend" } else { "hide" };
+        exam.find(
+            Kind::MaskPolarity,
+            &[],
+            format!("For {}, true in the mask is taken to mean \"{meaning}\".", seen.call),
+            seen,
+        );
+        exam.known.inverts_masks = !exam.known.inverts_masks;
+    }
+    reading != due
+}
+
+/// For weights that no convention accounts for.
+fn report_departures(exam: &mut Exam<'_>, seen: &Seen, support: &Support<'_>) -> bool {
+    let (call, departures) = (&seen.call, support.departures());
+    let exceeds = |first: &[usize], second: &[usize]| first.iter().any(|key| second.binary_search(key).is_err());
+    let has_extra = departures.iter().any(|&query| exceeds(&support.weighted(query), &support.visible[query]));
+    let has_missing = departures.iter().any(|&query| exceeds(&support.visible[query], &support.weighted(query)));
+    let Some(&example) = departures.iter().find(|&&query| !support.weighted(query).is_empty()).or(departures.first())
+    else {
+        return false;
+    };
+    let (queries, contrast) = (span("query", &departures, call.shape().q_len), support.contrast(example));
+    let is_dense = call.mask.is_some() || call.bias.is_some();
+
+    let (kind, also_fits, what) = match (has_extra, has_missing) {
+        (true, false) => {
+            let (low, high) = support.row(example).iter().copied().minmax().into_option().unwrap_or_default();
+            match f64::from(high / low).ln() {
+                gap if call.mask.is_some() && gap.is_finite() && gap > 0.05 && gap < 1.5 => (
+                    Kind::MaskDropped,
+                    vec![Kind::MaskPolarity],
+                    format!("the mask is added as 0 and {}, and hides nothing", number(gap)),
+                ),
+                gap if gap.is_finite() && gap >= 1.5 && low > 1e-6 => (
+                    Kind::MaskFiniteSentinel,
+                    vec![Kind::MaskDropped],
+                    format!("hidden keys score only {} less", number(gap)),
+                ),
+                _ => (Kind::MaskDropped, vec![], format!("{queries} give weight to hidden keys")),
+            }
+        }
+        (false, true) => {
+            let edges = departures.iter().flat_map(|&query| {
+                let (weighted, visible) = (support.weighted(query), &support.visible[query]);
+                let end = weighted.last().filter(|&last| Some(last) != visible.last()).map(|last| last + 1);
+                end.into_iter().chain(weighted.first().filter(|&first| Some(first) != visible.first()).copied())
+            });
+            match edges.fold(0, gcd) {
+                0 if departures.iter().all(|&query| support.weighted(query).is_empty()) => {
+                    (Kind::TileRangeShort, vec![Kind::OutputUnwritten], format!("{queries} get no keys at all"))
+                }
+                tile if tile % 8 == 0 && tile > 0 => {
+                    (Kind::TileRangeShort, vec![], format!("the keys of {queries} are cut at multiples of {tile}"))
+                }
+                _ if is_dense => {
+                    (Kind::TileRangeShort, vec![Kind::MaskMisread], format!("{queries} lose visible keys"))
+                }
+                _ => (Kind::TileRangeShort, vec![Kind::WindowOffByOne], format!("{queries} lose visible keys")),
+            }
+        }
+        _ if is_dense => (
+            Kind::MaskMisread,
+            vec![Kind::StridesIgnored, Kind::MaskDropped],
+            format!("{queries} see other keys than their mask shows"),
+        ),
+        _ => return false,
+    };
+    exam.find(kind, &also_fits, format!("For {call}, {what}: {contrast}."), seen);
+    true
+}
+
+/// Rows that are empty only since an edge is out are that fault's doing.
+fn report_empty_rows(exam: &mut Exam<'_>, seen: &Seen, support: &Support<'_>, unslipped: &Support<'_>) -> bool {
+    let is_empty = |query: usize| support.visible[query].is_empty();
+    let wrong =
+        support.queries(|query| is_empty(query) && (support.is_nan(query) || !support.weighted(query).is_empty()));
+    let Some(&first) = wrong.iter().find(|&&query| unslipped.visible[query].is_empty()) else {
+        return !wrong.is_empty();
+    };
+    let (gives, also_fits) = match support.weighted(first) {
+        _ if support.is_nan(first) => {
+            let could_tell = exam.patient.takes(Feature::Window) || exam.patient.takes(Feature::Mask);
+            ("NaN".into(), if could_tell { vec![] } else { vec![Kind::MaskedTileNan] })
+        }
+        keys => {
+            (format!("the mean of {}", span("key", &keys, support.row(first).len())), vec![Kind::MaskFiniteSentinel])
+        }
+    };
+    let queries = span("query", &wrong, seen.call.shape().q_len);
+    let evidence = format!(
+        "For {}, no key is visible to {queries}, and the output there is {gives} where zeros are due.",
+        seen.call
+    );
+    exam.find(Kind::EmptyRowNan, &also_fits, evidence, seen);
+    true
+}

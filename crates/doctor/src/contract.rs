@@ -1,0 +1,92 @@
+//! The conventions that a kernel is held to.
+
+use std::fmt;
+use std::str::FromStr;
+
+use heedful_core::Anchor;
+
+/// Whether the length or the heads come first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Order {
+    /// `[batch, length, heads, head_dim]`.
+    Blhd,
+    /// `[batch, heads, length, head_dim]`.
+    Bhld,
+}
+
+impl Order {
+    pub(crate) fn other(self) -> Self {
+        if self == Self::Blhd { Self::Bhld } else { Self::Blhd }
+    }
+
+    pub(crate) fn axes(self) -> &'static str {
+        if self == Self::Blhd { "[batch, length, heads, head_dim]" } else { "[batch, heads, length, head_dim]" }
+    }
+}
+
+/// A library's conventions. In all of them a query that sees no key must give zeros.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Contract {
+    /// `flash_attn_func`.
+    #[default]
+    FlashAttn,
+    /// `flash_attn_with_kvcache`.
+    FlashAttnKvcache,
+    /// PyTorch's `scaled_dot_product_attention`.
+    Sdpa,
+    /// `mlx.core.fast.scaled_dot_product_attention`.
+    Mlx,
+    /// `mps_flash_attn.flash_attention`.
+    MpsFlashAttn,
+    /// Whatever conventions the kernel turns out to have.
+    Auto,
+}
+
+impl Contract {
+    const ALL: [Self; 6] =
+        [Self::FlashAttn, Self::FlashAttnKvcache, Self::Sdpa, Self::Mlx, Self::MpsFlashAttn, Self::Auto];
+
+    /// The name that `--contract` takes.
+    pub fn name(self) -> &'static str {
+        ["flash_attn", "flash_attn_kvcache", "sdpa", "mlx", "mps_flash_attn", "auto"][self as usize]
+    }
+
+    /// The order of the tensors' axes.
+    pub fn order(self) -> Order {
+        if matches!(self, Self::Sdpa | Self::Mlx | Self::MpsFlashAttn) { Order::Bhld } else { Order::Blhd }
+    }
+
+    /// Where queries stand among the keys.
+    pub fn anchor(self) -> Anchor {
+        if matches!(self, Self::Sdpa | Self::MpsFlashAttn) { Anchor::TopLeft } else { Anchor::BottomRight }
+    }
+
+    /// Whether true in a boolean mask hides the key.
+    pub fn true_hides(self) -> bool {
+        self == Self::MpsFlashAttn
+    }
+
+    /// Whether V's head_dim may differ from K's.
+    pub(crate) fn allows_narrow_values(self) -> bool {
+        matches!(self, Self::Sdpa | Self::Mlx)
+    }
+}
+
+impl fmt::Display for Contract {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.name())
+    }
+}
+
+impl FromStr for Contract {
+    type Err = heedful_core::Error;
+
+    fn from_str(name: &str) -> Result<Self, Self::Err> {
+        let spelt = name.to_lowercase().replace('-', "_");
+        Self::ALL.into_iter().find(|contract| contract.name() == spelt).ok_or_else(|| Self::Err::UnknownName {
+            what: "contract",
+            given: name.into(),
+            known: "flash_attn, flash_attn_kvcache, sdpa, mlx, mps_flash_attn or auto",
+        })
+    }
+}

@@ -1,0 +1,179 @@
+//! Calling the kernel, and setting its answer beside the right one.
+
+use itertools::Itertools;
+
+use super::{Exam, Symptom, Untestable};
+use crate::expected::{Expected, LENIENT, Shares};
+use crate::{Call, Failure, Feature, Kind, Output, Reproducer, Shape, Tensor};
+
+/// A check gives up after so many crashes: each costs a new process, and they soon say nothing new.
+const MOST_CRASHES_IN_A_CHECK: usize = 4;
+
+/// One call, with known faults undone or allowed for.
+#[derive(Clone)]
+pub(crate) struct Seen {
+    pub call: Call,
+    pub output: Output,
+    pub expected: Expected,
+    pub shares: Shares,
+    /// What really went in and came out.
+    pub literal: Reproducer,
+}
+
+impl Seen {
+    pub(crate) fn is_right(&self) -> bool {
+        self.shares.worst() <= 1.0
+    }
+
+    /// Off by over a tenth, which not even scores in bf16 explain.
+    pub(crate) fn is_far_off(&self) -> bool {
+        self.shares.worst() > 4.0
+    }
+
+    /// Off by over a third, which not even a log-sum-exp of a million in f32 explains.
+    pub(crate) fn is_ruined(&self) -> bool {
+        self.shares.worst() > 12.0
+    }
+
+    pub(crate) fn has_nan(&self) -> bool {
+        self.output.out.values().iter().any(|value| !value.is_finite())
+    }
+
+    /// The call and where its result is wrong, in a sentence.
+    pub(crate) fn describe(&self) -> String {
+        format!("For {}, {}.", self.call, self.expected.describe(&self.output))
+    }
+}
+
+impl Exam<'_> {
+    /// Makes the call. A wrong answer is checked for being repeatable, and is reported here if it is not.
+    pub(crate) fn observe(&mut self, call: Call) -> Option<Seen> {
+        let previous = self.previous.clone();
+        let seen = self.glance(call)?;
+        // Honest kernels lose digits to enormous scores, and need not lose the same ones each time.
+        let mut sums = seen.expected.output.lse.iter().flat_map(Tensor::values);
+        let is_excused =
+            !seen.is_ruined() && !self.is_unsteady() && sums.any(|lse| lse.is_finite() && lse.abs() > 32768.0);
+        if seen.is_right() || is_excused { Some(seen) } else { self.steady(seen, previous) }
+    }
+
+    /// As [`observe`](Self::observe), for a call without which the check cannot go on.
+    pub(crate) fn need(&mut self, call: Call) -> Result<Seen, Untestable> {
+        self.observe(call).ok_or_else(|| self.obstacle())
+    }
+
+    /// Whether a control gives the right answer, or one near enough to set a fault off against.
+    pub(crate) fn passes(&mut self, call: Call) -> bool {
+        self.observe(call).is_some_and(|seen| seen.shares.worst() <= 2.0)
+    }
+
+    /// Makes the call once.
+    pub(crate) fn glance(&mut self, call: Call) -> Option<Seen> {
+        let (literal, mut output) = self.exchange(&call)?;
+        let expected = Expected::of(&self.known.as_understood(&call), LENIENT);
+        if self.known.leaves_gaps {
+            let mut gaps = self.gaps(call.shape())?.into_iter();
+            output.out.update(|at, value| if gaps.next() == Some(true) { expected.output.out[at] } else { value });
+        }
+        Some(Seen { shares: expected.shares(&output), call, output, expected, literal })
+    }
+
+    /// The output of a call that serves to measure a fault already seen.
+    pub(crate) fn measure(&mut self, call: Call) -> Option<Tensor> {
+        match self.is_unsteady() || self.known.leaves_gaps {
+            true => self.observe(call).map(|seen| seen.output.out),
+            false => self.exchange(&call).map(|(_, output)| output.out),
+        }
+    }
+
+    /// Runs `probe`, for which any error is a refusal: it tries something that a kernel need not have thought of.
+    pub(crate) fn tentatively<T>(&mut self, probe: impl FnOnce(&mut Self) -> T) -> T {
+        let was_tentative = std::mem::replace(&mut self.is_tentative, true);
+        let result = probe(self);
+        self.is_tentative = was_tentative;
+        result
+    }
+
+    /// Whether the kernel takes `feature`, and no fault has spoilt it.
+    pub(crate) fn can_use(&self, feature: Feature) -> bool {
+        self.require(feature).is_ok()
+    }
+
+    pub(crate) fn require(&self, feature: Feature) -> Result<(), Untestable> {
+        match self.known.unusable.get(&feature) {
+            Some(kind) => Err(Untestable(format!("{kind} hides it"))),
+            None if self.patient.takes(feature) => Ok(()),
+            None => Err(Untestable(feature.absence())),
+        }
+    }
+
+    /// Which elements of the output do not follow V: they are not what a constant V makes them, nor a share of that.
+    pub(crate) fn gaps(&mut self, shape: Shape) -> Option<Vec<bool>> {
+        if !self.unwritten.contains_key(&shape) {
+            // An output that is kept from call to call must not hold the right constant by chance.
+            let constants = [1.0, -2.0].map(|sign| sign * (1.0 + (self.calls % 61) as f32 / 64.0));
+            let [first, second] = constants.map(|value| self.exchange(&self.constant(shape, value)));
+            let pairs =
+                first?.1.out.elements().map(|(_, x)| x).zip(second?.1.out.elements().map(|(_, x)| x)).collect_vec();
+            let follows =
+                |[a, b]: [f32; 2]| (a - 1.0).abs() < 0.1 || (b - 1.0).abs() < 0.1 || a > 0.0 && (a - b).abs() < 0.1 * a;
+            self.unwritten
+                .insert(shape, pairs.iter().map(|(a, b)| !follows([a / constants[0], b / constants[1]])).collect());
+        }
+        self.unwritten.get(&shape).cloned()
+    }
+
+    /// What was sent and received, and the output with known faults undone.
+    pub(super) fn exchange(&mut self, call: &Call) -> Option<(Reproducer, Output)> {
+        if let Some(feature) = self.patient.lacks(call) {
+            self.tally.obstacle.get_or_insert_with(|| feature.absence());
+            return None;
+        }
+        if self.stopped.is_some()
+            || self.tally.crashes.len() >= MOST_CRASHES_IN_A_CHECK
+            || !self.known.admits(call.shape())
+        {
+            return None;
+        }
+        let sent = self.known.on_the_way_in(call);
+        self.calls += 1;
+        let response = self.patient.call(&sent).map_err(|failure| self.note_failure(&sent, failure)).ok()?;
+        self.tally.answered += 1;
+        self.previous = Some(call.clone());
+
+        let output = self.known.on_the_way_out(&response.output);
+        let literal = Reproducer { call: sent, output: Some(response.output) };
+        if let Some(trespass) = response.trespass {
+            let evidence = format!("For {call}, the kernel {trespass}.");
+            self.record(Kind::WritesOutOfBounds, &[], evidence, Symptom::Trespass, call, &literal);
+        }
+        if response.overwrote {
+            let evidence = format!("A call on {call} changes the output that the call before it returned.");
+            self.record(Kind::StaleState, &[Kind::WritesOutOfBounds], evidence, Symptom::Elusive, call, &literal);
+        }
+        if response.transposed {
+            let (given, due) = (self.patient.order.other().axes(), self.patient.order.axes());
+            let evidence = format!("The output comes as {given}, from inputs that are {due}.");
+            self.record(Kind::AxisOrder, &[], evidence, Symptom::Elusive, call, &literal);
+        }
+        Some((literal, output))
+    }
+
+    fn note_failure(&mut self, call: &Call, failure: Failure) {
+        self.tally.obstacle.get_or_insert_with(|| failure.to_string());
+        match failure {
+            Failure::Stopped(reason) => self.stopped = Some(reason),
+            Failure::Refused(message) => self.note_limit(call, message),
+            Failure::Failed(message) if self.is_tentative => self.note_limit(call, message),
+            crash => self.tally.crashes.push((call.clone(), crash)),
+        }
+    }
+
+    /// Messages that differ only in their numbers are one limit.
+    fn note_limit(&mut self, call: &Call, message: String) {
+        let wording = |text: &str| text.replace(|c: char| c.is_ascii_digit(), "");
+        if !self.limits.iter().any(|(known, _)| wording(known) == wording(&message)) {
+            self.limits.push((message, call.to_string()));
+        }
+    }
+}

@@ -1,0 +1,116 @@
+//! The inputs that checks are made of.
+//!
+//! Every number in them has at most 8 significant bits, so a kernel that narrows its inputs to f16, bf16 or tf32 loses
+//! nothing. Channel 0 of q and k carries a pattern of scores, and channel 1 a shift of them all.
+
+use heedful_core::{DType, Options};
+use rand::RngExt;
+
+use super::Exam;
+use crate::{Call, Shape, Tensor};
+
+const PATTERN: usize = 0;
+const SHIFT: usize = 1;
+
+/// No kernel's tile is narrower, so scores that repeat this often are alike in every tile.
+const LEVEL_PERIOD: usize = 8;
+
+fn coarse(value: f64) -> f32 {
+    DType::BF16.round(value) as f32
+}
+
+impl Exam<'_> {
+    /// The shape nearest to `shape` that steers clear of known faults and limits.
+    pub(crate) fn fit(&self, shape: Shape) -> Shape {
+        self.known.fit(shape, self.base)
+    }
+
+    /// One head of the base shape's width, with about these lengths.
+    pub(crate) fn sized(&self, q_len: usize, kv_len: usize) -> Shape {
+        self.fit(self.base.lengths(q_len, kv_len))
+    }
+
+    /// Equal scores, so that each query takes the mean of the values that it sees.
+    pub(crate) fn uniform(&self, shape: Shape, value: impl FnMut([usize; 4]) -> f32) -> Call {
+        let tensors =
+            [Tensor::filled(shape.q(), 0.0), Tensor::filled(shape.k(), 0.0), Tensor::from_fn(shape.v(), value)];
+        Call::new(self.dtype, tensors, Options::new().anchor(self.anchor))
+    }
+
+    pub(crate) fn constant(&self, shape: Shape, value: f32) -> Call {
+        self.uniform(shape, |_| value)
+    }
+
+    /// Equal scores, and V a stack of identities of differing heights: one call that shows any one key's absence.
+    pub(crate) fn tallying(&self, shape: Shape) -> Call {
+        let dim = shape.v_head_dim;
+        self.uniform(shape, |[_, key, _, channel]| if key % dim == channel { (1 + key / dim % 3) as f32 } else { 0.0 })
+    }
+
+    /// Each query gives each key the score `score(key)`. V is as in [`tallying`](Self::tallying).
+    pub(crate) fn patterned(&self, shape: Shape, score: impl Fn(usize) -> f64) -> Call {
+        self.rescored(self.tallying(shape), PATTERN, score)
+    }
+
+    /// Lets `channel` of q and k add `score(key)` to each query's scores.
+    pub(crate) fn rescored(&self, mut call: Call, channel: usize, score: impl Fn(usize) -> f64) -> Call {
+        const QUERY: f32 = 4.0;
+        let per_score = 1.0 / (f64::from(QUERY) * self.known.scale(&call));
+        call.q.update(|at, value| if at[3] == channel { QUERY } else { value });
+        call.k.update(|at, value| if at[3] == channel { coarse(score(at[1]) * per_score) } else { value });
+        call
+    }
+
+    /// Adds `shift` to the scores of the keys that `is_shifted`, to 8 significant bits.
+    pub(crate) fn shifted(&self, mut call: Call, shift: f64, is_shifted: impl Fn(usize) -> bool) -> Call {
+        let product = (shift / self.known.scale(&call)).abs();
+        let query = (product.log2() / 2.0).ceil().exp2().max(1.0);
+        let key = coarse((product / query).copysign(shift));
+        call.q.update(|at, value| if at[3] == SHIFT { query as f32 } else { value });
+        call.k.update(|at, value| if at[3] == SHIFT { key * f32::from(is_shifted(at[1])) } else { value });
+        call
+    }
+
+    /// Random inputs, whose scores vary enough that a few keys make up most of each result.
+    pub(crate) fn ordinary(&mut self, shape: Shape) -> Call {
+        let (mut q, mut k, v) = (self.noise(shape.q()), self.noise(shape.k()), self.noise(shape.v()));
+        let factor =
+            self.known.scale_factors.get(&shape.head_dim).map_or(1.0, |factor| factor.abs().log2().round().exp2());
+        let live = self.known.live_channels.filter(|_| shape.head_dim == self.base.head_dim).unwrap_or(usize::MAX);
+        let gain = if self.known.needs_equal_scores { 0.0 } else { 2.0 / factor.clamp(1.0 / 64.0, 64.0) as f32 };
+        q.update(|at, value| if at[3] < live { gain * value } else { 0.0 });
+        if self.known.needs_level_tiles {
+            k = Tensor::from_fn(shape.k(), |[batch, key, head, channel]| k[[batch, key % LEVEL_PERIOD, head, channel]]);
+        }
+        Call::new(self.dtype, [q, k, v], Options::new().anchor(self.anchor))
+    }
+
+    /// Nearly normal numbers, in sixteenths.
+    pub(crate) fn noise(&mut self, shape: [usize; 4]) -> Tensor {
+        Tensor::from_fn(shape, |_| {
+            let bytes = self.random.random::<u32>().to_le_bytes();
+            (bytes.iter().map(|byte| i32::from(byte % 28)).sum::<i32>() - 54) as f32 / 16.0
+        })
+    }
+
+    pub(crate) fn choose<T: Copy>(&mut self, choices: &[T]) -> T {
+        choices[self.random.random_range(0..choices.len())]
+    }
+
+    /// The weights that the kernel uses in `call`, as `[batch, heads, queries, keys]`, read out through slices of the
+    /// identity that are turned by `roll` channels. A row that is NaN for any slice is NaN throughout.
+    pub(crate) fn read_weights(&mut self, call: &Call, roll: usize) -> Option<Tensor> {
+        let (shape, dim) = (call.shape(), call.shape().v_head_dim);
+        let mut slices = Vec::new();
+        for slice in 0..shape.kv_len.div_ceil(dim) {
+            let v =
+                Tensor::from_fn(shape.v(), |[_, key, _, c]| f32::from(key / dim == slice && (key + roll) % dim == c));
+            slices.push(self.measure(Call { v, wants_lse: false, dout: None, ..call.clone() })?);
+        }
+        let is_nan = |b, i, h| slices.iter().any(|out| out.row([b, i, h]).iter().all(|value| !value.is_finite()));
+        let spoilt = Tensor::from_fn(shape.lse(), |[b, h, i, _]| if is_nan(b, i, h) { f32::NAN } else { 0.0 });
+        let weight =
+            |[b, h, i, key]: [usize; 4]| slices[key / dim][[b, i, h, (key + roll) % dim]] + spoilt[[b, h, i, 0]];
+        Some(Tensor::from_fn(shape.scores(), weight))
+    }
+}

@@ -1,0 +1,153 @@
+//! Cutting a failing call down until nothing more can go.
+
+use std::ops::Range;
+
+use super::conclusion::Draft;
+use super::{Exam, Known, Symptom, Tally};
+use crate::{Call, Failure, Kind, Memory, Reproducer, Tensor};
+
+const MOST_TRIES: usize = 120;
+/// Each crash costs a new process.
+const MOST_CRASHES: usize = 6;
+const FEWEST_CHANNELS: usize = 8;
+
+/// What is kept of each axis.
+#[derive(Clone)]
+struct Crop {
+    batch: Range<usize>,
+    heads: Range<usize>,
+    kv_heads: Range<usize>,
+    queries: Range<usize>,
+    keys: Range<usize>,
+    channels: usize,
+}
+
+impl Exam<'_> {
+    /// The smallest call found that shows `draft`'s fault while it steers clear of the others among `kinds`.
+    pub(super) fn shrink(&mut self, draft: &Draft, all_known: &Known, kinds: &[Kind]) -> Reproducer {
+        let mut literal = draft.literal.clone();
+        if matches!(draft.symptom, Symptom::Unsteady | Symptom::Elusive) {
+            return literal;
+        }
+        // A misplaced block stays whole, so that the reproducer shows what it is.
+        let keeps_blocks = matches!(draft.kind, Kind::VTileTransposed | Kind::PFragmentPermuted | Kind::OutputPermuted);
+        self.known = draft.known.clone();
+        self.known.rules =
+            all_known.rules.iter().copied().filter(|rule| keeps_blocks || rule.cause != Some(draft.kind)).collect();
+        let may_narrow = kinds.len() == 1 && draft.call.options.scale.is_none_or(|scale| scale > 0.0);
+
+        let (mut call, mut tries, mut crashes) = (draft.call.clone(), 0, 0);
+        for step in 0..STEPS {
+            for smaller in smaller_calls(&call, step, may_narrow) {
+                if tries >= MOST_TRIES || crashes >= MOST_CRASHES || !self.known.admits(smaller.shape()) {
+                    continue;
+                }
+                self.tally = Tally::default();
+                let shown = self.shows(draft, &smaller);
+                tries += 1;
+                crashes += self.tally.crashes.iter().filter(|(_, how)| !matches!(how, Failure::Failed(_))).count();
+                if let Some(shown) = shown {
+                    (call, literal) = (smaller, shown);
+                    break;
+                }
+            }
+        }
+        literal
+    }
+
+    fn shows(&mut self, draft: &Draft, call: &Call) -> Option<Reproducer> {
+        match draft.symptom {
+            Symptom::Crash => {
+                self.exchange(call);
+                self.tally.crashes.first().map(|(call, _)| Reproducer { call: call.clone(), output: None })
+            }
+            Symptom::Trespass => {
+                self.exchange(call).map(|(literal, _)| literal).filter(|_| self.tally.kinds.contains(&draft.kind))
+            }
+            _ => {
+                let seen = self.glance(call.clone()).filter(|seen| seen.shares.worst() > 2.0)?;
+                let has_empty_rows = |call: &Call| (0..call.shape().q_len).any(|i| call.band(0, i, [0, 0]).is_empty());
+                let is_same_case = has_empty_rows(call) == has_empty_rows(&draft.call) || !has_empty_rows(call);
+                let plain = Call { memory: Memory::default(), ..call.clone() };
+                let needs_memory =
+                    call.memory == plain.memory || self.glance(plain).is_some_and(|plain| !plain.is_far_off());
+                (is_same_case && needs_memory).then_some(seen.literal)
+            }
+        }
+    }
+}
+
+/// Sequences, heads, both lengths, queries, keys and channels; then the lengths again.
+const STEPS: usize = 9;
+
+/// Smaller calls along one axis, the smallest first.
+fn smaller_calls(call: &Call, step: usize, may_narrow: bool) -> Vec<Call> {
+    let shape = call.shape();
+    let (batch, heads, kv_heads) = (0..shape.batch, 0..shape.heads, 0..shape.kv_heads);
+    let whole = Crop { batch, heads, kv_heads, queries: 0..shape.q_len, keys: 0..shape.kv_len, channels: usize::MAX };
+    let sizes = |size: usize| {
+        [1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256, 512, 1024, 2048].into_iter().filter(move |&n| n < size)
+    };
+    let ends = |size: usize| sizes(size).flat_map(move |kept| [0..kept, size - kept..size]);
+    let (group, both) = (shape.group_size(), shape.q_len.min(shape.kv_len));
+    let crops: Vec<_> = match step {
+        0 => ends(shape.batch).map(|batch| Crop { batch, ..whole.clone() }).collect(),
+        1 => {
+            let groups = |kv_heads: Range<usize>| (kv_heads.start * group..kv_heads.end * group, kv_heads);
+            let single = (shape.heads > 1).then_some((0..1, 0..1));
+            let kept = single.into_iter().chain(ends(shape.kv_heads).map(groups));
+            kept.map(|(heads, kv_heads)| Crop { heads, kv_heads, ..whole.clone() }).collect()
+        }
+        // Both lengths fall alike, so that a mask's diagonal stays where it is.
+        2 | 6 => {
+            let cut = |kept| Crop {
+                queries: 0..shape.q_len - both + kept,
+                keys: 0..shape.kv_len - both + kept,
+                ..whole.clone()
+            };
+            sizes(both).map(cut).collect()
+        }
+        3 | 7 => ends(shape.q_len).map(|queries| Crop { queries, ..whole.clone() }).collect(),
+        4 | 8 => ends(shape.kv_len).map(|keys| Crop { keys, ..whole.clone() }).collect(),
+        _ if may_narrow && shape.head_dim == shape.v_head_dim => sizes(shape.head_dim)
+            .filter(|&n| n >= FEWEST_CHANNELS)
+            .map(|channels| Crop { channels, ..whole.clone() })
+            .collect(),
+        _ => Vec::new(),
+    };
+    let is_whole = |call: &Call| !call.memory.shared || call.q.shape() == call.k.shape();
+    crops.iter().map(|crop| crop.of(call)).filter(is_whole).collect()
+}
+
+impl Crop {
+    fn of(&self, call: &Call) -> Call {
+        let rows = |tensor: &Tensor, positions: &Range<usize>, heads: &Range<usize>| {
+            tensor.cropped([
+                self.batch.clone(),
+                positions.clone(),
+                heads.clone(),
+                0..self.channels.min(tensor.shape()[3]),
+            ])
+        };
+        let scores = |tensor: &Tensor| {
+            let kept = [&self.batch, &self.heads, &self.queries, &self.keys];
+            tensor
+                .cropped(std::array::from_fn(|axis| if tensor.shape()[axis] == 1 { 0..1 } else { kept[axis].clone() }))
+        };
+        let length = |length: &usize| length.clamp(&self.keys.start, &self.keys.end) - self.keys.start;
+        Call {
+            q: rows(&call.q, &self.queries, &self.heads),
+            k: rows(&call.k, &self.keys, &self.kv_heads),
+            v: rows(&call.v, &self.keys, &self.kv_heads),
+            dout: call.dout.as_ref().map(|dout| rows(dout, &self.queries, &self.heads)),
+            mask: call.mask.as_ref().map(scores),
+            bias: call.bias.as_ref().map(scores),
+            alibi: call.alibi.as_ref().map(|slopes| slopes[self.heads.clone()].into()),
+            kv_lengths: call
+                .kv_lengths
+                .as_ref()
+                .map(|lengths| lengths[self.batch.clone()].iter().map(length).collect()),
+            ..*call
+        }
+    }
+}

@@ -1,0 +1,208 @@
+//! What a call should give, and how far from that an honest kernel may be.
+
+use heedful_core::dense::{Forward, Head, Matrix};
+use itertools::Itertools;
+
+use crate::words::{number, span};
+use crate::{Call, Output, Tensor};
+
+/// The relative error allowed to a weight. A kernel of any dtype may round its weights, its scaled queries and its
+/// partial results to bf16, so probes are built to show a fault by far more than this.
+pub(crate) const LENIENT: f64 = 1.0 / 64.0;
+
+/// The error allowed to a gradient, relative to the gradients around it.
+const GRADIENT_ERROR: f32 = 0.06;
+
+/// Keeps the scores of a long sequence from being in memory all at once.
+const QUERIES_AT_ONCE: usize = 128;
+
+/// The reference's result.
+pub fn reference(call: &Call) -> Output {
+    Expected::of(call, LENIENT).output
+}
+
+#[derive(Clone)]
+pub(crate) struct Expected {
+    pub output: Output,
+    /// The error allowed to each element of the output.
+    pub allowed: Tensor,
+    allowed_gradients: Option<[Tensor; 3]>,
+}
+
+/// The largest error over what is allowed, in each result. Above 1 is wrong.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Shares {
+    pub out: f32,
+    pub lse: f32,
+    pub gradients: [f32; 3],
+}
+
+impl Shares {
+    pub(crate) fn worst(self) -> f32 {
+        self.gradients.into_iter().fold(self.out.max(self.lse), f32::max)
+    }
+}
+
+/// A NaN or an infinity on one side only is infinitely wrong.
+pub(crate) fn share(given: f32, expected: f32, allowed: f32) -> f32 {
+    match (given - expected).abs() {
+        _ if given == expected || !given.is_finite() && !expected.is_finite() => 0.0,
+        error if error.is_finite() => error / allowed,
+        _ => f32::INFINITY,
+    }
+}
+
+impl Expected {
+    /// `unit` is the relative error allowed to a weight.
+    pub(crate) fn of(call: &Call, unit: f64) -> Self {
+        let shape = call.shape();
+        let zeros = |shape| Tensor::filled(shape, 0.0);
+        let (mut out, mut allowed, mut lse) = (zeros(shape.out()), zeros(shape.out()), zeros(shape.lse()));
+        let mut gradients = call.dout.as_ref().map(|_| [shape.q(), shape.k(), shape.v()].map(zeros));
+        let queries = (0..shape.q_len).collect_vec();
+        for (batch, head) in shape.all_heads() {
+            let compute = |&queries: &&[usize]| {
+                let inputs = call.head((batch, head), queries);
+                let forward = inputs.forward();
+                let dout = call.dout.as_ref().map(|dout| dout.matrix(batch, head, queries));
+                let gradients = dout.map(|dout| inputs.backward(&forward, &dout));
+                (queries[0], allowance(&inputs, &forward, unit), forward.out, forward.lse, gradients)
+            };
+            for (first, part_allowed, part, part_lse, part_gradients) in
+                crate::parallel::map(&queries.chunks(QUERIES_AT_ONCE).collect_vec(), compute)
+            {
+                out.add([batch, first, head], &part);
+                allowed.add([batch, first, head], &part_allowed);
+                part_lse.iter().zip(first..).for_each(|(&value, query)| lse[[batch, head, query, 0]] = value as f32);
+                if let (Some([dq, dk, dv]), Some([part_dq, part_dk, part_dv])) = (&mut gradients, part_gradients) {
+                    dq.add([batch, first, head], &part_dq);
+                    dk.add([batch, 0, head / shape.group_size()], &part_dk);
+                    dv.add([batch, 0, head / shape.group_size()], &part_dv);
+                }
+            }
+        }
+        let allowed_gradients = gradients.as_ref().map(|gradients| gradient_allowances(call, gradients));
+        Self { output: Output { out, lse: Some(lse), gradients }, allowed, allowed_gradients }
+    }
+
+    pub(crate) fn lse(&self, [batch, query, head]: [usize; 3]) -> f32 {
+        self.output.lse.as_ref().map_or(0.0, |lse| lse[[batch, head, query, 0]])
+    }
+
+    pub(crate) fn shares(&self, given: &Output) -> Shares {
+        self.distance(given, &self.output)
+    }
+
+    /// How far apart two results are.
+    pub(crate) fn distance(&self, first: &Output, second: &Output) -> Shares {
+        let worst = |first: &Tensor, second: &Tensor, allowed: &Tensor| {
+            let shares = itertools::izip!(first.values(), second.values(), allowed.values());
+            shares.map(|(&first, &second, &allowed)| share(first, second, allowed)).fold(0.0, f32::max)
+        };
+        let mut shares = Shares { out: worst(&first.out, &second.out, &self.allowed), ..Shares::default() };
+        if let (Some(first), Some(second), Some(exact)) = (&first.lse, &second.lse, &self.output.lse) {
+            // Libraries give an empty row either infinity.
+            let rows =
+                itertools::izip!(first.values(), second.values(), exact.values()).filter(|row| row.2.is_finite());
+            shares.lse = rows.map(|(&a, &b, exact)| share(a, b, 0.03 + 0.005 * exact.abs())).fold(0.0, f32::max);
+        }
+        if let (Some(first), Some(second), Some(allowed)) =
+            (&first.gradients, &second.gradients, &self.allowed_gradients)
+        {
+            shares.gradients = std::array::from_fn(|input| worst(&first[input], &second[input], &allowed[input]));
+        }
+        shares
+    }
+
+    /// Each element's error over what it is allowed.
+    pub(crate) fn error_map(&self, out: &Tensor) -> Tensor {
+        Tensor::from_fn(out.shape(), |at| share(out[at], self.output.out[at], self.allowed[at]))
+    }
+
+    /// Where `given` is wrong, in a sentence.
+    pub(crate) fn describe(&self, given: &Output) -> String {
+        let shares = self.shares(given);
+        let gradient = (0..3).find(|&input| shares.gradients[input] > 1.0).filter(|_| shares.out <= 1.0);
+        match (gradient, &given.gradients, &self.output.gradients, &self.allowed_gradients) {
+            (Some(input), Some(given), Some(exact), Some(allowed)) => {
+                let (name, row) = [("dQ", "query"), ("dK", "key"), ("dV", "key")][input];
+                describe(name, row, [&given[input], &exact[input], &allowed[input]])
+            }
+            _ if shares.out <= 1.0 && shares.lse > 1.0 => "the output is right, and the log-sum-exp is not".into(),
+            _ => describe("the output", "query", [&given.out, &self.output.out, &self.allowed]),
+        }
+    }
+}
+
+/// Weights that are each off by `εⱼ` and renormalised move the output by at most `Σ εⱼ · (|vⱼ| + |out|)`. A score that
+/// is off by a share of itself costs more the further it lies below the largest.
+pub(crate) fn allowance(head: &Head, forward: &Forward, unit: f64) -> Matrix {
+    let mut errors = forward.weights.clone();
+    for query in 0..errors.rows() {
+        let scores = forward.scores.row(query);
+        let max = scores.iter().copied().fold(f64::NEG_INFINITY, f64::max);
+        let weighted = errors.row_mut(query).iter_mut().zip(scores).filter(|(weight, _)| **weight > 0.0);
+        weighted.for_each(|(weight, score)| *weight *= unit * (1.0 + (max - score) / 2.0));
+    }
+    let magnitudes = head.v.map(f64::abs);
+    // Weights under 2^-14 are subnormal in f16.
+    let floor = unit / 1024.0 * magnitudes.values().iter().copied().filter(|v| v.is_finite()).fold(1e-30, f64::max);
+    let mut allowed = errors.times(&magnitudes);
+    for query in 0..allowed.rows() {
+        let total: f64 = errors.row(query).iter().sum();
+        let pairs = allowed.row_mut(query).iter_mut().zip(forward.out.row(query));
+        pairs.for_each(|(allowed, out)| *allowed += total * out.abs() + floor);
+    }
+    allowed
+}
+
+/// A gradient is a sum that mostly cancels, so its error follows the size of its terms and not its own. A channel in
+/// which k is large has large terms in dQ, and so for q and dK.
+fn gradient_allowances(call: &Call, gradients: &[Tensor; 3]) -> [Tensor; 3] {
+    let rms = |values: &[f32]| (values.iter().map(|x| x * x).sum::<f32>() / values.len().max(1) as f32).sqrt();
+    let floor = rms(gradients[2].values()) / 4.0 + 1e-6;
+    std::array::from_fn(|input| {
+        let (exact, [batch, length, heads, channels]) = (&gradients[input], gradients[input].shape());
+        let mut gains = vec![1.0f32; channels];
+        for ([.., channel], value) in [Some(&call.k), Some(&call.q), None][input].iter().flat_map(|t| t.elements()) {
+            gains[channel] = gains[channel].max(if value.abs() > 8.0 { value.abs() } else { 1.0 });
+        }
+        let tamed = Tensor::from_fn(exact.shape(), |at| exact[at] / gains[at[3]]);
+        let rows = Tensor::from_fn([batch, length, heads, 1], |[b, l, h, _]| rms(tamed.row([b, l, h])));
+        let overall = rms(tamed.values()) + floor;
+        Tensor::from_fn(exact.shape(), |at| {
+            GRADIENT_ERROR * (exact[at].abs() + gains[at[3]] * (rows.broadcast(at) + overall))
+        })
+    })
+}
+
+/// The indices that some elements have along each axis, as "heads 1 to 3; queries 48 to 63; all 64 channels".
+pub(crate) fn region(shape: [usize; 4], row: &str, elements: impl Iterator<Item = [usize; 4]>) -> String {
+    let mut hit = shape.map(|size| vec![false; size]);
+    elements.for_each(|at| (0..4).for_each(|axis| hit[axis][at[axis]] = true));
+    let axes = [(0, "sequence"), (2, "head"), (1, row), (3, "channel")].into_iter();
+    let said =
+        |(axis, noun): (usize, &str)| span(noun, &hit[axis].iter().positions(|&hit| hit).collect_vec(), shape[axis]);
+    axes.filter(|&(axis, _)| shape[axis] > 1 || axis == 1).map(said).join("; ")
+}
+
+fn describe(name: &str, row: &str, [given, exact, allowed]: [&Tensor; 3]) -> String {
+    let error = |at: [usize; 4]| share(given[at], exact[at], allowed[at]);
+    let wrong = given.elements().map(|(at, _)| at).filter(|&at| error(at) > 1.0).collect_vec();
+    let Some(&worst) = wrong.iter().rev().max_by(|&&a, &&b| error(a).total_cmp(&error(b))) else {
+        return format!("{name} is right");
+    };
+    let how = match wrong.iter().filter(|&&at| !given[at].is_finite()).count() {
+        0 => "wrong".into(),
+        all if all == wrong.len() => "NaN or infinite".into(),
+        some => format!("wrong ({some} NaN or infinite)"),
+    };
+    format!(
+        "{} of the {} elements of {name} are {how} ({}), such as {} for {}",
+        wrong.len(),
+        given.values().len(),
+        region(given.shape(), row, wrong.iter().copied()),
+        number(given[worst].into()),
+        number(exact[worst].into()),
+    )
+}

@@ -1,0 +1,134 @@
+//! The ways in which attention kernels go wrong.
+
+use std::fmt;
+
+macro_rules! kinds {
+    ($($variant:ident $name:literal $meaning:literal,)*) => {
+        /// A kind of fault. Its name is what reports and programs go by.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+        pub enum Kind {
+            $(#[doc = $meaning] $variant,)*
+        }
+
+        impl Kind {
+            /// Every kind.
+            pub const ALL: &[Self] = &[$(Self::$variant,)*];
+
+            /// Its name, as in `no-rescale`.
+            pub fn name(self) -> &'static str {
+                match self {
+                    $(Self::$variant => $name,)*
+                }
+            }
+
+            /// What such a kernel does.
+            pub fn meaning(self) -> &'static str {
+                match self {
+                    $(Self::$variant => $meaning,)*
+                }
+            }
+        }
+    };
+}
+
+kinds! {
+    CausalTopLeft "causal-top-left" "masks are anchored at the first key, not the last",
+    CausalBottomRight "causal-bottom-right" "masks are anchored at the last key, not the first",
+    WindowOffByOne "window-off-by-one" "a mask's edge is one key out",
+    LseBase "lse-base" "the log-sum-exp is not a natural logarithm",
+    EmptyRowNan "empty-row-nan" "a query that sees no key does not give zeros",
+    MaskPolarity "mask-polarity" "a boolean mask is read the other way round",
+    AxisOrder "axis-order" "the length and head axes are exchanged",
+
+    ScaleWrongDefault "scale-wrong-default" "the default scale is not 1/√head_dim",
+    ScaleArgIgnored "scale-arg-ignored" "the scale argument is ignored",
+    ScaleFactor "scale-factor" "scores are off by a factor, whatever scale is given",
+    ScaleNonPositive "scale-non-positive" "a scale that is zero or negative goes wrong",
+    BiasScaled "bias-scaled" "the bias is scaled along with the scores",
+    OptionIgnored "option-ignored" "an option is accepted and has no effect",
+    NoMaxSubtraction "no-max-subtraction" "scores are exponentiated without subtracting their maximum",
+    MaxInitFinite "max-init-finite" "the running maximum starts at a finite number",
+    MaxNotRunning "max-not-running" "the maximum is one tile's, not that of all keys so far",
+    MaxIncludesHidden "max-includes-hidden" "the maximum is taken before the mask",
+    NoRescale "no-rescale" "earlier tiles are not corrected when the maximum rises",
+    NoSoftmax "no-softmax" "the weights are not a softmax",
+    LseWrong "lse-wrong" "the log-sum-exp is wrong where the output is right",
+
+    MaskFiniteSentinel "mask-finite-sentinel" "keys are hidden with a finite score",
+    MaskedTileNan "masked-tile-nan" "a tile whose keys are all hidden gives NaN",
+    MaskDropped "mask-dropped" "a mask is not applied",
+    MaskMisread "mask-misread" "the mask of another head, sequence or query is applied",
+    MaskUnasked "mask-unasked" "a mask is applied that was not asked for",
+    TailKeysUnmasked "tail-keys-unmasked" "the padding after the last key takes part in the softmax",
+    TileRangeShort "tile-range-short" "the loop over key tiles leaves some out",
+    HeadDimTruncated "head-dim-truncated" "only the first channels are handled",
+    OutputUnwritten "output-unwritten" "part of the output is never stored",
+    ZeroLength "zero-length" "an empty sequence goes wrong",
+    RefusalOrCrash "refusal-or-crash" "a valid call crashes, hangs or fails with no clear refusal",
+
+    KTileTransposed "k-tile-transposed" "K is read transposed",
+    VTileTransposed "v-tile-transposed" "V is read transposed",
+    PFragmentPermuted "p-fragment-permuted" "weights reach the second product in the wrong places",
+    OutputPermuted "output-permuted" "right results are stored in the wrong places",
+    GqaHeadMap "gqa-head-map" "query heads are paired with the wrong KV heads",
+    StridesIgnored "strides-ignored" "memory is read as if it had other strides",
+
+    ScoreLowPrecision "score-low-precision" "scores are held in 16 bits",
+    AccumulatorLowPrecision "accumulator-low-precision" "the output is summed in 16 bits",
+    ReadsPastLength "reads-past-length" "memory outside the problem is read",
+    UninitialisedRead "uninitialised-read" "memory is used before it is written",
+    WritesOutOfBounds "writes-out-of-bounds" "memory other than the output is written",
+    StaleState "stale-state" "one call affects another",
+    IndexOverflow "index-overflow" "offsets overflow",
+    Race "race" "the same call gives different results",
+
+    BwdTailUnmasked "bwd-tail-unmasked" "the backward pass takes in the padding after a sequence",
+    BwdHeadReduction "bwd-head-reduction" "dK and dV are summed over the wrong query heads",
+    BwdScale "bwd-scale" "a gradient is off by a factor",
+    SplitMergeWrong "split-merge-wrong" "partial results are merged with the wrong weights",
+    PageTableWrong "page-table-wrong" "the wrong pages of the cache are read",
+
+    Unexplained "unexplained" "the result is wrong, and no known fault accounts for it",
+}
+
+impl Kind {
+    /// The kind that has this name.
+    pub fn named(name: &str) -> Option<Self> {
+        Self::ALL.iter().copied().find(|kind| kind.name() == name)
+    }
+
+    /// Whether some libraries do this on purpose, so that it is a fault only against a contract.
+    pub fn is_convention(self) -> bool {
+        use Kind::*;
+        matches!(
+            self,
+            CausalTopLeft | CausalBottomRight | WindowOffByOne | LseBase | EmptyRowNan | MaskPolarity | AxisOrder
+        )
+    }
+
+    /// The kinds whose symptoms this fault brings with it, so that no probe can tell whether they are there too.
+    pub(crate) fn consequences(self) -> &'static [Self] {
+        use Kind::*;
+        match self {
+            NoMaxSubtraction => &[MaskFiniteSentinel, MaxNotRunning],
+            MaxInitFinite => &[MaskFiniteSentinel],
+            MaxNotRunning | TileRangeShort => &[MaskedTileNan, EmptyRowNan, ZeroLength],
+            SplitMergeWrong => &[MaskedTileNan, EmptyRowNan, ZeroLength, NoMaxSubtraction, MaxInitFinite, LseWrong],
+            NoRescale => &[MaxNotRunning, LseWrong],
+            MaskFiniteSentinel => &[EmptyRowNan],
+            UninitialisedRead => &[StaleState, Race],
+            MaskedTileNan => &[EmptyRowNan, ZeroLength],
+            EmptyRowNan | RefusalOrCrash => &[ZeroLength],
+            TailKeysUnmasked | StridesIgnored => &[ReadsPastLength],
+            PageTableWrong => &[ReadsPastLength, ZeroLength],
+            OutputUnwritten => &[UninitialisedRead, ZeroLength],
+            _ => &[],
+        }
+    }
+}
+
+impl fmt::Display for Kind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.name())
+    }
+}

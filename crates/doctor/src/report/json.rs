@@ -1,0 +1,35 @@
+//! The report for programs.
+
+use serde_json::{Value, json};
+
+use super::{CheckResult, Finding, Report};
+
+impl Report {
+    /// An object with `verdict`, `findings`, `checks`, `limits` and `notes`.
+    pub fn json(&self) -> Value {
+        json!({
+            "subject": self.subject,
+            "setting": self.setting,
+            "verdict": self.verdict().name(),
+            "findings": self.findings.iter().map(finding).collect::<Value>(),
+            "checks": self.checks.iter().map(check).collect::<Value>(),
+            "limits": self.limits,
+            "notes": self.notes,
+        })
+    }
+}
+
+fn finding(finding: &Finding) -> Value {
+    json!({
+        "kind": finding.kind.name(),
+        "also_fits": finding.also_fits.iter().map(|kind| kind.name()).collect::<Value>(),
+        "convention": finding.kind.is_convention(),
+        "evidence": finding.evidence,
+        "may_follow": finding.may_follow,
+        "reproducer": finding.saved_as.as_ref().map(|path| path.to_string_lossy()),
+    })
+}
+
+fn check(check: &CheckResult) -> Value {
+    json!({"name": check.name, "status": check.status.name(), "detail": check.status.detail()})
+}

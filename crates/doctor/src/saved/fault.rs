@@ -1,0 +1,284 @@
+//! The faults that the model of a kernel can have, each with its parameters.
+
+use heedful_core::{Anchor, DType};
+
+use crate::words::{factor, number};
+use crate::{Call, Kind, formula};
+
+/// How the partial results of splits are weighted.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Merge {
+    Mean,
+    Total,
+    BySum,
+    ByMax,
+    InBase2,
+}
+
+/// What goes wrong in the online softmax.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Softmax {
+    NoMax,
+    MaxInit(f64),
+    TileMax { tile: usize },
+    MaskedTile { tile: usize },
+    NoRescale { tile: usize, of_output: bool, of_sum: bool },
+    Split { size: usize, merge: Merge },
+    Tail { tile: usize },
+    EmptyNan,
+}
+
+/// A map within each 16 × 16 fragment of the weights.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Fragment {
+    /// Bit `n` of the source's key is bit `order[n]` of the key.
+    KeyBits([u8; 4]),
+    Flip {
+        query: usize,
+        key: usize,
+    },
+    Trade {
+        query_bit: u8,
+        key_bit: u8,
+    },
+    Transposed(usize),
+}
+
+impl Fragment {
+    pub(super) fn source(self, query: usize, key: usize) -> (usize, usize) {
+        match self {
+            Self::KeyBits(order) => (query, (0..4).fold(key & !15, |sum, bit| sum | (key >> order[bit] & 1) << bit)),
+            Self::Flip { query: rows, key: keys } => (query ^ rows, key ^ keys),
+            Self::Trade { query_bit, key_bit } => {
+                let differs = (query >> query_bit ^ key >> key_bit) & 1;
+                (query ^ differs << query_bit, key ^ differs << key_bit)
+            }
+            Self::Transposed(n) => (query / n * n + key % n, key / n * n + query % n),
+        }
+    }
+}
+
+/// What the other half of a 32-bit word holds, where weights are stored one to a word and read two to a word.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Unpacked {
+    /// The weight is an f32, whose low half is read as a number too.
+    F32,
+    InHighHalf,
+    InLowHalf,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum HeadMap {
+    Modulo,
+    ByKvHeads,
+    First,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Fault {
+    Head(HeadMap),
+    KTransposed(usize),
+    Channels {
+        kept: usize,
+        of_scores: bool,
+        of_output: bool,
+    },
+    Scale(f64),
+    ScoresIn {
+        dtype: DType,
+        is_scaled: bool,
+    },
+    SoftcapIgnored,
+    BiasFactor(f64),
+    OtherAnchor,
+    Slack([i64; 2]),
+    Inverted,
+    Dropped {
+        causal: bool,
+        window: bool,
+        dense: bool,
+    },
+    Unasked(Anchor),
+    Sentinel(f64),
+    /// The last tile is left out where it is not whole, or always.
+    LastTile {
+        tile: usize,
+        always: bool,
+    },
+    /// A causal loop ends where it would with equal lengths.
+    ShortRange {
+        q_tile: usize,
+        tile: usize,
+    },
+    Softmax(Softmax),
+    /// With a `tile`, the weights move before they are normalised, as in an online softmax over tiles of that size.
+    Fragment {
+        map: Fragment,
+        tile: Option<usize>,
+    },
+    Unpacked(Unpacked),
+    VTransposed(usize),
+    HalfAccumulator {
+        tile: usize,
+    },
+    LseFactor(f64),
+}
+
+impl Fault {
+    /// Whether it only misplaces the operands of a product, as a kernel with no softmax yet can.
+    pub(super) fn is_of_layout(self) -> bool {
+        matches!(
+            self,
+            Self::Head(_)
+                | Self::KTransposed(_)
+                | Self::Channels { .. }
+                | Self::Fragment { .. }
+                | Self::Unpacked(_)
+                | Self::VTransposed(_)
+        )
+    }
+
+    pub(super) fn kind(self, call: &Call) -> Kind {
+        match self {
+            Self::Head(_) => Kind::GqaHeadMap,
+            Self::KTransposed(_) => Kind::KTileTransposed,
+            Self::Channels { .. } => Kind::HeadDimTruncated,
+            Self::Scale(used) if is_default(used, call) => Kind::ScaleArgIgnored,
+            Self::Scale(_) if is_default(call.scale(), call) => Kind::ScaleWrongDefault,
+            Self::Scale(_) => Kind::ScaleFactor,
+            Self::ScoresIn { .. } => Kind::ScoreLowPrecision,
+            Self::SoftcapIgnored => Kind::OptionIgnored,
+            Self::BiasFactor(_) => Kind::BiasScaled,
+            Self::OtherAnchor if call.options.anchor == Anchor::TopLeft => Kind::CausalBottomRight,
+            Self::OtherAnchor => Kind::CausalTopLeft,
+            Self::Slack(_) => Kind::WindowOffByOne,
+            Self::Inverted => Kind::MaskPolarity,
+            Self::Dropped { .. } => Kind::MaskDropped,
+            Self::Unasked(_) => Kind::MaskUnasked,
+            Self::Sentinel(..=-1e30) | Self::Softmax(Softmax::EmptyNan) => Kind::EmptyRowNan,
+            Self::Sentinel(_) => Kind::MaskFiniteSentinel,
+            Self::LastTile { .. } | Self::ShortRange { .. } => Kind::TileRangeShort,
+            Self::Softmax(Softmax::NoMax) => Kind::NoMaxSubtraction,
+            Self::Softmax(Softmax::MaxInit(_)) => Kind::MaxInitFinite,
+            Self::Softmax(Softmax::TileMax { .. }) => Kind::MaxNotRunning,
+            Self::Softmax(Softmax::MaskedTile { .. }) => Kind::MaskedTileNan,
+            Self::Softmax(Softmax::NoRescale { .. }) => Kind::NoRescale,
+            Self::Softmax(Softmax::Split { .. }) => Kind::SplitMergeWrong,
+            Self::Softmax(Softmax::Tail { .. }) => Kind::TailKeysUnmasked,
+            Self::Fragment { .. } | Self::Unpacked(_) => Kind::PFragmentPermuted,
+            Self::VTransposed(_) => Kind::VTileTransposed,
+            Self::HalfAccumulator { .. } => Kind::AccumulatorLowPrecision,
+            Self::LseFactor(_) => Kind::LseBase,
+        }
+    }
+
+    /// What a kernel with this fault does, to follow "a kernel that".
+    pub(super) fn describe(self, call: &Call) -> String {
+        let shape = call.shape();
+        let blocks = |name: &str, n: usize| match n == shape.kv_len {
+            true => format!("reads {name} transposed"),
+            false => format!("reads {name} transposed in {n} × {n} blocks"),
+        };
+        match self {
+            Self::Head(map) => {
+                format!("gives query head h the KV head {}", ["h % kv_heads", "h / kv_heads", "0"][map as usize])
+            }
+            Self::KTransposed(n) => blocks("K", n),
+            Self::VTransposed(n) => blocks("V", n),
+            Self::Channels { kept, of_scores, of_output } => {
+                let part = if !of_output {
+                    " of q and k"
+                } else if !of_scores {
+                    " of the output"
+                } else {
+                    ""
+                };
+                format!("handles only the first {kept} channels{part}")
+            }
+            Self::Scale(used) => {
+                let names = [(1.0, "no scale"), (1.0 / shape.head_dim as f64, "1/head_dim")];
+                format!(
+                    "scales by {} where {} is due, a factor of {}",
+                    factor(used, &names),
+                    number(call.scale()),
+                    factor(used / call.scale(), &[])
+                )
+            }
+            Self::ScoresIn { dtype, is_scaled } => {
+                format!("rounds scores to {dtype} {} the scale", if is_scaled { "after" } else { "before" })
+            }
+            Self::SoftcapIgnored => "applies no soft cap".into(),
+            Self::BiasFactor(by) => format!("multiplies the bias by {}", factor(by, &[(call.scale(), "the scale")])),
+            Self::OtherAnchor => format!("does not anchor its mask {}, but in the other corner", call.options.anchor),
+            Self::Slack([left, right]) => {
+                format!("sees {left:+} keys on the left of its mask, and {right:+} on the right")
+            }
+            Self::Inverted => "reads the boolean mask the other way round".into(),
+            Self::Dropped { causal, window, .. } => format!(
+                "ignores the {}",
+                if causal {
+                    "causal mask"
+                } else if window {
+                    "window"
+                } else {
+                    "mask"
+                }
+            ),
+            Self::Unasked(anchor) => {
+                format!("applies a causal mask, anchored {anchor}; if that was meant, say --causal --anchor {anchor}")
+            }
+            Self::Sentinel(..=-1e30) => "gives a query that sees no key the mean of V".into(),
+            Self::Sentinel(score) => format!("hides keys with a score of about {}", number(score)),
+            Self::LastTile { tile, .. } => format!("leaves out the last tile of {tile} keys"),
+            Self::ShortRange { q_tile, tile } => {
+                format!("ends its loop, in tiles of {q_tile} × {tile}, as if the lengths were equal")
+            }
+            Self::Softmax(fault) => fault.describe(),
+            Self::Fragment { map, .. } => {
+                let part = |take: fn((usize, usize)) -> usize| {
+                    formula::of_two([("i", 256), ("j", 256)], |i, j| take(map.source(i, j))).unwrap_or_default()
+                };
+                format!("multiplies by P[{}, {}] in place of P[i, j]", part(|at| at.0), part(|at| at.1))
+            }
+            Self::Unpacked(how) => format!(
+                "stores its weights one to a 32-bit word ({}), and reads them two to a word",
+                ["as f32", "in the high half", "in the low half"][how as usize]
+            ),
+            Self::HalfAccumulator { .. } => "sums its output in f16".into(),
+            Self::LseFactor(by) => format!("multiplies the log-sum-exp by {}", factor(by, &[])),
+        }
+    }
+}
+
+impl Softmax {
+    fn describe(self) -> String {
+        match self {
+            Self::NoMax => "takes exp of the scores as they are".into(),
+            Self::MaxInit(start) => format!("starts its maximum at a finite number, such as {}", number(start)),
+            Self::TileMax { tile } => format!("takes each tile of {tile} keys' own maximum"),
+            Self::MaskedTile { tile } => format!("computes −∞ − (−∞) where the first {tile} keys are all hidden"),
+            Self::NoRescale { tile, of_output, of_sum } => {
+                let stale = if !of_sum {
+                    "its output"
+                } else if !of_output {
+                    "its sum"
+                } else {
+                    "its output or its sum"
+                };
+                format!("does not rescale {stale} when the maximum rises, in tiles of {tile} keys")
+            }
+            Self::Split { size, merge } => {
+                let how =
+                    ["as a plain mean", "as a plain sum", "by their sums alone", "by their maxima alone", "by 2^lse"]
+                        [merge as usize];
+                format!("merges splits of {size} keys {how}")
+            }
+            Self::Tail { tile } => format!("pads the keys with zeros to a multiple of {tile}, and does not mask those"),
+            Self::EmptyNan => "divides by zero where a query sees no key".into(),
+        }
+    }
+}
+
+fn is_default(scale: f64, call: &Call) -> bool {
+    (scale * (call.shape().head_dim as f64).sqrt() - 1.0).abs() < 1e-3
+}

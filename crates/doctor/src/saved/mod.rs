@@ -1,0 +1,169 @@
+//! Why one saved result is wrong.
+//!
+//! With no kernel to probe, the doctor computes what a kernel with each fault would have given, on a sample of the
+//! rows, and names the faults that reproduce the result. `model` is such a kernel, `candidates` lists the faults to
+//! try, and `search` fits them. `placement` finds results that are right but for where they are.
+
+mod candidates;
+mod fault;
+mod model;
+mod placement;
+mod plainness;
+mod search;
+mod softmax;
+
+use self::model::{Build, Stage};
+use self::search::Search;
+use crate::expected::{Expected, LENIENT};
+use crate::report::{CheckResult, Picture, Status};
+use crate::words::number;
+use crate::{Call, Finding, Kind, Output, Report, Tensor, Verdict};
+
+/// Where a file holds the operands of one product and not all of attention's.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Product {
+    /// The weights are given, and q and k are not.
+    WeightsByValues,
+    /// The result should be `q·V`. The call's k is its v.
+    QueriesByValues,
+}
+
+/// A call with what some kernel made of it.
+#[derive(Clone, Debug)]
+pub struct Saved {
+    /// What a report calls it.
+    pub name: String,
+    /// The inputs.
+    pub call: Call,
+    /// The output, and the log-sum-exp if that was saved.
+    pub output: Option<Output>,
+    /// The scores, before or after the scale and the mask, as `[batch, heads, q_len, kv_len]`.
+    pub scores: Option<Tensor>,
+    /// What V was multiplied by, in the same shape.
+    pub weights: Option<Tensor>,
+    /// Set if this is only a part of attention.
+    pub product: Option<Product>,
+    /// For a reproducer: what the examination that saved it found.
+    pub recorded: Option<Finding>,
+}
+
+impl Saved {
+    /// A result with no stage of its making.
+    pub fn new(name: String, call: Call, output: Option<Output>) -> Self {
+        Self { name, call, output, scores: None, weights: None, product: None, recorded: None }
+    }
+}
+
+/// Compares each stage that `saved` has with the reference, and explains the first that departs.
+pub fn diagnose(saved: &Saved) -> Report {
+    let mut report = Report::new(saved.name.clone(), format!("{}, {}", saved.call.dtype, saved.call));
+    let stages = [
+        (Stage::Scores, saved.scores.is_some() && saved.product.is_none()),
+        (Stage::Weights, saved.weights.is_some() && saved.product.is_none()),
+        (Stage::Out, saved.output.is_some()),
+        (Stage::Lse, saved.output.as_ref().is_some_and(|output| output.lse.is_some()) && saved.product.is_none()),
+    ];
+    for (stage, is_saved) in stages {
+        let status = match Search::new(saved, stage).filter(|_| is_saved) {
+            None => Status::NotTestable(if is_saved { "it has no elements" } else { "it was not saved" }.into()),
+            // The output is judged by the saved weights, so a fault of its own still shows.
+            Some(_) if !report.findings.is_empty() && !(stage == Stage::Out && saved.weights.is_some()) => {
+                Status::NotTestable("an earlier stage is wrong".into())
+            }
+            Some(search) => explain(saved, &search, &mut report),
+        };
+        report.checks.push(CheckResult { name: stage.name(), status });
+    }
+
+    let plainness = plainness::of(saved);
+    let has_passed = report.checks.iter().any(|check| check.status == Status::Passed);
+    let is_whole = saved.output.is_some() || saved.scores.is_some() || saved.weights.is_some();
+    report.clean_verdict =
+        if has_passed && is_whole && plainness.is_empty() { Verdict::Correct } else { Verdict::Inconclusive };
+    report
+        .notes
+        .extend(plainness.into_iter().map(|what| format!("The input is too plain to show every fault: {what}.")));
+    if let Some(recorded) = &saved.recorded {
+        recall(saved, recorded, &mut report);
+    }
+    let picture = saved.output.as_ref().filter(|_| saved.product.is_none());
+    let picture = picture.and_then(|output| Picture::new(&saved.call, &output.out, saved.weights.as_ref()));
+    match report.findings.first_mut() {
+        Some(finding) => finding.picture = picture,
+        None => report.picture = picture,
+    }
+    report
+}
+
+/// The faults whose models reproduce a wrong output, if any do.
+pub(crate) fn fit_models(saved: &Saved) -> Vec<Finding> {
+    let fit = Search::new(saved, Stage::Out).and_then(|search| search.fit());
+    let findings = fit.filter(|fit| fit.build == Build::Softmax).map(|fit| fit.findings).unwrap_or_default();
+    let is_apt = |finding: &Finding| finding.kind != Kind::MaskUnasked;
+    if findings.is_empty() {
+        placement::explain(saved).into_iter().collect()
+    } else {
+        findings.into_iter().filter(is_apt).collect()
+    }
+}
+
+fn explain(saved: &Saved, search: &Search<'_>, report: &mut Report) -> Status {
+    let mut findings = Vec::new();
+    if let Some(fit) = search.fit() {
+        findings = fit.findings;
+        if let Some(what) = fit.build.departure(search.stage) {
+            match findings.is_empty() && saved.product.is_none() {
+                true => findings.push(Finding::new(Kind::NoSoftmax, format!("The products are right, but {what}."))),
+                false => report.notes.push(format!("The kernel is half built: {what}.")),
+            }
+        }
+    } else if search.is_within(LENIENT) && search.looks_like_rounding() {
+        if !search.is_within(search.strict_unit()) {
+            report.notes.push(format!(
+                "The error in {} is more than {} explains, and no more than weights of 16 bits do.",
+                search.stage.name(),
+                saved.call.dtype
+            ));
+        }
+    } else {
+        let placed =
+            (search.stage == Stage::Out && saved.weights.is_none()).then(|| placement::explain(saved)).flatten();
+        findings.push(placed.unwrap_or_else(|| unexplained(saved, search)));
+    }
+    if findings.is_empty() {
+        return Status::Passed;
+    }
+    let has_stages = saved.scores.is_some() || saved.weights.is_some();
+    if has_stages && report.findings.is_empty() {
+        findings[0].evidence.insert_str(0, &format!("The first stage to depart is {}. ", search.stage.name()));
+    }
+    let status = Status::Failed(findings.iter().map(|finding| finding.kind).collect());
+    report.findings.extend(findings);
+    status
+}
+
+fn unexplained(saved: &Saved, search: &Search<'_>) -> Finding {
+    let (place, cosine) = search.describe();
+    let cosine = if cosine.is_finite() {
+        format!(" Its cosine with the right result is {}.", number(cosine))
+    } else {
+        String::new()
+    };
+    let is_poisoned = [&saved.call.k, &saved.call.v].iter().any(|input| input.values().iter().any(|x| !x.is_finite()));
+    let inputs =
+        if is_poisoned { " K or V holds NaN or infinity, which honest kernels spread to whole tiles." } else { "" };
+    let kind = if search.stage == Stage::Lse { Kind::LseWrong } else { Kind::Unexplained };
+    Finding::new(kind, format!("{place}.{cosine}{inputs}"))
+}
+
+/// A reproducer is too small to tell faults apart, and some do not show in its tensors at all. As long as it is still
+/// what was saved, the examination's word stands.
+fn recall(saved: &Saved, recorded: &Finding, report: &mut Report) {
+    let has_wrong_gradients = |output: &Output| Expected::of(&saved.call, LENIENT).shares(output).worst() > 1.0;
+    let is_wrong = !report.findings.is_empty() || saved.output.as_ref().is_none_or(has_wrong_gradients);
+    if is_wrong || matches!(recorded.kind, Kind::WritesOutOfBounds | Kind::StaleState | Kind::AxisOrder) {
+        let evidence = format!("This is a reproducer, and the examination that saved it found: {}", recorded.evidence);
+        report.findings = vec![Finding { evidence, ..recorded.clone() }];
+        report.notes.clear();
+    }
+}

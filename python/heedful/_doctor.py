@@ -1,0 +1,147 @@
+"""`heedful.doctor`: its signature and its report. The work is in `crates/doctor`."""
+
+import ctypes
+import json
+import os
+import sys
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+
+from heedful import _native
+
+if TYPE_CHECKING:
+    from heedful._worker.worker import Worker
+
+Contract: TypeAlias = Literal["flash_attn", "flash_attn_kvcache", "sdpa", "mlx", "mps_flash_attn", "auto"]
+DType: TypeAlias = Literal["f32", "f16", "bf16"]
+Kernel: TypeAlias = Callable[..., Any] | str
+
+_SECONDS_IN_THIS_PROCESS = 60.0
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One fault."""
+
+    kind: str
+    """The likeliest cause, as in `"no-rescale"`."""
+    also_fits: list[str]
+    """Other causes that the evidence does not tell from it."""
+    convention: bool
+    """Whether some libraries do this on purpose."""
+    evidence: str
+    """What was seen and measured."""
+    may_follow: list[str]
+    """Other failures, which may be no more than its consequences."""
+    reproducer: Path | None
+    """A file with the smallest input found that shows it."""
+
+
+@dataclass(frozen=True)
+class Check:
+    """One of the doctor's experiments."""
+
+    name: str
+    status: Literal["passed", "failed", "not testable"]
+    detail: str | None
+    """What it found, or why it could not be made."""
+
+
+@dataclass(frozen=True)
+class Report:
+    """The result of an examination. `str` gives it as the command prints it."""
+
+    verdict: Literal["correct", "faulty", "inconclusive"]
+    findings: list[Finding]
+    checks: list[Check] = field(repr=False)
+    limits: list[str] = field(repr=False)
+    """What the kernel refuses."""
+    notes: list[str] = field(repr=False)
+    json: str = field(repr=False)
+    """All of this, as `--json` writes it."""
+    html: str = field(repr=False)
+    """A page with heat maps, as `--html` writes it."""
+    _text: str = field(repr=False)
+
+    def __str__(self) -> str:
+        return self._text
+
+
+def doctor(
+    kernel: Kernel,
+    *,
+    contract: Contract = "flash_attn",
+    dtype: DType | None = None,
+    arrays: str | None = None,
+    reproducers: str | os.PathLike[str] | None = None,
+    timeout: float | None = None,
+) -> Report:
+    """Probes an attention kernel from outside, and says what is wrong with it.
+
+    Args:
+        kernel: A function of q, k and v, which is called in this process. Or `"MODULE:FUNCTION"`, which is run in a
+            process of its own, so that a crash is a finding too.
+        contract: Whose signature and conventions it should have. With `"auto"` they are found out.
+        dtype: What to pass; by default the first of f32, bf16 and f16 that it takes.
+        arrays: `"numpy"`, `"torch"`, `"torch:cuda"`, `"torch:mps"` or `"mlx"`; by default the first that it takes.
+        reproducers: The folder for the findings' reproducers; by default a new temporary one.
+        timeout: The seconds after which a call counts as hung. In this process only Python code can be stopped.
+
+    Raises:
+        ValueError: An option is unknown, or the kernel cannot be found or called.
+        RuntimeError: The examination could not be finished.
+    """
+    flags = {"contract": contract, "dtype": dtype, "arrays": arrays, "reproducers": reproducers, "timeout": timeout}
+    arguments = [f"--{flag}={value}" for flag, value in flags.items() if value is not None]
+    if isinstance(kernel, str):
+        text, report, html = _native.doctor([*arguments, f"--python={kernel}", f"--interpreter={sys.executable}"], None)
+    elif callable(kernel):
+        name = f"{getattr(kernel, '__module__', '')}:{getattr(kernel, '__qualname__', type(kernel).__name__)}"
+        channel = _Channel(kernel, contract, arrays, timeout or _SECONDS_IN_THIS_PROCESS)
+        text, report, html = _native.doctor([*arguments, f"--python={name}"], channel)
+    else:
+        raise TypeError(f'the kernel is a {type(kernel).__name__}; give a function, or "MODULE:FUNCTION"')
+
+    parsed = json.loads(report)
+    findings = [
+        Finding(**each | {"reproducer": each["reproducer"] and Path(each["reproducer"])}) for each in parsed["findings"]
+    ]
+    checks = [Check(**each) for each in parsed["checks"]]
+    return Report(parsed["verdict"], findings, checks, parsed["limits"], parsed["notes"], report, html, text)
+
+
+class _Hung(BaseException):
+    """Not an `Exception`, so that the kernel does not catch it."""
+
+
+class _Channel:
+    """Carries the doctor's calls to a function in this process."""
+
+    def __init__(self, kernel: Callable[..., Any], contract: str, arrays: str | None, timeout: float) -> None:
+        self._arguments, self.timeout = (kernel, contract, arrays), timeout
+        self._worker: Worker
+
+    def greet(self, folder: str) -> str:
+        from heedful._worker.errors import summary
+        from heedful._worker.worker import Worker
+
+        try:
+            self._worker = Worker(*self._arguments)
+        except Exception as error:
+            return f"failed {summary(error)}"
+        return self._worker.greet(folder)
+
+    def answer(self, line: str) -> str | None:
+        """The reply, or `None` if the call hung."""
+        interrupt = (ctypes.c_ulong(threading.get_ident()), ctypes.py_object(_Hung))
+        watchdog = threading.Timer(self.timeout, ctypes.pythonapi.PyThreadState_SetAsyncExc, interrupt)
+        watchdog.start()
+        try:
+            return self._worker.answer(line)
+        except _Hung:
+            return None
+        finally:
+            watchdog.cancel()

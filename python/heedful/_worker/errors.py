@@ -1,0 +1,57 @@
+"""Telling a kernel's refusal from its accident."""
+
+from __future__ import annotations
+
+import dis
+import re
+import traceback
+
+_CRASH = re.compile(
+    r"illegal|cuda error|launch fail|device-side|segm|aborted|out of bounds|out of range|internal|invalid configuration"
+    r"|could not be broadcast|cannot reshape|zero-size|size of tensor|is invalid for input|has no identity",
+    re.IGNORECASE,
+)
+_REFUSAL = re.compile(
+    r"support|must|only|require|expect|available|implement|should|at most|at least|multiple of|divisible|no viable"
+    r"|cannot be (?!broadcast|multiplied)|not allowed|takes|too (large|long|many|small)|exceeds|no execution plan",
+    re.IGNORECASE,
+)
+
+
+class Refusal(Exception):
+    """The worker itself cannot make this call."""
+
+
+def summary(error: BaseException) -> str:
+    """The exception and where it was raised, in one line."""
+    if isinstance(error, Refusal):
+        return str(error)
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not _is_ours(frame.filename)]
+    message = str(error) or (frames[-1].line if frames else "")
+    return " ".join(f"{type(error).__name__}: {message}".split())
+
+
+def is_refusal(error: BaseException) -> bool:
+    """Whether the kernel meant to say that it does not do this."""
+    message = str(error)
+    if isinstance(error, (Refusal, NotImplementedError)):
+        return True
+    if isinstance(error, (LookupError, ArithmeticError, AttributeError, NameError)) or _CRASH.search(message):
+        return False
+    if isinstance(error, (ValueError, TypeError, AssertionError)) and _is_deliberate(error):
+        return True
+    return bool(_REFUSAL.search(message))
+
+
+def _is_ours(path: str) -> bool:
+    return path.startswith((__file__.rpartition("errors.py")[0], "<frozen"))
+
+
+def _is_deliberate(error: BaseException) -> bool:
+    """Whether it came of a `raise` or an `assert`, and not one of NumPy's on the kernel's behalf."""
+    entry = error.__traceback__
+    while entry is not None and entry.tb_next is not None:
+        entry = entry.tb_next
+    if entry is None or entry.tb_frame.f_globals.get("__name__", "").partition(".")[0] == "numpy":
+        return False
+    return dis.opname[entry.tb_frame.f_code.co_code[entry.tb_lasti]] == "RAISE_VARARGS"

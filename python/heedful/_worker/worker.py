@@ -1,0 +1,158 @@
+"""One call: from a line and its files to the function's arguments, and from its results back."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from . import arrays
+from .binding import Binding
+from .errors import is_refusal, summary
+
+_TENSORS = ("q", "k", "v", "mask", "bias", "alibi", "lengths", "pages", "dout")
+# Rows of zeros after each buffer, so that a kernel which reads past the end meets the same harmless numbers each time.
+_SLACK_ROWS = 256
+# An offset that wraps round in 32 bits points at most this far back.
+_WRAP = 1 << 31
+_GUARD = 4096
+
+
+class Worker:
+    """Answers the doctor's calls with one function."""
+
+    def __init__(self, function: Callable[..., Any], contract: str, arrays_name: str | None) -> None:
+        self._function = function
+        self._binding = Binding(function, contract)
+        self._offers = arrays.offers(arrays_name)
+        self._libraries: dict[str, arrays.NumPy] = {}
+        self._folder = Path()
+        # The last output as the function returned it, and a copy.
+        self._kept: tuple[arrays.NumPy, Any, Any] | None = None
+
+    def greet(self, folder: str) -> str:
+        """The first line."""
+        self._folder = Path(folder)
+        features = [*self._binding.features(), "strides", "heap", "watch"]
+        features += ["backward"] * callable(getattr(self._function, "backward", None))
+        return f"takes {' '.join(features)} arrays={','.join(self._offers)}"
+
+    def answer(self, line: str) -> str:
+        """The reply to one call."""
+        words = dict(word.split("=", 1) for word in line.split()[1:])
+        name = words["arrays"]
+        try:
+            if name not in self._libraries:
+                self._libraries[name] = arrays.library(name)
+            with warnings.catch_warnings(), np.errstate(all="ignore"):
+                warnings.simplefilter("ignore")
+                return " ".join(["done", *self._call(_Call(self._libraries[name], self._folder, words))])
+        except (Exception, SystemExit) as error:
+            is_broken = name in self._libraries and self._libraries[name].is_broken()
+            return f"{'broken' if is_broken else 'refused' if is_refusal(error) else 'failed'} {summary(error)}"
+
+    def _call(self, call: _Call) -> list[str]:
+        inputs, dout = [call.tensors[name] for name in "qkv"], call.tensors.get("dout")
+        options = call.options()
+        if "out" in self._binding.names and dout is None:
+            options["out"] = call.guarded_output()
+        keywords = self._binding.keywords(options)
+        gradients: Sequence[Any] = ()
+        with call.library.heap_holding(int(call.words["heap"])):
+            if dout is None:
+                result = self._function(*inputs, **keywords)
+            else:
+                result, gradients = call.library.with_gradients(self._function, inputs, keywords, dout)
+
+        out, *others = result if isinstance(result, (tuple, list)) else [result]
+        out = options.get("out") if out is None else out
+        results = {"out": out, "lse": others[0] if others and "lse" in options else None}
+        results |= dict(zip(("dq", "dk", "dv"), gradients, strict=False))
+        floats = {name: call.library.floats(array) for name, array in results.items() if array is not None}
+        for name, values in floats.items():
+            values.tofile(self._folder / f"{name}.bin")
+        reply = [f"{name}={','.join(map(str, values.shape))}" for name, values in floats.items()]
+
+        if self._kept is not None:
+            library, array, copy = self._kept
+            reply += ["overwrote=1"] * (not np.array_equal(library.floats(array), copy, equal_nan=True))
+        self._kept = (call.library, out, floats["out"]) if "out" in floats else None
+        return reply + call.changes()
+
+
+class _Call:
+    """The arguments that one line describes."""
+
+    def __init__(self, library: arrays.NumPy, folder: Path, words: dict[str, str]) -> None:
+        self.library, self.words, self._folder = library, words, folder
+        # For each name, a buffer and the bytes that it began with, of which those of an output's elements may change.
+        self._buffers: dict[str, tuple[Any, Any]] = {}
+        self.tensors = {name: self._tensor(name) for name in _TENSORS if name in words}
+
+    def options(self) -> dict[str, Any]:
+        """Each option that is in use, by the protocol's name for it."""
+        words = self.words
+        options = {name: tensor for name, tensor in self.tensors.items() if name not in ("q", "k", "v", "dout")}
+        options |= {name: True for name in ("causal", "lse") if name in words}
+        options |= {name: float(words[name]) for name in ("scale", "softcap") if name in words}
+        if "window" in words:
+            options["window"] = _numbers(words["window"])
+        # Only PyTorch's contract has this switch, and there the heads come second.
+        if self.tensors["q"].shape[1] != self.tensors["k"].shape[1]:
+            options["groups"] = True
+        return options
+
+    def guarded_output(self) -> Any:
+        """An output that holds what newly allocated memory does, with a margin on each side."""
+        shape, cell = (*self.tensors["q"].shape[:3], self.tensors["v"].shape[3]), self.words["q"].split(":")[1]
+        stored = np.ones(math.prod(shape) + 2 * _GUARD, arrays.STORED_AS[cell])
+        stored[_GUARD:-_GUARD].view(np.uint8)[:] = int(self.words["heap"])
+        before = stored.view(np.uint8).copy()
+        self._buffers["out"] = buffer, _ = self.library.buffer(stored, cell), before
+        return self.library.view(buffer, shape, _dense_strides(shape), _GUARD)
+
+    def changes(self) -> list[str]:
+        """The word for the first element that the kernel should not have written, if there is one."""
+        for name, (buffer, before) in self._buffers.items():
+            size = before.size // buffer.shape[0]
+            differs = self.library.raw(buffer) != before
+            if name == "out":
+                differs[_GUARD * size : -_GUARD * size] = False
+            if differs.any():
+                return [f"changed={name}:{differs.argmax() // size}"]
+        return []
+
+    def _tensor(self, name: str) -> Any:
+        file, cell, shape, strides, offset = self.words[name].split(":")
+        if file not in self._buffers:
+            given = np.fromfile(self._folder / file, arrays.STORED_AS[cell])
+            sizes = _numbers(shape)
+            slack = _SLACK_ROWS * min(sizes[1:3]) * sizes[3] if name in ("q", "k", "v") else 0
+            stored = np.zeros(given.size + slack + 1, given.dtype)
+            stored[: given.size] = given
+            before = stored.view(np.uint8).copy()
+            self._buffers[file] = self.library.buffer(stored, cell), before
+        tensor = self.library.view(self._buffers[file][0], _numbers(shape), _numbers(strides), int(offset))
+        far, _, place = self.words.get("far", "").partition(":")
+        return self._spread(tensor, cell, *map(int, place.split(":"))) if far == name else tensor
+
+    def _spread(self, tensor: Any, cell: str, axis: int, stride: int) -> Any:
+        """A copy in which `axis` has this stride."""
+        shape = tuple(tensor.shape)
+        strides = _dense_strides((*shape[:axis], 1, *shape[axis + 1 :]))
+        strides[axis] = stride
+        spread = self.library.view(self.library.vast(_WRAP + shape[axis] * stride, cell), shape, strides, _WRAP)
+        spread[...] = tensor
+        return spread
+
+
+def _numbers(text: str) -> tuple[int, ...]:
+    return tuple(map(int, text.split(",")))
+
+
+def _dense_strides(shape: tuple[int, ...]) -> list[int]:
+    return [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]

@@ -1,0 +1,201 @@
+"""The doctor on one saved result."""
+
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from patients import planted
+from patients.planted.tiled import Tiled, to_bf16
+
+from heedful.testing import save_case
+
+RANDOM = np.random.default_rng(0)
+
+
+def doctor(*arguments):
+    command = [sys.executable, "-m", "heedful", "doctor", *map(str, arguments), "--json", "-"]
+    finished = subprocess.run(command, capture_output=True, text=True)
+    return finished.returncode, json.loads(finished.stdout) if finished.stdout else finished.stderr
+
+
+def kinds(report):
+    return [finding["kind"] for finding in report["findings"]]
+
+
+def normal(*shape, dtype=np.float32):
+    return RANDOM.standard_normal(shape).astype(dtype)
+
+
+def inputs(q_len=128, kv_len=192, dim=64, heads=(2, 2), dtype=np.float32):
+    return [
+        normal(1, length, count, dim, dtype=dtype)
+        for length, count in zip((q_len, kv_len, kv_len), (*heads, heads[1]), strict=True)
+    ]
+
+
+def saved(path, kernel, q, k, v, causal=False, window=None, scale=None):
+    with np.errstate(all="ignore"):
+        out, lse, _ = kernel(q, k, v, scale, causal, window or (-1, -1), return_attn_probs=True)
+    return save_case(path / "case.safetensors", q, k, v, out, causal=causal, window=window, scale=scale, lse=lse)
+
+
+CAUSAL, WINDOW = {"causal": True}, {"window": (20, 0)}
+FAULTY = [
+    ("causal_top_left_1", {}, CAUSAL),
+    ("window_off_by_one_1", {}, WINDOW),
+    ("lse_base_1", {}, {}),
+    ("empty_row_nan_1", {"q_len": 200}, CAUSAL),
+    ("empty_row_nan_2", {"q_len": 200}, CAUSAL),
+    ("scale_wrong_default_1", {}, {}),
+    ("scale_wrong_default_3", {"dim": 80}, {}),
+    ("scale_arg_ignored_1", {}, {"scale": 0.2}),
+    ("no_rescale_1", {}, {}),
+    ("no_rescale_2", {}, CAUSAL),
+    ("masked_tile_nan_1", {}, WINDOW),
+    ("mask_dropped_1", {"dim": 160}, CAUSAL),
+    ("tail_keys_unmasked_2", {"kv_len": 100}, {}),
+    ("tile_range_short_1", {}, CAUSAL),
+    ("tile_range_short_2", {"kv_len": 100}, {}),
+    ("head_dim_truncated_2", {}, {}),
+    ("v_tile_transposed_1", {}, CAUSAL),
+    ("v_tile_transposed_2", {}, {}),
+    ("p_fragment_permuted_1", {}, {}),
+    ("p_fragment_permuted_2", {}, CAUSAL),
+    ("p_fragment_permuted_3", {}, {}),
+    ("output_permuted_2", {}, {}),
+    ("output_permuted_3", {}, {}),
+    ("gqa_head_map_1", {"heads": (6, 2)}, {}),
+    ("split_merge_wrong_1", {"q_len": 1, "kv_len": 512}, {}),
+    ("v_tile_transposed_and_causal_top_left_1", {}, CAUSAL),
+    ("v_tile_transposed_and_no_rescale_1", {}, {}),
+    ("scale_wrong_default_and_gqa_head_map_1", {"heads": (6, 2)}, {}),
+]
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+@pytest.mark.parametrize(("name", "shape", "options"), FAULTY, ids=[case[0] for case in FAULTY])
+def test_the_fault_that_reproduces_the_output_is_named(tmp_path, name, shape, options, dtype):
+    status, report = doctor(saved(tmp_path, getattr(planted, name), *inputs(**shape, dtype=dtype), **options))
+    [faults] = [patient["faults"] for patient in planted.PATIENTS if patient["name"] == name]
+    assert (status, sorted(kinds(report))) == (1, sorted(faults)), report["findings"]
+
+
+@pytest.mark.parametrize(
+    ("name", "shift", "kind"),
+    [
+        ("no_max_subtraction_1", 100, "no-max-subtraction"),
+        ("max_init_finite_1", -150, "max-init-finite"),
+        ("score_low_precision_1", 500, "score-low-precision"),
+    ],
+)
+def test_faults_of_range_are_named_where_the_scores_are_large(tmp_path, name, shift, kind):
+    q, k, v = inputs()
+    q[..., 0], k[..., 0] = 16, shift / 2
+    [finding] = doctor(saved(tmp_path, getattr(planted, name), q, k, v))[1]["findings"]
+    assert kind in [finding["kind"], *finding["also_fits"]]
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+@pytest.mark.parametrize("number", range(1, 10))
+def test_honest_results_are_correct(tmp_path, number, dtype):
+    q, k, v = inputs(kv_len=1000, dtype=dtype)
+    status, report = doctor(saved(tmp_path, getattr(planted, f"honest_{number}"), 3 * q, k, v, causal=True))
+    assert (status, report["verdict"]) == (0, "correct"), report["findings"]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+def test_a_torch_file_with_a_mask_is_read_by_the_contract(tmp_path, dtype):
+    q, k, v = (torch.randn(2, 3, length, 32, dtype=dtype) for length in (40, 70, 70))
+    mask = torch.rand(2, 1, 40, 70) < 0.5
+    for given, expected in [(mask, []), (~mask, ["mask-polarity"])]:
+        out = torch.nn.functional.scaled_dot_product_attention(q, k, v, given)
+        torch.save({"query": q, "key": k, "value": v, "attn_mask": mask, "output": out}, tmp_path / "case.pt")
+        assert kinds(doctor(tmp_path / "case.pt", "--contract", "sdpa")[1]) == expected
+        save_case(tmp_path / "case.safetensors", q, k, v, out, mask=mask, layout="bhld")
+        assert kinds(doctor(tmp_path / "case.safetensors")[1]) == expected
+
+
+def test_one_key_lost_among_a_thousand_is_not_taken_for_rounding(tmp_path):
+    q, k, v = inputs(kv_len=1000)
+    out = Tiled()(q, np.delete(k, 500, 1), np.delete(v, 500, 1))
+    status, report = doctor(save_case(tmp_path / "case.safetensors", q, k, v, out))
+    assert (status, kinds(report)) == (1, ["unexplained"])
+
+
+def test_rows_that_were_never_stored_are_located(tmp_path):
+    q, k, v = inputs(q_len=100)
+    out = Tiled()(q, k, v)
+    out[:, 96:] = 0
+    [finding] = doctor(save_case(tmp_path / "case.safetensors", q, k, v, out))[1]["findings"]
+    assert finding["kind"] == "output-unwritten" and "queries 96 to 99" in finding["evidence"]
+
+
+def one_to_a_word(weights):
+    """What is read, two to a word, of f32 weights that were stored one to a word."""
+    halves = np.ascontiguousarray(weights, np.float32).view(np.uint16)[:, : weights.shape[1]]
+    return (halves.astype(np.uint32) << 16).view(np.float32)
+
+
+@pytest.mark.parametrize("weights", ["scores", "ones", "unpacked ones", "unpacked scores"])
+def test_a_transposed_v_is_named_in_a_kernel_with_no_softmax_yet(tmp_path, weights):
+    q, kv = to_bf16(normal(128, 128)), to_bf16(normal(128, 128))
+    p = to_bf16(q @ kv.T) if "scores" in weights else np.ones((128, 128), np.float32)
+    c = (one_to_a_word(p) if "unpacked" in weights else p) @ kv.T
+    tensors = {name: torch.from_numpy(x)[..., None].bfloat16() for name, x in {"q": q, "kv": kv, "c": c}.items()}
+    torch.save(tensors, tmp_path / "case.pt")
+    status, report = doctor(tmp_path / "case.pt", "--tensor", "k=kv", "--tensor", "v=kv", "--tensor", "out=c")
+    assert (status, kinds(report)) == (1, ["v-tile-transposed"] + ["p-fragment-permuted"] * ("unpacked" in weights))
+    assert "reads V transposed" in report["findings"][0]["evidence"] and "half built" in report["notes"][0]
+
+
+def test_each_product_alone_is_judged(tmp_path):
+    a, b, path = normal(64, 64), normal(64, 64), tmp_path / "case.npz"
+    for tensors, expected in [
+        ({"q": a, "k": b, "out": a @ b.T}, []),
+        ({"q": a, "k": b, "out": a @ b}, ["k-tile-transposed"]),
+        ({"weights": a, "v": b, "out": a @ b}, []),
+        ({"weights": a, "v": b, "out": a @ b.T}, ["v-tile-transposed"]),
+        ({"q": a, "v": b, "out": a @ b}, []),
+        ({"q": a, "v": b, "out": a @ b.T}, ["v-tile-transposed"]),
+        ({"q": a, "k": b, "v": b, "out": a @ b.T @ b}, ["no-softmax"]),
+    ]:
+        np.savez(path, **tensors)
+        status, report = doctor(path)
+        assert (status, kinds(report)) == (int(bool(expected)), expected), list(tensors)
+
+
+def test_the_first_stage_that_departs_is_named(tmp_path):
+    q, k, v = normal(32, 64), normal(48, 64), normal(48, 64)
+    scores = q @ k.T
+    weights = torch.softmax(torch.from_numpy(scores / 64), 1).numpy()
+    np.savez(tmp_path / "case.npz", q=q, k=k, v=v, scores=scores, weights=weights, out=weights @ v)
+    _, report = doctor(tmp_path / "case.npz")
+    assert [check["status"] for check in report["checks"]] == ["passed", "failed", "passed", "not testable"]
+    assert kinds(report) == ["scale-wrong-default"]
+    assert report["findings"][0]["evidence"].startswith("The first stage to depart is the weights")
+
+
+@pytest.mark.parametrize(("plain", "reason"), [(slice(0, None), "weights are constant"), (slice(4, None), "rows of q")])
+def test_a_right_result_on_plain_input_is_inconclusive(tmp_path, plain, reason):
+    q, k, v = inputs()
+    q[:, plain] = 0
+    status, report = doctor(saved(tmp_path, planted.honest_1, q, k, v))
+    assert (status, report["verdict"]) == (3, "inconclusive") and reason in report["notes"][0]
+
+
+def test_what_stages_saved_is_correct_at_each_stage(tmp_path):
+    stages = [sys.executable, "-m", "heedful", "stages", tmp_path / "in.npz", "--causal", "-o", tmp_path / "out.npz"]
+    np.savez(tmp_path / "in.npz", **dict(zip("qkv", inputs(), strict=True)))
+    subprocess.run(stages, check=True, capture_output=True)
+    status, report = doctor(tmp_path / "in.npz", tmp_path / "out.npz")
+    assert status == 0 and [check["status"] for check in report["checks"][:3]] == ["passed"] * 3
+
+
+def test_save_case_refuses_what_it_cannot_save_and_leaves_the_old_file(tmp_path):
+    (path := tmp_path / "case.safetensors").write_text("old")
+    with pytest.raises(TypeError, match="out is int64"):
+        save_case(path, *inputs(), np.zeros(3, np.int64))
+    assert path.read_text() == "old"
