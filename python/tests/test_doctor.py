@@ -66,6 +66,14 @@ def test_each_planted_fault_is_named_and_its_reproducer_reads_back(target, tmp_p
         assert (exit_status, again["findings"][0]["kind"]) == (1, finding["kind"])
 
 
+@pytest.mark.parametrize("name", ["gqa_head_map_1", "max_init_finite_2", "strides_ignored_1", "writes_out_of_bounds_1"])
+def test_a_reproducer_fails_for_the_same_reason_until_the_kernel_is_mended(name):
+    [finding] = heedful.doctor(getattr(planted, name)).findings
+    exit_status, report = command("doctor", finding.reproducer, "--python", f"patients.planted:{name}")
+    assert (exit_status, [each["kind"] for each in report["findings"]]) == (1, [finding.kind])
+    assert command("doctor", finding.reproducer, "--python", "patients.planted:honest_1")[0] == 0
+
+
 @pytest.mark.parametrize(
     ("name", "measured"),
     [
@@ -83,13 +91,10 @@ def test_the_cause_is_measured(name, measured):
     assert measured in finding.evidence
 
 
-def test_a_reproducer_is_small_fails_again_and_passes_once_the_kernel_is_mended():
-    [finding] = heedful.doctor(planted.v_tile_transposed_1).findings
-    tensors = load_file(finding.reproducer)
+def test_a_reproducer_is_small_and_holds_what_the_kernel_gives():
+    tensors = load_file(heedful.doctor(planted.v_tile_transposed_1).findings[0].reproducer)
     assert tensors["v"].shape == (1, 8, 1, 8)
     assert np.array_equal(planted.v_tile_transposed_1(*(tensors[name] for name in "qkv")), tensors["out"])
-    assert command("doctor", finding.reproducer, "--python", "patients.planted:v_tile_transposed_1")[0] == 1
-    assert command("doctor", finding.reproducer, "--python", "patients.planted:honest_1")[0] == 0
 
 
 def test_nan_on_a_mac_is_traced_to_reads_past_the_end_and_other_causes_are_ruled_out():
@@ -142,14 +147,76 @@ def test_an_interrupt_ends_the_examination():
         heedful.doctor(kernel)
 
 
-def test_what_fits_no_fault_is_unexplained_and_located():
-    def kernel(q, k, v):
-        out = planted.honest_1(q, k, v)
-        out[:, 3:4] += np.sin(7 * out[:, 3:4]) * (q[:, 3:4] != 0)
-        return out
+def untiled(weigh):
+    """Attention with `weigh` in place of the softmax."""
 
-    [finding] = heedful.doctor(kernel).findings
-    assert finding.kind == "unexplained" and "query 3;" in finding.evidence
+    def kernel(q, k, v):
+        assert k.shape[1] > 0 and q.shape[1] > 0 and q.shape[2] == k.shape[2]
+        q, k, v = (tensor.transpose(0, 2, 1, 3) for tensor in (q, k, v))
+        return (weigh(q @ k.swapaxes(2, 3) / q.shape[3] ** 0.5) @ v).transpose(0, 2, 1, 3)
+
+    return kernel
+
+
+def softmax(scores, of_max=3, of_sum=3):
+    weights = np.exp(scores - scores.max(of_max, keepdims=True))
+    return weights / weights.sum(of_sum, keepdims=True)
+
+
+def checked_softmax(scores):
+    weights = np.exp(scores) / np.exp(scores).sum(3, keepdims=True)
+    assert np.isfinite(weights).all(), "NaN in the weights"
+    return weights
+
+
+def stacked_tiles(scores):
+    np.stack(np.split(scores, range(64, scores.shape[3], 64), 3))
+    return softmax(scores)
+
+
+def narrow_only(q, k, v):
+    if q.shape[3] > 128:
+        raise ValueError(f"head_dim {q.shape[3]} is out of range")
+    return planted.honest_1(q, k, v)
+
+
+def test_a_refusal_is_told_from_an_accident():
+    assert heedful.doctor(narrow_only).verdict == "correct"
+    assert kinds(heedful.doctor(untiled(stacked_tiles))) == ["refusal-or-crash"]
+
+
+def test_parameters_of_unknown_meaning_are_pointed_out():
+    report = heedful.doctor(lambda q, k, v, causal_mask=False, window=0: planted.honest_1(q, k, v))
+    assert "nothing was passed for: causal_mask, window" in report.notes[0]
+
+
+def bent_row(q, k, v):
+    out = planted.honest_1(q, k, v)
+    out[:, 3:4] += np.sin(7 * out[:, 3:4])
+    return out
+
+
+@pytest.mark.parametrize(
+    ("kernel", "kind", "said"),
+    [
+        (bent_row, "unexplained", "(query 3;"),
+        (lambda q, k, v: planted.honest_1(q, k, v) + 0.5, "unexplained", "no weighted sum of V"),
+        (lambda q, k, v: planted.honest_1(q, k, v) * 1.2, "unexplained", "elements of the output are wrong"),
+        (lambda q, k, v: planted.honest_1(q, k, v) * 0.8, "unexplained", "elements of the output are wrong"),
+        (lambda q, k, v: planted.honest_1(q, np.abs(k), v), "unexplained", "elements of the output are wrong"),
+        (lambda q, k, v: planted.honest_1(q, v, k), "unexplained", "no weighted sum of V"),
+        (lambda q, k, v: q * np.nan, "unexplained", "NaN"),
+        (Tiled(slip=(-3, 0)), "unexplained", "along another diagonal"),
+        (lambda q, k, v: planted.honest_1(q, k, v, causal=True), "mask-unasked", "causal"),
+        (untiled(lambda scores: np.exp(scores - scores.max(3, keepdims=True))), "no-softmax", "not divided"),
+        (untiled(lambda scores: softmax(scores, 2, 2)), "unexplained", "elements of the output are wrong"),
+        (untiled(lambda scores: softmax(scores, (2, 3))), "max-shared", "The other queries"),
+        (untiled(checked_softmax), "no-max-subtraction", "above about 8"),
+    ],
+)
+def test_a_strange_fault_is_not_taken_for_a_known_one(kernel, kind, said):
+    report = heedful.doctor(kernel)
+    assert kinds(report) == [kind] and said in report.findings[0].evidence, report
 
 
 def test_conventions_are_findings_against_a_contract_and_notes_without_one():
@@ -182,6 +249,8 @@ def test_assert_attention_raises_with_the_report():
         ("no_such_module:f", {}, ValueError, "No module named 'no_such_module'"),
         (flash_attn_func, {"contract": "mine"}, ValueError, "flash_attn_kvcache"),
         (flash_attn_func, {"arrays": "jax"}, ValueError, "numpy, torch"),
+        (flash_attn_func, {"dtype": "f8"}, ValueError, "'f8' for dtype"),
+        (lambda q, k: q, {}, ValueError, "must be q, k and v"),
         (lambda q, k, v, heads: q, {}, ValueError, "nothing is known to pass for heads"),
     ],
 )

@@ -125,6 +125,15 @@ def test_one_key_lost_among_a_thousand_is_not_taken_for_rounding(tmp_path):
     assert (status, kinds(report)) == (1, ["unexplained"])
 
 
+@pytest.mark.parametrize(("change", "said"), [(np.s_[0, 5, 1, 7], "query 5; channel 7"), (np.s_[:], "1.5 times")])
+def test_an_error_that_no_fault_gives_is_described(tmp_path, change, said):
+    q, k, v = inputs()
+    out = Tiled()(q, k, v)
+    out[change] *= 1.5
+    [finding] = doctor(save_case(tmp_path / "case.safetensors", q, k, v, out))[1]["findings"]
+    assert finding["kind"] == "unexplained" and said in finding["evidence"]
+
+
 def test_rows_that_were_never_stored_are_located(tmp_path):
     q, k, v = inputs(q_len=100)
     out = Tiled()(q, k, v)
@@ -160,6 +169,8 @@ def test_each_product_alone_is_judged(tmp_path):
         ({"weights": a, "v": b, "out": a @ b.T}, ["v-tile-transposed"]),
         ({"q": a, "v": b, "out": a @ b}, []),
         ({"q": a, "v": b, "out": a @ b.T}, ["v-tile-transposed"]),
+        ({"weights": a, "v": b[:, :32], "out": a @ b[:, :32].reshape(32, 64).T}, ["v-tile-transposed"]),
+        ({"weights": a, "v": b[:, :32], "out": a @ b[:, :32].T.reshape(64, 32)}, ["v-tile-transposed"]),
         ({"q": a, "k": b, "v": b, "out": a @ b.T @ b}, ["no-softmax"]),
     ]:
         np.savez(path, **tensors)

@@ -13,7 +13,7 @@ impl Kernel for Example {
     }
 
     fn greet(&mut self) -> Result<Greeting, Error> {
-        Ok(Greeting { features: [Feature::Causal, Feature::Scale].into(), arrays: Vec::new() })
+        Ok(Greeting { features: [Feature::Causal, Feature::Scale].into(), ..Greeting::default() })
     }
 
     fn call(&mut self, request: &Request) -> Result<Answer, Failure> {

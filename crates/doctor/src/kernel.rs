@@ -32,6 +32,8 @@ pub struct Greeting {
     pub features: BTreeSet<Feature>,
     /// For a Python function, the kinds of array that it might want, each with the features that those add.
     pub arrays: Vec<(String, BTreeSet<Feature>)>,
+    /// Its parameters that the doctor has no option for.
+    pub unused: Vec<String>,
 }
 
 impl Greeting {

@@ -37,7 +37,7 @@ kinds! {
     WindowOffByOne "window-off-by-one" "a mask's edge is one key out",
     LseBase "lse-base" "the log-sum-exp is not a natural logarithm",
     EmptyRowNan "empty-row-nan" "a query that sees no key does not give zeros",
-    MaskPolarity "mask-polarity" "a boolean mask is read the other way round",
+    MaskPolarity "mask-polarity" "a mask is read the other way round",
     AxisOrder "axis-order" "the length and head axes are exchanged",
 
     ScaleWrongDefault "scale-wrong-default" "the default scale is not 1/√head_dim",
@@ -49,6 +49,7 @@ kinds! {
     NoMaxSubtraction "no-max-subtraction" "scores are exponentiated without subtracting their maximum",
     MaxInitFinite "max-init-finite" "the running maximum starts at a finite number",
     MaxNotRunning "max-not-running" "the maximum is one tile's, not that of all keys so far",
+    MaxShared "max-shared" "several queries share one maximum",
     MaxIncludesHidden "max-includes-hidden" "the maximum is taken before the mask",
     NoRescale "no-rescale" "earlier tiles are not corrected when the maximum rises",
     NoSoftmax "no-softmax" "the weights are not a softmax",
@@ -91,6 +92,16 @@ kinds! {
     Unexplained "unexplained" "the result is wrong, and no known fault accounts for it",
 }
 
+/// Which other checks a fault can make fail.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Reach {
+    /// None: it leaves ordinary outputs right.
+    Itself,
+    /// Those after the one that finds it, which are the first to use what it spoils.
+    Later,
+    Anywhere,
+}
+
 impl Kind {
     /// The kind that has this name.
     pub fn named(name: &str) -> Option<Self> {
@@ -106,12 +117,32 @@ impl Kind {
         )
     }
 
+    pub(crate) fn reach(self) -> Reach {
+        use Kind::*;
+        match self {
+            LseBase | LseWrong | ZeroLength | RefusalOrCrash | ScaleNonPositive | Unexplained => Reach::Itself,
+            BwdTailUnmasked | BwdHeadReduction | BwdScale => Reach::Itself,
+            ScoreLowPrecision | AccumulatorLowPrecision | NoMaxSubtraction | MaxInitFinite | MaxNotRunning => {
+                Reach::Anywhere
+            }
+            NoRescale | SplitMergeWrong | TailKeysUnmasked | TileRangeShort | HeadDimTruncated | OutputUnwritten => {
+                Reach::Anywhere
+            }
+            Race | StaleState | UninitialisedRead | WritesOutOfBounds | ReadsPastLength | StridesIgnored => {
+                Reach::Anywhere
+            }
+            IndexOverflow | PageTableWrong | NoSoftmax => Reach::Anywhere,
+            _ => Reach::Later,
+        }
+    }
+
     /// The kinds whose symptoms this fault brings with it, so that no probe can tell whether they are there too.
     pub(crate) fn consequences(self) -> &'static [Self] {
         use Kind::*;
         match self {
             NoMaxSubtraction => &[MaskFiniteSentinel, MaxNotRunning],
             MaxInitFinite => &[MaskFiniteSentinel],
+            MaxShared => &[MaxIncludesHidden],
             MaxNotRunning | TileRangeShort => &[MaskedTileNan, EmptyRowNan, ZeroLength],
             SplitMergeWrong => &[MaskedTileNan, EmptyRowNan, ZeroLength, NoMaxSubtraction, MaxInitFinite, LseWrong],
             NoRescale => &[MaxNotRunning, LseWrong],

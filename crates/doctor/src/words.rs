@@ -44,6 +44,12 @@ pub(crate) fn span(noun: &str, indices: &[usize], size: usize) -> String {
     format!("{} {}{}", plural(noun), list(runs), period.map(|period| format!(" of every {period}")).unwrap_or_default())
 }
 
+/// "one key too few on the left", for the keys more than due on each side of a mask.
+pub(crate) fn slack(keys: [i64; 2]) -> String {
+    let edges = ["left", "right"].into_iter().zip(keys).filter(|(_, keys)| *keys != 0);
+    list(edges.map(|(side, keys)| format!("one key too {} on the {side}", if keys > 0 { "many" } else { "few" })))
+}
+
 /// Three significant digits.
 pub(crate) fn number(value: f64) -> String {
     if value == 0.0 || !value.is_finite() {
@@ -93,7 +99,7 @@ mod tests {
 
     #[test]
     fn numbers_are_short() {
-        assert_eq!([0.69314, -10004.0, 3.0e-9, -0.0].map(number), ["0.693", "-10000", "3.00e-9", "0"]);
+        assert_eq!([0.61234, -10004.0, 3.0e-9, -0.0].map(number), ["0.612", "-10000", "3.00e-9", "0"]);
         assert_eq!(factor(1.44, &[]), "1.44 (log₂ e)");
     }
 }

@@ -56,7 +56,10 @@ pub(crate) fn doctor(py: Python<'_>, args: Vec<OsString>, channel: Option<Py<PyA
     let channel = channel.map(|channel| InProcess { channel, greeting: None, interruption: Arc::clone(&interruption) });
     let watch = |_| match Python::attach(|py| py.check_signals()) {
         Ok(()) => ControlFlow::Continue(()),
-        Err(error) => ControlFlow::Break(drop(interruption.set(error))),
+        Err(error) => {
+            interruption.get_or_init(|| error);
+            ControlFlow::Break(())
+        }
     };
     let outcome = py.detach(|| heedful_cli::doctor(args, channel, Progress::new(&watch)));
     match (interruption.get(), outcome) {

@@ -58,6 +58,7 @@ class Binding:
         if window is not None and (isinstance(window.default, int) or self._contract in ("mlx", "mps_flash_attn")):
             del self.names["window"]
 
+        self._unused = [name for name in named if name not in (*self.names.values(), "deterministic")]
         required = {name for name, each in named.items() if each.default is each.empty}
         self._required = {option for option, name in self.names.items() if name in required}
         if unknown := required - set(self.names.values()):
@@ -66,7 +67,8 @@ class Binding:
     def features(self) -> list[str]:
         """The words of the greeting."""
         needs = self._required & {"scale", "pages"} | ({"scale"} if self._contract == "mlx" else set())
-        return [*self.names, *(f"needs-{option}" for option in needs), *["any-keyword"] * self._takes_any]
+        words = [*self.names, *(f"needs-{option}" for option in needs), f"unused={','.join(self._unused)}"]
+        return words + ["any-keyword"] * self._takes_any
 
     def keywords(self, options: Mapping[str, Any]) -> dict[str, Any]:
         """The arguments that ask for `options`."""
@@ -88,6 +90,8 @@ def _parameters(function: Callable[..., Any]) -> list[inspect.Parameter] | None:
     except (TypeError, ValueError):
         return None
     positional = [each for each in parameters if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)]
+    if len(positional) < 3 and all(each.kind is not each.VAR_POSITIONAL for each in parameters):
+        raise TypeError("its first three parameters must be q, k and v")
     return [each for each in parameters if each not in positional[:3] and each.kind is not each.VAR_POSITIONAL]
 
 

@@ -7,8 +7,12 @@ import re
 import traceback
 
 _CRASH = re.compile(
-    r"illegal|cuda error|launch fail|device-side|segm|aborted|out of bounds|out of range|internal|invalid configuration"
-    r"|could not be broadcast|cannot reshape|zero-size|size of tensor|is invalid for input|has no identity",
+    r"illegal|cuda error|launch fail|device-side|segmentation|aborted|invalid configuration", re.IGNORECASE
+)
+# How NumPy and PyTorch speak of operands that do not fit each other.
+_ACCIDENT = re.compile(
+    r"out of bounds|out of range|internal|could not be broadcast|cannot reshape|zero-size|has no identity|input array"
+    r"|core dimension|not aligned|sizes? of tensor|is invalid for input|expected size|to be equal size|expanded size",
     re.IGNORECASE,
 )
 _REFUSAL = re.compile(
@@ -23,11 +27,11 @@ class Refusal(Exception):
 
 
 def summary(error: BaseException) -> str:
-    """The exception and where it was raised, in one line."""
+    """The exception, in one line."""
     if isinstance(error, Refusal):
         return str(error)
-    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not _is_ours(frame.filename)]
-    message = str(error) or (frames[-1].line if frames else "")
+    # A bare `assert` has only its line to show.
+    message = str(error) or traceback.extract_tb(error.__traceback__)[-1].line
     return " ".join(f"{type(error).__name__}: {message}".split())
 
 
@@ -40,11 +44,7 @@ def is_refusal(error: BaseException) -> bool:
         return False
     if isinstance(error, (ValueError, TypeError, AssertionError)) and _is_deliberate(error):
         return True
-    return bool(_REFUSAL.search(message))
-
-
-def _is_ours(path: str) -> bool:
-    return path.startswith((__file__.rpartition("errors.py")[0], "<frozen"))
+    return bool(_REFUSAL.search(message)) and not _ACCIDENT.search(message)
 
 
 def _is_deliberate(error: BaseException) -> bool:

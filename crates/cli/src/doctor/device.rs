@@ -57,7 +57,7 @@ impl Kernel for Own {
 
     fn greet(&mut self) -> Result<Greeting, Error> {
         use Feature::*;
-        Ok(Greeting { features: [Causal, Window, Scale, Lse, Strides, Heap, Watch].into(), arrays: Vec::new() })
+        Ok(Greeting { features: [Causal, Window, Scale, Lse, Strides, Heap, Watch].into(), ..Greeting::default() })
     }
 
     fn call(&mut self, request: &Request) -> Result<Answer, Failure> {

@@ -195,8 +195,15 @@ pub fn doctor(
     channel: Option<impl Channel + 'static>,
     progress: Progress<'_>,
 ) -> Result<Renderings, Refusal> {
-    let first_line =
-        |usage: clap::Error| usage.to_string().lines().next().unwrap_or_default().trim_start_matches("error: ").into();
+    // Python's keywords are the flags' names.
+    let first_line = |usage: clap::Error| {
+        let text = usage.to_string();
+        let line = text.lines().next().unwrap_or_default().trim_start_matches("error: ");
+        let flag = line
+            .split_once("'--")
+            .and_then(|(before, rest)| Some((before, rest.split_once(" <")?.0, rest.split_once(">'")?.1)));
+        flag.map_or(line.into(), |(before, name, after)| format!("{before}{name}{after}"))
+    };
     let doctor = Arguments::try_parse_from(args)
         .map_err(|usage| Refusal { message: first_line(usage), is_bad_input: true })?
         .doctor;

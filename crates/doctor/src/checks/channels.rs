@@ -60,8 +60,8 @@ fn truncation(exam: &mut Exam<'_>, shape: Shape) -> Option<usize> {
     let (_, seen) = through(shape.head_dim - 1).filter(|(ratio, _)| *ratio == 0.0)?;
     let mut is_live = |channel: usize| through(channel).is_some_and(|(ratio, _)| ratio > 0.0);
     let live = (0..shape.head_dim).collect::<Vec<_>>().partition_point(|&channel| is_live(channel));
-    let is_prefix = live > 0 && [0, live / 2 | 1, live / 3].into_iter().all(|c| c >= live || is_live(c));
-    if !is_prefix || is_live((live + shape.head_dim) / 2 & !1 | live & 1) {
+    let is_prefix = live > 0 && [0, 1, live / 2].into_iter().all(|c| c >= live || is_live(c));
+    if !is_prefix || [live + 1, (live + shape.head_dim) / 2].into_iter().any(|c| c < shape.head_dim && is_live(c)) {
         return None;
     }
     let evidence =

@@ -11,7 +11,9 @@ use crate::{Kind, Shape};
 pub(super) const MARK: u8 = 0x47;
 
 pub(super) fn of_the_base(exam: &mut Exam<'_>) -> Step {
-    check(exam, exam.base);
+    if check(exam, exam.base) && exam.gaps(exam.base).is_some_and(|gaps| !gaps.contains(&false)) {
+        exam.give_up("no part of the output is stored");
+    }
     Ok(())
 }
 
@@ -22,17 +24,17 @@ pub(super) fn check(exam: &mut Exam<'_>, shape: Shape) -> bool {
     let patched = std::mem::replace(&mut exam.known.leaves_gaps, false);
     let [plain, marked] =
         [0, MARK].map(|byte| exam.glance(exam.constant(shape, 1.0).with(|call| call.memory.heap = byte)));
-    let (Some(plain), Some(marked)) = (plain, marked) else {
-        exam.known.leaves_gaps = patched;
-        return false;
-    };
+    let probe = exam.ordinary(shape);
+    let ordinary = exam.glance(probe);
+    exam.known.leaves_gaps = patched;
+    let (Some(plain), Some(marked), Some(ordinary)) = (plain, marked, ordinary) else { return false };
 
-    let (held, marked_held) = (plain.output.out[missing[0]], marked.output.out[missing[0]]);
-    let is_marked = held == 0.0 && marked_held > 7.0;
-    // A result of NaN everywhere, or one that comes and goes, is some other check's business.
-    let is_steady = missing.iter().all(|&at| plain.output.out[at] != 1.0);
+    let held = plain.output.out[missing[0]];
+    let is_marked = held == 0.0 && marked.output.out[missing[0]] > 7.0;
+    // A result of NaN everywhere, one that comes and goes, and zeros that come of zero scores are other checks' business.
+    let is_steady = missing.iter().all(|&at| plain.output.out[at] != 1.0)
+        && (held != 0.0 || ordinary.output.out[missing[0]] == 0.0);
     if !is_marked && (missing.len() == gaps.len() && held.is_nan() || !is_steady) {
-        exam.known.leaves_gaps = patched;
         return false;
     }
     let holding = match held {

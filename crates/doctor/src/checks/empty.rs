@@ -29,6 +29,9 @@ pub(super) fn sequences(exam: &mut Exam<'_>) -> Step {
             break;
         }
         if let Some(seen) = exam.observe(call).filter(|seen| !seen.is_right()) {
+            if !exam.passes(exam.constant(base, 1.0)) {
+                return Err(exam.hidden());
+            }
             exam.find(Kind::ZeroLength, &[Kind::EmptyRowNan], seen.describe(), &seen);
         }
     }

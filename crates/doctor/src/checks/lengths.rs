@@ -22,6 +22,7 @@ pub(super) fn keys(exam: &mut Exam<'_>) -> Step {
             // With no length at which it works, later checks lose their controls and say so.
             return keep_to_tiles(exam, kind, Axis::Keys, works).map(drop).or(Ok(()));
         }
+        break;
     }
     Ok(())
 }
@@ -32,6 +33,8 @@ pub(super) fn report_keys(exam: &mut Exam<'_>, seen: &Seen, is_decode_only: bool
     let [batch, query, head, _] = errors.elements().max_by(|a, b| a.1.total_cmp(&b.1))?.0;
     let weights = exam.read_weights(&seen.call, 0)?;
     let (call, length) = (&seen.call, seen.call.kv_length(batch));
+    let is_missing = |query: usize| weights.row([batch, head, query]).iter().map(|&weight| weight == 0.0);
+    let is_alike_for_all = is_missing(0).eq(is_missing(call.shape().q_len - 1));
     let (weights, beyond) = weights.row([batch, head, query]).split_at(length);
     let missing = weights.iter().positions(|&weight| weight == 0.0).collect_vec();
     let (sum, lightest) = (weights.iter().sum::<f32>(), weights.iter().copied().fold(f32::INFINITY, f32::min));
@@ -41,10 +44,10 @@ pub(super) fn report_keys(exam: &mut Exam<'_>, seen: &Seen, is_decode_only: bool
 
     let is_run = |keys: &[usize]| keys.last().is_some_and(|last| last - keys[0] + 1 == keys.len());
     let padded = f64::from(1.0 / lightest).round();
-    let (kind, evidence) = if is_run(&missing) && missing.len() < length {
+    let (kind, evidence) = if is_run(&missing) && missing.len() < length && is_alike_for_all {
         also_fits.extend((is_decode_only || !missing[0].is_multiple_of(8)).then_some(Kind::SplitMergeWrong));
         (Kind::TileRangeShort, format!("For {call}, no weight goes to {}.", span("key", &missing, length)))
-    } else if missing.is_empty() && heavy.is_empty() && sum < 0.97 {
+    } else if missing.is_empty() && heavy.is_empty() && sum < 0.97 && exam.passes(exam.tallying(exam.fit(exam.base))) {
         let extra = beyond.iter().positions(|&weight| weight > 0.0).map(|slot| length + slot).collect_vec();
         let others = match extra.len() {
             0 => format!("as if there were {}", count(padded as usize, "key")),
@@ -56,13 +59,13 @@ pub(super) fn report_keys(exam: &mut Exam<'_>, seen: &Seen, is_decode_only: bool
         also_fits.push(Kind::SplitMergeWrong);
         (
             Kind::TailKeysUnmasked,
-            format!("For {call} and equal scores, the padding repeats {keys}, which thus count {times} times."),
+            format!("For {call} and equal scores, the padding repeats {keys}, for {times} times the weight."),
         )
     } else if missing.is_empty() && is_run(&heavy) && (sum - 1.0).abs() < 0.03 {
         let (keys, times) = (span("key", &heavy, length), number((weights[heavy[0]] / lightest).into()));
         (
             Kind::SplitMergeWrong,
-            format!("For {call} and equal scores, {keys} weigh {times} times as much as the others."),
+            format!("For {call} and equal scores, the weight of {keys} is {times} times that of the others."),
         )
     } else {
         let probe = exam.ordinary(call.shape());

@@ -37,8 +37,9 @@ pub(super) fn log_sum_exp(exam: &mut Exam<'_>) -> Step {
             ),
         };
         let is_base = factors.into_iter().all(is_of_base) && !factors.into_iter().all(|factor| is_about(factor, 1.0));
-        let (kind, also_fits) = if is_base { (Kind::LseBase, vec![]) } else { (Kind::LseWrong, vec![Kind::LseBase]) };
-        exam.find(kind, &also_fits, evidence, wrong);
+        let kind = if is_base { Kind::LseBase } else { Kind::LseWrong };
+        let is_partly = !is_base && factors.into_iter().any(|factor| is_of_base(factor) && !is_about(factor, 1.0));
+        exam.find(kind, if is_partly { &[Kind::LseBase] } else { &[] }, evidence, wrong);
         exam.known.unusable.insert(Feature::Lse, kind);
         return Ok(());
     }

@@ -31,6 +31,12 @@ type Window = (Option<usize>, Option<usize>);
 pub(super) fn try_all(exam: &mut Exam<'_>, calls: impl IntoIterator<Item = Call>) -> Step {
     let (mut readings, mut is_hidden) = (0, false);
     for call in calls {
+        // On other shapes, a fault that is not understood may pass for one that is.
+        if exam.has_just_found(Kind::Unexplained)
+            || exam.known.unusable.get(&Feature::Causal) == Some(&Kind::MaskPolarity)
+        {
+            break;
+        }
         let Some(seen) = exam.observe(call).filter(|seen| seen.shares.out > 2.0 && readings < MOST_READINGS) else {
             continue;
         };

@@ -10,6 +10,7 @@ mod empty;
 mod heads;
 mod history;
 mod lengths;
+mod linearity;
 mod lse;
 mod masks;
 mod memory;
@@ -50,6 +51,7 @@ pub(crate) const CHECKS: &[Check] = &[
     check("shapes taken", contact::shapes_taken),
     check("call order", history::call_order),
     check("output stored", coverage::of_the_base),
+    check("linear in V", linearity::in_v),
     check("V layout", values::layout),
     check("default scale", scale::default),
     check("scale argument", scale::argument),
@@ -63,6 +65,7 @@ pub(crate) const CHECKS: &[Check] = &[
     check("large scores", range::shifts),
     check("score precision", range::score_precision),
     check("steep scores", range::cliffs),
+    check("unequal rows", range::unequal_rows),
     check("accumulator", range::load),
     check("causal mask", masks::causal),
     check("window", masks::window),

@@ -156,6 +156,32 @@ pub(super) fn cliffs(exam: &mut Exam<'_>) -> Step {
     Ok(())
 }
 
+/// Some queries score far above the others, whose weights vanish under any maximum but their own.
+pub(super) fn unequal_rows(exam: &mut Exam<'_>) -> Step {
+    exam.unless_found(&[Kind::NoMaxSubtraction])?;
+    let shape = exam.fit(exam.sized(16, 64).stacked([2, 4, 2]));
+    let raised = |exam: &Exam<'_>, height: f64, is_high: &dyn Fn([usize; 4]) -> bool| {
+        let call = exam.shifted(exam.tallying(shape), height, |_| true);
+        call.with(|call| call.q.update(|at, value| value * f32::from(is_high(at))))
+    };
+    for (axis, others) in [(1, "queries"), (2, "heads"), (0, "sequences")] {
+        let probe = |exam: &Exam<'_>, height: f64| raised(exam, height, &|at| at[axis] == 0);
+        if !exam.passes(probe(exam, 4.0)) || !exam.passes(raised(exam, 960.0, &|_| true)) {
+            return Err(exam.hidden());
+        }
+        if let Some(seen) = exam.observe(probe(exam, 960.0)).filter(Seen::is_ruined) {
+            let from = threshold(exam, [4.0, 960.0], probe);
+            let evidence = format!(
+                "The other {others} go wrong once the first scores about {from} above them. {}",
+                seen.describe()
+            );
+            exam.find(Kind::MaxShared, &[], evidence, &seen);
+            break;
+        }
+    }
+    Ok(())
+}
+
 /// Equal weights on a constant V: every term is exact, so only the sum can go wrong.
 pub(super) fn load(exam: &mut Exam<'_>) -> Step {
     for q_len in [16, 1] {
@@ -208,7 +234,7 @@ pub(super) fn hidden_scores(exam: &mut Exam<'_>) -> Step {
     ];
     let loses_low_scores = exam.found(Kind::MaxInitFinite) || exam.found(Kind::NoMaxSubtraction);
     for call in masked.into_iter().flatten() {
-        if !exam.passes(call.clone()) {
+        if !exam.passes(exam.shifted(call.clone(), -1.0, |_| true)) {
             continue;
         }
         let lowered = |exam: &Exam<'_>, shift: f64| exam.shifted(call.clone(), shift, |_| true);

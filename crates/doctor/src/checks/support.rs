@@ -5,7 +5,7 @@ use itertools::{Itertools, iproduct};
 use num_integer::gcd;
 
 use crate::exam::{Exam, Seen};
-use crate::words::{number, span};
+use crate::words::{number, slack, span};
 use crate::{Call, Feature, Kind, Tensor};
 
 /// One way to read a call's masks.
@@ -58,6 +58,12 @@ impl<'a> Support<'a> {
         })
     }
 
+    fn is_inverted(&self, query: usize) -> bool {
+        (0..self.row(query).len())
+            .filter(|key| self.visible[query].binary_search(key).is_err())
+            .eq(self.weighted(query))
+    }
+
     fn contrast(&self, query: usize) -> String {
         let said = |keys: &[usize]| span("key", keys, self.row(query).len());
         format!(
@@ -102,8 +108,10 @@ pub(super) fn report(exam: &mut Exam<'_>, seen: &Seen) -> bool {
         } else {
             String::new()
         };
-        let evidence =
-            format!("For {call}, {} see some keys and give NaN.{cause}", span("query", &spoilt, call.shape().q_len));
+        let evidence = format!(
+            "For {call}, the output is NaN though keys are visible, at {}.{cause}",
+            span("query", &spoilt, call.shape().q_len)
+        );
         exam.find(Kind::MaskedTileNan, &[], evidence, seen);
         is_named = true;
     }
@@ -136,10 +144,7 @@ fn report_convention(exam: &mut Exam<'_>, seen: &Seen, strict: &Support<'_>, [du
         exam.known.anchor = Some(reading.anchor);
     }
     if reading.slack != [0, 0] {
-        let edges = ["left", "right"].into_iter().zip(reading.slack).filter(|(_, slack)| *slack != 0);
-        let edges =
-            edges.map(|(side, slack)| format!("one key too {} on the {side}", if slack > 0 { "many" } else { "few" }));
-        exam.find(Kind::WindowOffByOne, &[], evidence(&format!("each query sees {}", crate::words::list(edges))), seen);
+        exam.find(Kind::WindowOffByOne, &[], evidence(&format!("each query sees {}", slack(reading.slack))), seen);
         let is_of_causal = seen.call.options.window == (None, None);
         exam.known.unusable.insert(if is_of_causal { Feature::Causal } else { Feature::Window }, Kind::WindowOffByOne);
     }
@@ -169,7 +174,21 @@ fn report_departures(exam: &mut Exam<'_>, seen: &Seen, support: &Support<'_>) ->
     let (queries, contrast) = (span("query", &departures, call.shape().q_len), support.contrast(example));
     let is_dense = call.mask.is_some() || call.bias.is_some();
 
+    let edges = departures.iter().flat_map(|&query| {
+        let (weighted, visible) = (support.weighted(query), &support.visible[query]);
+        let end = weighted.last().filter(|&last| Some(last) != visible.last()).map(|last| last + 1);
+        end.into_iter().chain(weighted.first().filter(|&first| Some(first) != visible.first()).copied())
+    });
+    let edges = edges.unique().collect_vec();
+
     let (kind, also_fits, what) = match (has_extra, has_missing) {
+        _ if !is_dense && departures.len() > 1 && departures.iter().all(|&query| support.is_inverted(query)) => {
+            exam.known.unusable.extend([Feature::Causal, Feature::Window].map(|mask| (mask, Kind::MaskPolarity)));
+            (Kind::MaskPolarity, vec![], "the mask shows just the keys that it should hide".into())
+        }
+        _ if !is_dense && edges.len() > 2 + departures.len() / 2 => {
+            (Kind::Unexplained, vec![], "the mask's edge runs along another diagonal".into())
+        }
         (true, false) => {
             let (low, high) = support.row(example).iter().copied().minmax().into_option().unwrap_or_default();
             match f64::from(high / low).ln() {
@@ -183,32 +202,27 @@ fn report_departures(exam: &mut Exam<'_>, seen: &Seen, support: &Support<'_>) ->
                     vec![Kind::MaskDropped],
                     format!("hidden keys score only {} less", number(gap)),
                 ),
-                _ => (Kind::MaskDropped, vec![], format!("{queries} give weight to hidden keys")),
+                _ => (Kind::MaskDropped, vec![], format!("hidden keys get weight from {queries}")),
             }
         }
-        (false, true) => {
-            let edges = departures.iter().flat_map(|&query| {
-                let (weighted, visible) = (support.weighted(query), &support.visible[query]);
-                let end = weighted.last().filter(|&last| Some(last) != visible.last()).map(|last| last + 1);
-                end.into_iter().chain(weighted.first().filter(|&first| Some(first) != visible.first()).copied())
-            });
-            match edges.fold(0, gcd) {
-                0 if departures.iter().all(|&query| support.weighted(query).is_empty()) => {
-                    (Kind::TileRangeShort, vec![Kind::OutputUnwritten], format!("{queries} get no keys at all"))
-                }
-                tile if tile % 8 == 0 && tile > 0 => {
-                    (Kind::TileRangeShort, vec![], format!("the keys of {queries} are cut at multiples of {tile}"))
-                }
-                _ if is_dense => {
-                    (Kind::TileRangeShort, vec![Kind::MaskMisread], format!("{queries} lose visible keys"))
-                }
-                _ => (Kind::TileRangeShort, vec![Kind::WindowOffByOne], format!("{queries} lose visible keys")),
+        (false, true) => match edges.into_iter().fold(0, gcd) {
+            0 if departures.iter().all(|&query| support.weighted(query).is_empty()) => {
+                (Kind::TileRangeShort, vec![Kind::OutputUnwritten], format!("no key gets weight from {queries}"))
             }
-        }
+            tile if tile % 8 == 0 && tile > 0 => {
+                (Kind::TileRangeShort, vec![], format!("the keys of {queries} are cut at multiples of {tile}"))
+            }
+            _ if is_dense => {
+                (Kind::TileRangeShort, vec![Kind::MaskMisread], format!("visible keys get no weight from {queries}"))
+            }
+            _ => {
+                (Kind::TileRangeShort, vec![Kind::WindowOffByOne], format!("visible keys get no weight from {queries}"))
+            }
+        },
         _ if is_dense => (
             Kind::MaskMisread,
             vec![Kind::StridesIgnored, Kind::MaskDropped],
-            format!("{queries} see other keys than their mask shows"),
+            format!("other keys than the mask shows get weight from {queries}"),
         ),
         _ => return false,
     };

@@ -7,8 +7,10 @@ use itertools::Itertools;
 use num_integer::gcd;
 
 use crate::exam::{Exam, Seen, Step};
-use crate::words::number;
+use crate::words::{list, number};
 use crate::{Call, Kind, Shape};
+
+const SHORTEST_PIECE: usize = 8;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Pattern {
@@ -41,8 +43,7 @@ impl Pattern {
     }
 
     fn meaning(self) -> &'static str {
-        ["scores that rise", "scores that fall", "tiles of equal maximum and unequal sum", "equal scores"]
-            [self as usize]
+        ["scores that rise", "scores that fall", "tiles of one maximum", "equal scores"][self as usize]
     }
 }
 
@@ -62,16 +63,26 @@ pub(super) fn rescaling(exam: &mut Exam<'_>) -> Step {
     let tiles = exam.base.kv_len;
     let shapes = [(16, 3), (1, 4), (4, 16), (1, 1), (16, 1)].map(|(q_len, times)| exam.sized(q_len, times * tiles));
     for (index, shape) in shapes.into_iter().unique().enumerate() {
-        let mut failures = Vec::new();
-        for (pattern, depth) in Pattern::ALL {
-            let seen = exam.observe(probe(exam, shape, pattern, depth));
-            failures.extend(seen.filter(|seen| seen.is_far_off() && !seen.has_nan()).map(|seen| (pattern, seen)));
-        }
+        let seen =
+            Pattern::ALL.map(|(pattern, depth)| Some((pattern, exam.observe(probe(exam, shape, pattern, depth))?)));
+        let (failures, others): (Vec<_>, Vec<_>) =
+            seen.into_iter().flatten().partition(|(_, seen)| seen.is_far_off() && !seen.has_nan());
         let Some((pattern, seen)) = failures.first() else { continue };
-        // Padding and missing keys are for the check of lengths.
-        let Some(pieces) = pieces(exam, seen).filter(|pieces| *pattern != Pattern::Flat || pieces.sum > 0.99) else {
+        // With equal scores, a merge either keeps the sum of the weights or counts each split as a whole. Any other sum
+        // is for the check of lengths.
+        let is_merged =
+            |pieces: &Pieces| pieces.sum > 0.5 && (pieces.sum - pieces.sum.round()).abs() < 0.01 * pieces.sum;
+        let Some(pieces) = pieces(exam, seen).filter(|pieces| *pattern != Pattern::Flat || is_merged(pieces)) else {
             continue;
         };
+
+        // One factor on all weights says nothing of splits, unless those show once the scores slope.
+        let is_one_factor = *pattern == Pattern::Flat && pieces.size.is_none();
+        if is_one_factor
+            && failures.get(1).and_then(|(_, seen)| self::pieces(exam, seen)).is_none_or(|sloped| sloped.size.is_none())
+        {
+            continue;
+        }
 
         let failed = failures.iter().map(|(pattern, _)| *pattern).unique_by(|pattern| *pattern as usize).collect_vec();
         let is_normalised = (pieces.sum - 1.0).abs() < 0.03;
@@ -86,15 +97,18 @@ pub(super) fn rescaling(exam: &mut Exam<'_>) -> Step {
         let (first, last) = (number(pieces.first), number(pieces.last));
         let how = match pieces.size {
             Some(size) => {
-                format!("are right within each {size} keys, and off by {first}× in the first and {last}× in the last")
+                let piece = if size >= SHORTEST_PIECE { format!("{size} keys") } else { "of a few pieces".into() };
+                format!("are right within each {piece}, and off by {first}× in the first and {last}× in the last")
             }
             None => format!("are all off by {first}×"),
         };
-        let (failed, sum) = (crate::words::list(failed.iter().map(|pattern| pattern.meaning())), number(pieces.sum));
-        let evidence = format!(
-            "For {shape} and {}, the weights {how}; they sum to {sum}. It is wrong only for {failed}.",
-            pattern.meaning()
-        );
+        let controls = others.iter().filter(|(pattern, seen)| seen.is_right() && !failed.contains(pattern));
+        let controls = match list(controls.map(|(pattern, _)| pattern.meaning()).unique()) {
+            none if none.is_empty() => none,
+            some => format!(" They are right for {some}."),
+        };
+        let (pattern, sum) = (pattern.meaning(), number(pieces.sum));
+        let evidence = format!("For {shape} and {pattern}, the weights {how}; they sum to {sum}.{controls}");
         exam.find(kind, &also_fits, evidence, seen);
         exam.known.needs_level_tiles = true;
         break;
@@ -124,14 +138,15 @@ fn pieces(exam: &mut Exam<'_>, seen: &Seen) -> Option<Pieces> {
         return None;
     }
 
-    let (mut size, mut steps, mut level) = (0, 0, ratios.first()?.1);
+    let (mut size, mut start, mut level) = (0, 0, ratios.first()?.1);
     for ((before, low), (key, ratio)) in ratios.iter().copied().tuple_windows() {
-        if (ratio / low).ln().abs() > 0.04 {
-            (size, steps, level) = (if key == before + 1 { gcd(size, key) } else { size }, steps + 1, ratio);
-        } else if (ratio / level).ln().abs() > 0.15 {
+        let is_step = (ratio / low).ln().abs() > 0.04;
+        if is_step && key - start < SHORTEST_PIECE || !is_step && (ratio / level).ln().abs() > 0.15 {
             return None;
+        } else if is_step {
+            (size, start, level) = (if key == before + 1 { gcd(size, key) } else { size }, key, ratio);
         }
     }
     let (first, last) = (ratios.first()?.1, ratios.last()?.1);
-    (steps <= keys / 8).then(|| Pieces { size: (size > 0).then_some(size), first, last, sum: weights.iter().sum() })
+    Some(Pieces { size: (size > 0).then_some(size), first, last, sum: weights.iter().sum() })
 }

@@ -73,7 +73,7 @@ fn mixes_keys_and_channels(exam: &mut Exam<'_>, shape: Shape) -> Option<Seen> {
     };
     let is_mixed = seen.output.out.values().chunks(shape.v_head_dim).any(varies) && !seen.is_right();
     // Where elements that are never stored have been filled in, the filling may differ from the rest.
-    (is_mixed && !exam.known.leaves_gaps || is_mixed && seen.is_far_off()).then_some(seen)
+    (is_mixed && (!exam.known.leaves_gaps || seen.is_far_off())).then_some(seen)
 }
 
 /// Each query picks out one key, and V holds first its key's number and then its channel's.

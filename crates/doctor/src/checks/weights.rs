@@ -7,7 +7,7 @@ use itertools::{Itertools, iproduct};
 
 use crate::exam::{Axis, Exam, Permutation, Seen, Step};
 use crate::formula;
-use crate::{Call, Kind, Shape, Tensor};
+use crate::{Call, Feature, Kind, Shape, Tensor};
 
 const GAP: f64 = 2.0;
 
@@ -51,7 +51,7 @@ pub(super) fn layout(exam: &mut Exam<'_>) -> Step {
         // What was read is each bit of the query's index, flipped where the key is odd.
         let kept = !(usize::MAX << bits(shape.q_len).min(most_bits));
         for (index, row) in rows.indices.iter_mut().enumerate() {
-            *row = (*row ^ spread(keys.indices[index])) & kept | index / shape.kv_len & !kept;
+            *row = ((*row ^ spread(keys.indices[index])) & kept) | ((index / shape.kv_len) & !kept);
         }
         let pairs = iproduct!(0..shape.q_len, 0..shape.kv_len).map(|(i, j)| (rows.at(i, j), keys.at(i, j)));
         if most_bits == FRAGMENT_BITS || pairs.sorted().eq(iproduct!(0..shape.q_len, 0..shape.kv_len)) {
@@ -109,12 +109,18 @@ fn report(exam: &mut Exam<'_>, seen: &Seen, rows: &Sources, keys: &Sources) {
     let is_separable = all().all(|(i, j)| (rows.at(i, j), keys.at(i, j)) == (row_table[i], key_table[j]));
     match Permutation::new(&row_table).zip(Permutation::new(&key_table)).filter(|_| is_separable) {
         Some((row_map, key_map)) => {
-            if key_map.period() > 1 {
+            if key_map.period() > 1 && undoes(exam, &row_map, &key_map) {
                 let evidence = format!(
                     "Row j of V is given the weight of key {}. The rows of K or V in that order would look the same.",
                     formula::of_one("j", &key_table)
                 );
-                exam.find(Kind::PFragmentPermuted, &[], evidence, seen);
+                let is_paged = exam.patient.takes(Feature::NeedsPages) && key_map.period() > 16;
+                exam.find(
+                    Kind::PFragmentPermuted,
+                    if is_paged { &[Kind::PageTableWrong] } else { &[] },
+                    evidence,
+                    seen,
+                );
                 exam.known.keep_to_blocks(Kind::PFragmentPermuted, Axis::Keys, key_map.period(), shape.kv_len);
                 exam.known.keys = Some(key_map);
             }
@@ -141,11 +147,22 @@ fn report(exam: &mut Exam<'_>, seen: &Seen, rows: &Sources, keys: &Sources) {
             exam.known.needs_equal_scores = true;
             exam.known.keep_to(Some(Kind::PFragmentPermuted), Axis::Queries, 16.min(shape.q_len));
             exam.known.keep_to(Some(Kind::PFragmentPermuted), Axis::Keys, 16);
-            for mask in [crate::Feature::Causal, crate::Feature::Window, crate::Feature::Mask, crate::Feature::Bias] {
+            for mask in [Feature::Causal, Feature::Window, Feature::Mask, Feature::Bias] {
                 exam.known.unusable.insert(mask, Kind::PFragmentPermuted);
             }
         }
     }
+}
+
+/// Whether these maps account for other scores than those that they were read from. Tiles are alike in the trial, so that
+/// a second fault of rescaling stays out of it.
+fn undoes(exam: &mut Exam<'_>, rows: &Permutation, keys: &Permutation) -> bool {
+    let known = exam.known.clone();
+    (exam.known.rows, exam.known.keys, exam.known.needs_level_tiles) = (Some(rows.clone()), Some(keys.clone()), true);
+    let probe = exam.ordinary(exam.base);
+    let passes = exam.passes(probe);
+    exam.known = known;
+    passes
 }
 
 /// Whole rows of weights that move without their sums are a fault of P, and otherwise one of the output, or of q.
@@ -155,7 +172,7 @@ fn report_rows(exam: &mut Exam<'_>, seen: &Seen, table: &[usize], map: Permutati
     let probe = exam.ordinary(shape);
     let is_output = period > 16 || exam.passes(probe);
     // The mask stays with the row where it is q that is misread.
-    let is_query = is_output && exam.can_use(crate::Feature::Causal) && shape.q_len == shape.kv_len && {
+    let is_query = is_output && exam.can_use(Feature::Causal) && shape.q_len == shape.kv_len && {
         let undone = exam.passes(exam.tallying(shape).causal());
         exam.known.rows = None;
         !undone && exam.passes(exam.tallying(shape).causal())

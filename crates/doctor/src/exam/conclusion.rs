@@ -3,12 +3,10 @@
 use itertools::Itertools;
 
 use super::{Exam, Known, Seen};
-use crate::report::{CheckResult, Picture, Status};
+use crate::kind::Reach;
+use crate::report::{CheckResult, MOST_ALSO_FITS, Picture, Status};
 use crate::words::{count, list};
 use crate::{Call, Contract, Finding, Kind, Report, Reproducer, Saved, Verdict};
-
-/// A list of look-alikes any longer would say nothing.
-pub(crate) const MOST_ALSO_FITS: usize = 2;
 
 /// Pictures take a call for each slice of the keys.
 const MOST_KEYS_PICTURED: usize = 1024;
@@ -115,6 +113,9 @@ impl Exam<'_> {
         for finding in &findings {
             self.find(finding.kind, &finding.also_fits, format!("For {}: {}", seen.call, finding.evidence), seen);
         }
+        if findings.iter().any(|finding| matches!(finding.kind, Kind::NoSoftmax | Kind::MaskUnasked)) {
+            self.give_up("the kernel computes something else");
+        }
         if findings.is_empty() {
             self.find(Kind::Unexplained, &[], seen.describe(), seen);
         }
@@ -136,7 +137,7 @@ impl Exam<'_> {
         self.record(kinds[0], &kinds[1..], evidence, symptom, call, &literal);
     }
 
-    pub(super) fn conclude(&mut self, mut checks: Vec<CheckResult>, was_reached: bool) -> Report {
+    pub(super) fn conclude(&mut self, checks: Vec<CheckResult>) -> Report {
         let arrays = self.patient.arrays.as_ref().map(|arrays| format!("{arrays}, ")).unwrap_or_default();
         let setting = format!("{arrays}{}, contract {}, {}", self.dtype, self.plan.contract, count(self.calls, "call"));
         let mut report = Report::new(self.patient.kernel.name(), setting);
@@ -170,13 +171,13 @@ impl Exam<'_> {
             finding.also_fits.truncate(MOST_ALSO_FITS);
         }
 
-        if was_reached && report.findings.is_empty() {
+        if self.given_up.is_none() && report.findings.is_empty() {
             let probe = self.ordinary(self.sized(64, 64));
             let probe = if self.patient.takes(crate::Feature::Causal) { probe.causal() } else { probe };
             report.picture = self.glance(probe).and_then(|seen| self.draw(&seen));
         }
-        let untested = checks.iter_mut().filter(|check| check.name == crate::checks::ORDINARY);
-        let has_worked = untested.into_iter().any(|check| check.status == Status::Passed);
+        let has_worked =
+            checks.iter().any(|check| check.name == crate::checks::ORDINARY && check.status == Status::Passed);
         report.clean_verdict = if has_worked { Verdict::Correct } else { Verdict::Inconclusive };
         if !self.adopted.is_empty() {
             report.notes.push(format!("Against the contract flash_attn, that would be {}.", list(&self.adopted)));
@@ -203,15 +204,16 @@ impl Exam<'_> {
 }
 
 /// Another finding that accounts for this one: it brings its symptoms with it, or was found first and looks the same.
-/// What is unexplained is put down to any named fault, since no check steers clear of all of a fault's forms.
+/// What is unexplained is put down to a fault that can spoil any output, since no check steers clear of all its forms.
 fn cause_of<'a>(draft: &Draft, drafts: &'a [Draft]) -> Option<&'a Draft> {
     let brings = |cause: &Draft, effect: &Draft| cause.kind.consequences().contains(&effect.kind);
-    let named = || drafts.iter().filter(|other| other.kind != Kind::Unexplained);
-    let mut earlier = named().take_while(|other| other.kind != draft.kind);
-    let resembles = |other: &&Draft| {
-        other.also_fits.contains(&draft.kind) && !brings(draft, other) || draft.kind == Kind::Unexplained
-    };
-    named().find(|other| brings(other, draft)).or_else(|| earlier.find(resembles))
+    let mut earlier = drafts.iter().take_while(|other| other.kind != draft.kind);
+    if draft.kind == Kind::Unexplained {
+        let is_pervasive = |other: &&Draft| other.kind.reach() == Reach::Anywhere;
+        return earlier.find(|other| other.kind.reach() != Reach::Itself).or_else(|| drafts.iter().find(is_pervasive));
+    }
+    let resembles = |other: &&Draft| other.also_fits.contains(&draft.kind) && !brings(draft, other);
+    drafts.iter().find(|other| brings(other, draft)).or_else(|| earlier.find(resembles))
 }
 
 /// The finding at the end of the chain of causes, if that is another. A chain that comes round has none.

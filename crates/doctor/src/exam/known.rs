@@ -8,8 +8,8 @@ use num_integer::lcm;
 use crate::formula::period;
 use crate::{Call, Feature, Kind, Output, Shape, Tensor};
 
-/// A square call may cost this many scores for each head, and no more.
-const MOST_SQUARE_SCORES: usize = 1 << 20;
+/// For a kernel that takes only equal lengths, a long probe has as many queries too. This is whole tiles of most sizes.
+const LONGEST_SQUARE: usize = 384;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Axis {
@@ -139,7 +139,8 @@ impl Known {
 
     /// The shape nearest to `shape` on which no known fault shows. More queries than keys stay more.
     pub(crate) fn fit(&self, mut shape: Shape, base: Shape) -> Shape {
-        let kv_len = self.nearest(Axis::Keys, shape.kv_len);
+        let kv_len =
+            self.nearest(Axis::Keys, if self.square_only { shape.kv_len.min(LONGEST_SQUARE) } else { shape.kv_len });
         let q_len = shape.q_len.checked_sub(shape.kv_len).map_or(shape.q_len, |excess| kv_len + excess);
         shape = shape.lengths(self.nearest(Axis::Queries, if self.square_only { kv_len } else { q_len }), kv_len);
         if !self.admits_head_dims(shape)
@@ -155,10 +156,9 @@ impl Known {
     }
 
     pub(crate) fn admits(&self, shape: Shape) -> bool {
-        let is_square = shape.q_len == shape.kv_len && shape.q_len * shape.kv_len <= MOST_SQUARE_SCORES;
         [Axis::Queries, Axis::Keys].into_iter().all(|axis| self.nearest(axis, axis.of(shape)) == axis.of(shape))
             && self.admits_head_dims(shape)
-            && (is_square || !self.square_only)
+            && (shape.q_len == shape.kv_len || !self.square_only)
     }
 
     fn admits_head_dims(&self, Shape { head_dim, v_head_dim, .. }: Shape) -> bool {

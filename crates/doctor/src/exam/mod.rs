@@ -7,7 +7,7 @@ mod probes;
 mod shrinking;
 mod steadiness;
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::time::Duration;
 
 use heedful_core::{Anchor, DType, Progress};
@@ -36,6 +36,8 @@ pub struct Plan {
 /// Why a check cannot be made.
 pub(crate) struct Untestable(pub String);
 
+const HIDDEN: &str = "another fault hides it";
+
 pub(crate) type Step = Result<(), Untestable>;
 
 /// What has happened in the current check.
@@ -49,6 +51,7 @@ struct Tally {
     crashes: Vec<(Call, Failure)>,
     kinds: Vec<Kind>,
     has_doubted: bool,
+    has_trespassed: bool,
 }
 
 pub(crate) struct Exam<'a> {
@@ -69,10 +72,14 @@ pub(crate) struct Exam<'a> {
     limits: Vec<(String, String)>,
     /// Whether an error counts as a refusal, however unclear it is.
     is_tentative: bool,
+    /// The form of each call that has been answered.
+    accepted: HashSet<String>,
     previous: Option<Call>,
     unwritten: HashMap<Shape, Vec<bool>>,
     restarting: Duration,
     calls: usize,
+    /// Why no further check can be made.
+    given_up: Option<&'static str>,
     stopped: Option<String>,
 }
 
@@ -80,23 +87,25 @@ pub(crate) struct Exam<'a> {
 pub fn examine(kernel: &mut dyn Kernel, plan: &Plan, progress: Progress<'_>) -> Result<Report, Error> {
     let greeting = kernel.greet()?;
     let mut exam = Exam::new(Patient::new(kernel, plan.contract), plan);
-    let contact = crate::checks::make_contact(&mut exam, &greeting);
+    if let Err(Untestable(reason)) = crate::checks::make_contact(&mut exam, &greeting) {
+        exam.notes.push(format!("No call gave a result, so nothing was checked: {reason}"));
+        exam.limits.clear();
+        exam.give_up("no call gave a result");
+    }
+    if !greeting.unused.is_empty() {
+        exam.notes
+            .push(format!("Its meaning is not known, so nothing was passed for: {}.", greeting.unused.join(", ")));
+    }
     let mut results = Vec::new();
     for (index, check) in CHECKS.iter().enumerate() {
-        let outcome = match &contact {
-            Ok(()) => (check.run)(&mut exam),
-            Err(Untestable(reason)) => Err(Untestable(reason.clone())),
-        };
+        let outcome = exam.given_up.map_or_else(|| (check.run)(&mut exam), |reason| Err(Untestable(reason.into())));
         results.push(exam.finish_check(check, outcome));
         if let Err(cancelled) = progress.report(index + 1, CHECKS.len() + 1) {
             exam.stopped = Some(cancelled.to_string());
         }
         exam.ensure_not_stopped()?;
     }
-    if let Err(Untestable(reason)) = &contact {
-        exam.notes.push(format!("No call gave a result, so nothing was checked: {reason}"));
-    }
-    let report = exam.conclude(results, contact.is_ok());
+    let report = exam.conclude(results);
     exam.ensure_not_stopped().map(|()| report)
 }
 
@@ -118,7 +127,8 @@ pub fn replay(kernel: &mut dyn Kernel, plan: &Plan, saved: Saved) -> Result<Repo
     match outcome {
         Ok(response) => {
             let subject = report.subject;
-            report = crate::diagnose(&Saved::new(subject, saved.call, Some(response.output)));
+            let fresh = Saved::new(subject, saved.call, Some(response.output));
+            report = crate::diagnose(&Saved { recorded: saved.recorded, is_fresh: true, ..fresh });
             let trespass = response.trespass.map(|what| format!("The kernel {what}."));
             report.findings.extend(trespass.map(|evidence| Finding::new(Kind::WritesOutOfBounds, evidence)));
         }
@@ -145,25 +155,33 @@ impl<'a> Exam<'a> {
             adopted: Vec::new(),
             limits: Vec::new(),
             is_tentative: false,
+            accepted: HashSet::new(),
             previous: None,
             unwritten: HashMap::new(),
             restarting: Duration::ZERO,
             calls: 0,
+            given_up: None,
             stopped: None,
         }
     }
 
     fn finish_check(&mut self, check: &Check, outcome: Step) -> CheckResult {
         self.report_crashes(check.crash_means);
+        let Untestable(obstacle) = self.obstacle();
         let tally = std::mem::take(&mut self.tally);
         let status = match outcome {
             _ if !tally.kinds.is_empty() => Status::Failed(tally.kinds),
             Err(Untestable(reason)) => Status::NotTestable(reason),
             Ok(()) if tally.lost > 0 => Status::NotTestable("its results are too unsteady to judge".into()),
-            Ok(()) if tally.answered == 0 => Status::NotTestable(tally.obstacle.unwrap_or_else(|| self.hidden().0)),
+            Ok(()) if tally.answered == 0 => Status::NotTestable(obstacle),
             Ok(()) => Status::Passed,
         };
         CheckResult { name: check.name, status }
+    }
+
+    /// Leaves all later checks untested.
+    pub(crate) fn give_up(&mut self, reason: &'static str) {
+        self.given_up = Some(reason);
     }
 
     /// Forgets the calls that went astray while the doctor sought out what to pass.
@@ -175,12 +193,13 @@ impl<'a> Exam<'a> {
 
     /// Why the first call of this check gave nothing.
     pub(crate) fn obstacle(&self) -> Untestable {
-        self.tally.obstacle.clone().map_or_else(|| self.hidden(), Untestable)
+        let otherwise = if self.has_findings() { HIDDEN } else { "the kernel takes none of its shapes" };
+        Untestable(self.tally.obstacle.clone().unwrap_or_else(|| otherwise.into()))
     }
 
     /// For a check whose control has failed.
     pub(crate) fn hidden(&self) -> Untestable {
-        Untestable("another fault hides it".into())
+        if self.has_findings() { Untestable(HIDDEN.into()) } else { self.obstacle() }
     }
 
     /// Ends the check if one of these faults has been found.

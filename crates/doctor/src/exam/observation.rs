@@ -1,13 +1,19 @@
 //! Calling the kernel, and setting its answer beside the right one.
 
-use itertools::Itertools;
-
 use super::{Exam, Symptom, Untestable};
 use crate::expected::{Expected, LENIENT, Shares};
+use crate::patient::Response;
 use crate::{Call, Failure, Feature, Kind, Output, Reproducer, Shape, Tensor};
 
 /// A check gives up after so many crashes: each costs a new process, and they soon say nothing new.
 const MOST_CRASHES_IN_A_CHECK: usize = 4;
+
+const ERROR_AS_NAN: &str = "On some numbers it gives an error that it does not on others, which counts as NaN";
+
+/// All of a call but its numbers.
+fn form(call: &Call) -> String {
+    format!("{call} {} {} {:?}", call.wants_lse, call.dout.is_some(), call.memory)
+}
 
 /// One call, with known faults undone or allowed for.
 #[derive(Clone)]
@@ -113,12 +119,16 @@ impl Exam<'_> {
             // An output that is kept from call to call must not hold the right constant by chance.
             let constants = [1.0, -2.0].map(|sign| sign * (1.0 + (self.calls % 61) as f32 / 64.0));
             let [first, second] = constants.map(|value| self.exchange(&self.constant(shape, value)));
-            let pairs =
-                first?.1.out.elements().map(|(_, x)| x).zip(second?.1.out.elements().map(|(_, x)| x)).collect_vec();
-            let follows =
-                |[a, b]: [f32; 2]| (a - 1.0).abs() < 0.1 || (b - 1.0).abs() < 0.1 || a > 0.0 && (a - b).abs() < 0.1 * a;
+            let (first, second) = (first?.1.out, second?.1.out);
+            let follows = |(first, second): (&f32, &f32)| {
+                let [a, b, slope] =
+                    [first / constants[0], second / constants[1], (first - second) / (constants[0] - constants[1])];
+                // An output that is added to follows V too.
+                [a, b, slope, (second - first) / constants[1]].iter().any(|share| (share - 1.0).abs() < 0.1)
+                    || (a - b).abs() < 0.1 * a.abs()
+            };
             self.unwritten
-                .insert(shape, pairs.iter().map(|(a, b)| !follows([a / constants[0], b / constants[1]])).collect());
+                .insert(shape, first.values().iter().zip(second.values()).map(|pair| !follows(pair)).collect());
         }
         self.unwritten.get(&shape).cloned()
     }
@@ -137,26 +147,45 @@ impl Exam<'_> {
         }
         let sent = self.known.on_the_way_in(call);
         self.calls += 1;
-        let response = self.patient.call(&sent).map_err(|failure| self.note_failure(&sent, failure)).ok()?;
+        let response = self.patient.call(&sent).or_else(|failure| self.as_nan(&sent, failure));
+        let response = response.map_err(|failure| self.note_failure(&sent, failure)).ok()?;
         self.tally.answered += 1;
         self.previous = Some(call.clone());
+        self.accepted.insert(form(&sent));
 
         let output = self.known.on_the_way_out(&response.output);
         let literal = Reproducer { call: sent, output: Some(response.output) };
-        if let Some(trespass) = response.trespass {
+        self.tally.has_trespassed |= response.trespass.is_some();
+        if let Some(trespass) = response.trespass.filter(|_| !self.found(Kind::WritesOutOfBounds)) {
             let evidence = format!("For {call}, the kernel {trespass}.");
             self.record(Kind::WritesOutOfBounds, &[], evidence, Symptom::Trespass, call, &literal);
         }
-        if response.overwrote {
+        if response.overwrote && !self.found(Kind::StaleState) {
             let evidence = format!("A call on {call} changes the output that the call before it returned.");
             self.record(Kind::StaleState, &[Kind::WritesOutOfBounds], evidence, Symptom::Elusive, call, &literal);
         }
-        if response.transposed {
+        if response.transposed && !self.found(Kind::AxisOrder) {
             let (given, due) = (self.patient.order.other().axes(), self.patient.order.axes());
             let evidence = format!("The output comes as {given}, from inputs that are {due}.");
             self.record(Kind::AxisOrder, &[], evidence, Symptom::Elusive, call, &literal);
         }
         Some((literal, output))
+    }
+
+    /// An error for these numbers, from a kernel that takes others in the same call, is how it says NaN.
+    fn as_nan(&mut self, call: &Call, failure: Failure) -> Result<Response, Failure> {
+        let is_finite =
+            [&call.q, &call.k, &call.v].iter().all(|input| input.values().iter().all(|value| value.is_finite()));
+        let is_for_the_numbers =
+            is_finite && call.mask.is_none() && call.bias.is_none() && self.accepted.contains(&form(call));
+        let (true, Failure::Refused(message) | Failure::Failed(message)) = (is_for_the_numbers, &failure) else {
+            return Err(failure);
+        };
+        if !self.notes.iter().any(|note| note.starts_with(ERROR_AS_NAN)) {
+            self.notes.push(format!("{ERROR_AS_NAN}: {message}"));
+        }
+        let output = Output { out: Tensor::filled(call.shape().out(), f32::NAN), lse: None, gradients: None };
+        Ok(Response { output, trespass: None, overwrote: false, transposed: false })
     }
 
     fn note_failure(&mut self, call: &Call, failure: Failure) {

@@ -61,9 +61,7 @@ impl Exam<'_> {
                 self.exchange(call);
                 self.tally.crashes.first().map(|(call, _)| Reproducer { call: call.clone(), output: None })
             }
-            Symptom::Trespass => {
-                self.exchange(call).map(|(literal, _)| literal).filter(|_| self.tally.kinds.contains(&draft.kind))
-            }
+            Symptom::Trespass => self.exchange(call).map(|(literal, _)| literal).filter(|_| self.tally.has_trespassed),
             _ => {
                 let seen = self.glance(call.clone()).filter(|seen| seen.shares.worst() > 2.0)?;
                 let has_empty_rows = |call: &Call| (0..call.shape().q_len).any(|i| call.band(0, i, [0, 0]).is_empty());

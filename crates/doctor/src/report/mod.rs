@@ -10,6 +10,9 @@ use std::path::PathBuf;
 pub(crate) use self::picture::Picture;
 use crate::{Call, Kind, Output};
 
+/// A list of look-alikes any longer would say nothing.
+pub(crate) const MOST_ALSO_FITS: usize = 2;
+
 /// The short answer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Verdict {

@@ -8,8 +8,8 @@ use crate::{Call, Tensor};
 
 /// Of a longer head, the part around the worst error is shown.
 const MOST_QUERIES: usize = 128;
-/// More keys are pooled, by their largest weight.
-const MOST_COLUMNS: usize = 512;
+/// More columns are pooled, by their largest.
+const MOST_COLUMNS: usize = 1024;
 /// Longer sequences are sampled in the search for the worst head.
 const QUERIES_SEARCHED: usize = 256;
 
@@ -71,7 +71,7 @@ impl Picture {
         });
         let caption =
             format!("{call}: sequence {}, head {}, queries {first} to {}", place.0, place.1, first + queries.len() - 1);
-        Some(Self { caption, errors, exact: pooled(&exact), given: given.as_ref().map(pooled) })
+        Some(Self { caption, errors, exact, given })
     }
 
     pub(super) fn heat_maps(&self) -> Vec<HeatMap> {
@@ -111,7 +111,7 @@ fn heat_map(
             std::array::from_fn(|part| (f64::from(from[part]) * (1.0 - along) + f64::from(to[part]) * along) as u8);
         if value.is_finite() { mixed } else { NAN }
     };
-    let mut png = Vec::new();
+    let (size, matrix, mut png) = ([matrix.rows(), matrix.columns()], pooled(matrix), Vec::new());
     let mut encoder = png::Encoder::new(&mut png, matrix.columns() as u32, matrix.rows() as u32);
     encoder.set_color(png::ColorType::Rgb);
     let pixels = matrix.values().iter().flat_map(colour).collect_vec();
@@ -119,5 +119,5 @@ fn heat_map(
         .write_header()
         .and_then(|mut writer| writer.write_image_data(&pixels))
         .expect("the pixels fill an image that is not empty");
-    HeatMap { title, columns, size: [matrix.rows(), matrix.columns()], png }
+    HeatMap { title, columns, size, png }
 }

@@ -5,8 +5,8 @@ use std::f64::consts::{LN_2, LOG2_E};
 use heedful_core::{Anchor, DType};
 use itertools::{Itertools, iproduct};
 
-use super::fault::{Fault, Fragment, HeadMap, Merge, Softmax, Unpacked};
-use super::model::Stage;
+use super::build::Stage;
+use super::fault::{Fault, Fragment, HeadMap, Merge, Softmax, Transpose, Unpacked};
 use crate::Call;
 
 const TILES: [usize; 9] = [16, 32, 48, 64, 96, 128, 192, 256, 8];
@@ -23,9 +23,10 @@ pub(super) fn of(call: &Call, stage: Stage) -> Vec<Fault> {
     faults
 }
 
-fn blocks(keys: usize, channels: usize) -> impl Iterator<Item = usize> {
-    let whole = (keys == channels).then_some(keys);
-    whole.into_iter().chain([8, 16, 4, 2, 32, 64, 128].into_iter().filter(move |&block| block <= channels)).unique()
+fn blocks(keys: usize, channels: usize) -> impl Iterator<Item = Transpose> {
+    let blocks = [8, 16, 4, 2, 32, 64, 128].into_iter().filter(move |&n| n <= channels && (n, n) != (keys, channels));
+    let whole = [Transpose::Strides, Transpose::Memory].into_iter().take(if keys == channels { 1 } else { 2 });
+    whole.chain(blocks.map(Transpose::Blocks))
 }
 
 fn widths(channels: usize) -> impl Iterator<Item = usize> {
@@ -57,6 +58,8 @@ fn of_scores(call: &Call) -> Vec<Fault> {
     let anchors =
         [Anchor::BottomRight, Anchor::TopLeft].into_iter().take(if shape.q_len == shape.kv_len { 1 } else { 2 });
     add(!right, &mut anchors.map(Fault::Unasked));
+    add(options.causal, &mut TILES.into_iter().map(|tile| Fault::WholeTiles { tile }));
+    add(shape.batch > 1, &mut [true, false].into_iter().map(|of_keys| Fault::FirstSequence { of_keys }));
     add(call.softcap.is_some(), &mut [Fault::SoftcapIgnored].into_iter());
     add(
         call.bias.is_some() || call.alibi.is_some(),
@@ -99,10 +102,12 @@ fn of_softmax(call: &Call) -> impl Iterator<Item = Fault> {
     let mut softmax = vec![Softmax::EmptyNan];
     softmax.extend(tiles().filter(|_| is_masked).map(|tile| Softmax::MaskedTile { tile }));
     softmax.extend(ragged().unique_by(|tile| keys.next_multiple_of(*tile)).map(|tile| Softmax::Tail { tile }));
+    softmax.extend(ragged().unique_by(|tile| keys.next_multiple_of(*tile)).map(|tile| Softmax::TailRepeats { tile }));
     softmax.push(Softmax::NoMax);
     softmax.extend([0.0, -1e4, -5e4, -1e6].map(Softmax::MaxInit));
     softmax.extend(tiles().map(|tile| Softmax::TileMax { tile }));
-    let stale = iproduct!(tiles(), [(true, false), (true, true), (false, true)]);
+    let any_tile = tiles().chain((24..=240).step_by(8).filter(|&tile| tile < keys)).unique();
+    let stale = iproduct!(any_tile, [(true, false), (true, true), (false, true)]);
     softmax.extend(stale.map(|(tile, (of_output, of_sum))| Softmax::NoRescale { tile, of_output, of_sum }));
     let shares =
         iproduct!(2..=8usize, [1, 16, 32, 64, 128]).map(|(splits, tile)| keys.div_ceil(splits).next_multiple_of(tile));
@@ -110,7 +115,7 @@ fn of_softmax(call: &Call) -> impl Iterator<Item = Fault> {
     let merges = [Merge::Mean, Merge::Total, Merge::BySum, Merge::ByMax, Merge::InBase2];
     softmax.extend(iproduct!(sizes, merges).map(|(size, merge)| Softmax::Split { size, merge }));
 
-    let sentinels = [-1e30, -1e4, -5e4, -1e6].into_iter().filter(move |_| is_masked).map(Fault::Sentinel);
+    let sentinels = [-1e30, -1e4, -5e4, -1e6, 0.0].into_iter().filter(move |_| is_masked).map(Fault::Sentinel);
     let last = iproduct!(tiles(), [false, true]).filter(move |&(tile, always)| always == keys.is_multiple_of(tile));
     let short = iproduct!(TILES, tiles())
         .filter(move |&(q_tile, tile)| is_causal && shape.q_len < keys && (q_tile % tile == 0 || tile % q_tile == 0));

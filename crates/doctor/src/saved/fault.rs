@@ -20,11 +20,28 @@ pub(super) enum Merge {
 pub(super) enum Softmax {
     NoMax,
     MaxInit(f64),
-    TileMax { tile: usize },
-    MaskedTile { tile: usize },
-    NoRescale { tile: usize, of_output: bool, of_sum: bool },
-    Split { size: usize, merge: Merge },
-    Tail { tile: usize },
+    TileMax {
+        tile: usize,
+    },
+    MaskedTile {
+        tile: usize,
+    },
+    NoRescale {
+        tile: usize,
+        of_output: bool,
+        of_sum: bool,
+    },
+    Split {
+        size: usize,
+        merge: Merge,
+    },
+    Tail {
+        tile: usize,
+    },
+    /// The last key is loaded again in place of the padding.
+    TailRepeats {
+        tile: usize,
+    },
     EmptyNan,
 }
 
@@ -68,6 +85,15 @@ pub(super) enum Unpacked {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Transpose {
+    Blocks(usize),
+    /// The whole matrix is read with its strides exchanged.
+    Strides,
+    /// It was transposed, and is read with the strides that it had before.
+    Memory,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum HeadMap {
     Modulo,
     ByKvHeads,
@@ -77,7 +103,11 @@ pub(super) enum HeadMap {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Fault {
     Head(HeadMap),
-    KTransposed(usize),
+    /// Every sequence reads the first one's V, and perhaps its K.
+    FirstSequence {
+        of_keys: bool,
+    },
+    KTransposed(Transpose),
     Channels {
         kept: usize,
         of_scores: bool,
@@ -98,6 +128,10 @@ pub(super) enum Fault {
         window: bool,
         dense: bool,
     },
+    /// Tiles on the diagonal are not masked.
+    WholeTiles {
+        tile: usize,
+    },
     Unasked(Anchor),
     Sentinel(f64),
     /// The last tile is left out where it is not whole, or always.
@@ -117,7 +151,7 @@ pub(super) enum Fault {
         tile: Option<usize>,
     },
     Unpacked(Unpacked),
-    VTransposed(usize),
+    VTransposed(Transpose),
     HalfAccumulator {
         tile: usize,
     },
@@ -125,19 +159,6 @@ pub(super) enum Fault {
 }
 
 impl Fault {
-    /// Whether it only misplaces the operands of a product, as a kernel with no softmax yet can.
-    pub(super) fn is_of_layout(self) -> bool {
-        matches!(
-            self,
-            Self::Head(_)
-                | Self::KTransposed(_)
-                | Self::Channels { .. }
-                | Self::Fragment { .. }
-                | Self::Unpacked(_)
-                | Self::VTransposed(_)
-        )
-    }
-
     pub(super) fn kind(self, call: &Call) -> Kind {
         match self {
             Self::Head(_) => Kind::GqaHeadMap,
@@ -153,7 +174,8 @@ impl Fault {
             Self::OtherAnchor => Kind::CausalTopLeft,
             Self::Slack(_) => Kind::WindowOffByOne,
             Self::Inverted => Kind::MaskPolarity,
-            Self::Dropped { .. } => Kind::MaskDropped,
+            Self::Dropped { .. } | Self::WholeTiles { .. } => Kind::MaskDropped,
+            Self::FirstSequence { .. } => Kind::StridesIgnored,
             Self::Unasked(_) => Kind::MaskUnasked,
             Self::Sentinel(..=-1e30) | Self::Softmax(Softmax::EmptyNan) => Kind::EmptyRowNan,
             Self::Sentinel(_) => Kind::MaskFiniteSentinel,
@@ -164,7 +186,7 @@ impl Fault {
             Self::Softmax(Softmax::MaskedTile { .. }) => Kind::MaskedTileNan,
             Self::Softmax(Softmax::NoRescale { .. }) => Kind::NoRescale,
             Self::Softmax(Softmax::Split { .. }) => Kind::SplitMergeWrong,
-            Self::Softmax(Softmax::Tail { .. }) => Kind::TailKeysUnmasked,
+            Self::Softmax(Softmax::Tail { .. } | Softmax::TailRepeats { .. }) => Kind::TailKeysUnmasked,
             Self::Fragment { .. } | Self::Unpacked(_) => Kind::PFragmentPermuted,
             Self::VTransposed(_) => Kind::VTileTransposed,
             Self::HalfAccumulator { .. } => Kind::AccumulatorLowPrecision,
@@ -172,17 +194,30 @@ impl Fault {
         }
     }
 
+    /// A sentence to end the evidence with, where the file may be at fault and not the kernel.
+    pub(super) fn advice(self) -> String {
+        match self {
+            Self::Unasked(anchor) => format!(" If the call was causal, say --causal --anchor {anchor}."),
+            _ => String::new(),
+        }
+    }
+
     /// What a kernel with this fault does, to follow "a kernel that".
     pub(super) fn describe(self, call: &Call) -> String {
         let shape = call.shape();
-        let blocks = |name: &str, n: usize| match n == shape.kv_len {
-            true => format!("reads {name} transposed"),
-            false => format!("reads {name} transposed in {n} × {n} blocks"),
+        let blocks = |name: &str, how: Transpose| match how {
+            Transpose::Blocks(n) => format!("reads {name} transposed in {n} × {n} blocks"),
+            Transpose::Strides => format!("reads {name} transposed, with its strides exchanged,"),
+            Transpose::Memory => format!("reads a transposed {name} as if it were not"),
         };
         match self {
             Self::Head(map) => {
                 format!("gives query head h the KV head {}", ["h % kv_heads", "h / kv_heads", "0"][map as usize])
             }
+            Self::FirstSequence { of_keys } => {
+                format!("reads the first sequence's {} for all", if of_keys { "K and V" } else { "V" })
+            }
+            Self::WholeTiles { tile } => format!("does not mask within the tiles of {tile} keys on the diagonal"),
             Self::KTransposed(n) => blocks("K", n),
             Self::VTransposed(n) => blocks("V", n),
             Self::Channels { kept, of_scores, of_output } => {
@@ -210,9 +245,7 @@ impl Fault {
             Self::SoftcapIgnored => "applies no soft cap".into(),
             Self::BiasFactor(by) => format!("multiplies the bias by {}", factor(by, &[(call.scale(), "the scale")])),
             Self::OtherAnchor => format!("does not anchor its mask {}, but in the other corner", call.options.anchor),
-            Self::Slack([left, right]) => {
-                format!("sees {left:+} keys on the left of its mask, and {right:+} on the right")
-            }
+            Self::Slack(slack) => format!("sees {}", crate::words::slack(slack)),
             Self::Inverted => "reads the boolean mask the other way round".into(),
             Self::Dropped { causal, window, .. } => format!(
                 "ignores the {}",
@@ -225,7 +258,7 @@ impl Fault {
                 }
             ),
             Self::Unasked(anchor) => {
-                format!("applies a causal mask, anchored {anchor}; if that was meant, say --causal --anchor {anchor}")
+                format!("applies a causal mask, anchored {anchor},")
             }
             Self::Sentinel(..=-1e30) => "gives a query that sees no key the mean of V".into(),
             Self::Sentinel(score) => format!("hides keys with a score of about {}", number(score)),
@@ -274,6 +307,7 @@ impl Softmax {
                 format!("merges splits of {size} keys {how}")
             }
             Self::Tail { tile } => format!("pads the keys with zeros to a multiple of {tile}, and does not mask those"),
+            Self::TailRepeats { tile } => format!("repeats the last key up to a multiple of {tile}"),
             Self::EmptyNan => "divides by zero where a query sees no key".into(),
         }
     }

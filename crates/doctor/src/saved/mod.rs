@@ -4,7 +4,9 @@
 //! rows, and names the faults that reproduce the result. `model` is such a kernel, `candidates` lists the faults to
 //! try, and `search` fits them. `placement` finds results that are right but for where they are.
 
+mod build;
 mod candidates;
+mod comparison;
 mod fault;
 mod model;
 mod placement;
@@ -12,11 +14,12 @@ mod plainness;
 mod search;
 mod softmax;
 
-use self::model::{Build, Stage};
+use self::build::Stage;
+use self::comparison::Comparison;
 use self::search::Search;
 use crate::expected::{Expected, LENIENT};
 use crate::report::{CheckResult, Picture, Status};
-use crate::words::number;
+
 use crate::{Call, Finding, Kind, Output, Report, Tensor, Verdict};
 
 /// Where a file holds the operands of one product and not all of attention's.
@@ -45,18 +48,27 @@ pub struct Saved {
     pub product: Option<Product>,
     /// For a reproducer: what the examination that saved it found.
     pub recorded: Option<Finding>,
+    /// Whether the output is a live kernel's, and not the one that was saved.
+    pub is_fresh: bool,
 }
 
 impl Saved {
     /// A result with no stage of its making.
     pub fn new(name: String, call: Call, output: Option<Output>) -> Self {
-        Self { name, call, output, scores: None, weights: None, product: None, recorded: None }
+        Self { name, call, output, scores: None, weights: None, product: None, recorded: None, is_fresh: false }
     }
 }
 
 /// Compares each stage that `saved` has with the reference, and explains the first that departs.
 pub fn diagnose(saved: &Saved) -> Report {
-    let mut report = Report::new(saved.name.clone(), format!("{}, {}", saved.call.dtype, saved.call));
+    let shape = saved.call.shape();
+    let sizes = match saved.product {
+        Some(_) => {
+            format!("a product of {} × {} by {} × {}", shape.q_len, shape.kv_len, shape.kv_len, shape.v_head_dim)
+        }
+        None => saved.call.to_string(),
+    };
+    let mut report = Report::new(saved.name.clone(), format!("{}, {sizes}", saved.call.dtype));
     let stages = [
         (Stage::Scores, saved.scores.is_some() && saved.product.is_none()),
         (Stage::Weights, saved.weights.is_some() && saved.product.is_none()),
@@ -64,13 +76,13 @@ pub fn diagnose(saved: &Saved) -> Report {
         (Stage::Lse, saved.output.as_ref().is_some_and(|output| output.lse.is_some()) && saved.product.is_none()),
     ];
     for (stage, is_saved) in stages {
-        let status = match Search::new(saved, stage).filter(|_| is_saved) {
+        let status = match is_saved.then(|| Search::new(saved, stage)).flatten() {
             None => Status::NotTestable(if is_saved { "it has no elements" } else { "it was not saved" }.into()),
             // The output is judged by the saved weights, so a fault of its own still shows.
-            Some(_) if !report.findings.is_empty() && !(stage == Stage::Out && saved.weights.is_some()) => {
+            Some(_) if !(report.findings.is_empty() || stage == Stage::Out && saved.weights.is_some()) => {
                 Status::NotTestable("an earlier stage is wrong".into())
             }
-            Some(search) => explain(saved, &search, &mut report),
+            Some(search) => explain(saved, search, &mut report),
         };
         report.checks.push(CheckResult { name: stage.name(), status });
     }
@@ -97,73 +109,80 @@ pub fn diagnose(saved: &Saved) -> Report {
 
 /// The faults whose models reproduce a wrong output, if any do.
 pub(crate) fn fit_models(saved: &Saved) -> Vec<Finding> {
-    let fit = Search::new(saved, Stage::Out).and_then(|search| search.fit());
-    let findings = fit.filter(|fit| fit.build == Build::Softmax).map(|fit| fit.findings).unwrap_or_default();
-    let is_apt = |finding: &Finding| finding.kind != Kind::MaskUnasked;
-    if findings.is_empty() {
-        placement::explain(saved).into_iter().collect()
-    } else {
-        findings.into_iter().filter(is_apt).collect()
+    let fit = Search::new(saved, Stage::Out).and_then(|mut search| search.fit());
+    match fit.map(|fit| (fit.theory.build.departure(Stage::Out), fit.findings)) {
+        Some((Some(what), findings)) => [no_softmax(what)].into_iter().chain(findings).collect(),
+        Some((None, findings)) if findings.iter().all(|finding| finding.kind != Kind::MaskUnasked) => findings,
+        Some(_) => vec![Finding::new(Kind::MaskUnasked, "The output is what a causal mask gives.".into())],
+        None => placement::explain(saved).into_iter().collect(),
     }
 }
 
-fn explain(saved: &Saved, search: &Search<'_>, report: &mut Report) -> Status {
-    let mut findings = Vec::new();
-    if let Some(fit) = search.fit() {
+fn no_softmax(what: &str) -> Finding {
+    Finding::new(Kind::NoSoftmax, format!("The output is a product of weights and V, but {what}."))
+}
+
+fn explain(saved: &Saved, mut search: Search<'_>, report: &mut Report) -> Status {
+    let (fit, due, mut findings) = (search.fit(), &search.due, Vec::new());
+    if let Some(fit) = fit {
         findings = fit.findings;
-        if let Some(what) = fit.build.departure(search.stage) {
+        if let Some(what) = fit.theory.build.departure(due.stage) {
             match findings.is_empty() && saved.product.is_none() {
-                true => findings.push(Finding::new(Kind::NoSoftmax, format!("The products are right, but {what}."))),
+                true => findings.push(no_softmax(what)),
                 false => report.notes.push(format!("The kernel is half built: {what}.")),
             }
         }
-    } else if search.is_within(LENIENT) && search.looks_like_rounding() {
-        if !search.is_within(search.strict_unit()) {
+    } else if due.looks_like_rounding() {
+        if !due.is_within(due.strict_unit()) {
             report.notes.push(format!(
                 "The error in {} is more than {} explains, and no more than weights of 16 bits do.",
-                search.stage.name(),
+                due.stage.name(),
                 saved.call.dtype
             ));
         }
     } else {
-        let placed =
-            (search.stage == Stage::Out && saved.weights.is_none()).then(|| placement::explain(saved)).flatten();
-        findings.push(placed.unwrap_or_else(|| unexplained(saved, search)));
+        let placed = (due.stage == Stage::Out && saved.weights.is_none()).then(|| placement::explain(saved)).flatten();
+        findings.push(placed.unwrap_or_else(|| unexplained(saved, due)));
     }
     if findings.is_empty() {
         return Status::Passed;
     }
-    let has_stages = saved.scores.is_some() || saved.weights.is_some();
+    let has_stages =
+        saved.output.is_some() && saved.product.is_none() && (saved.scores.is_some() || saved.weights.is_some());
     if has_stages && report.findings.is_empty() {
-        findings[0].evidence.insert_str(0, &format!("The first stage to depart is {}. ", search.stage.name()));
+        findings[0].evidence.insert_str(0, &format!("The first stage to depart is {}. ", due.stage.name()));
     }
     let status = Status::Failed(findings.iter().map(|finding| finding.kind).collect());
     report.findings.extend(findings);
     status
 }
 
-fn unexplained(saved: &Saved, search: &Search<'_>) -> Finding {
-    let (place, cosine) = search.describe();
-    let cosine = if cosine.is_finite() {
-        format!(" Its cosine with the right result is {}.", number(cosine))
-    } else {
-        String::new()
-    };
+fn unexplained(saved: &Saved, due: &Comparison<'_>) -> Finding {
+    let (place, cosine) = (due.describe(), due.likeness().unwrap_or_default());
     let is_poisoned = [&saved.call.k, &saved.call.v].iter().any(|input| input.values().iter().any(|x| !x.is_finite()));
     let inputs =
         if is_poisoned { " K or V holds NaN or infinity, which honest kernels spread to whole tiles." } else { "" };
-    let kind = if search.stage == Stage::Lse { Kind::LseWrong } else { Kind::Unexplained };
+    let kind = if due.stage == Stage::Lse { Kind::LseWrong } else { Kind::Unexplained };
     Finding::new(kind, format!("{place}.{cosine}{inputs}"))
 }
 
-/// A reproducer is too small to tell faults apart, and some do not show in its tensors at all. As long as it is still
-/// what was saved, the examination's word stands.
+/// A reproducer is too small to tell faults apart, and some do not show in its tensors at all. It was built to show one,
+/// so while it fails the examination's word stands, and once it passes that one is gone.
 fn recall(saved: &Saved, recorded: &Finding, report: &mut Report) {
     let has_wrong_gradients = |output: &Output| Expected::of(&saved.call, LENIENT).shares(output).worst() > 1.0;
     let is_wrong = !report.findings.is_empty() || saved.output.as_ref().is_none_or(has_wrong_gradients);
-    if is_wrong || matches!(recorded.kind, Kind::WritesOutOfBounds | Kind::StaleState | Kind::AxisOrder) {
-        let evidence = format!("This is a reproducer, and the examination that saved it found: {}", recorded.evidence);
+    let is_unseen = matches!(recorded.kind, Kind::WritesOutOfBounds | Kind::StaleState | Kind::AxisOrder);
+    report.notes.clear();
+    if is_wrong || is_unseen && !saved.is_fresh {
+        let evidence = format!("This reproducer fails. The examination that saved it found: {}", recorded.evidence);
         report.findings = vec![Finding { evidence, ..recorded.clone() }];
-        report.notes.clear();
+    } else if matches!(recorded.kind, Kind::Race | Kind::StaleState) {
+        report.notes.push(format!("This call is right, but one call cannot rule out {}.", recorded.kind));
+        report.clean_verdict = Verdict::Inconclusive;
+    } else {
+        report
+            .notes
+            .push(format!("This reproducer of {} passes. Examine the kernel again for other faults.", recorded.kind));
+        report.clean_verdict = Verdict::Correct;
     }
 }

@@ -1,73 +1,13 @@
 //! A kernel with any set of faults, computed for a few queries of one head.
 
-use heedful_core::dense::{Forward, Head, Matrix, softmax};
+use heedful_core::dense::{Head, Matrix, softmax};
 use heedful_core::{Anchor, DType};
 use itertools::Itertools;
 
-use super::fault::{Fault, HeadMap, Unpacked};
-use super::{Product, Saved};
+use super::Saved;
+use super::build::{Build, Stage};
+use super::fault::{Fault, HeadMap, Transpose, Unpacked};
 use crate::Call;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd)]
-pub(super) enum Stage {
-    Scores,
-    Weights,
-    Lse,
-    Out,
-}
-
-impl Stage {
-    pub(super) fn name(self) -> &'static str {
-        ["the scores", "the weights", "the log-sum-exp", "the output"][self as usize]
-    }
-}
-
-/// What the kernel takes for its weights, or saves as its scores. All but the first two are steps on the way.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Build {
-    Softmax,
-    Saved,
-    Products,
-    Scaled,
-    Masked,
-    /// The exponentials of the scores less their maximum.
-    Unnormalised,
-    Ones,
-    Queries,
-}
-
-impl Build {
-    /// Those that `stage` may have been made by, with the one that is due first.
-    pub(super) fn all(saved: &Saved, stage: Stage) -> Vec<Self> {
-        use Build::*;
-        let shape = saved.call.shape();
-        match (stage, saved.product) {
-            (Stage::Scores, _) => vec![Masked, Scaled, Products],
-            (Stage::Weights, _) => vec![Softmax, Unnormalised, Scaled, Products, Ones],
-            (Stage::Lse, _) => vec![Softmax],
-            (_, Some(Product::QueriesByValues)) => vec![Queries, Products, Scaled, Ones],
-            _ if saved.weights.is_some() => vec![Saved],
-            _ => [Softmax, Products, Scaled, Unnormalised, Ones]
-                .into_iter()
-                .chain((shape.head_dim == shape.kv_len).then_some(Queries))
-                .collect(),
-        }
-    }
-
-    /// How this falls short of attention, if it does.
-    pub(super) fn departure(self, stage: Stage) -> Option<&'static str> {
-        match self {
-            _ if stage == Stage::Scores => None,
-            Self::Softmax | Self::Saved | Self::Masked => None,
-            Self::Unnormalised if stage == Stage::Weights => None,
-            Self::Products => Some("its weights are q·k, with no scale and no softmax"),
-            Self::Scaled => Some("its weights are the scaled scores, with no softmax"),
-            Self::Unnormalised => Some("its weights are not divided by their sum"),
-            Self::Ones => Some("its weights are all 1"),
-            Self::Queries => Some("it multiplies q by V"),
-        }
-    }
-}
 
 /// Some queries of one head, with what no fault changes worked out once.
 pub(super) struct Sample<'a> {
@@ -153,12 +93,15 @@ impl<'a> Sample<'a> {
         Prediction { values, sizes }
     }
 
-    /// The largest error that f32 allows each query's scores.
-    pub(super) fn score_sizes(&self, forward: &Forward) -> Vec<f64> {
+    /// For each query, the weighted mean size of its scores' terms, which their rounding goes by.
+    pub(super) fn score_sizes(&self) -> Vec<f64> {
+        let mut weights = self.head.scores(self.products.clone());
+        for row in 0..weights.rows() {
+            softmax(weights.row_mut(row));
+        }
         let sizes = self.head.q.map(f64::abs).times(&self.head.k.map(f64::abs).transposed());
-        let weighted = |row: usize| {
-            sizes.row(row).iter().zip(forward.weights.row(row)).map(|(size, weight)| size * weight).sum::<f64>()
-        };
+        let weighted =
+            |row: usize| sizes.row(row).iter().zip(weights.row(row)).map(|(size, weight)| size * weight).sum::<f64>();
         (0..sizes.rows()).map(|row| weighted(row) * self.head.scale.abs()).collect()
     }
 
@@ -178,8 +121,8 @@ impl<'a> Sample<'a> {
                     };
                     [head.k, head.v] = call.keys_and_values(self.place.0, kv_head);
                 }
-                Fault::KTransposed(block) => head.k = transposed_in_blocks(&head.k, block),
-                Fault::VTransposed(block) => head.v = transposed_in_blocks(&head.v, block),
+                Fault::KTransposed(block) => head.k = transposed(&head.k, block),
+                Fault::VTransposed(block) => head.v = transposed(&head.v, block),
                 Fault::Channels { kept, of_scores, of_output } => {
                     let cut =
                         |matrix: &Matrix| {
@@ -191,6 +134,10 @@ impl<'a> Sample<'a> {
                         .into_iter()
                         .filter(|(is_cut, _)| *is_cut)
                         .for_each(|(_, m)| *m = cut(m));
+                }
+                Fault::FirstSequence { of_keys } => {
+                    let [k, v] = call.keys_and_values(0, self.place.1 / shape.group_size());
+                    (head.k, head.v) = (if of_keys { k } else { head.k }, v);
                 }
                 Fault::Scale(scale) => head.scale = scale,
                 Fault::SoftcapIgnored => head.softcap = None,
@@ -213,8 +160,13 @@ impl<'a> Sample<'a> {
                 Fault::Unasked(anchor) => remask(&|call| call.options = call.options.causal(true).anchor(anchor)),
                 _ => {}
             }
-            is_changed |=
-                matches!(fault, Fault::Head(_) | Fault::KTransposed(_) | Fault::Channels { of_scores: true, .. });
+            is_changed |= matches!(
+                fault,
+                Fault::Head(_)
+                    | Fault::FirstSequence { .. }
+                    | Fault::KTransposed(_)
+                    | Fault::Channels { of_scores: true, .. }
+            );
         }
         if let Some(masks) = masks {
             head.bias = masks.score_bias(self.place, &self.queries, slack);
@@ -223,6 +175,16 @@ impl<'a> Sample<'a> {
             let end = match fault {
                 Fault::LastTile { tile, always } => (call.kv_length(self.place.0) - usize::from(always)) / tile * tile,
                 Fault::ShortRange { q_tile, tile } => (query + 1).next_multiple_of(q_tile).next_multiple_of(tile),
+                Fault::WholeTiles { tile } => {
+                    let end = call.band(self.place.0, query, [0, 0]).end;
+                    head.bias
+                        .row_mut(row)
+                        .iter_mut()
+                        .take(end.next_multiple_of(tile))
+                        .skip(end)
+                        .for_each(|bias| *bias = 0.0);
+                    continue;
+                }
                 Fault::BiasFactor(factor) => {
                     head.bias.row_mut(row).iter_mut().for_each(|bias| *bias *= factor);
                     continue;
@@ -298,10 +260,15 @@ fn output(weights: &Matrix, values: &Matrix, faults: &[Fault]) -> Matrix {
     })
 }
 
-/// Beyond the matrix, a block holds zeros.
-fn transposed_in_blocks(matrix: &Matrix, block: usize) -> Matrix {
-    Matrix::from_fn(matrix.rows(), matrix.columns(), |row, column| {
-        let (row, column) = (row / block * block + column % block, column / block * block + row % block);
-        if row < matrix.rows() && column < matrix.columns() { matrix[(row, column)] } else { 0.0 }
+fn transposed(matrix: &Matrix, how: Transpose) -> Matrix {
+    let (rows, columns) = (matrix.rows(), matrix.columns());
+    Matrix::from_fn(rows, columns, |row, column| match how {
+        Transpose::Strides => matrix.values()[column * rows + row],
+        Transpose::Memory => matrix[((row * columns + column) % rows, (row * columns + column) / rows)],
+        Transpose::Blocks(n) => {
+            let (row, column) = (row / n * n + column % n, column / n * n + row % n);
+            // Beyond the matrix, a block holds zeros.
+            if row < rows && column < columns { matrix[(row, column)] } else { 0.0 }
+        }
     })
 }

@@ -37,13 +37,13 @@ fn unwritten(out: &Tensor, wrong: &[[usize; 4]]) -> Option<Finding> {
     let channels = wrong.iter().map(|at| at[3]).unique().collect_vec();
     let is_regular = iproduct!(&rows, &channels)
         .all(|(&[batch, query, head], &channel)| is_held(out[[batch, query, head, channel]]));
-    let is_partial = rows.len() * channels.len() < out.values().len() || held == 0.0;
-    let evidence = format!(
-        "The rest of the output is right, and these hold {held}: {}.",
-        region(out.shape(), "query", wrong.iter().copied())
-    );
-    // Rows of NaN have many causes.
-    (is_regular && is_partial && held.is_finite()).then(|| Finding::new(Kind::OutputUnwritten, evidence))
+    let (count, total) = (rows.len() * channels.len(), out.values().len());
+    // Rows of NaN have many causes, and a few equal numbers are no pattern.
+    let is_blank = held == 0.0 && count > 1 || held.is_finite() && (8..total).contains(&count);
+    let place = region(out.shape(), "query", wrong.iter().copied());
+    let rest = if count < total { " The rest of the output is right." } else { "" };
+    (is_regular && is_blank)
+        .then(|| Finding::new(Kind::OutputUnwritten, format!("These all hold {}: {place}.{rest}", held + 0.0)))
 }
 
 fn is_right(call: &Call, out: &Tensor) -> bool {

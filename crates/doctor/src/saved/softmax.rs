@@ -31,6 +31,11 @@ pub(super) fn apply(fault: Softmax, row: &mut [f64], is_open: bool) {
             let share = 1.0 / (1.0 + padding as f64 * (-lse).exp());
             return row.iter_mut().for_each(|weight| *weight *= share);
         }
+        Softmax::TailRepeats { tile } => {
+            let padding = if is_open { row.len().next_multiple_of(tile) - row.len() } else { 0 };
+            row[row.len() - 1] += (1.0 + padding as f64).ln();
+            false
+        }
         Softmax::TileMax { tile } => {
             let maxima = row.chunks(tile).map(max).filter(|&max| max != HIDDEN);
             maxima

@@ -58,8 +58,9 @@ impl<C: Channel> Kernel for Remote<C> {
         };
         let mut greeting = Greeting::default();
         for word in words {
-            match word.strip_prefix("arrays=") {
-                Some(kinds) => {
+            match word.split_once('=') {
+                Some(("unused", names)) => greeting.unused = names.split_terminator(',').map(quoted).collect(),
+                Some(("arrays", kinds)) => {
                     greeting.arrays = {
                         let kinds = kinds.split(',').map(|kind| kind.split_once('+').unwrap_or((kind, "")));
                         kinds
@@ -67,7 +68,7 @@ impl<C: Channel> Kernel for Remote<C> {
                             .collect()
                     }
                 }
-                None => greeting.features.extend(Feature::from_word(word)),
+                _ => greeting.features.extend(Feature::from_word(word)),
             }
         }
         Ok(greeting)

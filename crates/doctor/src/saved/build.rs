@@ -1,0 +1,82 @@
+//! The stages that a file may hold, and how far the kernel that made them had been built.
+
+use super::fault::Fault;
+use super::{Product, Saved};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Stage {
+    Scores,
+    Weights,
+    Lse,
+    Out,
+}
+
+impl Stage {
+    pub(super) fn name(self) -> &'static str {
+        ["the scores", "the weights", "the log-sum-exp", "the output"][self as usize]
+    }
+}
+
+/// What the kernel takes for its weights, or saves as its scores. All but the first two are steps on the way.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Build {
+    Softmax,
+    Saved,
+    Products,
+    Scaled,
+    Masked,
+    /// The exponentials of the scores less their maximum.
+    Unnormalised,
+    Ones,
+    Queries,
+}
+
+impl Build {
+    /// Those that `stage` may have been made by, with the one that is due first.
+    pub(super) fn all(saved: &Saved, stage: Stage) -> Vec<Self> {
+        use Build::*;
+        let shape = saved.call.shape();
+        match (stage, saved.product) {
+            (Stage::Scores, _) => vec![Masked, Scaled, Products],
+            (Stage::Weights, _) => vec![Softmax, Unnormalised, Scaled, Products, Ones],
+            (Stage::Lse, _) => vec![Softmax],
+            (_, Some(Product::QueriesByValues)) => vec![Queries, Products, Scaled, Ones],
+            _ if saved.weights.is_some() => vec![Saved],
+            _ => [Softmax, Products, Scaled, Unnormalised, Ones]
+                .into_iter()
+                .chain((shape.head_dim == shape.kv_len).then_some(Queries))
+                .collect(),
+        }
+    }
+
+    /// Whether `fault` can show in a kernel that is built only so far.
+    pub(super) fn can_have(self, fault: Fault, stage: Stage) -> bool {
+        let has_scores = !matches!(self, Self::Saved | Self::Ones | Self::Queries);
+        match fault {
+            _ if matches!(self, Self::Softmax | Self::Masked) => true,
+            Fault::Head(_)
+            | Fault::FirstSequence { .. }
+            | Fault::VTransposed(_)
+            | Fault::Unpacked(_)
+            | Fault::Fragment { tile: None, .. } => true,
+            Fault::Channels { of_scores, .. } => has_scores || !of_scores,
+            Fault::KTransposed(_) => has_scores,
+            Fault::Scale(_) | Fault::ScoresIn { .. } => has_scores && stage != Stage::Out,
+            _ => false,
+        }
+    }
+
+    /// How this falls short of attention, if it does.
+    pub(super) fn departure(self, stage: Stage) -> Option<&'static str> {
+        match self {
+            _ if stage == Stage::Scores => None,
+            Self::Softmax | Self::Saved | Self::Masked => None,
+            Self::Unnormalised if stage == Stage::Weights => None,
+            Self::Products => Some("its weights are q·k, with no scale and no softmax"),
+            Self::Scaled => Some("its weights are the scaled scores, with no softmax"),
+            Self::Unnormalised => Some("its weights are not divided by their sum"),
+            Self::Ones => Some("its weights are all 1"),
+            Self::Queries => Some("it multiplies q by V"),
+        }
+    }
+}
