@@ -88,7 +88,8 @@ def doctor(
         dtype: What to pass; by default the first of f32, bf16 and f16 that it takes.
         arrays: `"numpy"`, `"torch"`, `"torch:cuda"`, `"torch:mps"` or `"mlx"`; by default the first that it takes.
         reproducers: The folder for the findings' reproducers; by default a new temporary one.
-        timeout: The seconds after which a call counts as hung. In this process only Python code can be stopped.
+        timeout: The seconds after which a call counts as hung. In this process it is 60 by default, and only
+            Python code can be stopped.
 
     Raises:
         ValueError: An option is unknown, or the kernel cannot be found or called.

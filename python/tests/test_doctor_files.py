@@ -15,6 +15,11 @@ from heedful.testing import save_case
 RANDOM = np.random.default_rng(0)
 
 
+@pytest.fixture(autouse=True)
+def private_folders(tmp_path, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+
+
 def doctor(*arguments):
     command = [sys.executable, "-m", "heedful", "doctor", *map(str, arguments), "--json", "-"]
     finished = subprocess.run(command, capture_output=True, text=True)
@@ -132,6 +137,29 @@ def test_an_error_that_no_fault_gives_is_described(tmp_path, change, said):
     out[change] *= 1.5
     [finding] = doctor(save_case(tmp_path / "case.safetensors", q, k, v, out))[1]["findings"]
     assert finding["kind"] == "unexplained" and said in finding["evidence"]
+
+
+def test_the_reproducer_is_the_worst_head(tmp_path):
+    [finding] = doctor(saved(tmp_path, planted.no_rescale_1, *inputs(heads=(6, 2))))[1]["findings"]
+    status, again = doctor(finding["reproducer"])
+    assert (status, kinds(again), again["setting"][:16]) == (1, ["no-rescale"], "f32, 128 queries")
+
+
+def test_nan_that_spreads_from_a_hidden_value_is_no_fault(tmp_path):
+    q, k, v = inputs(kv_len=128)
+    v[0, 100, 1] = np.nan
+    status, report = doctor(saved(tmp_path, planted.honest_1, q, k, v, causal=True))
+    assert (status, kinds(report)) == (3, []) and "K or V holds NaN" in report["checks"][2]["detail"]
+
+
+def test_gradients_are_judged_and_other_tensors_passed_over(tmp_path):
+    (q, k, v), dout, kernel = inputs(), normal(1, 128, 2, 64), planted.honest_11
+    tensors = {"q": q, "k": k, "v": v, "out": kernel(q, k, v), "dout": dout, "logits": normal(128, 999)}
+    tensors |= dict(zip(["dq", "dk", "dv"], kernel.backward(dout, q, k, v), strict=True))
+    np.savez(tmp_path / "right.npz", **tensors)
+    np.savez(tmp_path / "wrong.npz", **tensors | {"dk": 8 * tensors["dk"]})
+    assert doctor(tmp_path / "right.npz")[0] == 0
+    assert "elements of dK are wrong" in doctor(tmp_path / "wrong.npz")[1]["findings"][0]["evidence"]
 
 
 def test_rows_that_were_never_stored_are_located(tmp_path):

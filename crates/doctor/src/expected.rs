@@ -136,7 +136,7 @@ impl Expected {
 
 /// Weights that are each off by `εⱼ` and renormalised move the output by at most `Σ εⱼ · (|vⱼ| + |out|)`. A score that
 /// is off by a share of itself costs more the further it lies below the largest.
-pub(crate) fn allowance(head: &Head, forward: &Forward, unit: f64) -> Matrix {
+fn allowance(head: &Head, forward: &Forward, unit: f64) -> Matrix {
     let mut errors = forward.weights.clone();
     for query in 0..errors.rows() {
         let scores = forward.scores.row(query);
@@ -154,6 +154,17 @@ pub(crate) fn allowance(head: &Head, forward: &Forward, unit: f64) -> Matrix {
         pairs.for_each(|(allowed, out)| *allowed += total * out.abs() + floor);
     }
     allowed
+}
+
+/// Each element's error in `given` over what is allowed it.
+pub(crate) fn error_map(head: &Head, forward: &Forward, given: &Matrix) -> Matrix {
+    let allowed = allowance(head, forward, LENIENT);
+    let error = |at: (usize, usize)| share(given[at] as f32, forward.out[at] as f32, allowed[at] as f32);
+    Matrix::from_fn(given.rows(), given.columns(), |row, column| error((row, column)).into())
+}
+
+pub(crate) fn worst_share(head: &Head, given: &Matrix) -> f64 {
+    error_map(head, &head.forward(), given).values().iter().copied().fold(0.0, f64::max)
 }
 
 /// A gradient is a sum that mostly cancels, so its error follows the size of its terms and not its own. A channel in

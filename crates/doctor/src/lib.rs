@@ -16,6 +16,7 @@
 mod call;
 mod checks;
 mod contract;
+mod crop;
 mod exam;
 mod example;
 mod expected;

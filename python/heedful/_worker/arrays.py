@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import importlib.util
 import mmap
 import sys
@@ -12,14 +11,13 @@ from typing import Any
 
 import numpy as np
 
+from . import heap
 from .errors import Refusal
 
 # NumPy has no bf16, so buffers hold its bits.
 STORED_AS = {"f32": "<f4", "f16": "<f2", "bf16": "<i2", "i32": "<i4", "bool": "?"}
 
-_M_PERTURB = -6
 _MAP_NORESERVE = 0x4000
-_MALLOPT = getattr(ctypes.CDLL(None), "mallopt", None) if sys.platform == "linux" else None
 
 
 class NumPy:
@@ -65,18 +63,9 @@ class NumPy:
 
     @contextlib.contextmanager
     def heap_holding(self, byte: int) -> Iterator[None]:
-        """Within this, newly allocated memory holds `byte`. Only glibc can promise that; elsewhere it is likely."""
-        sizes = [*range(8, 1025, 8), *(1 << power for power in range(11, 21) if not _MALLOPT)]
-        litter = [np.full(size, byte, np.uint8) for size in sizes for _ in range(2)] if byte else []
-        del litter
-        if _MALLOPT:
-            # It fills allocations with the complement of the low byte, and zero would switch it off.
-            _MALLOPT(_M_PERTURB, 0x100 | (byte ^ 0xFF))
-        try:
+        """Within this, newly allocated memory holds `byte`."""
+        with heap.holding(byte):
             yield
-        finally:
-            if _MALLOPT:
-                _MALLOPT(_M_PERTURB, 0)
 
     def is_broken(self) -> bool:
         """Whether an error has left the device unusable."""

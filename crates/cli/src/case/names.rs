@@ -107,7 +107,7 @@ impl<'a> Names<'a> {
         self.only(role, candidates).map(Some)
     }
 
-    pub(super) fn assigned(self, role: Role) -> Option<&'a str> {
+    pub(crate) fn assigned(self, role: Role) -> Option<&'a str> {
         self.assignments.iter().rfind(|assignment| assignment.role == role).map(|assignment| assignment.name.as_str())
     }
 

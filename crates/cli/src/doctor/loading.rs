@@ -5,7 +5,7 @@ use heedful_doctor::{Call, Contract, Finding, Kind, Order, Output, Product, Save
 
 use super::reproducer::{ALSO_FITS_KEY, EVIDENCE_KEY, GRADIENTS, KIND_KEY, MEMORY_KEY};
 use crate::array::Axes;
-use crate::case::{self, Case, CaseFlags, Names, Role, dense, like_scores};
+use crate::case::{self, Case, CaseFlags, Names, Role, Unfit, dense, like_scores};
 use crate::error::Error;
 use crate::files::{Catalog, Listed};
 use crate::memory::ensure_room;
@@ -37,8 +37,12 @@ pub(super) fn saved(catalog: &Catalog, flags: &CaseFlags, contract: Option<Contr
     let mut saved = Saved::new(name, case.call(&case.load(0)?, true)?, None);
     let shape = saved.call.shape();
     let whole = |role, tensor: Listed<'_>| like_scores(role, tensor, shape.scores(), false);
-    saved.scores = names.result(Role::Scores)?.map(|scores| whole(Role::Scores, scores)).transpose()?;
-    saved.weights = names.result(Role::Weights)?.map(|weights| whole(Role::Weights, weights)).transpose()?;
+    // A model's files have other tensors by these names. Only one that the user has named has to fit.
+    let stage = |role| match names.result(role).and_then(|found| found.map(|found| whole(role, found)).transpose()) {
+        Err(_) if names.assigned(role).is_none() => Ok(None),
+        found => found,
+    };
+    (saved.scores, saved.weights) = (stage(Role::Scores)?, stage(Role::Weights)?);
 
     match (&case.stored, names.result(Role::Out)?) {
         (Some(Ok(stored)), _) if !is_first_product || whole(Role::Out, stored.out).is_err() => {
@@ -60,6 +64,7 @@ pub(super) fn saved(catalog: &Catalog, flags: &CaseFlags, contract: Option<Contr
             saved.call.wants_lse = lse.is_some();
             saved.output = Some(Output { out, lse, gradients });
         }
+        (Some(Err(unfit @ Unfit::Converted { .. })), _) => return Err(Error::Misfit(unfit.to_string())),
         (_, Some(out)) if saved.scores.is_none() => {
             let unfit = Error::ResultShape {
                 name: out.name.into(),

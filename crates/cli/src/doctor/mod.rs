@@ -53,7 +53,7 @@ pub(crate) struct Doctor {
 
     /// Whose signature and conventions to expect: flash_attn (the default), flash_attn_kvcache, sdpa, mlx,
     /// mps_flash_attn, or auto to find them out
-    #[arg(long, help_heading = LIVE)]
+    #[arg(long)]
     contract: Option<Contract>,
 
     /// What to pass to Python: numpy, torch, torch:cuda, torch:mps or mlx [default: the first that it takes]
@@ -69,7 +69,7 @@ pub(crate) struct Doctor {
     timeout: Option<Duration>,
 
     /// Save the findings' reproducers here [default: a new temporary folder]
-    #[arg(short = 'o', long, value_name = "FOLDER", help_heading = LIVE)]
+    #[arg(short = 'o', long, value_name = "FOLDER")]
     reproducers: Option<PathBuf>,
 
     /// Also write the report as JSON; - is standard output
@@ -149,23 +149,24 @@ impl Doctor {
     fn report(&self, kernel: Option<&mut (dyn Kernel + 'static)>, progress: Progress<'_>) -> Result<Report, Error> {
         let plan = Plan { contract: self.contract.unwrap_or_default(), dtype: self.case.dtype };
         let catalog = Catalog::new(self.files.iter().map(|path| Source::open(path)).collect::<Result<_, _>>()?)?;
-        let Some(kernel) = kernel else {
-            let saved = loading::saved(&catalog, &self.case, self.contract)?;
-            return Ok(heedful_doctor::diagnose(&loading::with_a_result(saved, &catalog)?));
-        };
-        if !self.files.is_empty() {
-            return Ok(heedful_doctor::replay(
-                kernel,
-                &plan,
-                loading::saved(&catalog, &self.case, Some(plan.contract))?,
-            )?);
-        }
-        if let Some(flag) = self.case.first_that_describes_files() {
-            return Err(Error::NeedsFiles(flag));
-        }
         let folder = reproducer::Folder::new(self.reproducers.as_deref())?;
-        let mut report = heedful_doctor::examine(kernel, &plan, progress)?;
+        let saved = |contract| loading::saved(&catalog, &self.case, contract);
+        let mut report = match (kernel, self.case.first_that_describes_files()) {
+            (None, _) => heedful_doctor::diagnose(&loading::with_a_result(saved(self.contract)?, &catalog)?),
+            (Some(kernel), _) if !self.files.is_empty() => {
+                heedful_doctor::replay(kernel, &plan, saved(Some(plan.contract))?)?
+            }
+            (Some(_), Some(flag)) => return Err(Error::NeedsFiles(flag)),
+            (Some(kernel), None) => heedful_doctor::examine(kernel, &plan, progress)?,
+        };
         folder.save(&mut report, plan.contract.order())?;
+        if let [file] = &self.files[..] {
+            // Where nothing could be cut away, the file is its own reproducer.
+            report
+                .findings
+                .iter_mut()
+                .for_each(|finding| finding.saved_as = finding.saved_as.take().or(Some(file.clone())));
+        }
         Ok(report)
     }
 }

@@ -20,8 +20,8 @@ macro_rules! modules {
     };
 }
 
-const MODULES: [(&str, &str); 6] =
-    modules!["__init__.py", "__main__.py", "arrays.py", "binding.py", "errors.py", "worker.py"];
+const MODULES: [(&str, &str); 7] =
+    modules!["__init__.py", "__main__.py", "arrays.py", "binding.py", "errors.py", "heap.py", "worker.py"];
 
 /// `MODULE:FUNCTION`.
 #[derive(Clone, Debug)]

@@ -65,8 +65,12 @@ fn check(exam: &mut Exam<'_>) -> Step {
 
     // Padding keys score 0, which is e^120 times the weight of a real key when those score −120.
     let lengths = [(64, 64), (192, 192), (37, 133), (130, 70), (200, 200), (1, 300), (128, 128), (256, 256)];
-    let shifts =
-        if exam.found(Kind::NoMaxSubtraction) || exam.found(Kind::MaxInitFinite) { &[0.0][..] } else { &[0.0, -120.0] };
+    let shifts = if exam.unless_found(&[Kind::NoMaxSubtraction, Kind::MaxInitFinite, Kind::ScoreLowPrecision]).is_err()
+    {
+        &[0.0][..]
+    } else {
+        &[0.0, -120.0]
+    };
     for &shift in shifts {
         let lowered = |exam: &mut Exam<'_>, shape: Shape| {
             let call = probe(exam, shape);

@@ -4,7 +4,7 @@ use itertools::{Itertools, iproduct};
 
 use super::coverage;
 use crate::exam::{Exam, Seen, Step};
-use crate::expected::{LENIENT, allowance, share};
+use crate::expected::worst_share;
 use crate::words::list;
 use crate::{Feature, Kind};
 
@@ -97,9 +97,6 @@ fn sources(exam: &Exam<'_>, seen: &Seen, place: Place, own: [Place; 3]) -> Optio
     let mut head = call.head(place, &queries);
     [own].into_iter().chain(with_own_query).chain(with_other_query).find(|&[q, k, v]| {
         (head.q, head.k, head.v) = (call.q.matrix(q.0, q.1, &queries), cache(k, 0), cache(v, 1));
-        let forward = head.forward();
-        let allowed = allowance(&head, &forward, LENIENT);
-        let mut elements = itertools::izip!(given.values(), forward.out.values(), allowed.values());
-        elements.all(|(&given, &exact, &allowed)| share(given as f32, exact as f32, allowed as f32) <= 2.0)
+        worst_share(&head, &given) <= 2.0
     })
 }

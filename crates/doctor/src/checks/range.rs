@@ -191,32 +191,37 @@ pub(super) fn load(exam: &mut Exam<'_>) -> Step {
         let longest = [12288, 4096, 1024].into_iter().find_map(|keys| exam.observe(probe(exam, keys, 1.0 / 64.0)));
         let Some(small) = longest else { continue };
         let shape = small.call.shape();
-        let drifts = small
-            .output
-            .out
-            .values()
-            .iter()
-            .zip(small.expected.output.out.values())
-            .map(|(given, exact)| given / exact - 1.0);
-        let (low, high) = drifts.minmax().into_option().unwrap_or_default();
-        // A factor that is the same in every channel comes of the weights.
-        if high - low > 0.02 && exam.passes(probe(exam, 64, 1.0)) && !small.has_nan() {
+        let large = exam.observe(probe(exam, shape.kv_len, 8192.0));
+        if let Some(large) = large.filter(|large| large.is_ruined() && !small.is_far_off()) {
+            let how = outcome(&large);
             let evidence = format!(
-                "For {shape}, a constant V comes out up to {:.1}% off, as a sum in 16 bits would.",
-                100.0 * high.max(-low)
-            );
-            exam.find(Kind::AccumulatorLowPrecision, &[], evidence, &small);
-        } else if let Some(large) =
-            exam.observe(probe(exam, shape.kv_len, 8192.0)).filter(|large| large.is_ruined() && !small.is_far_off())
-        {
-            let evidence = format!(
-                "For {shape}, a constant V of 8000 or more gives an output that is {}, though a small one is right: the sum passes 65504.",
-                outcome(&large)
+                "For {shape}, a small constant V is kept, and one over 8000 comes out {how}, as a sum in f16 would."
             );
             exam.find(Kind::AccumulatorLowPrecision, &[], evidence, &large);
+            break;
+        }
+        // A factor that is the same in every channel comes of the weights.
+        let (low, high) = drift(&small);
+        if high - low > 0.02 && !small.has_nan() && exam.passes(probe(exam, 64, 1.0)) {
+            let longer = small.is_right().then(|| exam.observe(probe(exam, 4 * shape.kv_len, 1.0 / 64.0))).flatten();
+            let seen = longer.unwrap_or(small);
+            let (low, high) = drift(&seen);
+            let percent = 100.0 * high.max(-low);
+            let evidence = format!(
+                "For {}, a constant V comes out up to {percent:.1}% off, as a sum in 16 bits would.",
+                seen.call
+            );
+            exam.find(Kind::AccumulatorLowPrecision, &[], evidence, &seen);
+            break;
         }
     }
     Ok(())
+}
+
+/// The least and the greatest relative error.
+fn drift(seen: &Seen) -> (f32, f32) {
+    let pairs = seen.output.out.values().iter().zip(seen.expected.output.out.values());
+    pairs.map(|(given, exact)| given / exact - 1.0).minmax().into_option().unwrap_or_default()
 }
 
 /// A hidden key stays hidden however far the visible scores fall, and however high its own is.

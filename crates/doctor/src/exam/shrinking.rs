@@ -4,23 +4,13 @@ use std::ops::Range;
 
 use super::conclusion::Draft;
 use super::{Exam, Known, Symptom, Tally};
-use crate::{Call, Failure, Kind, Memory, Reproducer, Tensor};
+use crate::crop::Crop;
+use crate::{Call, Failure, Kind, Memory, Reproducer};
 
 const MOST_TRIES: usize = 120;
 /// Each crash costs a new process.
 const MOST_CRASHES: usize = 6;
 const FEWEST_CHANNELS: usize = 8;
-
-/// What is kept of each axis.
-#[derive(Clone)]
-struct Crop {
-    batch: Range<usize>,
-    heads: Range<usize>,
-    kv_heads: Range<usize>,
-    queries: Range<usize>,
-    keys: Range<usize>,
-    channels: usize,
-}
 
 impl Exam<'_> {
     /// The smallest call found that shows `draft`'s fault while it steers clear of the others among `kinds`.
@@ -81,8 +71,7 @@ const STEPS: usize = 9;
 /// Smaller calls along one axis, the smallest first.
 fn smaller_calls(call: &Call, step: usize, may_narrow: bool) -> Vec<Call> {
     let shape = call.shape();
-    let (batch, heads, kv_heads) = (0..shape.batch, 0..shape.heads, 0..shape.kv_heads);
-    let whole = Crop { batch, heads, kv_heads, queries: 0..shape.q_len, keys: 0..shape.kv_len, channels: usize::MAX };
+    let whole = Crop::whole(shape);
     let sizes = |size: usize| {
         [1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256, 512, 1024, 2048].into_iter().filter(move |&n| n < size)
     };
@@ -115,37 +104,4 @@ fn smaller_calls(call: &Call, step: usize, may_narrow: bool) -> Vec<Call> {
     };
     let is_whole = |call: &Call| !call.memory.shared || call.q.shape() == call.k.shape();
     crops.iter().map(|crop| crop.of(call)).filter(is_whole).collect()
-}
-
-impl Crop {
-    fn of(&self, call: &Call) -> Call {
-        let rows = |tensor: &Tensor, positions: &Range<usize>, heads: &Range<usize>| {
-            tensor.cropped([
-                self.batch.clone(),
-                positions.clone(),
-                heads.clone(),
-                0..self.channels.min(tensor.shape()[3]),
-            ])
-        };
-        let scores = |tensor: &Tensor| {
-            let kept = [&self.batch, &self.heads, &self.queries, &self.keys];
-            tensor
-                .cropped(std::array::from_fn(|axis| if tensor.shape()[axis] == 1 { 0..1 } else { kept[axis].clone() }))
-        };
-        let length = |length: &usize| length.clamp(&self.keys.start, &self.keys.end) - self.keys.start;
-        Call {
-            q: rows(&call.q, &self.queries, &self.heads),
-            k: rows(&call.k, &self.keys, &self.kv_heads),
-            v: rows(&call.v, &self.keys, &self.kv_heads),
-            dout: call.dout.as_ref().map(|dout| rows(dout, &self.queries, &self.heads)),
-            mask: call.mask.as_ref().map(scores),
-            bias: call.bias.as_ref().map(scores),
-            alibi: call.alibi.as_ref().map(|slopes| slopes[self.heads.clone()].into()),
-            kv_lengths: call
-                .kv_lengths
-                .as_ref()
-                .map(|lengths| lengths[self.batch.clone()].iter().map(length).collect()),
-            ..*call
-        }
-    }
 }

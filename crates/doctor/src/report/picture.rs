@@ -3,7 +3,7 @@
 use heedful_core::dense::Matrix;
 use itertools::Itertools;
 
-use crate::expected::{LENIENT, allowance, share};
+use crate::expected::error_map;
 use crate::{Call, Tensor};
 
 /// Of a longer head, the part around the worst error is shown.
@@ -44,12 +44,7 @@ impl Picture {
         let compare = |place: (usize, usize), queries: &[usize]| {
             let (head, given) = (call.head(place, queries), out.matrix(place.0, place.1, queries));
             let forward = head.forward();
-            let allowed = allowance(&head, &forward, LENIENT);
-            let error = |row, column| {
-                share(given[(row, column)] as f32, forward.out[(row, column)] as f32, allowed[(row, column)] as f32)
-                    .into()
-            };
-            (Matrix::from_fn(given.rows(), given.columns(), error), forward.weights)
+            (error_map(&head, &forward, &given), forward.weights)
         };
         let searched = (0..shape.q_len).step_by(shape.q_len.div_ceil(QUERIES_SEARCHED)).collect_vec();
         let rows = shape.all_heads().flat_map(|place| {

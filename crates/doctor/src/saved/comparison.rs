@@ -61,6 +61,20 @@ impl<'a> Comparison<'a> {
         self.blocks.iter().all(|block| block.wrong(unit).next().is_none())
     }
 
+    /// Whether all that is wrong is NaN in heads whose K or V holds some. A weight of zero does not stop it.
+    pub(super) fn is_wrong_only_by_spread_nan(&self) -> bool {
+        let call = &self.saved.call;
+        let is_poisoned = |(batch, head): (usize, usize)| {
+            let inputs = call.keys_and_values(batch, head / call.shape().group_size());
+            inputs.iter().any(|input| input.values().iter().any(|value| !value.is_finite()))
+        };
+        let is_nan = |block: &Block| block.errors.values().iter().all(|&error| error <= LENIENT || error.is_infinite());
+        let wrong = self.blocks.iter().filter(|block| block.wrong(LENIENT).next().is_some()).collect_vec();
+        !wrong.is_empty()
+            && wrong.iter().all(|block| is_nan(block))
+            && wrong.iter().map(|block| block.place).dedup().all(is_poisoned)
+    }
+
     /// Rounding that is coarser than the dtype's touches every row about alike. A fault spares most.
     pub(super) fn looks_like_rounding(&self) -> bool {
         let rows = self.blocks.iter().flat_map(|block| (0..block.errors.rows()).map(|row| rms(block.errors.row(row))));

@@ -17,10 +17,11 @@ mod softmax;
 use self::build::Stage;
 use self::comparison::Comparison;
 use self::search::Search;
+use crate::crop::Crop;
 use crate::expected::{Expected, LENIENT};
 use crate::report::{CheckResult, Picture, Status};
 
-use crate::{Call, Finding, Kind, Output, Report, Tensor, Verdict};
+use crate::{Call, Finding, Kind, Output, Report, Reproducer, Tensor, Verdict};
 
 /// Where a file holds the operands of one product and not all of attention's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -87,11 +88,18 @@ pub fn diagnose(saved: &Saved) -> Report {
         report.checks.push(CheckResult { name: stage.name(), status });
     }
 
+    check_gradients(saved, &mut report);
+    // With a fault to mend, that the kernel has no softmax yet is only its state.
+    if report.findings.iter().any(|finding| finding.kind != Kind::NoSoftmax) {
+        report.notes.extend(
+            report.findings.extract_if(.., |finding| finding.kind == Kind::NoSoftmax).map(|finding| finding.evidence),
+        );
+    }
+
     let plainness = plainness::of(saved);
-    let has_passed = report.checks.iter().any(|check| check.status == Status::Passed);
-    let is_whole = saved.output.is_some() || saved.scores.is_some() || saved.weights.is_some();
-    report.clean_verdict =
-        if has_passed && is_whole && plainness.is_empty() { Verdict::Correct } else { Verdict::Inconclusive };
+    let is_judged = |(check, (_, is_saved)): (&CheckResult, (Stage, bool))| !is_saved || check.status == Status::Passed;
+    let is_sure = stages.iter().any(|(_, is_saved)| *is_saved) && report.checks.iter().zip(stages).all(is_judged);
+    report.clean_verdict = if is_sure && plainness.is_empty() { Verdict::Correct } else { Verdict::Inconclusive };
     report
         .notes
         .extend(plainness.into_iter().map(|what| format!("The input is too plain to show every fault: {what}.")));
@@ -119,10 +127,13 @@ pub(crate) fn fit_models(saved: &Saved) -> Vec<Finding> {
 }
 
 fn no_softmax(what: &str) -> Finding {
-    Finding::new(Kind::NoSoftmax, format!("The output is a product of weights and V, but {what}."))
+    Finding::new(Kind::NoSoftmax, format!("The kernel is half built: {what}."))
 }
 
 fn explain(saved: &Saved, mut search: Search<'_>, report: &mut Report) -> Status {
+    if search.due.is_wrong_only_by_spread_nan() {
+        return Status::NotTestable("K or V holds NaN or infinity, which honest kernels spread past a mask".into());
+    }
     let (fit, due, mut findings) = (search.fit(), &search.due, Vec::new());
     if let Some(fit) = fit {
         findings = fit.findings;
@@ -142,7 +153,7 @@ fn explain(saved: &Saved, mut search: Search<'_>, report: &mut Report) -> Status
         }
     } else {
         let placed = (due.stage == Stage::Out && saved.weights.is_none()).then(|| placement::explain(saved)).flatten();
-        findings.push(placed.unwrap_or_else(|| unexplained(saved, due)));
+        findings.push(placed.unwrap_or_else(|| unexplained(due)));
     }
     if findings.is_empty() {
         return Status::Passed;
@@ -152,25 +163,56 @@ fn explain(saved: &Saved, mut search: Search<'_>, report: &mut Report) -> Status
     if has_stages && report.findings.is_empty() {
         findings[0].evidence.insert_str(0, &format!("The first stage to depart is {}. ", due.stage.name()));
     }
+    for finding in &mut findings {
+        finding.reproducer = one_head(saved, finding.kind, due.worst().place);
+    }
     let status = Status::Failed(findings.iter().map(|finding| finding.kind).collect());
     report.findings.extend(findings);
     status
 }
 
-fn unexplained(saved: &Saved, due: &Comparison<'_>) -> Finding {
-    let (place, cosine) = (due.describe(), due.likeness().unwrap_or_default());
-    let is_poisoned = [&saved.call.k, &saved.call.v].iter().any(|input| input.values().iter().any(|x| !x.is_finite()));
-    let inputs =
-        if is_poisoned { " K or V holds NaN or infinity, which honest kernels spread to whole tiles." } else { "" };
+fn unexplained(due: &Comparison<'_>) -> Finding {
     let kind = if due.stage == Stage::Lse { Kind::LseWrong } else { Kind::Unexplained };
-    Finding::new(kind, format!("{place}.{cosine}{inputs}"))
+    Finding::new(kind, format!("{}.{}", due.describe(), due.likeness().unwrap_or_default()))
+}
+
+/// With no kernel to ask again, all that can go is the other heads, and those only if the fault has no need of them.
+fn one_head(saved: &Saved, kind: Kind, (batch, head): (usize, usize)) -> Option<Reproducer> {
+    let (shape, output) = (saved.call.shape(), saved.output.as_ref()?);
+    let spans_heads = matches!(kind, Kind::GqaHeadMap | Kind::StridesIgnored | Kind::AxisOrder | Kind::OutputPermuted);
+    if spans_heads
+        || shape.batch * shape.heads == 1
+        || saved.scores.is_some()
+        || saved.weights.is_some()
+        || saved.product.is_some()
+    {
+        return None;
+    }
+    let [batch, heads, kv_heads] = [batch, head, head / shape.group_size()].map(|index| index..index + 1);
+    let out = output.out.cropped([batch.clone(), 0..shape.q_len, heads.clone(), 0..shape.v_head_dim]);
+    let lse = output.lse.as_ref().map(|lse| lse.cropped([batch.clone(), heads.clone(), 0..shape.q_len, 0..1]));
+    let call = Call { dout: None, ..Crop { batch, heads, kv_heads, ..Crop::whole(shape) }.of(&saved.call) };
+    Some(Reproducer { call, output: Some(Output { out, lse, gradients: None }) })
+}
+
+/// No model of a fault covers the backward pass, so this can only say where it is wrong.
+fn check_gradients(saved: &Saved, report: &mut Report) {
+    let Some(output) = saved.output.as_ref().filter(|output| output.gradients.is_some() && report.findings.is_empty())
+    else {
+        return;
+    };
+    let (expected, mut status) = (Expected::of(&saved.call, LENIENT), Status::Passed);
+    if expected.shares(output).gradients.iter().any(|&share| share > 1.0) {
+        report.findings.push(Finding::new(Kind::Unexplained, format!("{}.", expected.describe(output))));
+        status = Status::Failed(vec![Kind::Unexplained]);
+    }
+    report.checks.push(CheckResult { name: "the gradients", status });
 }
 
 /// A reproducer is too small to tell faults apart, and some do not show in its tensors at all. It was built to show one,
 /// so while it fails the examination's word stands, and once it passes that one is gone.
 fn recall(saved: &Saved, recorded: &Finding, report: &mut Report) {
-    let has_wrong_gradients = |output: &Output| Expected::of(&saved.call, LENIENT).shares(output).worst() > 1.0;
-    let is_wrong = !report.findings.is_empty() || saved.output.as_ref().is_none_or(has_wrong_gradients);
+    let is_wrong = !report.findings.is_empty() || saved.output.is_none();
     let is_unseen = matches!(recorded.kind, Kind::WritesOutOfBounds | Kind::StaleState | Kind::AxisOrder);
     report.notes.clear();
     if is_wrong || is_unseen && !saved.is_fresh {

@@ -3,9 +3,9 @@
 use itertools::{Itertools, iproduct};
 
 use super::Saved;
-use crate::expected::{Expected, LENIENT, region, share};
+use crate::expected::{Expected, LENIENT, region, share, worst_share};
 use crate::words::list;
-use crate::{Call, Finding, Kind, Output, Tensor, formula};
+use crate::{Call, Finding, Kind, Tensor, formula};
 
 /// Each is sought among all the rows.
 const MOST_ROWS_TRACED: usize = 512;
@@ -16,7 +16,7 @@ pub(super) fn explain(saved: &Saved) -> Option<Finding> {
     let wrong = expected.error_map(out).elements().filter(|(_, share)| *share > 1.0).map(|(at, _)| at).collect_vec();
     empty_rows(out, &expected, &wrong)
         .or_else(|| unwritten(out, &wrong))
-        .or_else(|| misread(call, out))
+        .or_else(|| (2 * wrong.len() > out.values().len()).then(|| misread(call, out)).flatten())
         .or_else(|| moved_rows(out, &expected, &wrong))
         .or_else(|| moved_channels(out, &expected))
 }
@@ -46,8 +46,12 @@ fn unwritten(out: &Tensor, wrong: &[[usize; 4]]) -> Option<Finding> {
         .then(|| Finding::new(Kind::OutputUnwritten, format!("These all hold {}: {place}.{rest}", held + 0.0)))
 }
 
+/// Memory that is misread spoils nearly every row, so a few of each head tell.
 fn is_right(call: &Call, out: &Tensor) -> bool {
-    Expected::of(call, LENIENT).shares(&Output { out: out.clone(), lse: None, gradients: None }).out <= 1.0
+    let queries = (0..call.shape().q_len).rev().step_by(call.shape().q_len.div_ceil(4)).collect_vec();
+    call.shape()
+        .all_heads()
+        .all(|place| worst_share(&call.head(place, &queries), &out.matrix(place.0, place.1, &queries)) <= 1.0)
 }
 
 fn misread(call: &Call, out: &Tensor) -> Option<Finding> {

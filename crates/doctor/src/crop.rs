@@ -1,0 +1,54 @@
+//! A part of a call.
+
+use std::ops::Range;
+
+use crate::{Call, Shape, Tensor};
+
+/// What is kept of each axis.
+#[derive(Clone)]
+pub(crate) struct Crop {
+    pub batch: Range<usize>,
+    pub heads: Range<usize>,
+    pub kv_heads: Range<usize>,
+    pub queries: Range<usize>,
+    pub keys: Range<usize>,
+    pub channels: usize,
+}
+
+impl Crop {
+    pub(crate) fn whole(shape: Shape) -> Self {
+        let (batch, heads, kv_heads) = (0..shape.batch, 0..shape.heads, 0..shape.kv_heads);
+        Self { batch, heads, kv_heads, queries: 0..shape.q_len, keys: 0..shape.kv_len, channels: usize::MAX }
+    }
+
+    pub(crate) fn of(&self, call: &Call) -> Call {
+        let rows = |tensor: &Tensor, positions: &Range<usize>, heads: &Range<usize>| {
+            tensor.cropped([
+                self.batch.clone(),
+                positions.clone(),
+                heads.clone(),
+                0..self.channels.min(tensor.shape()[3]),
+            ])
+        };
+        let scores = |tensor: &Tensor| {
+            let kept = [&self.batch, &self.heads, &self.queries, &self.keys];
+            tensor
+                .cropped(std::array::from_fn(|axis| if tensor.shape()[axis] == 1 { 0..1 } else { kept[axis].clone() }))
+        };
+        let length = |length: &usize| length.clamp(&self.keys.start, &self.keys.end) - self.keys.start;
+        Call {
+            q: rows(&call.q, &self.queries, &self.heads),
+            k: rows(&call.k, &self.keys, &self.kv_heads),
+            v: rows(&call.v, &self.keys, &self.kv_heads),
+            dout: call.dout.as_ref().map(|dout| rows(dout, &self.queries, &self.heads)),
+            mask: call.mask.as_ref().map(scores),
+            bias: call.bias.as_ref().map(scores),
+            alibi: call.alibi.as_ref().map(|slopes| slopes[self.heads.clone()].into()),
+            kv_lengths: call
+                .kv_lengths
+                .as_ref()
+                .map(|lengths| lengths[self.batch.clone()].iter().map(length).collect()),
+            ..*call
+        }
+    }
+}
