@@ -6,6 +6,7 @@ import numpy as np
 
 from .fronts import cached, heads_first, paged, sdpa, trainable
 from .tiled import (
+    CHANCE,
     LOG2_E,
     Tiled,
     as_if_dense,
@@ -38,7 +39,7 @@ def plant(faults, *kernels, contract="flash_attn"):
 
 
 def shuffled(starts):
-    return np.random.default_rng().permutation(starts).tolist()
+    return CHANCE.permutation(starts).tolist()
 
 
 def own_maximum(old, new):

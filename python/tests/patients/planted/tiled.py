@@ -10,6 +10,8 @@ import numpy as np
 
 F32 = np.float32
 LOG2_E = F32(np.log2(np.e))
+# Seeded, so that a test of a race is none itself.
+CHANCE = np.random.default_rng(0)
 
 
 def to_bf16(x):
@@ -169,7 +171,7 @@ class Tiled:
             p, alpha = self.round_weights(exp(s - safe[..., None])), exp(m - safe)
             total = (total * alpha if self.rescales[1] else total) + p.sum(3)
             acc = acc * alpha[..., None] if self.rescales[0] else acc
-            if self.loses_tile and start and np.random.default_rng().random() < self.loses_tile:
+            if self.loses_tile and start and CHANCE.random() < self.loses_tile:
                 keys = keys - self.tile
             acc, m = self.round_sums(acc + self.arrange_p(p) @ self.arrange_v(v[:, :, keys])), new
         return acc / (np.where(total > 0, total, F32(1)) if self.guards_sum else total)[..., None], m, total
