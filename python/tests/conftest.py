@@ -1,3 +1,6 @@
+import os
+import random
+
 import pytest
 import torch
 
@@ -8,6 +11,11 @@ def pytest_runtest_setup(item):
         torch.cuda.is_available() and torch.cuda.get_device_capability()[0] == 9
     ):
         pytest.skip("there is no Hopper GPU")
+
+
+def sample(cases, count):
+    """All of some slow cases under `HEEDFUL_FULL=1`, and otherwise always the same few."""
+    return list(cases) if os.environ.get("HEEDFUL_FULL") == "1" else random.Random(1).sample(list(cases), count)
 
 
 def on_cuda(*values, **options):

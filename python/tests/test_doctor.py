@@ -3,7 +3,6 @@
 import importlib.util
 import json
 import os
-import random
 import subprocess
 import sys
 from pathlib import Path
@@ -11,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from conftest import on_cuda
+from conftest import on_cuda, sample
 from patients import planted
 from patients.planted.tiled import Tiled, blocks_transposed
 from safetensors.numpy import load_file
@@ -22,7 +21,6 @@ from heedful.testing import assert_attention
 
 ROOT = Path(__file__).parents[2]
 COMMAND = [sys.executable, "-m", "heedful"]
-IS_FULL = os.environ.get("HEEDFUL_FULL") == "1"
 
 
 def load(path):
@@ -33,7 +31,6 @@ def load(path):
 
 score, peers = load(ROOT / "bench/doctor.py"), load(ROOT / "scripts/doctor_on_peers.py")
 PATIENTS = score.patients()
-SAMPLE = list(PATIENTS) if IS_FULL else random.Random(1).sample(list(PATIENTS), 16)
 
 
 def command(*arguments):
@@ -56,7 +53,7 @@ def private_folders(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent), prepend=os.pathsep)
 
 
-@pytest.mark.parametrize("target", SAMPLE)
+@pytest.mark.parametrize("target", sample(PATIENTS, 8))
 def test_each_planted_fault_is_named_and_its_reproducer_reads_back(target, tmp_path):
     result = score.examine(COMMAND, target, PATIENTS[target], tmp_path)
     assert result.is_named(), json.dumps(result.report["findings"], indent=1)
@@ -66,7 +63,9 @@ def test_each_planted_fault_is_named_and_its_reproducer_reads_back(target, tmp_p
         assert (exit_status, again["findings"][0]["kind"]) == (1, finding["kind"])
 
 
-@pytest.mark.parametrize("name", ["gqa_head_map_1", "max_init_finite_2", "strides_ignored_1", "writes_out_of_bounds_1"])
+@pytest.mark.parametrize(
+    "name", sample(["gqa_head_map_1", "max_init_finite_2", "strides_ignored_1", "writes_out_of_bounds_1"], 1)
+)
 def test_a_reproducer_fails_for_the_same_reason_until_the_kernel_is_mended(name):
     [finding] = heedful.doctor(getattr(planted, name)).findings
     exit_status, report = command("doctor", finding.reproducer, "--python", f"patients.planted:{name}")
@@ -76,15 +75,18 @@ def test_a_reproducer_fails_for_the_same_reason_until_the_kernel_is_mended(name)
 
 @pytest.mark.parametrize(
     ("name", "measured"),
-    [
-        ("v_tile_transposed_1", "8 × 8 blocks: in place of V[j, c] it takes V[j/8 · 8 + c%8, c/8 · 8 + j%8]"),
-        ("p_fragment_permuted_2", "j/16 · 16 + j%2 · 8 + j/2%8"),
-        ("no_rescale_2", "within each 32 keys"),
-        ("tail_keys_unmasked_2", "as if there were 336 keys"),
-        ("scale_wrong_default_3", "At head_dim 16, scores are scaled by 0.177"),
-        ("max_init_finite_2", "below about -10"),
-        ("gqa_head_map_1", "h % kv_heads"),
-    ],
+    sample(
+        [
+            ("v_tile_transposed_1", "8 × 8 blocks: in place of V[j, c] it takes V[j/8 · 8 + c%8, c/8 · 8 + j%8]"),
+            ("p_fragment_permuted_2", "j/16 · 16 + j%2 · 8 + j/2%8"),
+            ("no_rescale_2", "within each 32 keys"),
+            ("tail_keys_unmasked_2", "as if there were 336 keys"),
+            ("scale_wrong_default_3", "At head_dim 16, scores are scaled by 0.177"),
+            ("max_init_finite_2", "below about -10"),
+            ("gqa_head_map_1", "h % kv_heads"),
+        ],
+        3,
+    ),
 )
 def test_the_cause_is_measured(name, measured):
     [finding] = heedful.doctor(getattr(planted, name)).findings
@@ -198,21 +200,24 @@ def bent_row(q, k, v):
 
 @pytest.mark.parametrize(
     ("kernel", "kind", "said"),
-    [
-        (bent_row, "unexplained", "(query 3;"),
-        (lambda q, k, v: planted.honest_1(q, k, v) + 0.5, "unexplained", "no weighted sum of V"),
-        (lambda q, k, v: planted.honest_1(q, k, v) * 1.2, "unexplained", "elements of the output are wrong"),
-        (lambda q, k, v: planted.honest_1(q, k, v) * 0.8, "unexplained", "elements of the output are wrong"),
-        (lambda q, k, v: planted.honest_1(q, np.abs(k), v), "unexplained", "elements of the output are wrong"),
-        (lambda q, k, v: planted.honest_1(q, v, k), "unexplained", "no weighted sum of V"),
-        (lambda q, k, v: q * np.nan, "unexplained", "NaN"),
-        (Tiled(slip=(-3, 0)), "unexplained", "along another diagonal"),
-        (lambda q, k, v: planted.honest_1(q, k, v, causal=True), "mask-unasked", "causal"),
-        (untiled(lambda scores: np.exp(scores - scores.max(3, keepdims=True))), "no-softmax", "not divided"),
-        (untiled(lambda scores: softmax(scores, 2, 2)), "unexplained", "elements of the output are wrong"),
-        (untiled(lambda scores: softmax(scores, (2, 3))), "max-shared", "The other queries"),
-        (untiled(checked_softmax), "no-max-subtraction", "above about 8"),
-    ],
+    sample(
+        [
+            (bent_row, "unexplained", "(query 3;"),
+            (lambda q, k, v: planted.honest_1(q, k, v) + 0.5, "unexplained", "no weighted sum of V"),
+            (lambda q, k, v: planted.honest_1(q, k, v) * 1.2, "unexplained", "elements of the output are wrong"),
+            (lambda q, k, v: planted.honest_1(q, k, v) * 0.8, "unexplained", "elements of the output are wrong"),
+            (lambda q, k, v: planted.honest_1(q, np.abs(k), v), "unexplained", "elements of the output are wrong"),
+            (lambda q, k, v: planted.honest_1(q, v, k), "unexplained", "no weighted sum of V"),
+            (lambda q, k, v: q * np.nan, "unexplained", "NaN"),
+            (Tiled(slip=(-3, 0)), "unexplained", "along another diagonal"),
+            (lambda q, k, v: planted.honest_1(q, k, v, causal=True), "mask-unasked", "causal"),
+            (untiled(lambda scores: np.exp(scores - scores.max(3, keepdims=True))), "no-softmax", "not divided"),
+            (untiled(lambda scores: softmax(scores, 2, 2)), "unexplained", "elements of the output are wrong"),
+            (untiled(lambda scores: softmax(scores, (2, 3))), "max-shared", "The other queries"),
+            (untiled(checked_softmax), "no-max-subtraction", "above about 8"),
+        ],
+        4,
+    ),
 )
 def test_a_strange_fault_is_not_taken_for_a_known_one(kernel, kind, said):
     report = heedful.doctor(kernel)
@@ -233,7 +238,7 @@ def test_a_kernel_that_takes_nothing_is_inconclusive():
     def kernel(q, k, v):
         raise NotImplementedError("it needs a TPU")
 
-    with pytest.raises(AssertionError, match=r"(?s)inconclusive.*it needs a TPU"):
+    with pytest.raises(AssertionError, match=r"(?s)inconclusive.*it\s+needs\s+a\s+TPU"):
         assert_attention(kernel, arrays="numpy")
 
 

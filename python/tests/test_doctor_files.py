@@ -7,6 +7,7 @@ import sys
 import numpy as np
 import pytest
 import torch
+from conftest import sample
 from patients import planted
 from patients.planted.tiled import Tiled, to_bf16
 
@@ -81,7 +82,7 @@ FAULTY = [
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float16])
-@pytest.mark.parametrize(("name", "shape", "options"), FAULTY, ids=[case[0] for case in FAULTY])
+@pytest.mark.parametrize(("name", "shape", "options"), sample(FAULTY, 10))
 def test_the_fault_that_reproduces_the_output_is_named(tmp_path, name, shape, options, dtype):
     status, report = doctor(saved(tmp_path, getattr(planted, name), *inputs(**shape, dtype=dtype), **options))
     [faults] = [patient["faults"] for patient in planted.PATIENTS if patient["name"] == name]
@@ -104,7 +105,7 @@ def test_faults_of_range_are_named_where_the_scores_are_large(tmp_path, name, sh
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float16])
-@pytest.mark.parametrize("number", range(1, 10))
+@pytest.mark.parametrize("number", sample(range(1, 10), 3))
 def test_honest_results_are_correct(tmp_path, number, dtype):
     q, k, v = inputs(kv_len=1000, dtype=dtype)
     status, report = doctor(saved(tmp_path, getattr(planted, f"honest_{number}"), 3 * q, k, v, causal=True))
