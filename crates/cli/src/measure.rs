@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use clap::Args;
 use heedful::{Attention, Device, Problem, Progress, View};
 use heedful_core::try_filled;
-use heedful_cuda::{Gpu, Staged, survey};
+use heedful_cuda::{Gpu, Staged, Variant, survey};
 use rayon::{ThreadPool, ThreadPoolBuilder};
 use serde_json::{Value, json};
 
@@ -139,7 +139,7 @@ fn measure_on_gpu(
     let launches = (GPU_STRETCH.div_duration_f64(first) as u32).clamp(1, MAX_LAUNCHES_IN_A_STRETCH);
     let (time, warm_runs) = warm_median(first, budget / launches, || Ok(staged.run(launches)?))?;
     staged.read(outputs.out.view_mut(outputs.axes)?, Some(&mut outputs.lse))?;
-    let kernel = staged.plan().kernel().map(|kernel| kernel.to_string());
+    let kernel = staged.plan().kernels().find(|kernel| *kernel != Variant::Copy).map(|kernel| kernel.to_string());
     Ok(Timing { seconds: time.as_secs_f64(), flops: attention.problem().flops(), warm_runs, kernel })
 }
 

@@ -1,7 +1,7 @@
 //! A problem together with its inputs.
 
-use crate::overlap::{overlaps, overlaps_itself};
-use crate::{DType, DeviceView, Error, Layout, Options, Problem, Result, Tensor, View, ViewMut};
+use crate::expect::{Named, apart};
+use crate::{DType, DeviceView, Error, Extras, Layout, Options, Problem, Result, Tensor, View, ViewMut};
 
 /// Queries, keys, values and options that are known to fit each other, ready for a device.
 ///
@@ -10,12 +10,25 @@ use crate::{DType, DeviceView, Error, Layout, Options, Problem, Result, Tensor, 
 pub struct Attention<T> {
     problem: Problem,
     inputs: [T; 3],
+    extras: Extras<T>,
 }
 
 impl<T: Tensor> Attention<T> {
     /// Validates `[batch, length, heads, head_dim]` tensors.
     pub fn new(q: T, k: T, v: T, options: Options) -> Result<Self> {
-        Ok(Self { problem: Problem::new(q.layout(), k.layout(), v.layout(), options)?, inputs: [q, k, v] })
+        Self::with_extras(q, k, v, options, Extras::new())
+    }
+
+    /// Like [`new`](Self::new), with further tensors. Lengths and page numbers in host memory are checked too.
+    pub fn with_extras(q: T, k: T, v: T, options: Options, extras: Extras<T>) -> Result<Self> {
+        let layouts = extras.map(|tensor| *tensor.layout());
+        let problem = Problem::with_extras(q.layout(), k.layout(), v.layout(), options, &layouts)?;
+        let attention = Self { problem, inputs: [q, k, v], extras };
+        if let [Some(q), Some(k), Some(v)] = attention.inputs.each_ref().map(T::on_host) {
+            let extras = attention.extras.map(|tensor| tensor.on_host().expect("it is of the same type as q"));
+            Attention { problem, inputs: [q, k, v], extras }.check_sequences()?;
+        }
+        Ok(attention)
     }
 
     /// The sizes and options.
@@ -38,16 +51,19 @@ impl<T: Tensor> Attention<T> {
         &self.inputs[2]
     }
 
+    /// The optional tensors.
+    pub fn extras(&self) -> &Extras<T> {
+        &self.extras
+    }
+
+    pub(crate) fn named_inputs(&self) -> impl Iterator<Item = Named> + Clone {
+        let extras = self.extras.iter().map(|(extra, tensor)| (extra.name(), tensor));
+        ["q", "k", "v"].into_iter().zip(&self.inputs).chain(extras).map(|(name, tensor)| (name, tensor.place()))
+    }
+
     /// Checks that a result has this problem's shapes, whatever its dtype.
     pub(crate) fn check_shapes(&self, out: &Layout, lse_len: Option<usize>) -> Result<()> {
-        let wrong = |tensor, given: &[usize], expected: &[usize]| {
-            Err(Error::OutputShape { tensor, given: given.into(), expected: expected.into() })
-        };
-        match lse_len {
-            _ if out.shape() != self.problem.out_shape() => wrong("out", &out.shape(), &self.problem.out_shape()),
-            Some(len) if len != self.problem.rows() => wrong("lse", &[len], &self.problem.lse_shape()),
-            _ => Ok(()),
-        }
+        check_result_shapes(self.problem.out_shape(), out, lse_len)
     }
 
     fn check_outputs_at(&self, out: &impl Tensor, lse: Option<(u64, usize)>) -> Result<()> {
@@ -56,25 +72,7 @@ impl<T: Tensor> Attention<T> {
         if layout.dtype() != self.problem.dtype() {
             return Err(Error::DTypeMismatch { q: self.problem.dtype(), tensor: "out", given: layout.dtype() });
         }
-        if overlaps_itself(layout) {
-            return Err(Error::SelfOverlap { output: "out", strides: layout.strides() });
-        }
-        self.check_apart("out", out)?;
-        if let Some((address, len)) = lse {
-            let lse = DeviceView::new(address, Layout::contiguous(DType::F32, [1, 1, 1, len])?)?;
-            self.check_apart("lse", &lse)?;
-            if overlaps(&lse, out) {
-                return Err(Error::Overlap { output: "lse", other: "out" });
-            }
-        }
-        Ok(())
-    }
-
-    fn check_apart(&self, output: &'static str, tensor: &impl Tensor) -> Result<()> {
-        match ["q", "k", "v"].into_iter().zip(&self.inputs).find(|(_, input)| overlaps(tensor, *input)) {
-            Some((other, _)) => Err(Error::Overlap { output, other }),
-            None => Ok(()),
-        }
+        apart(named_result(out, lse)?, self.named_inputs())
     }
 }
 
@@ -92,4 +90,34 @@ impl Attention<DeviceView> {
     pub fn check_outputs(&self, out: &DeviceView, lse: Option<u64>) -> Result<()> {
         self.check_outputs_at(out, lse.map(|address| (address, self.problem.rows())))
     }
+}
+
+/// What a forward call wrote, as the input of another.
+#[derive(Clone, Copy, Debug)]
+pub struct Output<T> {
+    /// `[batch, q_len, heads, v_head_dim]`.
+    pub out: T,
+    /// The log-sum-exp, as an f32 vector of `batch · heads · q_len` elements.
+    pub lse: T,
+}
+
+pub(crate) fn check_result_shapes(shape: [usize; 4], out: &Layout, lse_len: Option<usize>) -> Result<()> {
+    let [batch, q_len, heads, _] = shape;
+    let wrong = |tensor, given: &[usize], expected: &[usize]| {
+        Err(Error::OutputShape { tensor, given: given.into(), expected: expected.into() })
+    };
+    match lse_len {
+        _ if out.shape() != shape => wrong("out", &out.shape(), &shape),
+        Some(len) if len != batch * heads * q_len => wrong("lse", &[len], &[batch, heads, q_len]),
+        _ => Ok(()),
+    }
+}
+
+/// An output, and the dense log-sum-exp of this address and length.
+pub(crate) fn named_result(
+    out: &impl Tensor,
+    lse: Option<(u64, usize)>,
+) -> Result<impl Iterator<Item = Named> + Clone> {
+    let lse = lse.map(|(address, len)| DeviceView::vector(address, DType::F32, len)).transpose()?;
+    Ok([("out", out.place())].into_iter().chain(lse.map(|lse| ("lse", lse))))
 }

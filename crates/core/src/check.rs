@@ -3,9 +3,10 @@
 use std::fmt;
 
 pub use crate::reference::RowIndex;
+use crate::reference::backward::{Gradient, Wanted, for_each_element};
 use crate::reference::{Row, for_each_row};
 use crate::tolerance::Tolerance;
-use crate::{Attention, Progress, Result, Tensor, View};
+use crate::{Attention, Backward, Gradients, Progress, Result, Tensor, View};
 
 /// Compares `out`, and `lse` if given, with the reference.
 pub fn check(
@@ -62,6 +63,72 @@ pub fn check_noting_failures(
         report.lse.merge(row.lse);
     })?;
     Ok(report)
+}
+
+/// Compares gradients with the reference's, which it derives from the same `out` and log-sum-exp: check those apart.
+pub fn check_gradients(
+    backward: &Backward<View<'_>>,
+    gradients: &Gradients<View<'_>>,
+    progress: Progress<'_>,
+) -> Result<GradientReport> {
+    check_gradients_at(backward, gradients, |_| true, progress)
+}
+
+/// Like [`check_gradients`], for the rows of dq and the slots of dk and dv whose position is `wanted`.
+pub fn check_gradients_at(
+    backward: &Backward<View<'_>>,
+    gradients: &Gradients<View<'_>>,
+    wanted: impl Fn(usize) -> bool + Sync,
+    progress: Progress<'_>,
+) -> Result<GradientReport> {
+    backward.check_shapes(gradients)?;
+    let wanted = Wanted { bias: gradients.bias.is_some(), sinks: gradients.sinks.is_some(), position: &wanted };
+    let tensors = [Some(gradients.q), Some(gradients.k), Some(gradients.v), gradients.bias, gradients.sinks];
+    let mut tallies = [Tally::default(); 5];
+    for_each_element(backward, wanted, progress, |gradient, index, element| {
+        let tensor = tensors[gradient as usize].expect("only what is wanted is computed");
+        let row = match (gradient, index) {
+            (Gradient::Q | Gradient::K | Gradient::V, [batch, query, head, _]) => RowIndex { batch, head, query },
+            (Gradient::Bias | Gradient::Sinks, [batch, head, query, _]) => RowIndex { batch, head, query },
+        };
+        // A gradient may be finite in f64 and not in its dtype.
+        let stored = tensor.layout().dtype().round(element.value);
+        let (given, expected) = (tensor.get(index).into(), if stored.is_finite() { element.value } else { stored });
+        let comparison = Comparison { row, channel: Some(index[3]), given, expected, tolerance: element.error };
+        tallies[gradient as usize].add(comparison, |_| ());
+    })?;
+    let [q, k, v, bias, sinks] = tallies;
+    Ok(GradientReport { q, k, v, bias, sinks })
+}
+
+/// How gradients compare with the reference's. In those of k and v, a [`RowIndex`] names a KV head and a slot.
+#[derive(Clone, Copy, Debug, Default)]
+#[non_exhaustive]
+#[expect(missing_docs, reason = "they are the fields of `Gradients`")]
+pub struct GradientReport {
+    pub q: Tally,
+    pub k: Tally,
+    pub v: Tally,
+    pub bias: Tally,
+    pub sinks: Tally,
+}
+
+impl GradientReport {
+    /// Whether every element is within its tolerance.
+    pub fn passed(&self) -> bool {
+        [self.q, self.k, self.v, self.bias, self.sinks].iter().all(|tally| tally.failed == 0)
+    }
+}
+
+impl fmt::Display for GradientReport {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "dq: {}; dk: {}; dv: {}", self.q, self.k, self.v)?;
+        let optional = [("dbias", self.bias), ("dsinks", self.sinks)];
+        optional
+            .iter()
+            .filter(|(_, tally)| tally.compared > 0)
+            .try_for_each(|(name, tally)| write!(f, "; {name}: {tally}"))
+    }
 }
 
 /// How a result compares with the reference.

@@ -17,13 +17,18 @@ pub enum DType {
     F16,
     /// bfloat16: the upper half of an f32.
     BF16,
+    /// For lengths and page numbers.
+    I32,
+    /// For masks: a byte, of which any but 0 is true.
+    Bool,
 }
 
 impl DType {
     /// Bytes in one element.
     pub const fn size(self) -> usize {
         match self {
-            Self::F32 => 4,
+            Self::Bool => 1,
+            Self::F32 | Self::I32 => 4,
             Self::F16 | Self::BF16 => 2,
         }
     }
@@ -35,6 +40,7 @@ impl DType {
             Self::F32 => f64::from(f32::EPSILON),
             Self::F16 => f16::EPSILON.to_f64(),
             Self::BF16 => bf16::EPSILON.to_f64(),
+            Self::I32 | Self::Bool => 0.0,
         };
         epsilon / 2.0
     }
@@ -46,6 +52,8 @@ impl DType {
             Self::F32 => f32::from_f64(value).into(),
             Self::F16 => <f16 as Element>::from_f64(value).into(),
             Self::BF16 => <bf16 as Element>::from_f64(value).into(),
+            Self::I32 => (value as i32).into(),
+            Self::Bool => (value != 0.0).into(),
         }
     }
 
@@ -54,6 +62,7 @@ impl DType {
         match self {
             Self::F16 => f16::MIN_POSITIVE_SUBNORMAL.to_f64() / 2.0,
             Self::F32 | Self::BF16 => f64::from(f32::MIN_POSITIVE),
+            Self::I32 | Self::Bool => 0.0,
         }
     }
 }
@@ -64,6 +73,8 @@ impl fmt::Display for DType {
             Self::F32 => "f32",
             Self::F16 => "f16",
             Self::BF16 => "bf16",
+            Self::I32 => "i32",
+            Self::Bool => "bool",
         })
     }
 }
@@ -81,11 +92,14 @@ impl FromStr for DType {
     }
 }
 
-/// A Rust type that tensors can hold: [`f32`], [`f16`](struct@f16) or [`bf16`].
-pub trait Element: bytemuck::Pod + Send + Sync + sealed::Sealed {
+/// A Rust type that tensors can hold: an [`Element`], [`i32`] or [`bool`].
+pub trait Scalar: Copy + Send + Sync + sealed::Sealed {
     /// This type, as a value.
     const DTYPE: DType;
+}
 
+/// A type that attention is computed on: [`f32`], [`f16`](struct@f16) or [`bf16`].
+pub trait Element: Scalar + bytemuck::Pod {
     /// Widens, exactly.
     fn to_f32(self) -> f32;
 
@@ -100,11 +114,19 @@ mod sealed {
     pub trait Sealed {}
 }
 
-impl sealed::Sealed for f32 {}
+macro_rules! scalars {
+    ($($type:ty: $dtype:ident),*) => {$(
+        impl sealed::Sealed for $type {}
+
+        impl Scalar for $type {
+            const DTYPE: DType = DType::$dtype;
+        }
+    )*};
+}
+
+scalars!(f32: F32, f16: F16, bf16: BF16, i32: I32, bool: Bool);
 
 impl Element for f32 {
-    const DTYPE: DType = DType::F32;
-
     #[inline(always)]
     fn to_f32(self) -> f32 {
         self
@@ -121,12 +143,8 @@ impl Element for f32 {
 }
 
 macro_rules! half_element {
-    ($type:ident, $dtype:ident) => {
-        impl sealed::Sealed for $type {}
-
+    ($type:ident) => {
         impl Element for $type {
-            const DTYPE: DType = DType::$dtype;
-
             #[inline(always)]
             fn to_f32(self) -> f32 {
                 $type::to_f32(self)
@@ -144,8 +162,8 @@ macro_rules! half_element {
     };
 }
 
-half_element!(f16, F16);
-half_element!(bf16, BF16);
+half_element!(f16);
+half_element!(bf16);
 
 /// Narrows so that a second rounding cannot meet a false tie: an inexact result has its last bit set.
 fn round_to_odd(value: f64) -> f32 {

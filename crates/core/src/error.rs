@@ -38,6 +38,42 @@ pub enum Error {
     Scale(f64),
 
     #[doc(hidden)]
+    #[error("the soft cap is {0:?}; it must be from 1e-30 to 1e30")]
+    Softcap(f64),
+
+    #[doc(hidden)]
+    #[error("dropout is {0:?}; it must be a probability, from 0 to 1")]
+    Dropout(f64),
+
+    #[doc(hidden)]
+    #[error("{tensor} is {given} but must be {expected}")]
+    DType { tensor: &'static str, given: DType, expected: String },
+
+    #[doc(hidden)]
+    #[error("{tensor} has shape {given:?} where {expected:?} is expected: {axes}")]
+    Shape { tensor: &'static str, given: Vec<usize>, expected: Vec<usize>, axes: &'static str },
+
+    #[doc(hidden)]
+    #[error("{given} needs {needed}")]
+    Needs { given: &'static str, needed: &'static str },
+
+    #[doc(hidden)]
+    #[error("{tensor}[{index}] is {given} but must be from {least} to {most}: {why}")]
+    Entry { tensor: &'static str, index: usize, given: i32, least: usize, most: usize, why: &'static str },
+
+    #[doc(hidden)]
+    #[error("page_table[{sequence}, {column}] is in use and is {given}, but the pool has {pages} pages, from 0")]
+    NoSuchPage { sequence: usize, column: usize, given: i32, pages: usize },
+
+    #[doc(hidden)]
+    #[error("sequence {sequence} has {used} tokens and gets {new} more, but there are {room} {what}")]
+    NoRoom { sequence: usize, used: usize, new: usize, room: usize, what: &'static str },
+
+    #[doc(hidden)]
+    #[error("sequences {first} and {second} both append to row {row} of page {page}; give each a page of its own")]
+    SharedSlot { first: usize, second: usize, page: usize, row: usize },
+
+    #[doc(hidden)]
     #[error("{tensor} has shape {given:?} but the result has shape {expected:?}")]
     OutputShape { tensor: &'static str, given: Vec<usize>, expected: Vec<usize> },
 

@@ -6,29 +6,42 @@
 //! This crate is an implementation detail of `heedful`, which re-exports its stable part. Members of those types
 //! that only devices need are `#[doc(hidden)]`, and are not stable.
 
+mod append;
 mod attention;
+mod backward;
 pub mod check;
 pub mod dense;
+mod dropout;
 mod dtype;
 mod error;
+mod expect;
+mod extras;
 mod layout;
+mod merge;
 mod options;
 mod overlap;
 mod problem;
 mod progress;
 pub mod reference;
 mod search;
+mod sequence;
 pub mod stages;
 mod tolerance;
 mod view;
 
-pub use attention::Attention;
-pub use dtype::{DType, Element};
+pub use append::{Append, Appended, Rotary};
+pub use attention::{Attention, Output};
+pub use backward::{Backward, Gradients};
+pub use dropout::Dropout;
+pub use dtype::{DType, Element, Scalar};
 pub use error::{Error, ErrorKind, Result, try_filled};
+pub use extras::{Extra, Extras};
 pub use half::{bf16, f16};
 pub use layout::Layout;
+pub use merge::Merge;
 pub use options::{Anchor, Options};
 pub use problem::{Band, MAX_HEAD_DIM, MAX_LENGTH, Problem};
 pub use progress::Progress;
 pub use search::{Extreme, Search};
+pub use sequence::Sequence;
 pub use view::{DeviceView, Tensor, View, ViewMut};

@@ -5,7 +5,7 @@ use std::str::FromStr;
 
 use crate::Error;
 
-/// The scale and the mask. By default every query sees every key, and scores are scaled by `1/√head_dim`.
+/// The choices that are not tensors. By default every query sees every key, and scores are scaled by `1/√head_dim`.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 #[non_exhaustive]
 pub struct Options {
@@ -17,6 +17,15 @@ pub struct Options {
     pub window: (Option<usize>, Option<usize>),
     /// Where queries stand among the keys.
     pub anchor: Anchor,
+    /// The `c` that turns each scaled score `s` into `c · tanh(s / c)`.
+    pub softcap: Option<f64>,
+    /// The probability that a weight is dropped. The others grow by `1 / (1 − dropout)`.
+    pub dropout: f64,
+    /// Decides which weights are dropped. Give each call another, and its backward pass the same.
+    pub seed: u64,
+    /// Whether the backward pass gives the same bits each time, and no sequence's result depends on the others in its
+    /// batch. It is slower.
+    pub deterministic: bool,
 }
 
 impl Options {
@@ -47,6 +56,24 @@ impl Options {
     #[must_use]
     pub fn anchor(self, anchor: Anchor) -> Self {
         Self { anchor, ..self }
+    }
+
+    /// Sets [`softcap`](field@Self::softcap).
+    #[must_use]
+    pub fn softcap(self, softcap: impl Into<Option<f64>>) -> Self {
+        Self { softcap: softcap.into(), ..self }
+    }
+
+    /// Sets [`dropout`](field@Self::dropout) and its [`seed`](Self::seed).
+    #[must_use]
+    pub fn dropout(self, dropout: f64, seed: u64) -> Self {
+        Self { dropout, seed, ..self }
+    }
+
+    /// Sets [`deterministic`](field@Self::deterministic).
+    #[must_use]
+    pub fn deterministic(self, deterministic: bool) -> Self {
+        Self { deterministic, ..self }
     }
 }
 

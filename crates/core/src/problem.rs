@@ -1,8 +1,9 @@
 //! The sizes and options of one call, validated.
 
-use std::ops::Range;
+use std::ops::{Range, RangeInclusive};
 
-use crate::{Anchor, DType, Error, Layout, Options, Result};
+use crate::expect::{BATCH, Expect, FLOATS, HEAD_DIM, HEADS, LENGTH};
+use crate::{Anchor, DType, Dropout, Error, Extra, Extras, Layout, Options, Result};
 
 /// The widest head on any device.
 pub const MAX_HEAD_DIM: usize = 576;
@@ -12,6 +13,9 @@ pub const MAX_LENGTH: usize = i32::MAX as usize;
 
 /// Leaves room in an f32 for the factor log2(e) that kernels fold into the scale.
 const MAX_SCALE: f64 = 1e38;
+
+/// Both the cap and its reciprocal are normal numbers in f32.
+const SOFTCAPS: RangeInclusive<f64> = 1e-30..=1e30;
 
 /// What is to be computed, apart from where the tensors lie. A `Problem` that exists is valid.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -24,7 +28,9 @@ pub struct Problem {
     kv_heads: usize,
     head_dim: usize,
     v_head_dim: usize,
+    sequences: usize,
     options: Options,
+    extras: Extras<DType>,
 }
 
 macro_rules! getters {
@@ -40,40 +46,76 @@ macro_rules! getters {
 impl Problem {
     /// Checks that `q`, `k` and `v` fit each other and the limits.
     pub fn new(q: &Layout, k: &Layout, v: &Layout, options: Options) -> Result<Self> {
+        Self::with_extras(q, k, v, options, &Extras::new())
+    }
+
+    /// Like [`new`](Self::new), with the layouts of further tensors.
+    pub fn with_extras(q: &Layout, k: &Layout, v: &Layout, options: Options, extras: &Extras<Layout>) -> Result<Self> {
         for (tensor, layout) in [("k", k), ("v", v)] {
             if layout.dtype() != q.dtype() {
                 return Err(Error::DTypeMismatch { q: q.dtype(), tensor, given: layout.dtype() });
             }
         }
-        let [q, k, v] = [("q", q), ("k", k), ("v", v)].map(|(name, layout)| Named { name, layout });
-        q.matches(k, BATCH)?;
+        let [q, k, v] = [Expect("q", q).dtype(FLOATS)?, Expect("k", k), Expect("v", v)];
+        let (sequences, kv_len) = count_sequences(q, k, extras)?;
         q.matches(k, HEAD_DIM)?;
         [BATCH, LENGTH, HEADS].into_iter().try_for_each(|axis| k.matches(v, axis))?;
-        [q, k, v].into_iter().try_for_each(Named::within_limits)?;
+        [q, k, v].into_iter().try_for_each(|tensor| tensor.within_limits().map(drop))?;
 
-        let [batch, q_len, heads, head_dim] = q.layout.shape();
-        let [_, kv_len, kv_heads, v_head_dim] = v.layout.shape();
+        let ([batch, q_len, heads, head_dim], [.., kv_heads, v_head_dim]) = (q.1.shape(), v.1.shape());
         if !heads.is_multiple_of(kv_heads) {
             return Err(Error::HeadGroups { heads, kv_heads });
         }
-        if let Some(scale) = options.scale.filter(|scale| scale.is_nan() || scale.abs() >= MAX_SCALE) {
-            return Err(Error::Scale(scale));
-        }
-        let problem =
-            Self { dtype: q.layout.dtype(), batch, q_len, kv_len, heads, kv_heads, head_dim, v_head_dim, options };
+        check_numbers(&options)?;
+        let (dtype, dtypes) = (q.1.dtype(), extras.map(Layout::dtype));
+        let problem = Self {
+            dtype,
+            batch,
+            q_len,
+            kv_len,
+            heads,
+            kv_heads,
+            head_dim,
+            v_head_dim,
+            sequences,
+            options,
+            extras: dtypes,
+        };
+        extras.iter().try_for_each(|(extra, layout)| problem.check_extra(extra, layout))?;
         // A broadcast q can be small while its result is not addressable.
         Layout::contiguous(DType::F32, problem.out_shape())?;
         Ok(problem)
     }
 
+    fn check_extra(&self, extra: Extra, layout: &Layout) -> Result<()> {
+        const BROADCAST: &str = "[batch, heads, q_len, slots], of which any may be 1";
+        let (tensor, sequences) = (Expect(extra.name(), layout), self.sequences);
+        let scores = [self.batch, self.heads, self.q_len, self.kv_len];
+        let (integers, floats) = (|| tensor.dtype(&[DType::I32]), || tensor.dtype(&[DType::F32]));
+        match extra {
+            Extra::CuSeqlensQ | Extra::CuSeqlensK => integers()?.shape(&[sequences + 1], "[sequences + 1]"),
+            Extra::KvLengths | Extra::LeftPadding => integers()?.shape(&[sequences], "[sequences]"),
+            Extra::PageTable => integers()?.shape(&[sequences, tensor.last_axis()], "[sequences, pages]"),
+            Extra::Bias => tensor.dtype(&[DType::F32, self.dtype])?.broadcasts_to(&scores, BROADCAST),
+            Extra::Mask => tensor.dtype(&[DType::Bool])?.broadcasts_to(&scores, BROADCAST),
+            Extra::AlibiSlopes if layout.shape()[2] == 1 => floats()?.shape(&[self.heads], "[heads]"),
+            Extra::AlibiSlopes => floats()?.shape(&[sequences, self.heads], "[sequences, heads], or [heads]"),
+            Extra::Sinks => floats()?.shape(&[self.heads], "[heads]"),
+            Extra::Seed => integers()?.shape(&[2], "the low and the high half"),
+        }
+        .map(drop)
+    }
+
     getters! {
         /// The element type of q, k, v and the output.
         dtype: DType,
-        /// The number of sequences.
+        /// The batch size of q: the number of sequences, or 1 if they are packed.
         batch: usize,
-        /// Queries in each sequence.
+        /// The number of sequences.
+        sequences: usize,
+        /// The length of q.
         q_len: usize,
-        /// Keys in each sequence.
+        /// The slots for keys: the length of k, or that of a sequence's pages.
         kv_len: usize,
         /// Query heads.
         heads: usize,
@@ -98,23 +140,71 @@ impl Problem {
         self.options.scale.unwrap_or(1.0 / (self.head_dim as f64).sqrt())
     }
 
-    /// The keys that each query sees.
+    /// Whether the call has this tensor.
+    #[inline]
+    pub fn has(&self, extra: Extra) -> bool {
+        self.extras.get(extra).is_some()
+    }
+
+    /// The dtype of each further tensor.
+    #[doc(hidden)]
+    pub fn extras(&self) -> &Extras<DType> {
+        &self.extras
+    }
+
+    /// Whether tensors say where each sequence's keys are.
+    #[doc(hidden)]
+    pub fn has_own_key_lengths(&self) -> bool {
+        [Extra::CuSeqlensK, Extra::KvLengths, Extra::LeftPadding, Extra::PageTable].iter().any(|&extra| self.has(extra))
+    }
+
+    /// Whether it has no more than a scale, a causal mask and a window.
+    #[doc(hidden)]
+    pub fn is_plain(&self) -> bool {
+        self.extras.iter().next().is_none() && self.options.softcap.is_none() && self.dropout().is_none()
+    }
+
+    /// Dropout, unless it is off. [`Extra::Seed`] is still to be added to its seed.
+    #[doc(hidden)]
+    pub fn dropout(&self) -> Option<Dropout> {
+        (self.options.dropout > 0.0).then(|| Dropout::new(self.options.dropout, self.options.seed))
+    }
+
+    /// The keys that each query sees, where all sequences are as long as the tensors.
     #[doc(hidden)]
     pub fn band(&self) -> Band {
-        let (q_len, kv_len) = (self.q_len as i64, self.kv_len as i64);
+        self.band_of(self.q_len, self.kv_len)
+    }
+
+    /// The keys that each query sees in a sequence of these lengths.
+    #[doc(hidden)]
+    pub fn band_of(&self, q_len: usize, kv_len: usize) -> Band {
+        let reach = |side: Option<usize>| side.unwrap_or(usize::MAX).min(q_len + kv_len) as i64;
+        let (q_len, kv_len) = (q_len as i64, kv_len as i64);
         let position = match self.options.anchor {
             Anchor::BottomRight => kv_len - q_len,
             Anchor::TopLeft => 0,
         };
-        let reach = |side: Option<usize>| side.unwrap_or(usize::MAX).min(self.q_len + self.kv_len) as i64;
         let (left, right) = self.options.window;
         let right = if self.options.causal { Some(0) } else { right };
-        Band { start: (position - reach(left)).max(-q_len), end: (position + reach(right) + 1).min(kv_len), kv_len }
+        let (start, end) = ((position - reach(left)).max(-q_len), (position + reach(right) + 1).min(kv_len));
+        Band { start, end, position, kv_len }
     }
 
     /// The output's `[batch, q_len, heads, v_head_dim]`.
     pub fn out_shape(&self) -> [usize; 4] {
         [self.batch, self.q_len, self.heads, self.v_head_dim]
+    }
+
+    /// The shape of k's gradient. It is that of k, unless k is paged: then it is `[sequences, kv_len, kv_heads,
+    /// head_dim]`, each sequence's slots apart, for the caller to add to their pages.
+    pub fn dk_shape(&self) -> [usize; 4] {
+        [if self.has(Extra::CuSeqlensK) { 1 } else { self.sequences }, self.kv_len, self.kv_heads, self.head_dim]
+    }
+
+    /// Likewise, for v.
+    pub fn dv_shape(&self) -> [usize; 4] {
+        [self.dk_shape()[0], self.kv_len, self.kv_heads, self.v_head_dim]
     }
 
     /// The log-sum-exp's `[batch, heads, q_len]`.
@@ -127,10 +217,13 @@ impl Problem {
         self.batch * self.heads * self.q_len
     }
 
-    /// The floating-point operations of the two products, over visible keys only.
+    /// The floating-point operations of the two products, over the keys in the band. Where tensors give the sequences'
+    /// lengths, it is an upper bound.
     pub fn flops(&self) -> f64 {
         let per_pair = 2 * (self.head_dim + self.v_head_dim);
-        self.band().pairs(self.q_len) as f64 * (self.batch * self.heads) as f64 * per_pair as f64
+        let is_ragged = self.has(Extra::CuSeqlensQ) || self.has_own_key_lengths();
+        let pairs = if is_ragged { self.q_len as u64 * self.kv_len as u64 } else { self.band().pairs(self.q_len) };
+        pairs as f64 * (self.batch * self.heads) as f64 * per_pair as f64
     }
 }
 
@@ -139,6 +232,7 @@ impl Problem {
 pub struct Band {
     start: i64,
     end: i64,
+    position: i64,
     kv_len: i64,
 }
 
@@ -146,6 +240,11 @@ impl Band {
     /// `start..end`, both within `-q_len..=kv_len`.
     pub fn offsets(&self) -> Range<i64> {
         self.start..self.end
+    }
+
+    /// The key at which the first query stands.
+    pub fn position(&self) -> i64 {
+        self.position
     }
 
     /// The keys that `query` sees. Neither end ever falls as `query` rises.
@@ -168,34 +267,39 @@ impl Band {
     }
 }
 
-const AXES: [&str; 4] = ["batch size", "length", "head count", "head_dim"];
-const BATCH: usize = 0;
-const LENGTH: usize = 1;
-const HEADS: usize = 2;
-const HEAD_DIM: usize = 3;
-
-#[derive(Clone, Copy)]
-struct Named<'a> {
-    name: &'static str,
-    layout: &'a Layout,
+/// The number of sequences, and of slots for keys, from the batch axes of q and k and what replaces them.
+fn count_sequences(q: Expect<'_>, k: Expect<'_>, extras: &Extras<Layout>) -> Result<(usize, usize)> {
+    let packed = |Expect(name, layout): Expect<'_>, starts: &Layout| {
+        let [_, length, heads, width] = layout.shape();
+        Expect(name, layout).shape(&[1, length, heads, width], "packed sequences are one batch entry")?;
+        Ok(starts.shape()[3].saturating_sub(1))
+    };
+    let [starts_q, starts_k, table] = [Extra::CuSeqlensQ, Extra::CuSeqlensK, Extra::PageTable].map(|it| extras.get(it));
+    let sequences = starts_q.map_or(Ok(q.1.shape()[BATCH]), |starts| packed(q, starts))?;
+    let [_, length, heads, width] = k.1.shape();
+    let slots = match (starts_k, table) {
+        (Some(_), Some(_)) => Err(Error::Needs { given: "page_table", needed: "kv_lengths in place of cu_seqlens_k" })?,
+        (Some(starts), None) => packed(k, starts).map(|_| length)?,
+        (None, Some(table)) => table.shape()[3].saturating_mul(length),
+        (None, None) if starts_q.is_none() => q.matches(k, BATCH).map(|()| length)?,
+        (None, None) => {
+            k.shape(&[sequences, length, heads, width], "a batch entry for each sequence, or else give cu_seqlens_k")?;
+            length
+        }
+    };
+    for (tensor, axis, given) in [("cu_seqlens_q", "sequence count", sequences), ("page_table", "slot count", slots)] {
+        if given > MAX_LENGTH && (starts_q.is_some() || table.is_some()) {
+            return Err(Error::Limit { tensor, axis, given, least: 0, most: MAX_LENGTH });
+        }
+    }
+    Ok((sequences, slots))
 }
 
-impl Named<'_> {
-    fn matches(self, other: Self, axis: usize) -> Result<()> {
-        let (first_size, second_size) = (self.layout.shape()[axis], other.layout.shape()[axis]);
-        if first_size == second_size {
-            return Ok(());
-        }
-        Err(Error::SizeMismatch { axis: AXES[axis], first: self.name, first_size, second: other.name, second_size })
-    }
-
-    fn within_limits(self) -> Result<()> {
-        for (axis, given) in self.layout.shape().into_iter().enumerate() {
-            let (least, most) = if axis == HEAD_DIM { (1, MAX_HEAD_DIM) } else { (0, MAX_LENGTH) };
-            if !(least..=most).contains(&given) {
-                return Err(Error::Limit { tensor: self.name, axis: AXES[axis], given, least, most });
-            }
-        }
-        Ok(())
+fn check_numbers(options: &Options) -> Result<()> {
+    match *options {
+        Options { scale: Some(scale), .. } if scale.is_nan() || scale.abs() >= MAX_SCALE => Err(Error::Scale(scale)),
+        Options { softcap: Some(cap), .. } if !SOFTCAPS.contains(&cap) => Err(Error::Softcap(cap)),
+        Options { dropout, .. } if !(0.0..=1.0).contains(&dropout) => Err(Error::Dropout(dropout)),
+        _ => Ok(()),
     }
 }

@@ -4,7 +4,7 @@ use std::marker::PhantomData;
 
 use half::{bf16, f16};
 
-use crate::{DType, Element, Error, Layout, Result};
+use crate::{DType, Element, Error, Layout, Result, Scalar};
 
 /// A [`Layout`] at an address: [`View`], [`ViewMut`] or [`DeviceView`].
 pub trait Tensor: sealed::Sealed {
@@ -13,6 +13,16 @@ pub trait Tensor: sealed::Sealed {
 
     /// The address of element `[0, 0, 0, 0]`.
     fn address(&self) -> u64;
+
+    /// The tensor, if the host can read it.
+    #[doc(hidden)]
+    fn on_host(&self) -> Option<View<'_>>;
+
+    /// Its address and layout, and nothing else.
+    #[doc(hidden)]
+    fn place(&self) -> DeviceView {
+        DeviceView { address: self.address(), layout: *self.layout() }
+    }
 }
 
 mod sealed {
@@ -53,12 +63,22 @@ unsafe impl Sync for ViewMut<'_> {}
 
 impl<'a> View<'a> {
     /// Views all of `data` as a dense `[batch, length, heads, head_dim]` tensor.
-    pub fn new<T: Element>(data: &'a [T], shape: [usize; 4]) -> Result<Self> {
+    pub fn new<T: Scalar>(data: &'a [T], shape: [usize; 4]) -> Result<Self> {
         Self::strided(data, shape, dense_strides(T::DTYPE, shape, data.len())?, 0)
     }
 
+    /// Views `data` as the last axis alone.
+    pub fn vector<T: Scalar>(data: &'a [T]) -> Self {
+        Self::new(data, [1, 1, 1, data.len()]).expect("a slice holds its own elements")
+    }
+
+    /// Views all of `data` as the last two axes alone.
+    pub fn matrix<T: Scalar>(data: &'a [T], [rows, columns]: [usize; 2]) -> Result<Self> {
+        Self::new(data, [1, 1, rows, columns])
+    }
+
     /// Views `data` with any strides, counted in elements; element `[0, 0, 0, 0]` is `data[offset]`.
-    pub fn strided<T: Element>(data: &'a [T], shape: [usize; 4], strides: [isize; 4], offset: usize) -> Result<Self> {
+    pub fn strided<T: Scalar>(data: &'a [T], shape: [usize; 4], strides: [isize; 4], offset: usize) -> Result<Self> {
         let layout = layout_within(T::DTYPE, shape, strides, offset, data.len())?;
         Ok(Self { first: data.as_ptr().wrapping_add(offset).cast(), layout, borrow: PhantomData })
     }
@@ -96,19 +116,42 @@ impl<'a> View<'a> {
                 DType::F32 => self.first.cast::<f32>().offset(offset).read(),
                 DType::F16 => self.first.cast::<f16>().offset(offset).read().to_f32(),
                 DType::BF16 => self.first.cast::<bf16>().offset(offset).read().to_f32(),
+                DType::I32 => self.first.cast::<i32>().offset(offset).read() as f32,
+                DType::Bool => (self.first.offset(offset).read() != 0).into(),
             }
         }
+    }
+
+    /// [`get`](Self::get), where an axis of size 1 takes any index.
+    #[doc(hidden)]
+    #[inline]
+    pub fn broadcast(&self, index: [usize; 4]) -> f32 {
+        self.get(std::array::from_fn(|axis| if self.layout.shape()[axis] == 1 { 0 } else { index[axis] }))
+    }
+
+    /// One element of an i32 matrix, or in row 0 of a vector.
+    #[doc(hidden)]
+    #[inline]
+    pub fn integer(&self, row: usize, column: usize) -> i32 {
+        assert_eq!(self.layout.dtype(), DType::I32);
+        // SAFETY: the index is inside the layout, whose elements are aligned and readable.
+        unsafe { self.first.cast::<i32>().offset(checked_offset(&self.layout, [0, 0, row, column])).read() }
     }
 }
 
 impl<'a> ViewMut<'a> {
     /// Views all of `data` as a dense `[batch, length, heads, head_dim]` tensor.
-    pub fn new<T: Element>(data: &'a mut [T], shape: [usize; 4]) -> Result<Self> {
+    pub fn new<T: Scalar>(data: &'a mut [T], shape: [usize; 4]) -> Result<Self> {
         Self::strided(data, shape, dense_strides(T::DTYPE, shape, data.len())?, 0)
     }
 
+    /// Views `data` as the last axis alone.
+    pub fn vector<T: Scalar>(data: &'a mut [T]) -> Self {
+        Self::new(data, [1, 1, 1, data.len()]).expect("a slice holds its own elements")
+    }
+
     /// Views `data` with any strides, counted in elements; element `[0, 0, 0, 0]` is `data[offset]`.
-    pub fn strided<T: Element>(
+    pub fn strided<T: Scalar>(
         data: &'a mut [T],
         shape: [usize; 4],
         strides: [isize; 4],
@@ -152,6 +195,8 @@ impl<'a> ViewMut<'a> {
                 DType::F32 => self.first.cast::<f32>().offset(offset).write(Element::from_f64(value)),
                 DType::F16 => self.first.cast::<f16>().offset(offset).write(Element::from_f64(value)),
                 DType::BF16 => self.first.cast::<bf16>().offset(offset).write(Element::from_f64(value)),
+                DType::I32 => self.first.cast::<i32>().offset(offset).write(value as i32),
+                DType::Bool => self.first.offset(offset).write((value != 0.0).into()),
             }
         }
     }
@@ -163,10 +208,20 @@ impl DeviceView {
         check_address(address, &layout)?;
         Ok(Self { address, layout })
     }
+
+    /// Describes `len` adjacent elements as the last axis alone.
+    pub fn vector(address: u64, dtype: DType, len: usize) -> Result<Self> {
+        Self::matrix(address, dtype, [1, len])
+    }
+
+    /// Describes a dense matrix as the last two axes alone.
+    pub fn matrix(address: u64, dtype: DType, [rows, columns]: [usize; 2]) -> Result<Self> {
+        Self::new(address, Layout::contiguous(dtype, [1, 1, rows, columns])?)
+    }
 }
 
 macro_rules! tensor {
-    ($type:ty, $this:ident => $address:expr) => {
+    ($type:ty, $this:ident => $address:expr, $on_host:expr) => {
         impl sealed::Sealed for $type {}
 
         impl Tensor for $type {
@@ -177,13 +232,17 @@ macro_rules! tensor {
             fn address(&$this) -> u64 {
                 $address
             }
+
+            fn on_host(&$this) -> Option<View<'_>> {
+                $on_host
+            }
         }
     };
 }
 
-tensor!(View<'_>, self => self.first.addr() as u64);
-tensor!(ViewMut<'_>, self => self.first.addr() as u64);
-tensor!(DeviceView, self => self.address);
+tensor!(View<'_>, self => self.first.addr() as u64, Some(*self));
+tensor!(ViewMut<'_>, self => self.first.addr() as u64, Some(View { first: self.first, layout: self.layout, borrow: PhantomData }));
+tensor!(DeviceView, self => self.address, None);
 
 fn dense_strides(dtype: DType, shape: [usize; 4], held: usize) -> Result<[isize; 4]> {
     let layout = Layout::contiguous(dtype, shape)?;

@@ -82,6 +82,12 @@ impl Cpu {
         progress: Progress<'_>,
     ) -> Result<()> {
         attention.check_outputs(&out, lse.as_deref())?;
+        if !attention.problem().is_plain() {
+            return Err(Error::Unsupported {
+                device: "cpu".into(),
+                reason: "it has no kernel for these options".into(),
+            });
+        }
         if attention.problem().rows() > 0 {
             let forward = Forward { attention, out, lse, progress, threads: Threads::for_this_caller(self.threads) };
             simd::dispatch(self.isa, forward).ok_or_else(|| unavailable(self.isa))??;

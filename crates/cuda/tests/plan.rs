@@ -76,7 +76,7 @@ fn nothing_of_length_zero_is_bound_or_launched() {
 
 #[test]
 fn lengths_and_masks_compile_nothing_new() {
-    let kernel = |length, options| plan([dense([1, length, 2, 64]); 3], 0, options).unwrap().kernel().unwrap();
+    let kernel = |length, options| plan([dense([1, length, 2, 64]); 3], 0, options).unwrap().kernels().next();
     assert_eq!(kernel(1, Options::new()), kernel(50_000, Options::new().causal(true).window(127, None)));
 }
 

@@ -5,7 +5,7 @@
 use std::fmt;
 
 pub use heedful_core::DeviceView;
-use heedful_core::{Attention, Extreme, Result, Search};
+use heedful_core::{Append, Appended, Attention, Backward, Extreme, Gradients, Merge, Result, Search};
 pub use heedful_cuda::{Stream, Workspace};
 
 /// A GPU and the kernels compiled for it. It is cheap to clone, and may be shared by threads.
@@ -49,12 +49,65 @@ impl Gpu {
         unsafe { self.0.forward(attention, out, lse, stream) }
     }
 
+    /// Queues the gradients of a forward call.
+    ///
+    /// # Safety
+    /// As for [`forward`](Self::forward).
+    pub unsafe fn backward(
+        &self,
+        backward: &Backward<DeviceView>,
+        gradients: &Gradients<DeviceView>,
+        stream: Stream,
+    ) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.launch(&self.plan_backward(backward, gradients)?, stream, None) }
+    }
+
+    /// Queues writing new keys and values into a cache. It needs no workspace.
+    ///
+    /// # Safety
+    /// As for [`forward`](Self::forward).
+    pub unsafe fn append(
+        &self,
+        append: &Append<DeviceView>,
+        outputs: &Appended<DeviceView>,
+        stream: Stream,
+    ) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.0.launch(&heedful_cuda::Plan::append(self.0.card(), append, outputs)?, stream, None) }
+    }
+
+    /// Queues merging results over different keys, into outputs like those of [`forward`](Self::forward).
+    ///
+    /// # Safety
+    /// As for [`forward`](Self::forward).
+    pub unsafe fn merge(
+        &self,
+        merge: &Merge<'_, DeviceView>,
+        out: DeviceView,
+        lse: Option<u64>,
+        stream: Stream,
+    ) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.launch(&self.plan_merge(merge, out, lse)?, stream, None) }
+    }
+
     /// The first half of [`forward`](Self::forward), for callers that bring their own workspace.
     pub fn plan(&self, attention: &Attention<DeviceView>, out: DeviceView, lse: Option<u64>) -> Result<Plan> {
         self.0.plan(attention, out, lse).map(Plan)
     }
 
-    /// The second half of [`forward`](Self::forward). With no `workspace`, one is allocated if the plan needs it.
+    /// The first half of [`backward`](Self::backward).
+    pub fn plan_backward(&self, backward: &Backward<DeviceView>, gradients: &Gradients<DeviceView>) -> Result<Plan> {
+        heedful_cuda::Plan::backward(self.0.card(), backward, gradients).map(Plan)
+    }
+
+    /// The first half of [`merge`](Self::merge).
+    pub fn plan_merge(&self, merge: &Merge<'_, DeviceView>, out: DeviceView, lse: Option<u64>) -> Result<Plan> {
+        heedful_cuda::Plan::merge(self.0.card(), merge, out, lse).map(Plan)
+    }
+
+    /// The second half of a call. With no `workspace`, one is allocated if the plan needs it.
     ///
     /// # Safety
     /// As for [`forward`](Self::forward), with the workspace as one more output.

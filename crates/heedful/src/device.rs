@@ -5,7 +5,9 @@ mod stages;
 use std::fmt;
 use std::num::NonZeroUsize;
 
-use heedful_core::{Attention, Error, Problem, Progress, Result, View, ViewMut, reference};
+use heedful_core::{
+    Append, Appended, Attention, Backward, Error, Gradients, Merge, Problem, Progress, Result, View, ViewMut, reference,
+};
 
 /// Something that computes attention on tensors in host memory. It is cheap to clone, and may be shared by threads.
 ///
@@ -107,6 +109,52 @@ impl Device {
                 progress.report(1, 1)
             }
         }
+    }
+
+    /// Computes the gradients of a forward call.
+    pub fn backward(&self, backward: &Backward<View<'_>>, gradients: Gradients<ViewMut<'_>>) -> Result<()> {
+        self.backward_with_progress(backward, gradients, Progress::NONE)
+    }
+
+    /// [`backward`](Self::backward), with a watcher that can cancel it.
+    pub fn backward_with_progress(
+        &self,
+        backward: &Backward<View<'_>>,
+        gradients: Gradients<ViewMut<'_>>,
+        progress: Progress<'_>,
+    ) -> Result<()> {
+        match self.backend_for(backward.attention().problem()) {
+            Backend::Reference => reference::backward(backward, gradients, progress),
+            #[allow(unreachable_patterns)]
+            _ => Err(self.lacks("backward pass")),
+        }
+    }
+
+    /// Writes new keys and values into a cache, and rotates them and their queries.
+    pub fn append(&self, append: &Append<View<'_>>, outputs: Appended<ViewMut<'_>>) -> Result<()> {
+        match self.nearest() {
+            Backend::Reference => reference::append(append, outputs),
+            #[allow(unreachable_patterns)]
+            _ => Err(self.lacks("append")),
+        }
+    }
+
+    /// Merges results over different keys into `out` and, if given, their log-sum-exps into `lse`.
+    pub fn merge(&self, merge: &Merge<'_, View<'_>>, out: ViewMut<'_>, lse: Option<&mut [f32]>) -> Result<()> {
+        match self.nearest() {
+            Backend::Reference => reference::merge(merge, out, lse),
+            #[allow(unreachable_patterns)]
+            _ => Err(self.lacks("merge")),
+        }
+    }
+
+    fn lacks(&self, what: &str) -> Error {
+        Error::Unsupported { device: self.name(), reason: format!("it has no {what}") }
+    }
+
+    /// For work that is only a pass over memory, which is not worth a copy to a GPU.
+    fn nearest(&self) -> &Backend {
+        self.fallback.as_ref().unwrap_or(&self.backend)
     }
 
     fn backend_for(&self, problem: &Problem) -> &Backend {

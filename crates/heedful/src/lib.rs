@@ -22,12 +22,14 @@ mod device;
 
 pub use device::Device;
 pub use heedful_core::{
-    Anchor, Attention, DType, Element, Error, ErrorKind, Layout, Options, Problem, Progress, Result, Tensor, View,
-    ViewMut, bf16, f16,
+    Anchor, Append, Appended, Attention, Backward, DType, Element, Error, ErrorKind, Extra, Extras, Gradients, Layout,
+    Merge, Options, Output, Problem, Progress, Result, Rotary, Scalar, Tensor, View, ViewMut, bf16, f16,
 };
 
 pub mod check {
     //! Judging any kernel's result against the f64 reference, within a tolerance derived from the dtype and the data.
 
-    pub use heedful_core::check::{Comparison, Report, RowIndex, Tally, check, check_queries};
+    pub use heedful_core::check::{
+        Comparison, GradientReport, Report, RowIndex, Tally, check, check_gradients, check_gradients_at, check_queries,
+    };
 }

@@ -6,8 +6,10 @@ use crate::kernel::{Kernel, emit};
 /// One argument of a launch.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Argument {
-    /// A number or a pointer, in the low bytes.
+    /// A number, in the low bytes.
     Scalar(u64),
+    /// An address in the device's memory.
+    Pointer(u64),
     /// A tensor map, which the driver encodes and passes by value.
     TensorMap(TensorMap),
 }
@@ -60,7 +62,7 @@ impl Kernel {
 }
 
 macro_rules! scalar_arguments {
-    ($($type:ty: $value:ident => $bits:expr;)*) => {$(
+    ($($type:ty: $value:ident => $argument:expr;)*) => {$(
         impl Arguments for $type {
             type InKernel<'k> = Val<'k, $type>;
 
@@ -70,19 +72,19 @@ macro_rules! scalar_arguments {
 
             fn encode(&self, into: &mut Vec<Argument>) {
                 let $value = *self;
-                into.push(Argument::Scalar($bits));
+                into.push($argument);
             }
         }
     )*};
 }
 
 scalar_arguments! {
-    u16: value => value.into();
-    u32: value => value.into();
-    i32: value => value.cast_unsigned().into();
-    i64: value => value.cast_unsigned();
-    f32: value => value.to_bits().into();
-    Global: pointer => pointer.0;
+    u16: value => Argument::Scalar(value.into());
+    u32: value => Argument::Scalar(value.into());
+    i32: value => Argument::Scalar(value.cast_unsigned().into());
+    i64: value => Argument::Scalar(value.cast_unsigned());
+    f32: value => Argument::Scalar(value.to_bits().into());
+    Global: pointer => Argument::Pointer(pointer.0);
 }
 
 impl Arguments for TensorMap {

@@ -125,6 +125,10 @@ impl<'a> Stages<'a> {
     pub fn advance(&mut self, kernels: &dyn Kernels, progress: Progress<'_>) -> Result<Option<&Outcome>> {
         let Some(&stage) = Stage::ALL.get(self.outcomes.len()) else { return Ok(None) };
         let problem = *self.attention.problem();
+        if !problem.is_plain() {
+            let reason = "it takes a scale, a causal mask and a window, and no other option".into();
+            return Err(crate::Error::Unsupported { device: "unfused attention".into(), reason });
+        }
         let [q, k, v] = [self.attention.q(), self.attention.k(), self.attention.v()].map(|input| input.transposed());
         let compute = |operation| compute(stage, &operation, kernels, progress);
         let search = |extreme| search(stage, self.result(Stage::Softmax)?, extreme, kernels);

@@ -86,7 +86,9 @@ impl Driver for Emulated {
             let kernel = &state.kernels[function.handle];
             let sizes = kernel.parameters().iter().map(|parameter| parameter.bytes).chain(std::iter::repeat(0));
             let encoded = arguments.iter().zip(sizes).map(|(argument, bytes)| match argument {
-                Argument::Scalar(bits) => Ok(bits.to_le_bytes().into_iter().take(bytes).collect()),
+                Argument::Scalar(bits) | Argument::Pointer(bits) => {
+                    Ok(bits.to_le_bytes().into_iter().take(bytes).collect())
+                }
                 Argument::TensorMap(map) => tensor_map(map).encode().map(Vec::from),
             });
             let parameters = kernel.pack(&encoded.collect::<emu::Result<Vec<_>>>()?)?;

@@ -186,7 +186,7 @@ impl Driver for Native {
         let mut maps = maps.iter();
         let mut pointers: Vec<*const c_void> = (arguments.iter())
             .map(|argument| match argument {
-                Argument::Scalar(bits) => std::ptr::from_ref(bits).cast(),
+                Argument::Scalar(bits) | Argument::Pointer(bits) => std::ptr::from_ref(bits).cast(),
                 Argument::TensorMap(_) => std::ptr::from_ref(maps.next().expect("each was encoded")).cast(),
             })
             .collect();

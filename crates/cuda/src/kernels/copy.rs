@@ -4,7 +4,7 @@ use heedful_core::{DeviceView, Tensor};
 use heedful_ptx::instruction::{Global, WARP_THREADS};
 use heedful_ptx::{Kernel, Module, Target, Val, arguments};
 
-use crate::{Step, Variant};
+use crate::{Card, Step, Variant};
 
 const WARPS: u32 = 8;
 
@@ -14,52 +14,50 @@ const BLOCKS_PER_MULTIPROCESSOR: u32 = 8;
 arguments! {
     /// The source or the destination.
     pub(crate) struct Side => SideInKernel {
-        first: Global,
-        byte_strides: [i64; 4],
+        pub first: Global,
+        pub byte_strides: [i64; 4],
     }
 }
 
 arguments! {
     struct Copy => CopyInKernel {
         shape: [i64; 4],
+        /// The size of an element, in units of 16 bits: 1 or 2.
+        halves: i32,
         from: Side,
         to: Side,
-    }
-}
-
-impl Side {
-    /// One element, everywhere.
-    pub(crate) fn broadcast(address: u64) -> Self {
-        Self { first: Global(address), byte_strides: [0; 4] }
     }
 }
 
 impl From<&DeviceView> for Side {
     fn from(tensor: &DeviceView) -> Self {
         // The stride of an axis of size 1 may be anything, and is never used.
-        let byte_strides =
-            tensor.layout().strides().map(|stride| (stride as i64).wrapping_mul(size_of::<u16>() as i64));
+        let size = tensor.layout().dtype().size() as i64;
+        let byte_strides = tensor.layout().strides().map(|stride| (stride as i64).wrapping_mul(size));
         Self { first: Global(tensor.address()), byte_strides }
     }
 }
 
 impl<'k> SideInKernel<'k> {
-    fn element(&self, index: [Val<'k, i64>; 4]) -> Val<'k, Global> {
+    pub(crate) fn element(&self, index: [Val<'k, i64>; 4]) -> Val<'k, Global> {
         index.into_iter().zip(self.byte_strides).fold(self.first, |address, (at, stride)| address.offset(at * stride))
     }
 }
 
-/// Copies a tensor of `shape`, which is not empty.
-pub(crate) fn step(multiprocessors: u32, shape: [usize; 4], from: Side, to: Side) -> Step {
+/// Copies what both tensors have, which is not empty. Their rows may differ in length, if one is padded.
+pub(crate) fn step(card: &Card, from: &DeviceView, to: &DeviceView) -> Step {
+    let shape: [usize; 4] = std::array::from_fn(|axis| from.layout().shape()[axis].min(to.layout().shape()[axis]));
     let rows: usize = shape[..3].iter().product();
-    let blocks = rows.div_ceil(WARPS as usize).min((multiprocessors * BLOCKS_PER_MULTIPROCESSOR) as usize);
-    Step::launch(Variant::Copy, blocks as u32, &Copy { shape: shape.map(|size| size as i64), from, to })
+    let blocks = rows.div_ceil(WARPS as usize).min((card.multiprocessors * BLOCKS_PER_MULTIPROCESSOR) as usize);
+    let halves = (from.layout().dtype().size() / size_of::<u16>()) as i32;
+    let copy = Copy { shape: shape.map(|size| size as i64), halves, from: from.into(), to: to.into() };
+    Step::launch(Variant::Copy, blocks as u32, &copy)
 }
 
 /// Each warp takes rows in turn, and its lanes take a row's channels.
 pub(super) fn module() -> Module {
     let k = &Kernel::new("heedful_copy", Target::Sm90a, WARPS * WARP_THREADS);
-    let CopyInKernel { shape: [batch, length, heads, channels], from, to } = k.argument::<Copy>("copy");
+    let CopyInKernel { shape: [batch, length, heads, channels], halves, from, to } = k.argument::<Copy>("copy");
     let row = k.var((k.block() * WARPS as i32 + k.thread() / WARP_THREADS as i32).widen());
     k.while_(
         || row.get().lt(batch * length * heads),
@@ -71,7 +69,9 @@ pub(super) fn module() -> Module {
                 || channel.get().lt(channels),
                 || {
                     let index = [sequence, position, head, channel.get()];
-                    to.element(index).store(from.element(index).load::<u16>());
+                    let (from, to) = (from.element(index), to.element(index));
+                    k.if_(halves.eq(1).uniform(), || to.store(from.load::<u16>()))
+                        .otherwise(|| to.store(from.load::<u32>()));
                     channel.set(channel.get() + i64::from(WARP_THREADS));
                 },
             );

@@ -17,7 +17,7 @@ use heedful_ptx::Module;
 pub enum Variant {
     /// The forward pass on Hopper.
     HopperForward(hopper::Forward),
-    /// A copy between any two layouts of 16-bit elements.
+    /// A copy between any two layouts of 16-bit or 32-bit elements.
     Copy,
     /// A stage of unfused attention.
     Stage(stages::StageKernel),

@@ -121,10 +121,6 @@ impl Launch {
         Ok(Self { kernel, blocks, counts_tiles: order.on_demand && tiles > blocks, schedule, sequence, scale })
     }
 
-    pub(crate) fn kernel(&self) -> Forward {
-        self.kernel
-    }
-
     pub(crate) fn counts_tiles(&self) -> bool {
         self.counts_tiles
     }

@@ -57,6 +57,10 @@ pub struct Tiling {
 impl Forward {
     /// The fastest known for `problem`, or why there is none.
     pub fn for_problem(card: &Card, problem: &Problem) -> Result<Self> {
+        if !problem.is_plain() {
+            let reason = "it has no kernel for these options".into();
+            return Err(Error::Unsupported { device: card.device_name(), reason });
+        }
         let head_dim = problem.head_dim().max(problem.v_head_dim());
         let kernel = Self::on(|| card.device_name(), problem.dtype(), head_dim)?;
         Ok(Self { negates: problem.scale() < 0.0, ..kernel })

@@ -1,0 +1,232 @@
+//! Adding new tokens to a KV cache, with their rotary embedding.
+
+use std::collections::HashMap;
+use std::ops::Range;
+
+use crate::expect::{Expect, FLOATS, apart};
+use crate::sequence::{check_pages, check_starts, entry_within, locate_in_pages};
+use crate::{DType, Error, MAX_LENGTH, Result, Tensor, View, ViewMut};
+
+/// New keys and values, and where they go: after the slots that each sequence has filled.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Append<T> {
+    /// `[sequences, new_len, kv_heads, head_dim]`.
+    pub k: T,
+    /// `[sequences, new_len, kv_heads, v_head_dim]`. There is none where the cache's values are a view of its keys.
+    pub v: Option<T>,
+    /// i32 `[sequences]`: the slots that are filled before the call.
+    pub kv_lengths: T,
+    /// As [`Extras::cu_seqlens_q`](crate::Extras::cu_seqlens_q), for `k`, `v` and `q`. Rows past its last entry are not
+    /// stored, and their queries come out as zeros.
+    pub cu_seqlens: Option<T>,
+    /// As [`Extras::page_table`](crate::Extras::page_table).
+    pub page_table: Option<T>,
+    /// Rotates `k` and `q`. A sequence's new token `i` has the position `kv_lengths + i`, which is its slot.
+    pub rotary: Option<Rotary<T>>,
+    /// Queries to rotate, `[sequences, q_len, heads, head_dim]`. If they are packed, they have the length of `k`.
+    pub q: Option<T>,
+}
+
+/// The angles of a rotary embedding. It turns the first `2 · pairs` channels, and leaves the others alone.
+#[derive(Clone, Copy, Debug)]
+pub struct Rotary<T> {
+    /// f32 or the keys' dtype, `[positions, pairs]`.
+    pub cos: T,
+    /// Like `cos`.
+    pub sin: T,
+    /// Whether pair `i` is channels `2i` and `2i + 1`, as in GPT-J, rather than `i` and `i + pairs`, as in Llama.
+    pub interleaved: bool,
+}
+
+/// Where an [`Append`] writes.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Appended<T> {
+    /// `[sequences, slots, kv_heads, head_dim]`, or a pool of pages.
+    pub k_cache: T,
+    /// Likewise, if there are new values.
+    pub v_cache: Option<T>,
+    /// The rotated queries, if there are queries.
+    pub q: Option<T>,
+    /// i32 `[sequences]`, if wanted: the slots that are filled after the call.
+    pub kv_lengths: Option<T>,
+}
+
+macro_rules! setters {
+    ($($name:ident: $type:ty),*) => {$(
+        #[doc = concat!("Sets [`", stringify!($name), "`](field@Self::", stringify!($name), ").")]
+        #[must_use]
+        pub fn $name(self, $name: impl Into<Option<$type>>) -> Self {
+            Self { $name: $name.into(), ..self }
+        }
+    )*};
+}
+
+impl<T> Appended<T> {
+    /// The cache alone.
+    pub fn new(k_cache: T, v_cache: impl Into<Option<T>>) -> Self {
+        Self { k_cache, v_cache: v_cache.into(), q: None, kv_lengths: None }
+    }
+
+    setters!(q: T, kv_lengths: T);
+}
+
+impl<T: Tensor> Append<T> {
+    /// As many new tokens for each sequence, into a cache with no pages, with no rotation.
+    pub fn new(k: T, v: impl Into<Option<T>>, kv_lengths: T) -> Self {
+        Self { k, v: v.into(), kv_lengths, cu_seqlens: None, page_table: None, rotary: None, q: None }
+    }
+
+    setters!(cu_seqlens: T, page_table: T, rotary: Rotary<T>, q: T);
+
+    /// The number of sequences.
+    #[doc(hidden)]
+    pub fn sequences(&self) -> usize {
+        self.kv_lengths.layout().shape()[3]
+    }
+
+    /// The slots that each sequence has in a cache of this shape.
+    #[doc(hidden)]
+    pub fn slots(&self, cache: [usize; 4]) -> usize {
+        let pages = self.page_table.as_ref().map_or(1, |table| table.layout().shape()[3]);
+        pages.saturating_mul(cache[1]).min(MAX_LENGTH)
+    }
+
+    /// Checks all but the lengths and page numbers. Every device does this before it writes.
+    #[doc(hidden)]
+    pub fn check_layouts(&self, outputs: &Appended<impl Tensor>) -> Result<()> {
+        let paired = [
+            ("v", self.v.is_some(), "v_cache", outputs.v_cache.is_some()),
+            ("q", self.q.is_some(), "the rotated q", outputs.q.is_some()),
+        ];
+        for (input, has_input, output, has_output) in paired {
+            if has_input != has_output {
+                let (given, needed) = if has_input { (input, output) } else { (output, input) };
+                return Err(Error::Needs { given, needed });
+            }
+        }
+        self.check_tables(outputs)?;
+        self.check_tokens(outputs)?;
+
+        let (cos, sin) = self.rotary.as_ref().map(|rotary| (&rotary.cos, &rotary.sin)).unzip();
+        let inputs = [
+            ("k", Some(&self.k)),
+            ("v", self.v.as_ref()),
+            ("q", self.q.as_ref()),
+            ("kv_lengths", Some(&self.kv_lengths)),
+            ("cu_seqlens", self.cu_seqlens.as_ref()),
+            ("page_table", self.page_table.as_ref()),
+            ("cos", cos),
+            ("sin", sin),
+        ];
+        let written = [
+            ("k_cache", Some(&outputs.k_cache)),
+            ("v_cache", outputs.v_cache.as_ref()),
+            ("the rotated q", outputs.q.as_ref()),
+            ("the new kv_lengths", outputs.kv_lengths.as_ref()),
+        ];
+        apart(
+            written.into_iter().filter_map(|(name, tensor)| Some((name, tensor?.place()))),
+            inputs.into_iter().filter_map(|(name, tensor)| Some((name, tensor?.place()))),
+        )
+    }
+
+    fn check_tables(&self, outputs: &Appended<impl Tensor>) -> Result<()> {
+        let sequences = self.sequences();
+        let integers = |name, layout| Expect(name, layout).dtype(&[DType::I32]);
+        integers("kv_lengths", self.kv_lengths.layout())?.shape(&[sequences], "[sequences]")?;
+        if let Some(lengths) = &outputs.kv_lengths {
+            integers("the new kv_lengths", lengths.layout())?.shape(&[sequences], "[sequences]")?;
+        }
+        if let Some(starts) = &self.cu_seqlens {
+            integers("cu_seqlens", starts.layout())?.shape(&[sequences + 1], "[sequences + 1]")?;
+        }
+        if let Some(table) = &self.page_table {
+            let table = integers("page_table", table.layout())?;
+            table.shape(&[sequences, table.last_axis()], "[sequences, pages]")?;
+        }
+        let Some(Rotary { cos, sin, .. }) = &self.rotary else { return Ok(()) };
+        let ([.., positions, pairs], [.., head_dim]) = (cos.layout().shape(), self.k.layout().shape());
+        let cos = Expect("cos", cos.layout()).dtype(&[DType::F32, self.k.layout().dtype()])?;
+        cos.shape(&[positions.max(1), pairs.min(head_dim / 2)], "[positions, pairs], with at most head_dim / 2 pairs")?;
+        Expect("sin", sin.layout()).dtype(&[cos.1.dtype()])?.shape(&[positions, pairs], "that of cos").map(drop)
+    }
+
+    fn check_tokens(&self, outputs: &Appended<impl Tensor>) -> Result<()> {
+        let dtype = [Expect("k", self.k.layout()).dtype(FLOATS)?.1.dtype()];
+        let ([_, new_len, kv_heads, head_dim], [pool, slots, ..]) =
+            (self.k.layout().shape(), outputs.k_cache.layout().shape());
+        let batch = if self.cu_seqlens.is_some() { 1 } else { self.sequences() };
+        let pool = if self.page_table.is_some() { pool } else { self.sequences() };
+        let values = self.v.as_ref().zip(outputs.v_cache.as_ref()).map(|pair| (["v", "v_cache"], pair));
+        for (names, (new, cache)) in [(["k", "k_cache"], (&self.k, &outputs.k_cache))].into_iter().chain(values) {
+            let new = Expect(names[0], new.layout()).dtype(&dtype)?.within_limits()?;
+            new.shape(
+                &[batch, new_len, kv_heads, new.last_axis()],
+                "[sequences or 1 if packed, length, heads, width]",
+            )?;
+            let cache = Expect(names[1], cache.layout()).dtype(&dtype)?.within_limits()?;
+            cache.shape(&[pool, slots, kv_heads, new.last_axis()], "[sequences or pages, slots, heads, width]")?;
+        }
+        let Some((q, rotated)) = self.q.as_ref().zip(outputs.q.as_ref()) else { return Ok(()) };
+        let [_, q_len, heads, _] = q.layout().shape();
+        let shape = [batch, if self.cu_seqlens.is_some() { new_len } else { q_len }, heads, head_dim];
+        let q = Expect("q", q.layout()).dtype(&dtype)?.within_limits()?;
+        q.shape(&shape, "[sequences or 1 if packed, length, heads, head_dim]")?;
+        Expect("the rotated q", rotated.layout()).dtype(&dtype)?.shape(&shape, "that of q").map(drop)
+    }
+}
+
+impl Append<View<'_>> {
+    /// A sequence's batch entry and rows in `tokens`, which is `k`, `v` or `q`.
+    #[doc(hidden)]
+    pub fn rows(&self, tokens: &View<'_>, sequence: usize) -> (usize, Range<usize>) {
+        match &self.cu_seqlens {
+            Some(starts) => (0, starts.integer(0, sequence) as usize..starts.integer(0, sequence + 1) as usize),
+            None => (sequence, 0..tokens.layout().shape()[1]),
+        }
+    }
+
+    /// The first two indices, in a cache of this shape, of a slot that is appended to.
+    #[doc(hidden)]
+    pub fn locate(&self, cache: [usize; 4], sequence: usize, slot: usize) -> [usize; 2] {
+        let in_pages = |table| locate_in_pages(table, cache, sequence, slot).expect("the page was checked");
+        self.page_table.as_ref().map_or([sequence, slot], in_pages)
+    }
+
+    /// [`check_layouts`](Self::check_layouts), and that each new token has a slot of its own and an angle.
+    #[doc(hidden)]
+    pub fn check_outputs(&self, outputs: &Appended<ViewMut<'_>>) -> Result<()> {
+        self.check_layouts(outputs)?;
+        let cache = outputs.k_cache.layout().shape();
+        let packed_len = self.k.layout().shape()[1];
+        self.cu_seqlens.as_ref().map_or(Ok(()), |starts| check_starts("cu_seqlens", starts, packed_len))?;
+        let mut writers = HashMap::new();
+        for sequence in 0..self.sequences() {
+            let room = self.slots(cache);
+            let used = entry_within("kv_lengths", &self.kv_lengths, sequence, 0..room + 1, "the slots that it has")?;
+            let count = |tokens: &View<'_>| self.rows(tokens, sequence).1.len();
+            let fits = |new, room, what| {
+                if new == 0 || used + new <= room {
+                    Ok(())
+                } else {
+                    Err(Error::NoRoom { sequence, used, new, room, what })
+                }
+            };
+            fits(count(&self.k), room, "slots in the cache")?;
+            if let Some(rotary) = &self.rotary {
+                let rotated = count(&self.k).max(self.q.as_ref().map_or(0, count));
+                fits(rotated, rotary.cos.layout().shape()[2], "positions in cos and sin")?;
+            }
+            let (Some(table), slots) = (&self.page_table, used..used + count(&self.k)) else { continue };
+            check_pages(table, cache, sequence, slots.clone())?;
+            for [page, row] in slots.map(|slot| self.locate(cache, sequence, slot)) {
+                if let Some(first) = writers.insert([page, row], sequence) {
+                    return Err(Error::SharedSlot { first, second: sequence, page, row });
+                }
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,137 @@
+//! The inputs and outputs of a backward pass.
+
+use crate::expect::{Expect, apart};
+use crate::{Attention, DType, Error, Extra, Output, Result, Tensor};
+
+/// A forward call, what it wrote, and the gradient of that: known to fit each other.
+///
+/// Weights are rebuilt from the log-sum-exp as it is given. So where it is that of a longer row of keys, and `out` is
+/// that row's, the gradients are these keys' share of the whole.
+#[derive(Clone, Copy, Debug)]
+pub struct Backward<T> {
+    attention: Attention<T>,
+    output: Output<T>,
+    dout: T,
+    dlse: Option<T>,
+}
+
+impl<T: Tensor> Backward<T> {
+    /// `dout` is shaped like `output.out`, and `dlse`, if the loss depends on the log-sum-exp, like `output.lse`.
+    pub fn new(attention: Attention<T>, output: Output<T>, dout: T, dlse: Option<T>) -> Result<Self> {
+        let problem = attention.problem();
+        for (name, tensor) in [("out", &output.out), ("dout", &dout)] {
+            let tensor = Expect(name, tensor.layout()).dtype(&[problem.dtype()])?;
+            tensor.shape(&problem.out_shape(), "[batch, q_len, heads, v_head_dim]")?;
+        }
+        for (name, tensor) in [("lse", &output.lse)].into_iter().chain(dlse.as_ref().map(|dlse| ("dlse", dlse))) {
+            Expect(name, tensor.layout()).dtype(&[DType::F32])?.shape(&[problem.rows()], "[batch · heads · q_len]")?;
+        }
+        Ok(Self { attention, output, dout, dlse })
+    }
+
+    /// The forward call.
+    pub fn attention(&self) -> &Attention<T> {
+        &self.attention
+    }
+
+    /// What it wrote.
+    pub fn output(&self) -> &Output<T> {
+        &self.output
+    }
+
+    /// The gradient of the output.
+    pub fn dout(&self) -> &T {
+        &self.dout
+    }
+
+    /// The gradient of the log-sum-exp.
+    pub fn dlse(&self) -> Option<&T> {
+        self.dlse.as_ref()
+    }
+
+    /// Checks that the outputs fit and overlap nothing. Every device does this before it writes.
+    #[doc(hidden)]
+    pub fn check_outputs(&self, gradients: &Gradients<impl Tensor>) -> Result<()> {
+        self.check_shapes(gradients)?;
+        let own = [("out", &self.output.out), ("lse", &self.output.lse), ("dout", &self.dout)];
+        let own = own.into_iter().chain(self.dlse().map(|dlse| ("dlse", dlse)));
+        let inputs = self.attention.named_inputs().chain(own.map(|(name, tensor)| (name, tensor.place())));
+        apart(gradients.iter().map(|(name, tensor)| (name, tensor.place())), inputs)
+    }
+
+    pub(crate) fn check_shapes(&self, gradients: &Gradients<impl Tensor>) -> Result<()> {
+        let problem = self.attention.problem();
+        let of_inputs = [
+            (self.attention.q().layout().shape(), "that of q"),
+            (problem.dk_shape(), "[batch, slots, kv_heads, head_dim]"),
+            (problem.dv_shape(), "[batch, slots, kv_heads, v_head_dim]"),
+        ];
+        for ((name, gradient), (shape, axes)) in gradients.iter().zip(of_inputs) {
+            Expect(name, gradient.layout()).dtype(&[problem.dtype()])?.shape(&shape, axes)?;
+        }
+        for (name, gradient, extra) in
+            [("dbias", &gradients.bias, Extra::Bias), ("dsinks", &gradients.sinks, Extra::Sinks)]
+        {
+            let Some(gradient) = gradient else { continue };
+            let input = self.attention.extras().get(extra).ok_or(Error::Needs { given: name, needed: extra.name() })?;
+            Expect(name, gradient.layout())
+                .dtype(&[DType::F32])?
+                .shape(&input.layout().shape(), "that of its input")?;
+        }
+        Ok(())
+    }
+}
+
+/// Where a backward pass writes. Every element is overwritten: unused slots and rows get zeros.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Gradients<T> {
+    /// Shaped like q.
+    pub q: T,
+    /// Of [`Problem::dk_shape`](crate::Problem::dk_shape).
+    pub k: T,
+    /// Of [`Problem::dv_shape`](crate::Problem::dv_shape).
+    pub v: T,
+    /// f32, shaped like the bias: summed along the axes of size 1.
+    pub bias: Option<T>,
+    /// f32, shaped like the sinks.
+    pub sinks: Option<T>,
+}
+
+impl<T> Gradients<T> {
+    /// Those of q, k and v, in their dtype.
+    pub fn new(q: T, k: T, v: T) -> Self {
+        Self { q, k, v, bias: None, sinks: None }
+    }
+
+    /// Sets [`bias`](field@Self::bias).
+    #[must_use]
+    pub fn bias(self, bias: impl Into<Option<T>>) -> Self {
+        Self { bias: bias.into(), ..self }
+    }
+
+    /// Sets [`sinks`](field@Self::sinks).
+    #[must_use]
+    pub fn sinks(self, sinks: impl Into<Option<T>>) -> Self {
+        Self { sinks: sinks.into(), ..self }
+    }
+
+    /// Those that are wanted, in the order of the fields, with their names.
+    #[doc(hidden)]
+    pub fn iter(&self) -> impl Iterator<Item = (&'static str, &T)> + Clone {
+        let all = [Some(&self.q), Some(&self.k), Some(&self.v), self.bias.as_ref(), self.sinks.as_ref()];
+        ["dq", "dk", "dv", "dbias", "dsinks"].into_iter().zip(all).filter_map(|(name, tensor)| Some((name, tensor?)))
+    }
+
+    /// The same gradients in another form.
+    #[doc(hidden)]
+    pub fn try_map<U, E>(self, mut convert: impl FnMut(T) -> Result<U, E>) -> Result<Gradients<U>, E> {
+        Ok(Gradients {
+            q: convert(self.q)?,
+            k: convert(self.k)?,
+            v: convert(self.v)?,
+            bias: self.bias.map(&mut convert).transpose()?,
+            sinks: self.sinks.map(&mut convert).transpose()?,
+        })
+    }
+}

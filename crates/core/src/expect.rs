@@ -1,0 +1,88 @@
+//! Checks of one tensor's dtype, shape and place, whose errors name it.
+
+use crate::overlap::{overlaps, overlaps_itself};
+use crate::{DType, DeviceView, Error, Layout, MAX_HEAD_DIM, MAX_LENGTH, Result, Tensor};
+
+pub(crate) const FLOATS: &[DType] = &[DType::F32, DType::F16, DType::BF16];
+
+const AXES: [&str; 4] = ["batch size", "length", "head count", "head_dim"];
+pub(crate) const BATCH: usize = 0;
+pub(crate) const LENGTH: usize = 1;
+pub(crate) const HEADS: usize = 2;
+pub(crate) const HEAD_DIM: usize = 3;
+
+/// A layout, and what messages call its tensor.
+#[derive(Clone, Copy)]
+pub(crate) struct Expect<'a>(pub &'static str, pub &'a Layout);
+
+impl Expect<'_> {
+    pub(crate) fn dtype(self, allowed: &[DType]) -> Result<Self> {
+        if allowed.contains(&self.1.dtype()) {
+            return Ok(self);
+        }
+        let mut names: Vec<_> = allowed.iter().map(DType::to_string).collect();
+        names.dedup();
+        Err(Error::DType { tensor: self.0, given: self.1.dtype(), expected: names.join(" or ") })
+    }
+
+    /// `shape` is that of the last axes, and `axes` says what they are.
+    pub(crate) fn shape(self, shape: &[usize], axes: &'static str) -> Result<Self> {
+        self.fit(shape, axes, |given, expected| given == expected)
+    }
+
+    pub(crate) fn broadcasts_to(self, shape: &[usize], axes: &'static str) -> Result<Self> {
+        self.fit(shape, axes, |given, expected| given == expected || given == 1)
+    }
+
+    pub(crate) fn matches(self, other: Self, axis: usize) -> Result<()> {
+        let (first_size, second_size) = (self.1.shape()[axis], other.1.shape()[axis]);
+        if first_size == second_size {
+            return Ok(());
+        }
+        Err(Error::SizeMismatch { axis: AXES[axis], first: self.0, first_size, second: other.0, second_size })
+    }
+
+    pub(crate) fn within_limits(self) -> Result<Self> {
+        for (axis, given) in self.1.shape().into_iter().enumerate() {
+            let (least, most) = if axis == HEAD_DIM { (1, MAX_HEAD_DIM) } else { (0, MAX_LENGTH) };
+            if !(least..=most).contains(&given) {
+                return Err(Error::Limit { tensor: self.0, axis: AXES[axis], given, least, most });
+            }
+        }
+        Ok(self)
+    }
+
+    pub(crate) fn last_axis(self) -> usize {
+        self.1.shape()[3]
+    }
+
+    fn fit(self, shape: &[usize], axes: &'static str, fits: fn(usize, usize) -> bool) -> Result<Self> {
+        let given = self.1.shape();
+        let (leading, last) = given.split_at(given.len() - shape.len());
+        if leading.iter().all(|&size| size == 1) && last.iter().zip(shape).all(|(&given, &size)| fits(given, size)) {
+            return Ok(self);
+        }
+        let unused = leading.iter().take_while(|&&size| size == 1).count();
+        Err(Error::Shape { tensor: self.0, given: given[unused..].into(), expected: shape.into(), axes })
+    }
+}
+
+/// A tensor's name and place.
+pub(crate) type Named = (&'static str, DeviceView);
+
+/// Checks that no output overlaps itself, another output or an input.
+pub(crate) fn apart(
+    outputs: impl Iterator<Item = Named> + Clone,
+    inputs: impl Iterator<Item = Named> + Clone,
+) -> Result<()> {
+    for (index, (output, place)) in outputs.clone().enumerate() {
+        if overlaps_itself(place.layout()) {
+            return Err(Error::SelfOverlap { output, strides: place.layout().strides() });
+        }
+        let mut others = inputs.clone().chain(outputs.clone().take(index));
+        if let Some((other, _)) = others.find(|(_, other)| overlaps(&place, other)) {
+            return Err(Error::Overlap { output, other });
+        }
+    }
+    Ok(())
+}

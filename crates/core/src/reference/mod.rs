@@ -1,0 +1,14 @@
+//! The textbook formulas in f64. They are written for plainness and share no code with any kernel.
+
+mod append;
+pub(crate) mod backward;
+mod forward;
+mod head;
+mod merge;
+
+pub use append::append;
+pub use backward::backward;
+pub(crate) use forward::{Row, for_each_row};
+pub use forward::{RowIndex, forward};
+pub(crate) use head::{Head, Score, visible_keys, widen};
+pub use merge::merge;

@@ -1,0 +1,100 @@
+//! A plan under construction.
+
+use heedful_core::{DeviceView, Error, Layout, Result, Tensor};
+
+use super::{Plan, Step};
+use crate::Card;
+use crate::hopper::Role;
+use crate::kernels::copy;
+
+/// Each part of the workspace starts at a multiple of this, which suits every access.
+const ALIGNMENT: usize = 128;
+
+/// Where a draft pretends that the workspace is: far from any memory, so that a launch can tell which addresses to move.
+const WORKSPACE: u64 = 1 << 62;
+const WORKSPACE_LIMIT: u64 = 1 << 60;
+
+/// The steps so far, and the workspace that they use.
+pub(crate) struct Draft<'a> {
+    pub card: &'a Card,
+    steps: Vec<Step>,
+    /// Copies from stand-ins to the caller's outputs.
+    last_steps: Vec<Step>,
+    used: usize,
+}
+
+impl<'a> Draft<'a> {
+    pub(crate) fn new(card: &'a Card) -> Self {
+        Self { card, steps: Vec::new(), last_steps: Vec::new(), used: 0 }
+    }
+
+    pub(crate) fn push(&mut self, step: Step) {
+        self.steps.push(step);
+    }
+
+    /// Takes room in the workspace for `count` of `T`.
+    pub(crate) fn reserve<T>(&mut self, count: u128) -> Result<u64> {
+        let start = self.used.next_multiple_of(ALIGNMENT);
+        let bytes = count.saturating_mul(size_of::<T>() as u128).saturating_add(start as u128);
+        let fitting = usize::try_from(bytes).ok().filter(|&bytes| (bytes as u64) < WORKSPACE_LIMIT);
+        self.used = fitting.ok_or(Error::OutOfMemory { what: "the workspace", bytes })?;
+        Ok(WORKSPACE + start as u64)
+    }
+
+    /// Takes room for `count` words, and clears them.
+    pub(crate) fn zeros(&mut self, count: usize) -> Result<u64> {
+        let address = self.reserve::<u32>(count as u128)?;
+        self.fill(address, 0, count);
+        Ok(address)
+    }
+
+    pub(crate) fn fill(&mut self, address: u64, word: u32, count: usize) {
+        if count > 0 {
+            self.push(Step::Fill { address, word, count });
+        }
+    }
+
+    /// Sets a tensor of any layout to zero.
+    pub(crate) fn clear(&mut self, tensor: &DeviceView) -> Result<()> {
+        if !tensor.layout().is_empty() {
+            let zero = Layout::strided(tensor.layout().dtype(), tensor.layout().shape(), [0; 4])?;
+            let zero = DeviceView::new(self.zeros(1)?, zero)?;
+            self.push(copy::step(self.card, &zero, tensor));
+        }
+        Ok(())
+    }
+
+    /// `given`, or a copy of it if a kernel cannot reach it where it lies.
+    pub(crate) fn input(&mut self, role: Role, given: &DeviceView) -> Result<DeviceView> {
+        let Some(stand_in) = self.stand_in(role, given)? else { return Ok(*given) };
+        self.push(copy::step(self.card, given, &stand_in));
+        Ok(stand_in)
+    }
+
+    /// `given`, or a stand-in that is copied to it at the end.
+    pub(crate) fn output(&mut self, given: &DeviceView) -> Result<DeviceView> {
+        let Some(stand_in) = self.stand_in(Role::Output, given)? else { return Ok(*given) };
+        self.last_steps.push(copy::step(self.card, &stand_in, given));
+        Ok(stand_in)
+    }
+
+    pub(crate) fn finish(mut self) -> Plan {
+        self.steps.append(&mut self.last_steps);
+        Plan { steps: self.steps, workspace_bytes: if self.used == 0 { 0 } else { self.used + ALIGNMENT - 1 } }
+    }
+
+    fn stand_in(&mut self, role: Role, given: &DeviceView) -> Result<Option<DeviceView>> {
+        let Some(layout) = role.stand_in(given)? else { return Ok(None) };
+        let elements = layout.shape()[0] as u128 * layout.strides()[0] as u128;
+        DeviceView::new(self.reserve::<u8>(elements * layout.dtype().size() as u128)?, layout).map(Some)
+    }
+}
+
+/// Where a draft's `address` lies once the workspace is known. A tensor map may start a little before its tensor.
+pub(super) fn relocated(address: u64, workspace: u64) -> u64 {
+    if address.abs_diff(WORKSPACE) <= WORKSPACE_LIMIT {
+        address.wrapping_sub(WORKSPACE).wrapping_add(workspace.next_multiple_of(ALIGNMENT as u64))
+    } else {
+        address
+    }
+}

@@ -1,0 +1,51 @@
+//! The plan of a forward pass.
+
+use heedful_core::{Attention, DeviceView, Problem, Result};
+
+use super::{Draft, Plan};
+use crate::Card;
+use crate::hopper::{Forward, Launch, Operands, Order, Role};
+
+impl Plan {
+    /// Plans a forward pass on `card`.
+    pub fn new(card: &Card, attention: &Attention<DeviceView>, out: DeviceView, lse: Option<u64>) -> Result<Self> {
+        let problem = attention.problem();
+        Self::tuned(card, attention, out, lse, Forward::for_problem(card, problem)?, Order::for_problem(card, problem))
+    }
+
+    /// Plans a forward pass with a given kernel and order of work, in place of the best known.
+    pub fn tuned(
+        card: &Card,
+        attention: &Attention<DeviceView>,
+        out: DeviceView,
+        lse: Option<u64>,
+        kernel: Forward,
+        order: Order,
+    ) -> Result<Self> {
+        attention.check_outputs(&out, lse)?;
+        let (problem, mut draft) = (attention.problem(), Draft::new(card));
+        if problem.rows() == 0 || problem.kv_len() == 0 {
+            draft.clear(&out)?;
+            lse.inspect(|&lse| draft.fill(lse, f32::NEG_INFINITY.to_bits(), problem.rows()));
+            return Ok(draft.finish());
+        }
+        let launch = Launch::new(card, problem, kernel, order)?;
+        let operands = Operands {
+            counter: draft.zeros(launch.counts_tiles().into())?,
+            q: draft.input(Role::Queries, attention.q())?,
+            k: draft.input(Role::Keys, attention.k())?,
+            v: draft.input(Role::Keys, attention.v())?,
+            out: draft.output(&out)?,
+            lse,
+        };
+        draft.push(launch.step(&operands));
+        Ok(draft.finish())
+    }
+}
+
+impl Card {
+    /// Fails, saying why, unless we have a kernel for `problem` on this GPU.
+    pub fn check_supports(&self, problem: &Problem) -> Result<()> {
+        Forward::for_problem(self, problem).map(drop)
+    }
+}

@@ -1,0 +1,83 @@
+//! From a call to the launches that compute it. No GPU is needed to make a plan, or to read one.
+
+mod append;
+mod backward;
+mod draft;
+mod forward;
+mod merge;
+
+pub(crate) use draft::Draft;
+use heedful_ptx::{Argument, Arguments};
+
+use crate::Variant;
+
+/// One thing to queue on the stream.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Step {
+    /// Sets 32-bit words.
+    Fill {
+        /// The first.
+        address: u64,
+        /// Their value.
+        word: u32,
+        /// How many.
+        count: usize,
+    },
+    /// Runs a kernel.
+    Launch {
+        /// Which.
+        variant: Variant,
+        /// The size of its grid.
+        blocks: u32,
+        /// Its arguments.
+        arguments: Vec<Argument>,
+    },
+}
+
+impl Step {
+    pub(crate) fn launch(variant: Variant, blocks: u32, arguments: &impl Arguments) -> Self {
+        let mut encoded = Vec::with_capacity(96);
+        arguments.encode(&mut encoded);
+        Self::Launch { variant, blocks, arguments: encoded }
+    }
+}
+
+/// How one call will run: its kernels, their grids, and the workspace that they need.
+#[derive(Clone, Debug)]
+pub struct Plan {
+    /// With the workspace where a [`Draft`] pretends that it is.
+    steps: Vec<Step>,
+    workspace_bytes: usize,
+}
+
+impl Plan {
+    /// The scratch memory that a launch needs; often none.
+    pub fn workspace_bytes(&self) -> usize {
+        self.workspace_bytes
+    }
+
+    /// The kernels that it launches, in order.
+    pub fn kernels(&self) -> impl Iterator<Item = Variant> {
+        self.steps.iter().filter_map(|step| match step {
+            Step::Launch { variant, .. } => Some(*variant),
+            Step::Fill { .. } => None,
+        })
+    }
+
+    /// What to queue, in order, given where the workspace is.
+    pub fn steps(&self, workspace: u64) -> Vec<Step> {
+        let mut steps = self.steps.clone();
+        let relocate = |address: &mut u64| *address = draft::relocated(*address, workspace);
+        for step in &mut steps {
+            match step {
+                Step::Fill { address, .. } => relocate(address),
+                Step::Launch { arguments, .. } => arguments.iter_mut().for_each(|argument| match argument {
+                    Argument::Pointer(address) => relocate(address),
+                    Argument::TensorMap(map) => relocate(&mut map.address),
+                    Argument::Scalar(_) => {}
+                }),
+            }
+        }
+        steps
+    }
+}
