@@ -212,6 +212,15 @@ fn left_out(device: &str) -> Error {
     Error::Unavailable { device: device.into(), reason: format!("heedful was built without its feature `{device}`") }
 }
 
+/// For the tests, which choose the instruction set. It is not part of the stable interface.
+#[doc(hidden)]
+#[cfg(feature = "cpu")]
+impl From<heedful_cpu::Cpu> for Device {
+    fn from(cpu: heedful_cpu::Cpu) -> Self {
+        Self { backend: Backend::Cpu(cpu), fallback: None }
+    }
+}
+
 impl fmt::Display for Device {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.fallback {

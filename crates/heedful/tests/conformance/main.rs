@@ -24,11 +24,14 @@ fn main() -> ExitCode {
     let arguments = Arguments::from_args();
     let mut trials = self_test::trials();
     let mut notes = Vec::new();
-    for Candidate { name, subject, runs } in subjects::candidates() {
+    for Candidate { name, subject, runs, needs_full } in subjects::candidates() {
         for test in suite::tests().filter(runs) {
             let title = format!("{name}::{}::{}", test.group, test.name);
             let note = match &subject {
                 Err(reason) => Some(format!("{name} is skipped: {reason}")),
+                Ok(_) if needs_full && !SETTINGS.full => {
+                    Some(format!("{name} is skipped: set HEEDFUL_FULL=1 to run it"))
+                }
                 Ok(_) if test.needs_full && !SETTINGS.full => {
                     Some(format!("{}::{} is skipped: set HEEDFUL_FULL=1 to run it", test.group, test.name))
                 }
@@ -39,7 +42,7 @@ fn main() -> ExitCode {
             };
             let subject = subject.clone();
             let trial = Trial::test(title.clone(), move || {
-                (test.run)(&*subject?).inspect_err(|failure| watchdog::remember(&title, failure))
+                test.run(&*subject?).inspect_err(|failure| watchdog::remember(&title, failure))
             });
             let trial = trial.with_ignored_flag(note.is_some());
             notes.extend(note.filter(|note| !arguments.is_filtered_out(&trial) && !notes.contains(note)));

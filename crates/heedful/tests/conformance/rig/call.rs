@@ -1,150 +1,197 @@
 //! A case with its memory: what a subject runs, and what is verified afterwards.
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::{fmt, slice};
+use std::fmt;
 
-use heedful::check::check_queries;
-use heedful::{Attention, Error, Progress, View, ViewMut};
+use heedful::check::{check_gradients_at, check_queries};
+use heedful::{Attention, Device, Error, Progress, View, ViewMut};
 use itertools::Itertools;
 use libtest_mimic::Failed;
 
-use super::memory::{Memory, Region, Snapshot};
-use super::placement::Arrangement;
-use super::{Case, Outcome, Role, Verdict, watchdog};
+use super::job::supervise;
+use super::memory::{Memory, Snapshot};
+use super::placement::arrange;
+use super::sequences::Geometry;
+use super::{Case, Job, Operation, Outcome, Pass, Placement, Role, Verdict};
 use crate::subjects::Subject;
 
 pub(crate) struct Call {
     pub case: Case,
-    pub memory: Memory,
-    /// q, k, v and the output.
-    pub tensors: [Region; 4],
-    pub lse: Option<Region>,
-    /// The reference judges every this many queries.
-    query_step: usize,
+    pub job: Job,
+    pub(super) geometry: Geometry,
+    /// Entries of tables, by their first byte, that only the device sees.
+    lies: Vec<(usize, i32)>,
+    /// The reference judges every this many positions.
+    step: usize,
 }
 
 impl Call {
-    pub(super) fn new(case: Case) -> Self {
-        let Arrangement { tensors, lse, bytes } = Arrangement::of(&case);
-        let call = Self { case, memory: Memory::new(bytes, case.poison, case.dtype), tensors, lse, query_step: 1 };
-        // v goes first, so that where it lies within k, the keys decide the values.
-        let roles = Role::INPUTS.into_iter().rev();
-        roles.fold(call, |call, role| call.fill(role, |index| case.data.value(&case, role, index)))
+    pub(super) fn new(mut case: Case) -> Self {
+        // The log-sum-exp that a device writes is dense, but need not be aligned: it follows the output in that.
+        if case.pass != Pass::Backward {
+            let offset = Some(case.placements[Role::Out]).filter(|out| matches!(out, Placement::Offset(_)));
+            case = case.place(&[Role::Lse], offset.unwrap_or(Placement::Dense));
+        }
+        let (tensors, bytes) = arrange(&case.tensors(), &case.placements);
+        let job = Job {
+            operation: Operation::Forward(case.options),
+            memory: Memory::new(bytes, case.poison, case.dtype),
+            tensors,
+            threads: case.threads,
+            lends_workspace: case.lends_workspace,
+        };
+        Self { case, job, geometry: Geometry::of(&case), lies: Vec::new(), step: 1 }.with_inputs()
     }
 
-    /// Replaces an input with `value([batch, position, head, channel])`.
-    pub(crate) fn fill(mut self, role: Role, value: impl Fn([usize; 4]) -> f32) -> Self {
-        self.tensors[role as usize].for_each(|index, byte| self.memory.write(byte, self.case.dtype, value(index)));
+    /// Shows the device another entry of a table than the one that its result is judged by.
+    pub(crate) fn lie(mut self, table: Role, [row, column]: [usize; 2], entry: i32) -> Self {
+        self.lies.push((self.job.tensors[table].byte([0, 0, row, column]), entry));
         self
     }
 
-    pub(crate) fn set(mut self, role: Role, index: [usize; 4], value: f32) -> Self {
-        self.memory.write(self.tensors[role as usize].byte(index), self.case.dtype, value);
-        self
-    }
-
-    /// Has the reference judge only as many queries as it can in some tens of milliseconds. All must still be written.
+    /// Has the reference judge only as much as it can in some tens of milliseconds. All must still be written.
     pub(crate) fn sampled(mut self) -> Self {
-        const AFFORDABLE_FLOPS: f64 = 3e7;
-        let flops = self.attention().map_or(0.0, |attention| attention.problem().flops());
+        const AFFORDABLE_PRODUCTS: usize = 15_000_000;
+        let Case { kv_heads, group, head_dim, v_head_dim, options, pass, .. } = self.case;
+        let pairs: usize = self.geometry.spans.iter().map(|span| span.rows.len() * span.slots.len()).sum();
+        let products = pairs * kv_heads * group * (head_dim + v_head_dim) / if options.causal { 2 } else { 1 };
         // An odd step meets every position within a tile.
-        self.query_step = (flops / AFFORDABLE_FLOPS) as usize | 1;
+        self.step = (products * if pass == Pass::Forward { 1 } else { 3 } / AFFORDABLE_PRODUCTS) | 1;
         self
+    }
+
+    /// Runs the forward pass that a backward pass starts from, if that is still to do.
+    pub(crate) fn prepared(mut self, subject: &dyn Subject) -> Verdict<Self> {
+        match (self.case.pass, &self.job.operation) {
+            (Pass::Backward, Operation::Forward(_)) => self.forward_by_reference()?,
+            (Pass::Both, Operation::Forward(_)) => drop(self.perform(subject)?),
+            _ => return Ok(self),
+        }
+        self.job.operation = Operation::Backward(self.case.options);
+        Ok(self)
     }
 
     /// Runs the call and verifies it: the outputs match the reference, and no other byte has changed.
-    pub(crate) fn run(mut self, subject: &dyn Subject) -> Verdict<Outcome> {
-        let before = self.forward(subject)?;
-        self.compare_with_reference()?;
-        self.collect(&before)
+    pub(crate) fn run(self, subject: &dyn Subject) -> Verdict<Outcome> {
+        let mut call = self.prepared(subject)?;
+        let before = call.perform(subject)?;
+        call.compare_with_reference()?;
+        call.collect(&before)
     }
 
     /// As [`run`](Self::run), but the values of the outputs are for the caller to judge.
-    pub(crate) fn run_unjudged(mut self, subject: &dyn Subject) -> Verdict<Outcome> {
-        let before = self.forward(subject)?;
-        self.collect(&before)
+    pub(crate) fn run_unjudged(self, subject: &dyn Subject) -> Verdict<Outcome> {
+        let mut call = self.prepared(subject)?;
+        let before = call.perform(subject)?;
+        call.collect(&before)
+    }
+
+    /// Runs a call that may do anything to its outputs, and nothing to any other byte.
+    pub(crate) fn run_contained(self, subject: &dyn Subject) -> Verdict {
+        let mut call = self.prepared(subject)?;
+        let before = call.perform(subject)?;
+        for (_, region) in call.job.outputs() {
+            call.job.memory.erase(&region);
+        }
+        call.verify_unchanged(&before)
     }
 
     /// Runs the queues at the same time, and leaves the values of their outputs, in order, for the caller to judge.
-    pub(crate) fn run_together(mut queues: Vec<Vec<Self>>, subject: &dyn Subject) -> Verdict<Vec<Outcome>> {
-        let before: Vec<_> = queues.iter().flatten().map(|call| call.memory.snapshot()).collect();
+    pub(crate) fn run_together(queues: Vec<Vec<Self>>, subject: &dyn Subject) -> Verdict<Vec<Outcome>> {
+        let prepare = |queue: Vec<Self>| queue.into_iter().map(|call| call.prepared(subject)).collect();
+        let mut queues: Vec<Vec<_>> = queues.into_iter().map(prepare).collect::<Verdict<_>>()?;
+        let before: Vec<_> = queues.iter().flatten().map(|call| call.job.memory.snapshot()).collect();
         let what = queues.iter().map(|queue| &queue[0]).join("\n  beside ");
-        supervise(&what, subject, || subject.forward_together(&mut queues))?
-            .map_err(|error| format!("{error}\n  in {what}"))?;
+        let jobs = queues.iter_mut().map(|queue| queue.iter_mut().map(|call| &mut call.job).collect()).collect();
+        supervise(&what, subject, || subject.run_together(jobs))?.map_err(|error| format!("{error}\n  in {what}"))?;
         queues.into_iter().flatten().zip(&before).map(|(call, before)| call.collect(before)).collect()
     }
 
     /// Runs a call that must be refused, as `expected` says, with nothing written.
     pub(crate) fn run_refused(mut self, subject: &dyn Subject, expected: fn(&Error) -> bool) -> Verdict {
-        let before = self.memory.snapshot();
-        match supervise(&self.to_string(), subject, || subject.forward(&mut self))? {
+        if self.case.pass != Pass::Forward {
+            self.job.operation = Operation::Backward(self.case.options);
+        }
+        let before = self.job.memory.snapshot();
+        match self.attempt(subject)? {
             Ok(()) => Err(self.failure("the call was not refused")),
             Err(error) if expected(&error) => self.verify_unchanged(&before),
             Err(error) => Err(self.failure(format_args!("refused for another reason: {error}"))),
         }
     }
 
-    /// Lends the tensors, where they lie, to a device that reads host memory.
-    pub(crate) fn on_host(
-        &mut self,
-        forward: impl FnOnce(&Attention<View<'_>>, ViewMut<'_>, Option<&mut [f32]>) -> heedful::Result<()>,
-    ) -> heedful::Result<()> {
-        let base = self.memory.bytes_mut().as_mut_ptr();
-        let [q, k, v, out] = self.tensors;
-        // SAFETY: every region lies within `self.memory`, which stays borrowed, and the log-sum-exp overlaps no other.
-        unsafe {
-            let view = |region: Region| View::from_raw_parts(base.wrapping_add(region.first), region.layout);
-            let attention = Attention::new(view(q)?, view(k)?, view(v)?, self.case.options)?;
-            let lse = self.lse.map(|lse| slice::from_raw_parts_mut(base.add(lse.first).cast(), lse.layout.len()));
-            forward(&attention, ViewMut::from_raw_parts(base.wrapping_add(out.first), out.layout)?, lse)
+    fn attempt(&mut self, subject: &dyn Subject) -> Verdict<heedful::Result<()>> {
+        let what = self.to_string();
+        self.exchange_lies();
+        let result = supervise(&what, subject, || subject.run(&mut self.job));
+        self.exchange_lies();
+        result
+    }
+
+    fn exchange_lies(&mut self) {
+        for (byte, entry) in &mut self.lies {
+            self.job.memory.bytes_mut()[*byte..][..4].swap_with_slice(bytemuck::bytes_of_mut(entry));
         }
     }
 
-    fn forward(&mut self, subject: &dyn Subject) -> Verdict<Snapshot> {
-        let before = self.memory.snapshot();
-        supervise(&self.to_string(), subject, || subject.forward(self))?.map_err(|error| self.failure(error))?;
+    /// Returns the memory as it was.
+    fn perform(&mut self, subject: &dyn Subject) -> Verdict<Snapshot> {
+        let before = self.job.memory.snapshot();
+        self.attempt(subject)?.map_err(|error| self.failure(error))?;
         Ok(before)
     }
 
+    fn forward_by_reference(&mut self) -> Verdict {
+        let [out_region, lse_region] = [Role::Out, Role::Lse].map(|role| self.job.tensors[role]);
+        let mut lse = vec![0.0; lse_region.layout.len()];
+        let base = self.job.memory.bytes_mut().as_mut_ptr();
+        // SAFETY: every region lies within the memory, which nothing else uses meanwhile.
+        let (attention, out) = unsafe {
+            let view = |region: super::Region| View::from_raw_parts(base.wrapping_add(region.first), region.layout);
+            let out = ViewMut::from_raw_parts(base.wrapping_add(out_region.first), out_region.layout)?;
+            (self.job.tensors.attention(self.case.options, view)?, out)
+        };
+        Device::open("reference")?.forward(&attention, out, Some(&mut lse))?;
+        self.job.memory.fill(&lse_region, |[.., row]| lse[row]);
+        Ok(())
+    }
+
     fn compare_with_reference(&self) -> Verdict {
-        let Case { q_len, seed, .. } = self.case;
-        let sample = (seed as usize % self.query_step..q_len.saturating_sub(1)).step_by(self.query_step);
-        let queries = sample.chain(q_len.checked_sub(1));
-        let report = check_queries(&self.attention()?, self.view(Role::Out)?, self.lse(), queries, Progress::NONE)?;
-        if report.passed() { Ok(()) } else { Err(self.failure(report)) }
+        let (Job { memory, tensors, .. }, options) = (&self.job, self.case.options);
+        let view = |region| memory.view(region);
+        let ends = self.geometry.spans.iter().take(8).flat_map(|span| [span.rows.end, span.slots.end]).collect_vec();
+        let is_judged = |at: usize| at % self.step == self.case.seed as usize % self.step || ends.contains(&(at + 1));
+        let (passed, report) = if self.case.pass == Pass::Forward {
+            let attention: Attention<_> = tensors.attention(options, view)?;
+            let queries = (0..self.geometry.rows[1]).filter(|&query| is_judged(query));
+            let lse = tensors.get(Role::Lse).map(|lse| memory.floats(lse));
+            let report = check_queries(&attention, view(tensors[Role::Out])?, lse, queries, Progress::NONE)?;
+            (report.passed(), report.to_string())
+        } else {
+            let (backward, gradients) = (tensors.backward(options, view)?, tensors.gradients(view)?);
+            let report = check_gradients_at(&backward, &gradients, is_judged, Progress::NONE)?;
+            (report.passed(), report.to_string())
+        };
+        if passed { Ok(()) } else { Err(self.failure(report)) }
     }
 
     /// Takes the outputs out, which must leave the memory as it was.
     fn collect(mut self, before: &Snapshot) -> Verdict<Outcome> {
-        let out = self.tensors[Role::Out as usize];
-        let outcome = Outcome::new(self.to_string(), self.view(Role::Out)?, self.lse().unwrap_or_default());
-        for (name, region) in [("out", out)].into_iter().chain(self.lse.map(|lse| ("lse", lse))) {
-            if let Some(index) = self.memory.erase(&region) {
-                return Err(self.failure(format_args!("{name}{index:?} was never written")));
+        let mut outputs = Vec::new();
+        for (role, region) in self.job.outputs() {
+            outputs.push((role, self.job.memory.read(region)?));
+            if let Some(index) = self.job.memory.erase(&region) {
+                return Err(self.failure(format_args!("{role:?}{index:?} was never written")));
             }
         }
-        self.verify_unchanged(before).map(|()| outcome)
+        self.verify_unchanged(before)?;
+        Ok(Outcome::new(self.to_string(), self.geometry, outputs))
     }
 
     fn verify_unchanged(&self, before: &Snapshot) -> Verdict {
-        match self.memory.first_change(before) {
+        match self.job.memory.first_change(before) {
             Some(byte) => Err(self.failure(format_args!("byte {byte} was written, and must not be"))),
             None => Ok(()),
         }
-    }
-
-    fn attention(&self) -> heedful::Result<Attention<View<'_>>> {
-        Attention::new(self.view(Role::Q)?, self.view(Role::K)?, self.view(Role::V)?, self.case.options)
-    }
-
-    fn view(&self, role: Role) -> heedful::Result<View<'_>> {
-        let Region { first, layout } = self.tensors[role as usize];
-        // SAFETY: the region lies within `self.memory`, which the view borrows.
-        unsafe { View::from_raw_parts(self.memory.bytes().as_ptr().wrapping_add(first), layout) }
-    }
-
-    fn lse(&self) -> Option<&[f32]> {
-        self.lse.map(|lse| bytemuck::cast_slice(&self.memory.bytes()[lse.first..][..4 * lse.layout.len()]))
     }
 
     fn failure(&self, what: impl fmt::Display) -> Failed {
@@ -154,14 +201,7 @@ impl Call {
 
 impl fmt::Display for Call {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let [q, k, v, out] = &self.tensors;
-        write!(f, "{}; q {q}; k {k}; v {v}; out {out}", self.case)?;
-        self.lse.map_or(Ok(()), |lse| write!(f, "; lse at byte {}", lse.first))
+        write!(f, "{}; {}", self.case, self.job.tensors)?;
+        self.lies.iter().try_for_each(|(byte, entry)| write!(f, "; the device sees {entry} at byte {byte}"))
     }
-}
-
-/// Makes a panic or a hang name the call that caused it.
-fn supervise<T>(what: &str, subject: &dyn Subject, work: impl FnOnce() -> T) -> Verdict<T> {
-    watchdog::watch(what, subject.limits().patience, || catch_unwind(AssertUnwindSafe(work)))
-        .map_err(|_| format!("the device panicked\n  in {what}").into())
 }

@@ -33,15 +33,20 @@ impl Data {
     }
 }
 
-/// A nearly normal number that depends only on its arguments, so that a case keeps its values as it is shrunk or
-/// laid out anew, and a test can name any element.
-pub(crate) fn noise(seed: u64, role: Role, [batch, position, head, channel]: [usize; 4]) -> f32 {
+/// Bits that depend only on the arguments, so that a case keeps its values as it is shrunk or laid out anew, and a
+/// test can name any element.
+pub(super) fn hash(seed: u64, role: Role, [batch, position, head, channel]: [usize; 4]) -> u64 {
     let mix = |state: u64, word: u64| {
         let product = u128::from(state ^ word ^ 0x243F_6A88_85A3_08D3) * 0x9E37_79B9_7F4A_7C15;
         product as u64 ^ (product >> 64) as u64
     };
-    let row = mix(mix(mix(seed, 0), (batch as u64) << 32 | head as u64), (position as u64) << 2 | role as u64);
-    let bits = mix(mix(row, channel as u64), 0);
+    let row = mix(mix(mix(seed, 0), (batch as u64) << 32 | head as u64), (position as u64) << 8 | role as u64);
+    mix(mix(row, channel as u64), 0)
+}
+
+/// A nearly normal number, from the [`hash`].
+pub(crate) fn noise(seed: u64, role: Role, index: [usize; 4]) -> f32 {
+    let bits = hash(seed, role, index);
     // The sum of four uniform numbers has mean 2 and variance 1/3.
     let sum = (bits & 0xFFFF) + (bits >> 16 & 0xFFFF) + (bits >> 32 & 0xFFFF) + (bits >> 48);
     (sum as f32 / 65536.0 - 2.0) * 3f32.sqrt()

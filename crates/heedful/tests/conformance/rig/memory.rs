@@ -1,8 +1,10 @@
 //! One block of memory that holds all tensors of a call, and poison wherever they are not.
 
 use std::fmt;
+use std::ops::Range;
 
-use heedful::{DType, Element, Layout, bf16, f16};
+use heedful::{DType, Element, Layout, Result, View, bf16, f16};
+use itertools::iproduct;
 
 /// What GPU allocators give, so that a tensor is aligned alike on every device.
 pub(super) const ALIGNMENT: usize = 256;
@@ -39,18 +41,23 @@ pub(crate) struct Region {
 impl Region {
     /// Visits each index, with the byte at which its element starts.
     pub(crate) fn for_each(&self, mut visit: impl FnMut([usize; 4], usize)) {
-        let [batches, length, heads, width] = self.layout.shape();
-        let step = self.layout.strides()[3].saturating_mul(self.layout.dtype().size() as isize);
-        for row in 0..batches * length * heads {
-            let (batch, position, head) = (row / heads / length, row / heads % length, row % heads);
-            let start = self.byte([batch, position, head, 0]);
-            for channel in 0..width {
-                visit([batch, position, head, channel], start.wrapping_add_signed(channel as isize * step));
-            }
+        for row @ [batch, position, head] in rows(self.layout.shape()) {
+            let channels = 0..self.layout.shape()[3];
+            self.along(row, channels).for_each(|(channel, byte)| visit([batch, position, head, channel], byte));
         }
     }
 
-    pub(super) fn byte(&self, index: [usize; 4]) -> usize {
+    fn along(
+        &self,
+        [batch, position, head]: [usize; 3],
+        channels: Range<usize>,
+    ) -> impl Iterator<Item = (usize, usize)> {
+        let start = self.byte([batch, position, head, 0]);
+        let step = self.layout.strides()[3].saturating_mul(self.layout.dtype().size() as isize);
+        channels.map(move |channel| (channel, start.wrapping_add_signed(channel as isize * step)))
+    }
+
+    pub(crate) fn byte(&self, index: [usize; 4]) -> usize {
         self.first.wrapping_add_signed(self.layout.offset(index) * self.layout.dtype().size() as isize)
     }
 }
@@ -59,6 +66,32 @@ impl fmt::Display for Region {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{:?} strides {:?} at byte {}", self.layout.shape(), self.layout.strides(), self.first)
     }
+}
+
+/// A dense copy of a tensor.
+pub(super) struct Values {
+    pub shape: [usize; 4],
+    values: Vec<f32>,
+}
+
+impl Values {
+    pub(super) fn row(&self, [batch, position, head]: [usize; 3]) -> &[f32] {
+        let [_, length, heads, width] = self.shape;
+        &self.values[((batch * length + position) * heads + head) * width..][..width]
+    }
+
+    pub(super) fn rows(&self) -> impl Iterator<Item = [usize; 3]> + use<> {
+        rows(self.shape)
+    }
+
+    pub(super) fn elements(&self) -> impl Iterator<Item = ([usize; 4], f32)> {
+        let indices = self.rows().flat_map(|[b, l, h]| (0..self.shape[3]).map(move |channel| [b, l, h, channel]));
+        indices.zip(self.values.iter().copied())
+    }
+}
+
+fn rows([batch, length, heads, _]: [usize; 4]) -> impl Iterator<Item = [usize; 3]> {
+    iproduct!(0..batch, 0..length, 0..heads).map(Into::into)
 }
 
 pub(crate) struct Memory {
@@ -91,13 +124,53 @@ impl Memory {
         &self.storage[self.start..]
     }
 
-    pub(super) fn write(&mut self, byte: usize, dtype: DType, value: f32) {
-        let words = &mut self.storage[self.start + byte / 2..];
+    pub(super) fn view(&self, Region { first, layout }: Region) -> Result<View<'_>> {
+        // SAFETY: the region lies within the memory, which the view borrows.
+        unsafe { View::from_raw_parts(self.bytes().as_ptr().wrapping_add(first), layout) }
+    }
+
+    /// A dense region of f32.
+    pub(super) fn floats(&self, region: Region) -> &[f32] {
+        bytemuck::cast_slice(&self.bytes()[region.first..][..4 * region.layout.len()])
+    }
+
+    pub(super) fn read(&self, region: Region) -> Result<Values> {
+        let (view, mut values) = (self.view(region)?, Vec::with_capacity(region.layout.len()));
+        region.for_each(|index, _| values.push(view.get(index)));
+        Ok(Values { shape: region.layout.shape(), values })
+    }
+
+    pub(crate) fn fill(&mut self, region: &Region, value: impl Fn([usize; 4]) -> f32) {
+        region.for_each(|index, byte| self.write(byte, region.layout.dtype(), value(index)));
+    }
+
+    pub(super) fn fill_row(
+        &mut self,
+        region: &Region,
+        row: [usize; 3],
+        channels: Range<usize>,
+        value: impl Fn(usize) -> f32,
+    ) {
+        region.along(row, channels).for_each(|(channel, byte)| self.write(byte, region.layout.dtype(), value(channel)));
+    }
+
+    pub(super) fn fill_integers(&mut self, region: &Region, entries: &[i32]) {
+        let mut entries = entries.iter();
+        region.for_each(|_, byte| self.store(byte, *entries.next().expect("too few entries")));
+    }
+
+    fn write(&mut self, byte: usize, dtype: DType, value: f32) {
         match dtype {
-            DType::F16 => words[0] = <f16 as Element>::from_f32(value).to_bits(),
-            DType::BF16 => words[0] = <bf16 as Element>::from_f32(value).to_bits(),
-            _ => words[..2].copy_from_slice(&bytemuck::cast::<f32, [u16; 2]>(value)),
+            DType::F16 => self.store(byte, <f16 as Element>::from_f32(value)),
+            DType::BF16 => self.store(byte, <bf16 as Element>::from_f32(value)),
+            DType::Bool => self.store(byte, value as u8),
+            DType::I32 => self.store(byte, value as i32),
+            _ => self.store(byte, value),
         }
+    }
+
+    fn store<T: bytemuck::Pod>(&mut self, byte: usize, value: T) {
+        self.bytes_mut()[byte..][..size_of::<T>()].copy_from_slice(bytemuck::bytes_of(&value));
     }
 
     /// Puts the poison back into `region`, and returns the first index that still held it.

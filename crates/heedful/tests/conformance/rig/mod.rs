@@ -1,23 +1,33 @@
-//! From the description of a call ([`Case`]) to its memory ([`Call`]) to a verified result ([`Outcome`]).
+//! From the description of a call ([`Case`]) to its memory ([`Call`]) to a verified result ([`Outcome`]). A device sees
+//! only the [`Job`] within the call.
 
 mod call;
 mod case;
 mod data;
+mod inputs;
+mod job;
 mod memory;
 mod outcome;
 mod placement;
+mod role;
+mod scores;
 pub(crate) mod self_test;
+mod sequences;
 pub(crate) mod watchdog;
 
 use std::env;
 use std::sync::LazyLock;
 
 pub(crate) use call::Call;
-pub(crate) use case::Case;
+pub(crate) use case::{Case, Pass};
 pub(crate) use data::{Data, noise};
-pub(crate) use memory::Poison;
+pub(crate) use job::{Job, Operation};
+pub(crate) use memory::{Poison, Region};
 pub(crate) use outcome::Outcome;
-pub(crate) use placement::{Axis, Placement, Role};
+pub(crate) use placement::{Axis, Placement, Placements};
+pub(crate) use role::Role;
+pub(crate) use scores::{Bias, Hidden, Mask, Scores, Slopes};
+pub(crate) use sequences::{Geometry, Keys, Lengths, Sequences};
 
 pub(crate) type Verdict<T = ()> = Result<T, libtest_mimic::Failed>;
 

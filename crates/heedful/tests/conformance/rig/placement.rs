@@ -1,22 +1,13 @@
 //! Where the tensors of a case lie in its one block of memory.
 
+use std::fmt;
+use std::ops::Index;
+
 use heedful::{DType, Layout};
 
-use super::Case;
+use super::Role;
+use super::job::Tensors;
 use super::memory::{ALIGNMENT, Region};
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Role {
-    Q,
-    K,
-    V,
-    Out,
-}
-
-impl Role {
-    pub(crate) const ALL: [Self; 4] = [Self::Q, Self::K, Self::V, Self::Out];
-    pub(crate) const INPUTS: [Self; 3] = [Self::Q, Self::K, Self::V];
-}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Axis {
@@ -55,9 +46,10 @@ pub(crate) enum Placement {
     /// Dense, but with this stride on each axis of size one, where it must not matter.
     IdleStride(isize),
     /// The last index of one axis lies over 2^31 elements past its first. All `Far` tensors share the gaps, so they
-    /// must have one shape.
+    /// must have one shape and dtype.
     Far(Axis),
-    /// Some heads of one dense tensor, which all `Packed` tensors share, as after a fused projection.
+    /// Some heads of one dense tensor, which all `Packed` tensors share, as after a fused projection. A tensor
+    /// that holds no tokens stays dense.
     Packed,
     /// The first channels of k. For v only.
     InKeys,
@@ -112,68 +104,89 @@ fn nested(shape: [usize; 4], order: [usize; 4]) -> [isize; 4] {
     strides
 }
 
-/// The place of each tensor, with poison before and after it.
-pub(super) struct Arrangement {
-    pub tensors: [Region; 4],
-    pub lse: Option<Region>,
+/// A placement for each role.
+#[derive(Clone, Copy)]
+pub(crate) struct Placements([Placement; Role::COUNT]);
+
+impl Placements {
+    pub(crate) const DENSE: Self = Self([Placement::Dense; Role::COUNT]);
+
+    pub(crate) fn with(mut self, role: Role, placement: Placement) -> Self {
+        self.0[role as usize] = placement;
+        self
+    }
+}
+
+impl Index<Role> for Placements {
+    type Output = Placement;
+
+    fn index(&self, role: Role) -> &Placement {
+        &self.0[role as usize]
+    }
+}
+
+impl fmt::Debug for Placements {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let all = Role::all().map(|role| (role, self[role]));
+        f.debug_map().entries(all.filter(|&(_, placement)| placement != Placement::Dense)).finish()
+    }
+}
+
+/// Deals out a block of memory, with room for poison before and after each tensor.
+#[derive(Default)]
+pub(super) struct Arena {
     pub bytes: usize,
 }
 
-impl Arrangement {
-    pub(super) fn of(case: &Case) -> Self {
-        let mut bytes = 0;
-        let mut reserve = |dtype: DType, shape, (strides, offset): ([isize; 4], usize)| {
-            let layout = Layout::strided(dtype, shape, strides).unwrap();
-            let (span, size) = (layout.span(), dtype.size());
-            // Wide enough that a step too far along the sequence lands in it.
-            let margin = (strides[1].unsigned_abs().min(1 << 16) * size).next_multiple_of(ALIGNMENT) + 4 * ALIGNMENT;
-            let lowest = bytes + margin + offset * size;
-            bytes = (lowest + span.len() * size + margin).next_multiple_of(ALIGNMENT);
-            Region { first: lowest + span.start.unsigned_abs() * size, layout }
-        };
-
-        let packed = Role::ALL.into_iter().filter(|&role| case.placements[role as usize] == Placement::Packed);
-        let pack_shape = packed
-            .map(|role| case.shape(role))
-            .fold([0; 4], |[_, l, h, d], shape| [shape[0], l.max(shape[1]), h + shape[2], d.max(shape[3])]);
-        let mut pack = reserve(case.dtype, pack_shape, Placement::Dense.strides(pack_shape));
-
-        let mut far: Option<Region> = None;
-        let mut tensors: Vec<Region> = Vec::new();
-        for (role, placement) in Role::ALL.into_iter().zip(case.placements) {
-            let shape = case.shape(role);
-            let within = |whole: Region| Region {
-                layout: Layout::strided(case.dtype, shape, whole.layout.strides()).unwrap(),
-                ..whole
-            };
-            tensors.push(match placement {
-                Placement::InKeys => within(tensors[Role::K as usize]),
-                Placement::Packed => {
-                    let slice = within(pack);
-                    pack.first += shape[2] * pack_shape[3] * case.dtype.size();
-                    slice
-                }
-                Placement::Far(axis) => {
-                    // Room in each gap for a slice of every tensor, with poison between.
-                    let slice = shape.iter().product::<usize>() / shape[axis as usize];
-                    let pitch = (2 * slice).next_multiple_of(ALIGNMENT);
-                    let (strides, _) = placement.strides(shape);
-                    let whole =
-                        far.get_or_insert_with(|| reserve(case.dtype, shape, (strides, Role::ALL.len() * pitch)));
-                    whole.first -= pitch * case.dtype.size();
-                    *whole
-                }
-                _ => reserve(case.dtype, shape, placement.strides(shape)),
-            });
-        }
-
-        // The log-sum-exp need not be aligned either, so it follows the output in that.
-        let lse_placement = match case.placements[Role::Out as usize] {
-            offset @ Placement::Offset(_) => offset,
-            _ => Placement::Dense,
-        };
-        let lse_shape = [case.batch, case.kv_heads * case.group, case.q_len, 1];
-        let lse = case.lse.then(|| reserve(DType::F32, lse_shape, lse_placement.strides(lse_shape)));
-        Self { tensors: tensors.try_into().unwrap(), lse, bytes }
+impl Arena {
+    pub(super) fn place(&mut self, dtype: DType, shape: [usize; 4], placement: Placement) -> Region {
+        self.reserve(dtype, shape, placement.strides(shape))
     }
+
+    fn reserve(&mut self, dtype: DType, shape: [usize; 4], (strides, offset): ([isize; 4], usize)) -> Region {
+        let layout = Layout::strided(dtype, shape, strides).unwrap();
+        let (span, size) = (layout.span(), dtype.size());
+        // Wide enough that a step too far along the sequence lands in it.
+        let margin = (strides[1].unsigned_abs().min(1 << 16) * size).next_multiple_of(ALIGNMENT) + 4 * ALIGNMENT;
+        let lowest = self.bytes + margin + offset * size;
+        self.bytes = (lowest + span.len() * size + margin).next_multiple_of(ALIGNMENT);
+        Region { first: lowest + span.start.unsigned_abs() * size, layout }
+    }
+}
+
+/// The place of each tensor, and the bytes that all of them take.
+pub(super) fn arrange(wanted: &[(Role, DType, [usize; 4])], placements: &Placements) -> (Tensors, usize) {
+    let is_packed = |role: Role| placements[role] == Placement::Packed && role.holds_tokens();
+    let pack_shape = wanted
+        .iter()
+        .filter(|tensor| is_packed(tensor.0))
+        .fold([0; 4], |[b, l, h, d], (.., shape)| [b.max(shape[0]), l.max(shape[1]), h + shape[2], d.max(shape[3])]);
+    let far_tensors = wanted.iter().filter(|tensor| matches!(placements[tensor.0], Placement::Far(_))).count();
+
+    let (mut arena, mut tensors, mut pack, mut far) = (Arena::default(), Tensors::default(), None, None);
+    for &(role, dtype, shape) in wanted {
+        let within =
+            |whole: Region| Region { layout: Layout::strided(dtype, shape, whole.layout.strides()).unwrap(), ..whole };
+        let region = match placements[role] {
+            Placement::InKeys => within(tensors[Role::K]),
+            _ if is_packed(role) => {
+                let pack = pack.get_or_insert_with(|| arena.place(dtype, pack_shape, Placement::Dense));
+                let slice = within(*pack);
+                pack.first += shape[2] * pack_shape[3] * dtype.size();
+                slice
+            }
+            placement @ Placement::Far(axis) => {
+                // Room in each gap for a slice of every tensor, with poison between.
+                let slice = shape.iter().product::<usize>() / shape[axis as usize];
+                let pitch = (2 * slice).next_multiple_of(ALIGNMENT);
+                let (strides, _) = placement.strides(shape);
+                let whole = far.get_or_insert_with(|| arena.reserve(dtype, shape, (strides, far_tensors * pitch)));
+                whole.first -= pitch * dtype.size();
+                *whole
+            }
+            placement => arena.place(dtype, shape, placement),
+        };
+        tensors.0.insert(role, region);
+    }
+    (tensors, arena.bytes)
 }

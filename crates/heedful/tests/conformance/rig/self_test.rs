@@ -1,55 +1,125 @@
 //! Faults planted in the reference device, each of which the rig must report.
 
-use heedful::{Device, Result};
+use heedful::{Device, Options, Result};
 use libtest_mimic::Trial;
 
-use super::Role::{K, Out, V};
-use super::{Axis, Call, Case, Placement, Poison, Role};
+use super::Role::{self, DBias, DK, DLse, DQ, DSinks, DV, K, KvLengths, LeftPadding, Lse, Out, PageTable, V};
+use super::{
+    Axis, Bias, Case, Hidden, Job, Keys, Lengths, Mask, Operation, Pass, Placement, Poison, Sequences, Slopes,
+};
 use crate::subjects::{Limits, Subject};
 
-/// The reference, after it has tampered with the call's memory or its idea of the call.
-struct Faulty(fn(&mut Call));
+const STRAY: &str = "was written, and must not be";
+const WRONG: &str = "outside tolerance";
 
-impl Subject for Faulty {
+/// What the reference does to a job's memory or to its own idea of the job.
+#[derive(Clone, Copy)]
+enum Fault {
+    Before(fn(&mut Job)),
+    After(fn(&mut Job)),
+    Ignores(Role),
+}
+
+impl Subject for Fault {
     fn limits(&self) -> Limits {
         Limits::ALL
     }
 
-    fn forward(&self, call: &mut Call) -> Result<()> {
-        let (tensors, lse) = (call.tensors, call.lse);
-        self.0(call);
-        let result = call.on_host(|attention, out, lse| Device::open("reference")?.forward(attention, out, lse));
-        (call.tensors, call.lse) = (tensors, lse);
-        result
+    fn run(&self, job: &mut Job) -> Result<()> {
+        let (tensors, operation) = (job.tensors.clone(), job.operation.clone());
+        match self {
+            Self::Before(tamper) => tamper(job),
+            Self::Ignores(role) => drop(job.tensors.0.remove(role)),
+            Self::After(_) => {}
+        }
+        job.on_host(&Device::open("reference")?)?;
+        (job.tensors, job.operation) = (tensors, operation);
+        if let Self::After(tamper) = self {
+            tamper(job);
+        }
+        Ok(())
     }
 }
 
 pub(crate) fn trials() -> Vec<Trial> {
-    const STRAY: &str = "was written, and must not be";
-    const WRONG: &str = "outside tolerance";
-    vec![
-        reports("a_write_before_the_output", STRAY, |call| flip(call, call.tensors[Out as usize].first - 1)),
-        reports("a_write_between_rows", STRAY, |call| flip(call, call.tensors[Out as usize].byte([0, 0, 0, 64]))),
-        reports("a_write_after_the_lse", STRAY, |call| flip(call, call.lse.unwrap().byte([1, 0, 0, 0]))),
-        reports("a_changed_input", STRAY, |call| flip(call, call.tensors[K as usize].first)),
-        reports("a_read_past_the_length", WRONG, |call| {
-            let v = &mut call.tensors[V as usize];
-            v.first = v.byte([0, 1, 0, 0]);
-        }),
-        reports("an_unwritten_lse", WRONG, |call| call.lse = None),
-    ]
+    use Fault::{After, Before, Ignores};
+    let mut trials = vec![
+        reports("a_write_before_the_output", STRAY, plain, Before(|job| flip(job, job.tensors[Out].first - 1))),
+        reports("a_write_between_rows", STRAY, plain, Before(|job| flip_at(job, Out, [0, 0, 0, 64]))),
+        reports("a_write_after_the_lse", STRAY, plain, Before(|job| flip_at(job, Lse, [1, 0, 0, 0]))),
+        reports("a_changed_input", STRAY, plain, Before(|job| flip_at(job, K, [0; 4]))),
+        reports("a_read_past_the_length", WRONG, plain, Before(|job| shift(job, V, [0, 1, 0, 0]))),
+        reports("an_unwritten_lse", WRONG, plain, Ignores(Lse)),
+        reports("a_changed_table", STRAY, rich, After(|job| flip_at(job, PageTable, [0, 0, 0, 4]))),
+        reports("a_read_of_an_unused_slot", WRONG, rich, Before(|job| shift(job, V, [0, 1, 0, 0]))),
+        reports("a_bias_that_is_one_slot_off", WRONG, rich, Before(|job| shift(job, Role::Bias, [0, 0, 0, 1]))),
+        reports("an_ignored_soft_cap", WRONG, rich, Before(|job| options(job).softcap = None)),
+        reports("a_write_between_gradients", STRAY, trained, After(|job| flip_at(job, DV, [0, 0, 0, 64]))),
+        reports("a_changed_output_in_backward", STRAY, trained, After(|job| flip_at(job, Out, [0, 4, 0, 0]))),
+        reports("another_seed_in_backward", WRONG, trained, Before(|job| options(job).seed += 1)),
+        reports("a_gradient_in_an_unused_slot", WRONG, trained, After(|job| set(job, DK, [0, 19, 0, 0], 1e-3))),
+        reports("a_gradient_in_an_unclaimed_row", WRONG, trained, After(|job| set(job, DQ, [0, 8, 0, 0], 1e-3))),
+    ];
+    let of_forward = [LeftPadding, Role::Bias, Role::Mask, Role::AlibiSlopes, Role::Sinks, Role::Seed];
+    let ignored = |role: Role| format!("an_ignored_{role:?}").to_lowercase();
+    trials.extend(of_forward.map(|role| reports(&ignored(role), WRONG, rich, Ignores(role))));
+    trials.extend([DLse, DBias, DSinks].map(|role| reports(&ignored(role), WRONG, trained, Ignores(role))));
+    trials.push(reports(
+        &ignored(KvLengths),
+        WRONG,
+        |case| case.sequences(sequences(Keys::Cached)),
+        Ignores(KvLengths),
+    ));
+    trials
 }
 
-fn flip(call: &mut Call, byte: usize) {
-    call.memory.bytes_mut()[byte] ^= 1;
+fn plain(case: Case) -> Case {
+    case
 }
 
-fn reports(fault: &str, complaint: &'static str, tamper: fn(&mut Call)) -> Trial {
-    Trial::test(format!("rig::reports::{fault}"), move || {
+fn sequences(keys: Keys) -> Sequences {
+    Sequences::new(keys, &[Lengths { padding: 1, ..(3, 6).into() }, (4, 18).into()]).unclaimed(2)
+}
+
+/// Every option, on pages.
+fn rich(case: Case) -> Case {
+    let case =
+        case.sequences(sequences(Keys::Paged(4))).groups(1, 2).options(Options::new().softcap(2.0).dropout(0.3, 1));
+    case.bias(Bias::NOISE).mask(Mask::new(Hidden::Scattered(0.3))).alibi(Slopes::ByHead).sinks(1.0).seed_tensor(5)
+}
+
+fn trained(case: Case) -> Case {
+    Case { pass: Pass::Backward, dlse: true, ..rich(case) }.place(&[DV], Placement::Padded(Axis::Channel, 8))
+}
+
+fn flip(job: &mut Job, byte: usize) {
+    job.memory.bytes_mut()[byte] ^= 1;
+}
+
+fn flip_at(job: &mut Job, role: Role, index: [usize; 4]) {
+    flip(job, job.tensors[role].byte(index));
+}
+
+fn shift(job: &mut Job, role: Role, by: [usize; 4]) {
+    job.tensors[role].first = job.tensors[role].byte(by);
+}
+
+fn set(job: &mut Job, role: Role, [batch, position, head, channel]: [usize; 4], value: f32) {
+    job.memory.fill_row(&job.tensors[role], [batch, position, head], channel..channel + 1, |_| value);
+}
+
+fn options(job: &mut Job) -> &mut Options {
+    let (Operation::Forward(options) | Operation::Backward(options)) = &mut job.operation;
+    options
+}
+
+fn reports(name: &str, complaint: &'static str, dress: fn(Case) -> Case, fault: Fault) -> Trial {
+    Trial::test(format!("rig::reports::{name}"), move || {
         for (&dtype, poison) in itertools::iproduct!(Limits::ALL.dtypes, [Poison::NaN, Poison::Huge]) {
-            let case = Case { poison, ..Case::new(dtype, 3, 5) }.place(&Role::ALL, Placement::Padded(Axis::Channel, 8));
-            case.run(&Faulty(|_| ()))?;
-            let failure = case.run(&Faulty(tamper)).err().ok_or_else(|| format!("passed: {case}"))?;
+            let case = Case { poison, seed: 1, ..Case::new(dtype, 3, 5) };
+            let case = dress(case.place(&Role::PLAIN, Placement::Padded(Axis::Channel, 8)));
+            case.run(&Fault::Before(|_| ()))?;
+            let failure = case.run(&fault).err().ok_or_else(|| format!("passed: {case}"))?;
             if !failure.message().is_some_and(|message| message.contains(complaint)) {
                 return Err(failure);
             }

@@ -1,60 +1,55 @@
-//! An NVIDIA GPU: through device pointers as `cuda`, through host slices as `cuda-host`, and emulated as `emu`.
+//! An NVIDIA GPU, through device pointers as `cuda` and through host slices as `cuda-host`, and the same emulated.
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use heedful::cuda::DeviceView;
-use heedful::{Attention, DType, Device, Error, Result};
+use heedful::{DType, Device, Error, Result};
 use heedful_cuda::{Buffer, Gpu, OwnedStream, Plan, Workspace};
 
 use super::{Candidate, Limits, Subject};
-use crate::rig::Call;
+use crate::rig::{Job, Operation, Region, Role};
 use crate::suite::Test;
 
-/// A call may have to wait while the driver compiles kernels for all the others.
-const LIMITS: Limits =
-    Limits { dtypes: &[DType::BF16, DType::F16], head_dim: 256, patience: Duration::from_secs(30), ..Limits::ALL };
+const LIMITS: Limits = Limits {
+    dtypes: &[DType::BF16, DType::F16],
+    v_head_dim: 512,
+    trained_width: 256,
+    compiles: true,
+    // A call may have to wait while the driver compiles kernels for all the others.
+    patience: Duration::from_secs(60),
+    ..Limits::ALL
+};
 
 #[cfg(feature = "emu")]
-const EMULATED: Limits = Limits { patience: Limits::ALL.patience, emulated: true, ..LIMITS };
+const EMULATED: Limits = Limits { compiles: false, patience: Limits::ALL.patience, emulated: true, ..LIMITS };
 
 pub(super) fn candidates() -> Vec<Candidate> {
+    let pointers = |gpu, limits| Pointers { gpu, limits: Limits { checks_tables: false, ..limits } };
     // Host slices reach the same kernels, so only what concerns copying them is tested again.
     let concerns_copying = |test: &Test| {
         test.name.contains("strides")
             || test.name.ends_with("_is_refused")
+            || test.group == "tables"
             || matches!(test.name, "zero_length" | "limits_are_exact" | "calls_from_two_threads")
     };
-    let (pointers, slices) =
-        (Gpu::open(0).map(|gpu| Pointers { gpu, limits: LIMITS }), Device::open("cuda").map(Slices));
     vec![
-        Candidate { name: "cuda".into(), subject: pointers.map(|it| Arc::new(it) as _), runs: |_| true },
-        Candidate { name: "cuda-host".into(), subject: slices.map(|it| Arc::new(it) as _), runs: concerns_copying },
+        Candidate::new("cuda", Gpu::open(0).map(|gpu| pointers(gpu, LIMITS))),
+        Candidate { runs: concerns_copying, ..Candidate::on_slices("cuda-host", Device::open("cuda"), LIMITS) },
         #[cfg(feature = "emu")]
         Candidate {
-            name: "emu".into(),
-            subject: Gpu::emulated("sm_90a").map(|gpu| Arc::new(Pointers { gpu, limits: EMULATED }) as _),
             // Tens of thousands of tiles would take hours, and test only the limits of a real grid.
             runs: |test| {
-                !matches!(
-                    test.name,
-                    "many_sequences" | "many_heads" | "many_sequences_and_heads" | "offsets_past_31_bits"
-                )
+                !matches!(test.name, "many_sequences" | "many_heads" | "many_sequences_and_heads")
+                    && test.group != "far"
             },
+            ..Candidate::new("emu", Gpu::emulated("sm_90a").map(|gpu| pointers(gpu, EMULATED)))
+        },
+        #[cfg(feature = "emu")]
+        Candidate {
+            runs: |test| test.name == "strides" || test.name.ends_with("_is_refused"),
+            ..Candidate::on_slices("emu-host", Device::open("emu:sm_90a"), EMULATED)
         },
     ]
-}
-
-struct Slices(Device);
-
-impl Subject for Slices {
-    fn limits(&self) -> Limits {
-        LIMITS
-    }
-
-    fn forward(&self, call: &mut Call) -> Result<()> {
-        call.on_host(|attention, out, lse| self.0.forward(attention, out, lse))
-    }
 }
 
 /// Uploads all of a call's memory as it lies, so that the kernels meet its strides, offsets and poison.
@@ -64,26 +59,34 @@ struct Pointers {
 }
 
 impl Pointers {
-    fn plan(&self, call: &Call, memory: &Buffer) -> Result<Plan> {
-        let address = |byte: usize| memory.address() + byte as u64;
-        let [q, k, v, out] = call.tensors.map(|region| DeviceView::new(address(region.first), region.layout));
-        self.gpu.plan(&Attention::new(q?, k?, v?, call.case.options)?, out?, call.lse.map(|lse| address(lse.first)))
+    fn plan(&self, Job { operation, tensors, .. }: &Job, memory: &Buffer) -> Result<Plan> {
+        let address = |region: Region| memory.address() + region.first as u64;
+        let view = |region: Region| DeviceView::new(address(region), region.layout);
+        let (card, lse) = (self.gpu.card(), tensors.get(Role::Lse).map(address));
+        match operation {
+            Operation::Forward(options) => {
+                self.gpu.plan(&tensors.attention(*options, view)?, view(tensors[Role::Out])?, lse)
+            }
+            Operation::Backward(options) => {
+                Plan::backward(card, &tensors.backward(*options, view)?, &tensors.gradients(view)?)
+            }
+        }
     }
 
     /// The memory that `plan` names must outlive this call.
-    fn run(&self, plan: &Plan, workspace: Option<Workspace>) -> Result<()> {
+    fn launch(&self, plan: &Plan, workspace: Option<Workspace>) -> Result<()> {
         let stream = self.gpu.stream()?;
         // SAFETY: only this call uses the stream, the plan's memory and the workspace, and it waits before it returns.
         unsafe { self.gpu.launch(plan, stream.as_stream(), workspace) }.and(stream.synchronize())
     }
 
     /// Lends exactly the bytes that `plan` asks for: full of NaN, at an odd address, and between guards.
-    fn run_in_lent_workspace(&self, plan: &Plan) -> Result<()> {
+    fn launch_in_lent_workspace(&self, plan: &Plan) -> Result<()> {
         const GUARD: usize = 1025;
         let bytes = plan.workspace_bytes();
         let mut contents = vec![0xFFu8; GUARD + bytes + GUARD];
         let buffer = self.gpu.upload(&contents)?;
-        self.run(plan, Some(Workspace { address: buffer.address() + GUARD as u64, bytes }))?;
+        self.launch(plan, Some(Workspace { address: buffer.address() + GUARD as u64, bytes }))?;
         buffer.download(&mut contents)?;
         if contents[..GUARD].iter().chain(&contents[GUARD + bytes..]).any(|&byte| byte != 0xFF) {
             return Err(Error::DeviceFailure {
@@ -109,21 +112,21 @@ impl Subject for Pointers {
         self.limits
     }
 
-    fn forward(&self, call: &mut Call) -> Result<()> {
-        let memory = self.gpu.upload(call.memory.bytes())?;
-        let result = self.plan(call, &memory).and_then(|plan| {
-            if call.case.lends_workspace { self.run_in_lent_workspace(&plan) } else { self.run(&plan, None) }
+    fn run(&self, job: &mut Job) -> Result<()> {
+        let memory = self.gpu.upload(job.memory.bytes())?;
+        let result = self.plan(job, &memory).and_then(|plan| {
+            if job.lends_workspace { self.launch_in_lent_workspace(&plan) } else { self.launch(&plan, None) }
         });
-        result.and(memory.download(call.memory.bytes_mut()))
+        result.and(memory.download(job.memory.bytes_mut()))
     }
 
-    fn forward_together(&self, queues: &mut [Vec<Call>]) -> Result<()> {
+    fn run_together(&self, queues: Vec<Vec<&mut Job>>) -> Result<()> {
         let streams = queues.iter().map(|_| self.gpu.stream()).collect::<Result<Vec<_>>>()?;
         let mut jobs = Vec::new();
-        for (queue, stream) in queues.iter_mut().zip(&streams) {
-            for call in queue {
-                let memory = self.gpu.upload(call.memory.bytes())?;
-                jobs.push((self.plan(call, &memory)?, stream, memory, call));
+        for (queue, stream) in queues.into_iter().zip(&streams) {
+            for job in queue {
+                let memory = self.gpu.upload(job.memory.bytes())?;
+                jobs.push((self.plan(job, &memory)?, stream, memory, job));
             }
         }
 
@@ -136,6 +139,6 @@ impl Subject for Pointers {
             unsafe { self.gpu.launch(plan, stream.as_stream(), None) }?;
         }
         streams.iter().try_for_each(OwnedStream::synchronize)?;
-        jobs.into_iter().try_for_each(|(_, _, memory, call)| memory.download(call.memory.bytes_mut()))
+        jobs.into_iter().try_for_each(|(_, _, memory, job)| memory.download(job.memory.bytes_mut()))
     }
 }

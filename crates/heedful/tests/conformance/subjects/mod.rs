@@ -9,23 +9,23 @@ use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
 
-use heedful::{DType, Result};
+use heedful::{DType, Device, Result};
 
-use crate::rig::Call;
+use crate::rig::Job;
 use crate::suite::Test;
 
 pub(crate) trait Subject: Send + Sync {
     /// What it must compute. It must refuse everything else.
     fn limits(&self) -> Limits;
 
-    /// Runs `call` on its memory as it lies, and leaves all of that memory as the device left it, also on an error.
-    fn forward(&self, call: &mut Call) -> Result<()>;
+    /// Runs `job` on its memory as it lies, and leaves all of that memory as the device left it, also on an error.
+    fn run(&self, job: &mut Job) -> Result<()>;
 
-    /// Runs the queues at the same time, and the calls of each in order.
-    fn forward_together(&self, queues: &mut [Vec<Call>]) -> Result<()> {
-        let drain = |queue: &mut Vec<Call>| queue.iter_mut().try_for_each(|call| self.forward(call));
+    /// Runs the queues at the same time, and the jobs of each in order.
+    fn run_together(&self, queues: Vec<Vec<&mut Job>>) -> Result<()> {
+        let drain = |queue: Vec<&mut Job>| queue.into_iter().try_for_each(|job| self.run(job));
         thread::scope(|scope| {
-            let threads: Vec<_> = queues.iter_mut().map(|queue| scope.spawn(|| drain(queue))).collect();
+            let threads: Vec<_> = queues.into_iter().map(|queue| scope.spawn(|| drain(queue))).collect();
             threads.into_iter().try_for_each(|thread| thread.join().expect("a concurrent call panicked"))
         })
     }
@@ -34,7 +34,16 @@ pub(crate) trait Subject: Send + Sync {
 #[derive(Clone, Copy)]
 pub(crate) struct Limits {
     pub dtypes: &'static [DType],
+    /// In the forward pass.
     pub head_dim: usize,
+    /// In the forward pass.
+    pub v_head_dim: usize,
+    /// The widest q, k and v that it takes in both passes.
+    pub trained_width: usize,
+    /// Whether the host reads lengths and page numbers, and so refuses bad ones.
+    pub checks_tables: bool,
+    /// Whether each combination of options costs it a compilation, so that few are drawn outside a full run.
+    pub compiles: bool,
     /// A call that takes longer has hung.
     pub patience: Duration,
     /// Whether it is so slow that it takes fewer random cases, and the large tests only in a full run.
@@ -46,9 +55,29 @@ impl Limits {
     pub(crate) const ALL: Self = Self {
         dtypes: &[DType::BF16, DType::F16, DType::F32],
         head_dim: 576,
+        v_head_dim: 576,
+        trained_width: 576,
+        checks_tables: true,
+        compiles: false,
         patience: Duration::from_secs(900),
         emulated: false,
     };
+}
+
+/// A device that is given host memory.
+struct Slices {
+    device: Device,
+    limits: Limits,
+}
+
+impl Subject for Slices {
+    fn limits(&self) -> Limits {
+        self.limits
+    }
+
+    fn run(&self, job: &mut Job) -> Result<()> {
+        job.on_host(&self.device.clone().with_threads(job.threads.try_into().expect("a job has at least one thread")))
+    }
 }
 
 /// A device, or why this machine lacks it.
@@ -57,10 +86,28 @@ pub(crate) struct Candidate {
     pub subject: Result<Arc<dyn Subject>>,
     /// Which tests apply.
     pub runs: fn(&Test) -> bool,
+    pub needs_full: bool,
+}
+
+impl Candidate {
+    fn new(name: &str, subject: Result<impl Subject + 'static>) -> Self {
+        Self { name: name.into(), subject: subject.map(|it| Arc::new(it) as _), runs: |_| true, needs_full: false }
+    }
+
+    fn on_slices(name: &str, device: Result<Device>, limits: Limits) -> Self {
+        Self::new(name, device.map(|device| Slices { device, limits }))
+    }
+}
+
+/// Tests the suite as much as the reference: its closed forms, and that each of its cases is valid.
+fn reference() -> Vec<Candidate> {
+    let reference = Candidate::on_slices("reference", Device::open("reference"), Limits::ALL);
+    vec![Candidate { runs: |test| !matches!(test.group, "random" | "large"), needs_full: true, ..reference }]
 }
 
 pub(crate) fn candidates() -> Vec<Candidate> {
     let families: &[fn() -> Vec<Candidate>] = &[
+        reference,
         #[cfg(feature = "cpu")]
         cpu::candidates,
         #[cfg(feature = "cuda")]

@@ -3,7 +3,7 @@
 use std::thread;
 
 use heedful::{DType, Error, ErrorKind, Layout, Options};
-use itertools::iproduct;
+use itertools::{Itertools, iproduct};
 
 use super::dtypes;
 use crate::rig::{Axis, Call, Case, Placement, Role, Verdict};
@@ -74,7 +74,7 @@ fn nan_stays_in_its_head(subject: &dyn Subject) -> Verdict {
     let placements = [Placement::Dense, Placement::HeadsFirst, Placement::Offset(1)];
     for (placement, (q_len, width), dtype) in iproduct!(placements, [(70, 64), (3, 40)], dtypes(subject)) {
         let case = Case::new(dtype, q_len, 70).width(width).heads(3, 3, 2).options(Options::new().causal(true));
-        let case = case.place(&Role::ALL, placement);
+        let case = case.place(&Role::PLAIN, placement);
         let clean = case.call().sampled().run(subject)?;
         // In memory, the first and last rows and channels of a head border on other heads and sequences.
         for (role, (key, channel)) in iproduct!([Role::K, Role::V], [(0, 0), (69, width - 1)]) {
@@ -96,7 +96,7 @@ fn small() -> Case {
 fn wrong_output_is_refused(subject: &dyn Subject) -> Verdict {
     let with_output = |dtype, shape| -> Verdict<Call> {
         let mut call = small().call();
-        call.tensors[Role::Out as usize].layout = Layout::contiguous(dtype, shape)?;
+        call.job.tensors[Role::Out].layout = Layout::contiguous(dtype, shape)?;
         Ok(call)
     };
     for shape in [[1, 8, 2, 64], [2, 7, 2, 64], [2, 8, 1, 64], [2, 8, 2, 56], [2, 2, 8, 64], [0, 8, 2, 64]] {
@@ -110,7 +110,7 @@ fn overlapping_output_is_refused(subject: &dyn Subject) -> Verdict {
         // All of the input, and only its last element.
         for elements_in in [0, small().shape(role).iter().product::<usize>() - 1] {
             let mut call = small().call();
-            call.tensors[Role::Out as usize].first = call.tensors[role as usize].first + 2 * elements_in;
+            call.job.tensors[Role::Out].first = call.job.tensors[role].first + 2 * elements_in;
             call.run_refused(subject, |error| matches!(error, Error::Overlap { output: "out", .. }))?;
         }
     }
@@ -124,15 +124,16 @@ fn overlapping_output_is_refused(subject: &dyn Subject) -> Verdict {
 /// The widest heads run. What is valid but beyond the device is refused as unsupported, and never computed some other way.
 fn limits_are_exact(subject: &dyn Subject) -> Verdict {
     let limits = subject.limits();
-    let widest = [limits.head_dim, limits.head_dim + 1, Limits::ALL.head_dim, Limits::ALL.head_dim + 1];
-    let widths = widest.into_iter().flat_map(|width| [(width, width), (width, 64), (64, width)]);
+    let edges = |most: usize| [most, most + 1, Limits::ALL.head_dim, Limits::ALL.head_dim + 1];
+    let widths = edges(limits.head_dim).into_iter().zip(edges(limits.v_head_dim));
+    let widths = widths.flat_map(|(of_k, of_v)| [(of_k, of_v), (of_k, 64), (64, of_v)]).unique();
     for (&dtype, (head_dim, v_head_dim)) in iproduct!(Limits::ALL.dtypes, widths) {
         let call = Case { dtype, head_dim, v_head_dim, ..small() }.call();
         match head_dim.max(v_head_dim) {
             width if width > Limits::ALL.head_dim => {
                 call.run_refused(subject, |error| matches!(error, Error::Limit { .. }))?;
             }
-            width if width > limits.head_dim || !limits.dtypes.contains(&dtype) => {
+            _ if head_dim > limits.head_dim || v_head_dim > limits.v_head_dim || !limits.dtypes.contains(&dtype) => {
                 call.run_refused(subject, |error| error.kind() == ErrorKind::Unsupported)?;
             }
             _ => drop(call.run(subject)?),

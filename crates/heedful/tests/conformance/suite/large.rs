@@ -5,14 +5,12 @@ use itertools::iproduct;
 
 use super::dtypes;
 use crate::rig::Role::{K, Q, V};
-use crate::rig::{Axis, Case, Data, Placement, Role, Verdict};
+use crate::rig::{Case, Data, Verdict};
 use crate::subjects::Subject;
 
 tests!("large":
     every_key_counts, every_edge_counts_for_one_query, splits_with_unequal_maxima, splits_that_a_row_cannot_see,
-    many_tiles,
-    many_tiles_some_empty, many_sequences, many_heads, many_sequences_and_heads;
-    full: offsets_past_31_bits
+    many_tiles, many_tiles_some_empty, many_sequences, many_heads, many_sequences_and_heads
 );
 
 /// One dropped key of thousands hides in rounding. So each of `keys` dominates in one row, where it is one of a few
@@ -102,16 +100,4 @@ fn many_heads(subject: &dyn Subject) -> Verdict {
 
 fn many_sequences_and_heads(subject: &dyn Subject) -> Verdict {
     tiny_heads(subject, 260, 130, 2)
-}
-
-/// Each call takes a little over 4 GiB, so all four tensors interleave within one far-flung tensor.
-fn offsets_past_31_bits(subject: &dyn Subject) -> Verdict {
-    for (axis, width) in [(Axis::Batch, 64), (Axis::Length, 64), (Axis::Head, 64), (Axis::Length, 63)] {
-        Case::new(DType::BF16, 130, 130)
-            .heads(3, 3, 1)
-            .width(width)
-            .place(&Role::ALL, Placement::Far(axis))
-            .run(subject)?;
-    }
-    Ok(())
 }

@@ -1,14 +1,14 @@
-//! Ways in which attention kernels have gone wrong in public bug reports. Each test starts with the reported input,
-//! and goes on to others of its kind.
+//! Those that need no more than a causal mask or a window.
 
 use heedful::{Anchor, DType, Options};
 use itertools::iproduct;
 
-use super::dtypes;
-use super::strategies::TILES;
 use crate::rig::Role::{K, Out, Q, V};
-use crate::rig::{Axis, Call, Case, Data, Placement, Poison, Role, Verdict, noise};
+use crate::rig::{Axis, Case, Data, Placement, Poison, Role, Verdict, noise};
 use crate::subjects::Subject;
+use crate::suite::dtypes;
+use crate::suite::probes::{identity, one_if, tag, uniform};
+use crate::suite::strategies::TILES;
 
 tests!("reported":
     tail_keys_unmasked, reads_past_length, causal_anchor, window_off_by_one, mask_dropped, masked_tile_nan,
@@ -22,20 +22,6 @@ const ANCHORS: [Anchor; 2] = [Anchor::BottomRight, Anchor::TopLeft];
 
 fn causal() -> Options {
     Options::new().causal(true)
-}
-
-fn one_if(condition: bool) -> f32 {
-    f32::from(condition)
-}
-
-/// With q = 0, a query weighs all keys that it sees alike.
-fn uniform(case: Case) -> Call {
-    case.call().fill(Q, |_| 0.0)
-}
-
-/// With v the identity, an output row holds its weights.
-fn identity([_, key, _, channel]: [usize; 4]) -> f32 {
-    one_if(key == channel)
 }
 
 fn tail_keys_unmasked(subject: &dyn Subject) -> Verdict {
@@ -88,7 +74,7 @@ fn mask_dropped(subject: &dyn Subject) -> Verdict {
     let placements = [Placement::Dense, Placement::Offset(1)];
     for (dtype, length, placement, group) in iproduct!(dtypes(subject), [64, 2, 7, 128], placements, [1, 4]) {
         let case = Case::new(dtype, length, length).width(128).heads(1, 1, group).options(causal());
-        let outcome = uniform(case.place(&Role::ALL, placement)).fill(V, identity).run(subject)?;
+        let outcome = uniform(case.place(&Role::PLAIN, placement)).fill(V, identity).run(subject)?;
         outcome.expect(|[_, query, _, key]| one_if(key <= query) / (query + 1) as f32)?;
     }
     Ok(())
@@ -195,11 +181,6 @@ fn select(
     call.sampled().run(subject)?.expect(|index| values(source(index)))
 }
 
-/// A small whole number, exact in every dtype, that is unlike its neighbours along each axis.
-fn tag([batch, key, head, channel]: [usize; 4]) -> f32 {
-    ((batch * 101 + key * 17 + head * 59 + channel * 3) % 251) as f32 - 125.0
-}
-
 fn v_tile_transposed(subject: &dyn Subject) -> Verdict {
     for (dtype, size) in iproduct!(dtypes(subject), [64, 96, 128, 192, 256]) {
         select(subject, Case::new(dtype, size, size).width(size), |[_, query, _]| (5 * query + 3) % size, tag)?;
@@ -237,14 +218,14 @@ fn strides_ignored(subject: &dyn Subject) -> Verdict {
     let by_axis =
         Axis::ALL.into_iter().flat_map(|axis| [Padded(axis, 1), Spread(axis), Reversed(axis), Broadcast(axis)]);
     let placements = by_axis.chain([HeadsFirst, LengthFirst, LengthLast, Cache(3), Offset(1), Offset(4), Offset(8)]);
-    for ((role, placement), dtype) in iproduct!(Role::ALL, placements).zip(dtypes(subject).cycle()) {
+    for ((role, placement), dtype) in iproduct!(Role::PLAIN, placements).zip(dtypes(subject).cycle()) {
         if role != Out || !matches!(placement, Broadcast(_)) {
             Case::new(dtype, 19, 35).heads(2, 2, 2).place(&[role], placement).run(subject)?;
         }
     }
     for dtype in dtypes(subject) {
         let case = Case::new(dtype, 70, 70).heads(2, 2, 2).options(causal());
-        case.place(&Role::ALL, Packed).run(subject)?;
+        case.place(&Role::PLAIN, Packed).run(subject)?;
         case.place(&[V], InKeys).run(subject)?;
         Case { v_head_dim: 40, ..case }.place(&[V], InKeys).run(subject)?;
     }
@@ -256,7 +237,7 @@ fn idle_strides(subject: &dyn Subject) -> Verdict {
     let shapes = [(1, 1, 1, 64), (1, 70, 4, 64), (70, 70, 1, 64), (70, 1, 2, 64), (9, 9, 1, 1)];
     for (stride, (q_len, kv_len, group, width)) in iproduct!([0, 1, -3, isize::MAX, isize::MIN], shapes) {
         let case = Case::new(DType::BF16, q_len, kv_len).heads(1, 1, group).width(width);
-        case.place(&Role::ALL, Placement::IdleStride(stride)).run(subject)?;
+        case.place(&Role::PLAIN, Placement::IdleStride(stride)).run(subject)?;
     }
     Ok(())
 }
@@ -346,7 +327,7 @@ fn refusal_or_crash(subject: &dyn Subject) -> Verdict {
 
 fn head_dim_truncated(subject: &dyn Subject) -> Verdict {
     // Few queries and many may take different paths. Steps of 8 also stay on a path that needs aligned rows.
-    let widths = (1..=subject.limits().head_dim).filter(|width| width % 8 == 0 || matches!(width % 32, 1 | 31));
+    let widths = (1..=subject.limits().trained_width).filter(|width| width % 8 == 0 || matches!(width % 32, 1 | 31));
     for ((width, dtype), q_len) in iproduct!(widths.zip(dtypes(subject).cycle()), [1, 33]) {
         Case::new(dtype, q_len, 18).width(width).run(subject)?;
     }

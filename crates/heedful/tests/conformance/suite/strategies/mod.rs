@@ -1,10 +1,16 @@
 //! Random cases. The first choice of each strategy is its plainest, which is where shrinking leads.
 
+mod features;
+mod sequences;
+
+pub(super) use features::{Features, dressed};
 use heedful::{Anchor, Options};
 use proptest::prelude::*;
 use proptest::sample::select;
 
-use crate::rig::{Axis, Case, Data, Placement, Poison, Role};
+pub(super) use self::sequences::{any_keys, pages, ragged};
+use super::usual_width;
+use crate::rig::{Axis, Case, Data, Placement, Placements, Poison, Role, SETTINGS};
 use crate::subjects::Limits;
 
 /// Every plausible tile length.
@@ -20,7 +26,7 @@ pub(super) fn shapes(limits: Limits) -> impl Strategy<Value = Case> + use<> {
     let heads = (count(), count(), select(&[1, 1, 1, 2, 2, 3, 7, 8, 16]));
     let poison = select(&[Poison::NaN, Poison::NaN, Poison::NaN, Poison::Huge]);
     let call = (any::<[bool; 3]>(), poison, select(&[1, 2, 3, 7]), (0..1u64 << 32).no_shrink());
-    (select(limits.dtypes), lengths, heads, widths(limits.head_dim), call)
+    (select(limits.dtypes), lengths, heads, widths(limits.trained_width), call)
         .prop_map(|(dtype, (q_len, kv_len), (batch, kv_heads, group), (head_dim, v_head_dim), call)| {
             let ([causal, lse, lends_workspace], poison, threads, seed) = call;
             let case = Case::new(dtype, q_len, kv_len).heads(batch, kv_heads, group);
@@ -36,8 +42,55 @@ pub(super) fn shapes(limits: Limits) -> impl Strategy<Value = Case> + use<> {
             }
         })
         .prop_filter("too large", |case| {
-            Role::ALL.iter().map(|&role| case.shape(role).iter().product::<usize>()).sum::<usize>() <= MOST_ELEMENTS
+            Role::PLAIN.iter().map(|&role| case.shape(role).iter().product::<usize>()).sum::<usize>() <= MOST_ELEMENTS
         })
+}
+
+/// Like [`shapes`], for tests of options: shorter, with any window, and at the usual widths wherever kernels are dear.
+pub(super) fn usual(limits: Limits) -> impl Strategy<Value = Case> + use<> {
+    let queries = prop_oneof![2 => 1..5usize, 3 => short_length()];
+    let keys = prop_oneof![8 => short_length(), 1 => 700..2000usize];
+    let mask = prop_oneof![2 => any::<bool>().prop_map(|causal| Options::new().causal(causal)), 1 => masks()];
+    (shapes(limits), queries, keys, mask, any::<bool>()).prop_map(move |(case, q_len, kv_len, mask, is_odd)| {
+        let case = case.lengths(q_len, kv_len).options(mask);
+        if is_odd && !is_frugal(limits) { case } else { case.width(usual_width(case.dtype)) }
+    })
+}
+
+fn is_frugal(limits: Limits) -> bool {
+    limits.compiles && !SETTINGS.full
+}
+
+/// Takes heads and sequences away until the reference can judge all of a case in some tens of milliseconds.
+pub(super) fn affordable(mut case: Case) -> Case {
+    const MOST_PRODUCTS: usize = 12_000_000;
+    let products = |case: &Case| {
+        let ([batch, q_len, heads, _], slots) = (case.shape(Role::Q), case.slots());
+        // The tensors themselves cost about as much as 16 more queries.
+        (batch * q_len * heads + 16 * case.batch * case.kv_heads) * slots * (case.head_dim + case.v_head_dim)
+    };
+    while products(&case) > MOST_PRODUCTS {
+        match case {
+            Case { group: 3.., .. } => case.group = case.group.div_ceil(2),
+            Case { kv_heads: 2.., .. } => case.kv_heads -= 1,
+            Case { batch: 2.., sequences: None, .. } => case.batch -= 1,
+            Case { group: 2, .. } => case.group = 1,
+            _ => break,
+        }
+    }
+    case
+}
+
+/// Up to a little over two tiles.
+fn short_length() -> impl Strategy<Value = usize> {
+    let tile_edge = (select(&[16, 32, 64, 64, 96, 128, 128, 176, 192, 256]), 0..3usize);
+    prop_oneof![
+        2 => Just(1),
+        6 => 2..20usize,
+        10 => tile_edge.prop_map(|(tile, past)| tile + past - 1),
+        6 => 20..300usize,
+        1 => Just(0),
+    ]
 }
 
 fn length() -> impl Strategy<Value = usize> {
@@ -60,7 +113,7 @@ fn widths(most: usize) -> impl Strategy<Value = (usize, usize)> {
 }
 
 /// Where q, k, v and the output lie.
-pub(super) fn placements() -> impl Strategy<Value = [Placement; 4]> {
+pub(super) fn placements() -> impl Strategy<Value = Placements> {
     let one_awkward = (0..4usize, awkward()).prop_map(|(role, placement)| {
         std::array::from_fn(|other| if other == role { placement } else { Placement::Dense })
     });
@@ -72,10 +125,22 @@ pub(super) fn placements() -> impl Strategy<Value = [Placement; 4]> {
         3 => one_awkward,
         1 => [any(), any(), any(), any()],
     ]
-    .prop_map(|[q, k, v, out]| match out {
-        Placement::Broadcast(axis) => [q, k, v, Placement::Reversed(axis)],
-        _ => [q, k, v, out],
-    })
+    .prop_map(|plain| Role::PLAIN.into_iter().zip(plain).fold(Placements::DENSE, place))
+}
+
+/// Where every tensor lies.
+pub(super) fn all_placements() -> impl Strategy<Value = Placements> {
+    let one = prop_oneof![2 => Just(Placement::Dense), 1 => aligned(), 2 => awkward()];
+    let others = Role::all().filter(|role| !Role::PLAIN.contains(role));
+    (placements(), proptest::collection::vec(one, others.clone().count()))
+        .prop_map(move |(plain, placements)| others.clone().zip(placements).fold(plain, place))
+}
+
+fn place(placements: Placements, (role, placement): (Role, Placement)) -> Placements {
+    match placement {
+        Placement::Broadcast(axis) if !role.may_be_broadcast() => placements.with(role, Placement::Reversed(axis)),
+        _ => placements.with(role, placement),
+    }
 }
 
 /// Placements that keep rows whole and as aligned as dense ones, which a device's fastest path should take.

@@ -1,0 +1,127 @@
+//! What a device is given: an operation, and its tensors in one block of memory.
+
+use std::collections::BTreeMap;
+use std::ops::{Index, IndexMut};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::{fmt, slice};
+
+use heedful::{Attention, Backward, Device, Extras, Gradients, Options, Output, Result, Tensor, View, ViewMut};
+use itertools::Itertools;
+
+use super::memory::{Memory, Region};
+use super::{Role, Verdict, watchdog};
+use crate::subjects::Subject;
+
+#[derive(Clone, Debug)]
+pub(crate) enum Operation {
+    Forward(Options),
+    Backward(Options),
+}
+
+pub(crate) struct Job {
+    pub operation: Operation,
+    pub memory: Memory,
+    pub tensors: Tensors,
+    /// For devices that have threads.
+    pub threads: usize,
+    /// For devices that take a workspace: whether the caller brings it.
+    pub lends_workspace: bool,
+}
+
+impl Job {
+    /// Lends the tensors, where they lie, to a device that reads host memory.
+    pub(crate) fn on_host(&mut self, device: &Device) -> Result<()> {
+        let (base, tensors) = (self.memory.bytes_mut().as_mut_ptr(), &self.tensors);
+        // SAFETY: every region lies within `self.memory`, which stays borrowed, and the log-sum-exp overlaps no other.
+        unsafe {
+            let view = |region: Region| View::from_raw_parts(base.wrapping_add(region.first), region.layout);
+            let view_mut = |region: Region| ViewMut::from_raw_parts(base.wrapping_add(region.first), region.layout);
+            let dense = |lse: Region| slice::from_raw_parts_mut(base.add(lse.first).cast(), lse.layout.len());
+            let lse = || tensors.get(Role::Lse).map(dense);
+            match &self.operation {
+                Operation::Forward(options) => {
+                    device.forward(&tensors.attention(*options, view)?, view_mut(tensors[Role::Out])?, lse())
+                }
+                Operation::Backward(options) => {
+                    device.backward(&tensors.backward(*options, view)?, tensors.gradients(view_mut)?)
+                }
+            }
+        }
+    }
+
+    /// What the operation must write, all of it.
+    pub(super) fn outputs(&self) -> Vec<(Role, Region)> {
+        let roles: &[Role] = match self.operation {
+            Operation::Forward(_) => &[Role::Out, Role::Lse],
+            Operation::Backward(_) => &Role::GRADIENTS,
+        };
+        roles.iter().filter_map(|&role| Some((role, self.tensors.get(role)?))).collect()
+    }
+}
+
+/// The place of each tensor that a call has.
+#[derive(Clone, Default)]
+pub(crate) struct Tensors(pub BTreeMap<Role, Region>);
+
+impl Tensors {
+    pub(crate) fn get(&self, role: Role) -> Option<Region> {
+        self.0.get(&role).copied()
+    }
+
+    pub(crate) fn attention<T: Tensor>(
+        &self,
+        options: Options,
+        view: impl Fn(Region) -> Result<T>,
+    ) -> Result<Attention<T>> {
+        let mut extras = Extras::new();
+        for (role, extra) in Role::extras() {
+            extras = extras.with(extra, self.optional(role, &view)?);
+        }
+        Attention::with_extras(view(self[Role::Q])?, view(self[Role::K])?, view(self[Role::V])?, options, extras)
+    }
+
+    pub(crate) fn backward<T: Tensor>(
+        &self,
+        options: Options,
+        view: impl Fn(Region) -> Result<T>,
+    ) -> Result<Backward<T>> {
+        let output = Output { out: view(self[Role::Out])?, lse: view(self[Role::Lse])? };
+        let (dout, dlse) = (view(self[Role::DOut])?, self.optional(Role::DLse, &view)?);
+        Backward::new(self.attention(options, view)?, output, dout, dlse)
+    }
+
+    pub(crate) fn gradients<T>(&self, view: impl Fn(Region) -> Result<T>) -> Result<Gradients<T>> {
+        let gradients = Gradients::new(view(self[Role::DQ])?, view(self[Role::DK])?, view(self[Role::DV])?);
+        Ok(gradients.bias(self.optional(Role::DBias, &view)?).sinks(self.optional(Role::DSinks, &view)?))
+    }
+
+    fn optional<T>(&self, role: Role, view: impl Fn(Region) -> Result<T>) -> Result<Option<T>> {
+        self.get(role).map(view).transpose()
+    }
+}
+
+impl Index<Role> for Tensors {
+    type Output = Region;
+
+    fn index(&self, role: Role) -> &Region {
+        self.0.get(&role).unwrap_or_else(|| panic!("the call has no {role:?}"))
+    }
+}
+
+impl IndexMut<Role> for Tensors {
+    fn index_mut(&mut self, role: Role) -> &mut Region {
+        self.0.get_mut(&role).unwrap_or_else(|| panic!("the call has no {role:?}"))
+    }
+}
+
+impl fmt::Display for Tensors {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.iter().format_with("; ", |(role, region), show| show(&format_args!("{role:?} {region}"))).fmt(f)
+    }
+}
+
+/// Makes a panic or a hang name the call that caused it.
+pub(super) fn supervise<T>(what: &str, subject: &dyn Subject, work: impl FnOnce() -> T) -> Verdict<T> {
+    watchdog::watch(what, subject.limits().patience, || catch_unwind(AssertUnwindSafe(work)))
+        .map_err(|_| format!("the device panicked\n  in {what}").into())
+}

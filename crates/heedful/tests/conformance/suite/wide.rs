@@ -1,0 +1,83 @@
+//! Values that are narrower than keys, and the heads past 256 channels that only the forward pass must take.
+
+use heedful::DType;
+use itertools::iproduct;
+
+use super::probes::every_key_dominant;
+use super::{dtypes, with_every_option};
+use crate::rig::{Case, Keys, Placement, Role, Sequences, Verdict};
+use crate::subjects::Subject;
+
+tests!("wide":
+    narrow_values, narrow_values_in_pages, widest_heads, latent_cache, latent_cache_split, odd_widths;
+    full: every_width, with_options
+);
+
+fn narrow_values(subject: &dyn Subject) -> Verdict {
+    for (dtype, (q_len, kv_len)) in iproduct!(dtypes(subject), [(140, 270), (1, 600)]) {
+        Case::new(dtype, q_len, kv_len).widths(192, 128).heads(1, 2, 1).causal().call().sampled().run(subject)?;
+    }
+    Ok(())
+}
+
+fn narrow_values_in_pages(subject: &dyn Subject) -> Verdict {
+    for (keys, list) in iproduct!([Keys::Paged(16), Keys::Packed], [[(70, 150), (1, 33)], [(1, 300), (1, 33)]]) {
+        Case::new(DType::BF16, 0, 0).widths(192, 128).causal().sequences(Sequences::new(keys, &list)).run(subject)?;
+    }
+    Ok(())
+}
+
+fn widest_heads(subject: &dyn Subject) -> Verdict {
+    for ((head_dim, (q_len, kv_len)), dtype) in
+        iproduct!([512, 576], [(70, 150), (2, 300)]).zip(dtypes(subject).cycle())
+    {
+        Case::new(dtype, q_len, kv_len).widths(head_dim, 512).heads(1, 2, 1).causal().call().sampled().run(subject)?;
+    }
+    Ok(())
+}
+
+/// Multi-head latent attention: one KV head, whose values are the first channels of its keys.
+fn latent(group: usize) -> Case {
+    Case::new(DType::BF16, 0, 0).widths(576, 512).groups(1, group).place(&[Role::V], Placement::InKeys).causal()
+}
+
+fn latent_cache(subject: &dyn Subject) -> Verdict {
+    let shapes = [(Keys::Paged(64), 128, 1), (Keys::Paged(16), 16, 2), (Keys::Paged(1), 16, 1), (Keys::Cached, 5, 20)];
+    for (keys, group, queries) in shapes {
+        latent(group).sequences(Sequences::new(keys, &[(queries, 131), (queries, 20)])).run(subject)?;
+    }
+    latent(16).lengths(1, 130).run(subject).map(drop)
+}
+
+fn latent_cache_split(subject: &dyn Subject) -> Verdict {
+    let case = Case { threads: 7, ..latent(16) }.sequences(Sequences::new(Keys::Paged(64), &[(1, 1500)]));
+    case.run(subject)?;
+    every_key_dominant(case.place(&[Role::V], Placement::Dense), 1).run(subject).map(drop)
+}
+
+fn odd_widths(subject: &dyn Subject) -> Verdict {
+    for (head_dim, v_head_dim) in [(575, 511), (520, 504), (257, 257), (320, 64), (64, 264)] {
+        Case::new(DType::BF16, 70, 40).widths(head_dim, v_head_dim).run(subject)?;
+    }
+    Ok(())
+}
+
+fn every_width(subject: &dyn Subject) -> Verdict {
+    let limits = subject.limits();
+    let widths = (257..=limits.head_dim).filter(|width| width % 8 == 0 || matches!(width % 32, 1 | 31));
+    for ((width, dtype), q_len) in iproduct!(widths.zip(dtypes(subject).cycle()), [1, 70]) {
+        Case::new(dtype, q_len, 70).widths(width, width.min(limits.v_head_dim)).run(subject)?;
+    }
+    Ok(())
+}
+
+fn with_options(subject: &dyn Subject) -> Verdict {
+    for (dtype, (head_dim, v_head_dim), queries) in
+        iproduct!(dtypes(subject), [(192, 128), (256, 256), (512, 512), (576, 512)], [1, 70])
+    {
+        let case = with_every_option(Case::new(dtype, queries, 150).widths(head_dim, v_head_dim).groups(1, 2));
+        case.run(subject)?;
+        case.sequences(Sequences::new(Keys::Paged(16), &[(queries, 150), (queries, 9)])).run(subject)?;
+    }
+    Ok(())
+}
