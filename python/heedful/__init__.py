@@ -1,9 +1,12 @@
 """Exact attention, as fast as the hardware allows, on NumPy arrays, PyTorch tensors and anything with DLPack."""
 
+from heedful._append import Append, Rotary
 from heedful._attention import attention
+from heedful._backward import Gradients, backward
 from heedful._doctor import Report, doctor
+from heedful._merge import merge
 from heedful._native import VERSION as _VERSION
 from heedful._search import argmax, argmin
 
-__all__ = ["Report", "argmax", "argmin", "attention", "doctor"]
+__all__ = ["Append", "Gradients", "Report", "Rotary", "argmax", "argmin", "attention", "backward", "doctor", "merge"]
 __version__: str = _VERSION

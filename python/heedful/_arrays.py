@@ -8,6 +8,8 @@ Array = TypeVar("Array")
 
 def namespace(array: Any) -> Any:
     """The module whose functions work on `array`: the one it names, else the package that defines its base class."""
+    if torch := torch_of(array):
+        return torch
     if hasattr(array, "__array_namespace__"):
         return array.__array_namespace__()
     for base in reversed(type(array).__mro__):
@@ -18,3 +20,36 @@ def namespace(array: Any) -> Any:
         f"a {type(array).__qualname__} has no __array_namespace__ and its package no from_dlpack, so no result of its "
         "kind can be made; convert the arrays with numpy.from_dlpack or torch.from_dlpack"
     )
+
+
+def torch_of(array: object) -> Any:
+    """The module `torch` if `array` is one of its tensors, else `None`. It is never imported here."""
+    torch = sys.modules.get("torch")
+    # Another thread may be half way through importing it.
+    return torch if isinstance(array, getattr(torch, "Tensor", ())) else None
+
+
+def dtype_name(array: Any) -> str:
+    """Such as `"float32"`, in any library; `"None"` for what has no dtype."""
+    return str(getattr(array, "dtype", None)).rpartition(".")[2]
+
+
+def cast(array: Any, dtype: Any) -> Any:
+    """`array` with another dtype, which is the library's own or the name of one."""
+    library = namespace(array)
+    if isinstance(dtype, str):
+        dtype = getattr(library, dtype, None) or getattr(library, f"{dtype}_")
+    if torch_of(array):
+        return array.to(dtype)
+    return array.astype(dtype) if hasattr(array, "astype") else library.astype(array, dtype)
+
+
+def on_host(like: Any, numbers: Any) -> Any:
+    """Nested lists of numbers as an array of `like`'s kind, in host memory."""
+    torch = torch_of(like)
+    return torch.tensor(numbers, device="cpu") if torch else namespace(like).asarray(numbers)
+
+
+def beside(like: Any, array: Any) -> Any:
+    """A host array on `like`'s device, without waiting for that."""
+    return array.to(like.device, non_blocking=True) if torch_of(like) else array

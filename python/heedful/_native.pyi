@@ -1,24 +1,37 @@
+from collections.abc import Sequence
 from typing import Any
 
-__all__ = ["VERSION", "attention", "command", "doctor", "search"]
+from heedful._settings import Settings
+
+__all__ = ["VERSION", "append", "attention", "backward", "command", "doctor", "merge", "plain_settings", "search"]
 
 VERSION: str
 
-def attention(
+def append(
     q: object,
-    k: object,
-    v: object,
-    causal: bool,
-    window: tuple[int | None, int | None] | None,
-    scale: float | None,
-    anchor: str,
-    layout: str,
-    return_lse: bool,
-    out: object | None,
-    device: object,
-    threads: int | None,
+    caches: tuple[object, ...],
+    new: tuple[object, ...],
+    tables: tuple[object, ...],
+    rotary: Sequence[object] | None,
+    settings: Settings,
     /,
+) -> tuple[Any, Any]: ...
+def attention(
+    q: object, k: object, v: object, extras: dict[str, Any], settings: Settings, return_lse: bool, out: object | None, /
 ) -> Any: ...
+def backward(
+    inputs: Sequence[object],
+    extras: dict[str, Any],
+    settings: Settings,
+    results: Sequence[object],
+    dlse: object | None,
+    wanted: Sequence[bool],
+    /,
+) -> list[Any]: ...
+def merge(
+    outs: Sequence[object], lses: Sequence[object], settings: Settings, return_lse: bool, out: object | None, /
+) -> Any: ...
+def plain_settings(settings: Settings, /) -> tuple[Any, ...]: ...
 def command(args: list[str]) -> int: ...
 def doctor(args: list[str], channel: object | None) -> list[str]: ...
 def search(values: object, axis: int | None, largest: bool, /) -> Any: ...

@@ -7,8 +7,8 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from heedful._attention import Anchor, Layout, Window
 from heedful._doctor import Contract, DType, Kernel, Report, doctor
+from heedful._settings import Anchor, Layout, Window
 
 __all__ = ["assert_attention", "save_case"]
 

@@ -56,22 +56,10 @@ def test_numpy_arrays_give_the_same():
         torch.testing.assert_close(torch.from_numpy(array), tensor)
 
 
-@pytest.mark.parametrize(("name", "value"), [("dropout_p", 0.1), ("softcap", 30.0), ("alibi_slopes", torch.ones(4))])
-def test_what_cannot_be_honoured_raises_by_name(name, value):
-    with pytest.raises(NotImplementedError, match=f"^{name}"):
-        flash_attn_func(*inputs(), **{name: value})
-
-
 @pytest.mark.parametrize("window_size", [None, 3, (1, 2, 3), (None, 0)], ids=str)
 def test_a_malformed_window_raises_by_name(window_size):
     with pytest.raises(TypeError, match=r"^window_size"):
         flash_attn_func(*inputs(), window_size=window_size)
-
-
-def test_a_gradient_is_never_silently_dropped():
-    q, k, v = inputs()
-    with pytest.raises(NotImplementedError, match="requires a gradient"):
-        flash_attn_func(q.requires_grad_(), k, v)
 
 
 @pytest.mark.parametrize("name", ["dropout_p", "softmax_scale", "causal", "softcap", "return_attn_probs"])

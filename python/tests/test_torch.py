@@ -12,7 +12,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::Deprecat
 
 
 @pytest.mark.parametrize("name", ["q", "k", "v", "out"])
-def test_a_gradient_is_never_silently_dropped(device, name):
+def test_a_call_with_out_does_not_silently_drop_a_gradient(device, name):
     q, k, v = inputs(device=device)
     tensors = {"q": q, "k": k, "v": v, "out": torch.empty_like(q)}
     tensors[name].requires_grad_()
@@ -90,10 +90,3 @@ def test_what_would_record_the_call_without_its_kernel_is_refused():
         torch.jit.trace(lambda q: heedful.attention(q, k, v), q)
     with FakeTensorMode(allow_non_fake_inputs=True), pytest.raises(TypeError, match="FakeTensor"):
         heedful.attention(q, k, v)
-
-
-def test_a_compiled_function_makes_the_call_eagerly():
-    compiled = torch.compile(lambda q, k, v: heedful.attention(-q, k, v).neg(), backend="eager")
-    for _ in range(2):
-        q, k, v = inputs()
-        assert_attention(compiled(q, k, v), -q, k, -v)

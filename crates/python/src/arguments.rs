@@ -1,16 +1,51 @@
-//! The arguments of `heedful.attention` that are not arrays.
+//! The arguments that are not arrays.
 
 use std::borrow::Cow;
 use std::num::NonZeroUsize;
 
-use heedful::{Error, Layout};
+use heedful::{Error, Layout, Options};
 use pyo3::exceptions::{PyOverflowError, PyTypeError, PyValueError};
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
-use pyo3::types::{PyFloat, PyInt, PyString, PyType};
+use pyo3::types::{PyFloat, PyInt, PyString, PyTuple, PyType};
 
 use crate::error::{OrRaise, type_name};
+
+pub(crate) struct Settings {
+    pub options: Options,
+    pub axes: Axes,
+    pub target: Target,
+}
+
+/// Where the caller wants the work done.
+pub(crate) struct Target {
+    pub device: Cow<'static, str>,
+    pub threads: Option<NonZeroUsize>,
+}
+
+impl Settings {
+    /// Reads the package's `Settings`.
+    pub(crate) fn parse(settings: &Bound<'_, PyTuple>) -> PyResult<Self> {
+        let at = |index| settings.get_borrowed_item(index);
+        let given = |index| at(index).map(|value| Some(value).filter(|value| !value.is_none()));
+        let [left, right] = window(given(1)?.as_deref())?;
+        let options = Options::new()
+            .causal(flag("causal", &*at(0)?)?)
+            .window(left, right)
+            .scale(given(2)?.map(|scale| real("scale", &scale, "a real number or None")).transpose()?)
+            .anchor(word("anchor", &*at(3)?, "'bottom-right' or 'top-left'")?.parse().or_raise()?)
+            .softcap(given(4)?.map(|cap| real("softcap", &cap, "a real number or None")).transpose()?)
+            .dropout(real("dropout", &*at(5)?, "a probability")?, given(6)?.map_or(Ok(0), |given| seed(&given))?)
+            .deterministic(flag("deterministic", &*at(7)?)?);
+        let axes = Axes::parse(word("layout", &*at(8)?, "'blhd' or 'bhld'")?)?;
+        Ok(Self {
+            options,
+            axes,
+            target: Target { device: device(&*at(9)?)?, threads: threads(given(10)?.as_deref())? },
+        })
+    }
+}
 
 /// The order of the caller's axes.
 #[derive(Clone, Copy)]
@@ -20,7 +55,14 @@ pub(crate) enum Axes {
 }
 
 impl Axes {
-    pub(crate) fn parse(name: &str) -> PyResult<Self> {
+    pub(crate) fn name(self) -> &'static str {
+        match self {
+            Self::Blhd => "blhd",
+            Self::Bhld => "bhld",
+        }
+    }
+
+    fn parse(name: &str) -> PyResult<Self> {
         match name {
             "blhd" => Ok(Self::Blhd),
             "bhld" => Ok(Self::Bhld),
@@ -72,28 +114,39 @@ pub(crate) fn flag(name: &str, value: &Bound<'_, PyAny>) -> PyResult<bool> {
 }
 
 /// One of a few words, which `expected` lists.
-pub(crate) fn word<'a>(name: &str, value: &'a Bound<'_, PyAny>, expected: &str) -> PyResult<&'a str> {
+fn word<'a>(name: &str, value: &'a Bound<'_, PyAny>, expected: &str) -> PyResult<&'a str> {
     value.cast::<PyString>().ok().and_then(|word| word.to_str().ok()).ok_or_else(|| wrong_type(name, value, expected))
 }
 
-pub(crate) fn scale(scale: Option<&Bound<'_, PyAny>>) -> PyResult<Option<f64>> {
+fn real(name: &str, value: &Bound<'_, PyAny>, expected: &str) -> PyResult<f64> {
     static REAL: PyOnceLock<Py<PyType>> = PyOnceLock::new();
-    let Some(scale) = scale else { return Ok(None) };
     // NumPy's own scalars are registered as real numbers, but its bfloat16 is not.
-    let is_real = scale.is_instance_of::<PyFloat>()
-        || scale.is_instance(REAL.import(scale.py(), "numbers", "Real")?)?
-        || type_name(scale) == "ml_dtypes.bfloat16";
+    let is_real = value.is_instance_of::<PyFloat>()
+        || value.is_instance(REAL.import(value.py(), "numbers", "Real")?)?
+        || type_name(value) == "ml_dtypes.bfloat16";
     if !is_real {
-        return Err(wrong_type("scale", scale, "a real number or None"));
+        return Err(wrong_type(name, value, expected));
     }
-    scale.extract().map(Some).map_err(|_| PyValueError::new_err("scale does not fit in a float; give a smaller one"))
+    value.extract().map_err(|_| PyValueError::new_err(format!("{name} does not fit in a float; give a smaller one")))
+}
+
+/// 64 bits, signed or not.
+fn seed(seed: &Bound<'_, PyAny>) -> PyResult<u64> {
+    seed.extract().or_else(|_| seed.extract().map(i64::cast_unsigned)).map_err(|error: PyErr| {
+        if error.is_instance_of::<PyOverflowError>(seed.py()) {
+            PyValueError::new_err(format!("seed is {seed}; give one that fits in 64 bits"))
+        } else {
+            wrong_type("seed", seed, "an int, an array of two int32 or None")
+        }
+    })
 }
 
 /// The name of a device, which may be given as a `torch.device`.
-pub(crate) fn device<'a>(device: &'a Bound<'_, PyAny>) -> PyResult<Cow<'a, str>> {
+fn device(device: &Bound<'_, PyAny>) -> PyResult<Cow<'static, str>> {
     const EXPECTED: &str = "a name such as 'cpu' or 'cuda:0', a torch.device or None";
     let name = match word("device", device, EXPECTED) {
-        Ok(name) => Cow::Borrowed(name),
+        Ok("auto") => Cow::Borrowed("auto"),
+        Ok(name) => name.to_owned().into(),
         Err(_) if device.is_none() => "auto".into(),
         Err(_) if type_name(device) == "torch.device" => device.to_string().into(),
         Err(error) => return Err(error),
@@ -104,7 +157,7 @@ pub(crate) fn device<'a>(device: &'a Bound<'_, PyAny>) -> PyResult<Cow<'a, str>>
 }
 
 /// How far a query sees to its left and right; `None` is no limit.
-pub(crate) fn window(window: Option<&Bound<'_, PyAny>>) -> PyResult<[Option<usize>; 2]> {
+fn window(window: Option<&Bound<'_, PyAny>>) -> PyResult<[Option<usize>; 2]> {
     let Some(window) = window else { return Ok([None; 2]) };
     let message = || format!("window is {window:?}; give (left, right), each 0 or more keys, or None for no limit");
     let reach =
@@ -122,7 +175,7 @@ pub(crate) fn window(window: Option<&Bound<'_, PyAny>>) -> PyResult<[Option<usiz
     Ok([reach(left)?, reach(right)?])
 }
 
-pub(crate) fn threads(threads: Option<&Bound<'_, PyAny>>) -> PyResult<Option<NonZeroUsize>> {
+fn threads(threads: Option<&Bound<'_, PyAny>>) -> PyResult<Option<NonZeroUsize>> {
     let Some(threads) = threads else { return Ok(None) };
     refuse_array("threads", threads, "an int or None")?;
     threads.extract().map(Some).map_err(|error: PyErr| {

@@ -1,133 +1,221 @@
-//! One call of `heedful.attention`, from Python's objects to validated tensors.
+//! The arrays of one call, from Python's objects to addresses and `blhd` layouts.
 
-use heedful::{DType, Error, Layout, Options, Problem};
+use heedful::cuda::DeviceView;
+use heedful::{DType, Error, Layout, Output, Tensor};
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
 
-use crate::arguments::{self, Axes};
+use crate::arguments::Axes;
 use crate::error::{OrRaise, type_name};
-use crate::library::{self, Argument, Array, Library, Place};
-use crate::{cuda, host};
+use crate::library::{self, AnyRank, Argument, Array, Library, Place};
 
-/// A call's tensors, each as the address of its first element and its `blhd` layout. They are all in one place.
-pub(crate) struct Tensors {
-    pub inputs: [(u64, Layout); 3],
-    pub out: (u64, Layout),
-    /// A dense f32 `[batch, heads, q_len]`, newly allocated.
-    pub lse: Option<u64>,
+/// Where an array's elements are, be that on a GPU or on the host.
+pub(crate) type Located = DeviceView;
+
+/// Whether an array has a batch axis. Packed sequences need none.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Batch {
+    Present,
+    Absent,
 }
 
-/// See `heedful.attention`, which passes every argument by position.
-#[pyfunction]
-#[pyo3(signature = (q, k, v, causal, window, scale, anchor, layout, return_lse, out, device, threads, /))]
-#[expect(clippy::too_many_arguments, reason = "they are the Python function's")]
-pub(crate) fn attention<'py>(
-    q: &Bound<'py, PyAny>,
-    k: &Bound<'py, PyAny>,
-    v: &Bound<'py, PyAny>,
-    causal: &Bound<'py, PyAny>,
-    window: Option<&Bound<'py, PyAny>>,
-    scale: Option<&Bound<'py, PyAny>>,
-    anchor: &Bound<'py, PyAny>,
-    layout: &Bound<'py, PyAny>,
-    return_lse: &Bound<'py, PyAny>,
-    out: Option<&Bound<'py, PyAny>>,
-    device: &Bound<'py, PyAny>,
-    threads: Option<&Bound<'py, PyAny>>,
-) -> PyResult<Bound<'py, PyAny>> {
-    let py = q.py();
-    let (causal, return_lse) = (arguments::flag("causal", causal)?, arguments::flag("return_lse", return_lse)?);
-    let anchor = arguments::word("anchor", anchor, "'bottom-right' or 'top-left'")?;
-    let layout = arguments::word("layout", layout, "'blhd' or 'bhld'")?;
-    let (scale, device) = (arguments::scale(scale)?, &arguments::device(device)?);
-    let [left, right] = arguments::window(window)?;
-    let options = Options::new().causal(causal).window(left, right).scale(scale).anchor(anchor.parse().or_raise()?);
-    let (axes, threads) = (Axes::parse(layout)?, arguments::threads(threads)?);
-
-    let call = Call::new(q, axes)?;
-    let (k, v) = (call.input("k", k)?, call.input("v", v)?);
-    let inputs = [&call.q, &k, &v].map(|array| call.tensor(array));
-    let problem = Problem::new(&inputs[0].1, &inputs[1].1, &inputs[2].1, options).or_raise()?;
-    let given_out = out;
-    let out = match given_out {
-        Some(out) => call.given_output(out, &problem)?,
-        None => call.new_output(&problem)?,
-    };
-    let lse = return_lse.then(|| call.library.allocate(&call.q, DType::F32, &problem.lse_shape())).transpose()?;
-    let tensors = Tensors { inputs, out: call.tensor(&out), lse: lse.as_ref().map(|(_, address)| *address) };
-
-    // SAFETY: the arrays that own `tensors` outlive this statement, and their library vouches for layout and place.
-    // As with any extension that releases the GIL, other threads must leave them alone meanwhile.
-    unsafe {
-        match call.q.place {
-            Place::Host => {
-                let threads = if threads.is_some() { threads } else { call.library.threads(py)? };
-                host::forward(py, &tensors, options, device, threads)?;
-            }
-            Place::Cuda(ordinal) => cuda::forward(py, &tensors, options, device, ordinal)?,
-        }
-    }
-    let out = if given_out.is_some() { out.object } else { call.library.adopt(&call.q.object, out.object)? };
-    match lse {
-        Some((lse, _)) => Ok((out, call.library.adopt(&call.q.object, lse)?).into_pyobject(py)?.into_any()),
-        None => Ok(out),
+impl Batch {
+    fn shape(self, with_batch: &[usize]) -> &[usize] {
+        &with_batch[usize::from(self == Self::Absent)..]
     }
 }
 
-/// The queries, which decide the library and the place of every other array.
-struct Call<'py> {
-    q: Array<'py>,
-    library: &'static dyn Library,
+/// An array that the call writes and returns.
+pub(crate) struct Written<'py> {
+    object: Bound<'py, PyAny>,
+    is_new: bool,
+    pub at: Located,
+}
+
+/// Keeps every array's elements where they are. The first decides the library and the place of the others.
+pub(crate) struct Call<'py> {
+    pub library: &'static dyn Library,
+    first_name: &'static str,
+    arrays: Vec<Array<'py>>,
     axes: Axes,
 }
 
 impl<'py> Call<'py> {
-    fn new(q: &Bound<'py, PyAny>, axes: Axes) -> PyResult<Self> {
-        let q = Argument { name: "q", object: q };
-        let library = library::of(q)?;
-        Ok(Self { q: library.borrow(q)?, library, axes })
+    /// Starts a call whose first input will be `first`.
+    pub(crate) fn new(first: Argument<'_, 'py>, axes: Axes) -> PyResult<Self> {
+        let library = library::of(first)?;
+        library.check_untraced(first.object.py())?;
+        Ok(Self { library, first_name: first.name, arrays: Vec::with_capacity(4), axes })
     }
 
-    fn input(&self, name: &'static str, object: &Bound<'py, PyAny>) -> PyResult<Array<'py>> {
-        self.in_same_place(name, self.library.borrow(self.of_same_kind(name, object)?)?)
+    pub(crate) fn py(&self) -> Python<'py> {
+        self.arrays[0].object.py()
     }
 
-    fn given_output(&self, object: &Bound<'py, PyAny>, problem: &Problem) -> PyResult<Array<'py>> {
-        let out = self.in_same_place("out", self.library.borrow_mut(self.of_same_kind("out", object)?)?)?;
-        let (given, expected) = (out.layout.shape(), self.axes.arrange(problem.out_shape()));
-        if given != expected {
-            return Err(Error::OutputShape { tensor: "out", given: given.into(), expected: expected.into() })
-                .or_raise();
+    pub(crate) fn place(&self) -> Place {
+        self.arrays[0].place
+    }
+
+    /// An array of tokens, such as q.
+    pub(crate) fn tokens(&mut self, argument: Argument<'_, 'py>, may_be_packed: bool) -> PyResult<(Located, Batch)> {
+        let axes = self.axes;
+        let array = self.borrow(argument)?;
+        let batch = match array.layout.shape.len() {
+            4 => Batch::Present,
+            3 if may_be_packed => Batch::Absent,
+            rank => {
+                return Err(PyValueError::new_err(format!(
+                    "{} has {rank} axes; give it 4 (batch, length, heads, head_dim), or 3 if cu_seqlens pack it",
+                    argument.name
+                )));
+            }
+        };
+        Ok((Located::new(array.address, axes.to_blhd(last_axes(&array.layout)?)).or_raise()?, batch))
+    }
+
+    /// A cache, or another array of tokens that the call changes.
+    pub(crate) fn tokens_mut(&mut self, argument: Argument<'_, 'py>, may_be_packed: bool) -> PyResult<Located> {
+        let (tokens, _) = self.tokens(argument, may_be_packed)?;
+        self.library.begin_writing(argument, self.arrays.last().expect("it was just borrowed"))?;
+        Ok(tokens)
+    }
+
+    /// An array whose axes are the last of four, in the same order under either layout.
+    pub(crate) fn table(&mut self, argument: Argument<'_, 'py>) -> PyResult<(Located, usize)> {
+        let array = self.borrow(argument)?;
+        let rank = array.layout.shape.len();
+        if rank > 4 {
+            return Err(PyValueError::new_err(format!("{} has {rank} axes; give it at most 4", argument.name)));
         }
-        Ok(out)
+        Ok((Located::new(array.address, last_axes(&array.layout)?).or_raise()?, rank))
     }
 
-    fn new_output(&self, problem: &Problem) -> PyResult<Array<'py>> {
-        let layout = Layout::contiguous(problem.dtype(), self.axes.arrange(problem.out_shape())).or_raise()?;
-        let (object, address) = self.library.allocate(&self.q, layout.dtype(), &layout.shape())?;
-        Ok(Array { object, place: self.q.place, address, layout, loan: None })
+    /// An array that must have this `blhd` shape.
+    pub(crate) fn like_out(
+        &mut self,
+        argument: Argument<'_, 'py>,
+        shape: [usize; 4],
+        batch: Batch,
+    ) -> PyResult<Located> {
+        let axes = self.axes;
+        let array = self.borrow(argument)?;
+        check_shape(argument, &array.layout, batch.shape(&axes.arrange(shape)))?;
+        Located::new(array.address, axes.to_blhd(last_axes(&array.layout)?)).or_raise()
     }
 
-    fn tensor(&self, array: &Array<'_>) -> (u64, Layout) {
-        (array.address, self.axes.to_blhd(array.layout))
-    }
-
-    fn of_same_kind<'a>(&self, name: &'static str, object: &'a Bound<'py, PyAny>) -> PyResult<Argument<'a, 'py>> {
-        let argument = Argument { name, object };
-        if library::comes_from(self.library, argument)? {
-            return Ok(argument);
+    /// An array like the log-sum-exp of an output of this shape, as a vector.
+    pub(crate) fn like_lse(&mut self, argument: Argument<'_, 'py>, out: [usize; 4], batch: Batch) -> PyResult<Located> {
+        let array = self.borrow(argument)?;
+        check_shape(argument, &array.layout, batch.shape(&lse_shape(out)))?;
+        let layout = last_axes(&array.layout)?;
+        if layout == Layout::contiguous(layout.dtype(), layout.shape()).or_raise()? {
+            return Located::vector(array.address, layout.dtype(), layout.len()).or_raise();
         }
-        let (expected, given) = (type_name(&self.q.object), type_name(object));
-        Err(PyTypeError::new_err(format!(
-            "q is a {expected} but {name} is a {given}; convert them to one kind of array"
-        )))
+        let flat = library::flatten(argument.object)?;
+        Ok(self.table(Argument { object: &flat, ..argument })?.0)
     }
 
-    fn in_same_place(&self, name: &str, array: Array<'py>) -> PyResult<Array<'py>> {
-        if array.place == self.q.place {
-            return Ok(array);
-        }
-        let (expected, given) = (self.q.place, array.place);
-        Err(PyValueError::new_err(format!("q is on {expected} but {name} is on {given}; move them to one device")))
+    /// The `out` that was given or else a new one, and a new log-sum-exp if it is wanted.
+    pub(crate) fn results(
+        &mut self,
+        out: Option<&Bound<'py, PyAny>>,
+        wants_lse: bool,
+        (dtype, shape, batch): (DType, [usize; 4], Batch),
+    ) -> PyResult<(Written<'py>, Option<Written<'py>>)> {
+        let out = match out {
+            Some(object) => {
+                let argument = Argument::floats("out", object);
+                let at = self.like_out(argument, shape, batch)?;
+                self.library.begin_writing(argument, self.arrays.last().expect("it was just borrowed"))?;
+                Written { object: object.clone(), is_new: false, at }
+            }
+            None => self.new_tokens(dtype, shape, batch)?,
+        };
+        Ok((out, wants_lse.then(|| self.new_table(DType::F32, batch.shape(&lse_shape(shape)))).transpose()?))
     }
+
+    /// What a forward call returned, as the input of another.
+    pub(crate) fn output(
+        &mut self,
+        [out, lse]: [Argument<'_, 'py>; 2],
+        shape: [usize; 4],
+        batch: Batch,
+    ) -> PyResult<Output<Located>> {
+        Ok(Output { out: self.like_out(out, shape, batch)?, lse: self.like_lse(lse, shape, batch)? })
+    }
+
+    /// A new array of this `blhd` shape, dense in the caller's order.
+    pub(crate) fn new_tokens(&self, dtype: DType, shape: [usize; 4], batch: Batch) -> PyResult<Written<'py>> {
+        let new = self.new_table(dtype, batch.shape(&self.axes.arrange(shape)))?;
+        Ok(Written { at: Located::new(new.at.address(), self.axes.to_blhd(*new.at.layout())).or_raise()?, ..new })
+    }
+
+    pub(crate) fn new_table(&self, dtype: DType, shape: &[usize]) -> PyResult<Written<'py>> {
+        let layout = Layout::contiguous(dtype, padded(shape, 1)).or_raise()?;
+        let (object, address) = self.library.allocate(&self.arrays[0], dtype, shape)?;
+        Ok(Written { object, is_new: true, at: Located::new(address, layout).or_raise()? })
+    }
+
+    /// A result, once it is written, as an array of the caller's kind.
+    pub(crate) fn finish(&self, result: Written<'py>) -> PyResult<Bound<'py, PyAny>> {
+        if result.is_new { self.library.adopt(&self.arrays[0].object, result.object) } else { Ok(result.object) }
+    }
+
+    /// `out`, or `(out, lse)`.
+    pub(crate) fn finish_results(&self, out: Written<'py>, lse: Option<Written<'py>>) -> PyResult<Bound<'py, PyAny>> {
+        match lse {
+            Some(lse) => Ok((self.finish(out)?, self.finish(lse)?).into_pyobject(self.py())?.into_any()),
+            None => self.finish(out),
+        }
+    }
+
+    fn borrow(&mut self, argument: Argument<'_, 'py>) -> PyResult<&Array<'py>> {
+        let (first_name, name) = (self.first_name, argument.name);
+        if let Some(first) = self.arrays.first()
+            && !first.object.get_type().is(argument.object.get_type())
+            && !library::comes_from(self.library, argument)?
+        {
+            let (expected, given) = (type_name(&first.object), type_name(argument.object));
+            return Err(PyTypeError::new_err(format!(
+                "{first_name} is a {expected} but {name} is a {given}; convert them to one kind of array"
+            )));
+        }
+        let array = self.library.locate(argument)?;
+        self.library.check_no_tangent(argument)?;
+        if let Some(expected) = self.arrays.first().map(|first| first.place).filter(|&place| place != array.place) {
+            return Err(PyValueError::new_err(format!(
+                "{first_name} is on {expected} but {name} is on {}; move them to one device",
+                array.place
+            )));
+        }
+        self.arrays.push(array);
+        Ok(&self.arrays[self.arrays.len() - 1])
+    }
+}
+
+fn lse_shape([batch, q_len, heads, _]: [usize; 4]) -> [usize; 3] {
+    [batch, heads, q_len]
+}
+
+fn check_shape(argument: Argument<'_, '_>, given: &AnyRank, expected: &[usize]) -> PyResult<()> {
+    if given.shape == expected {
+        return Ok(());
+    }
+    Err(Error::OutputShape { tensor: argument.name, given: given.shape.clone(), expected: expected.into() }).or_raise()
+}
+
+fn last_axes(layout: &AnyRank) -> PyResult<Layout> {
+    let shape = padded(&layout.shape, 1);
+    let mut strides = padded(&layout.strides, 0);
+    // Those of a dense array, so that a kernel that looks at every stride sees nothing unusual.
+    for axis in (0..4 - layout.shape.len()).rev() {
+        strides[axis] = if axis == 3 { 1 } else { strides[axis + 1].saturating_mul(shape[axis + 1] as isize) };
+    }
+    Layout::strided(layout.dtype, shape, strides).or_raise()
+}
+
+fn padded<T: Copy>(last: &[T], filler: T) -> [T; 4] {
+    let mut all = [filler; 4];
+    all[4 - last.len()..].copy_from_slice(last);
+    all
 }

@@ -14,7 +14,9 @@ impl<T> OrRaise<T> for heedful::Result<T> {
         self.map_err(|error| {
             let message = error.to_string();
             match error.kind() {
-                _ if matches!(error, Error::DTypeMismatch { .. }) => PyTypeError::new_err(message),
+                _ if matches!(error, Error::DTypeMismatch { .. } | Error::DType { .. }) => {
+                    PyTypeError::new_err(message)
+                }
                 ErrorKind::InvalidInput => PyValueError::new_err(message),
                 ErrorKind::OutOfMemory => PyMemoryError::new_err(message),
                 ErrorKind::Unsupported => PyNotImplementedError::new_err(message),

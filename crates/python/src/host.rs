@@ -1,4 +1,4 @@
-//! Attention on tensors in host memory, without the GIL and with an ear for Ctrl-C.
+//! Work on tensors in host memory, without the GIL and with an ear for Ctrl-C.
 
 use std::num::NonZeroUsize;
 use std::ops::ControlFlow;
@@ -8,11 +8,12 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 use std::{io, panic, ptr, slice, thread};
 
-use heedful::{Attention, Device, Options, Progress, View, ViewMut};
+use heedful::{Device, Progress, Tensor, View, ViewMut};
 use pyo3::prelude::*;
 use rayon::ThreadPoolBuilder;
 
-use crate::call::Tensors;
+use crate::arguments::Target;
+use crate::call::{Call, Located};
 use crate::error::OrRaise;
 
 /// Below this much work for each thread, a call ends within about a second even without vector units. Above it, the
@@ -23,45 +24,78 @@ const SIGNAL_INTERVAL: Duration = Duration::from_millis(50);
 
 static CORES: LazyLock<NonZeroUsize> = LazyLock::new(|| thread::available_parallelism().unwrap_or(NonZeroUsize::MIN));
 
-/// # Safety
-/// `tensors` must describe host memory that stays valid, and that nothing else writes, until this returns.
-pub(crate) unsafe fn forward(
-    py: Python<'_>,
-    tensors: &Tensors,
-    options: Options,
-    device_name: &str,
-    threads: Option<NonZeroUsize>,
-) -> PyResult<()> {
-    // Work goes where the tensors live, so `auto` does not copy them to a GPU as the command's does.
-    let device_name = if device_name == "auto" { "cpu" } else { device_name };
-    let device = Device::open(device_name).or_raise()?;
-    let device = match threads {
-        Some(threads) => device.with_threads(threads),
-        None => device,
-    };
+pub(crate) struct Host<'a> {
+    py: Python<'a>,
+    name: &'a str,
+    device: Device,
+    /// The cores that share the work.
+    sharers: NonZeroUsize,
+}
 
-    let pointer = |address: u64| ptr::with_exposed_provenance_mut::<u8>(address as usize);
-    // SAFETY: the caller's promise.
-    let [q, k, v] = tensors.inputs.map(|(address, layout)| unsafe { View::from_raw_parts(pointer(address), layout) });
-    let attention = Attention::new(q.or_raise()?, k.or_raise()?, v.or_raise()?, options).or_raise()?;
-    // SAFETY: the caller's promise; the device reports an overlap with an input before it writes.
-    let out = unsafe { ViewMut::from_raw_parts(pointer(tensors.out.0), tensors.out.1) }.or_raise()?;
-    let rows = attention.problem().rows();
-    // SAFETY: a new array of `rows` floats, which nothing else has seen. An empty one may have no address.
-    let lse = tensors.lse.filter(|_| rows > 0).map(|at| unsafe { slice::from_raw_parts_mut(pointer(at).cast(), rows) });
-
-    let sharers = threads.map_or(*CORES, |threads| threads.min(*CORES));
-    match device_name {
-        "cpu" if attention.problem().flops() < BRIEF_FLOPS * sharers.get() as f64 => {
-            py.detach(|| device.forward(&attention, out, lse)).or_raise()
-        }
-        // It works in the caller's rayon pool. The global one has its own size, and no threads after a fork.
-        "reference" => {
-            let pool = ThreadPoolBuilder::new().num_threads(sharers.get()).build().map_err(io::Error::other)?;
-            interruptible(py, |progress| pool.install(|| device.forward_with_progress(&attention, out, lse, progress)))
-        }
-        _ => interruptible(py, |progress| device.forward_with_progress(&attention, out, lse, progress)),
+impl<'a> Host<'a> {
+    pub(crate) fn open(call: &Call<'a>, target: &'a Target) -> PyResult<Self> {
+        let py = call.py();
+        // Work goes where the tensors live, so `auto` does not copy them to a GPU as the command's does.
+        let name = if target.device == "auto" { "cpu" } else { &target.device };
+        let threads = if target.threads.is_some() { target.threads } else { call.library.threads(py)? };
+        let device = threads.into_iter().fold(Device::open(name).or_raise()?, Device::with_threads);
+        Ok(Self { py, name, device, sharers: threads.map_or(*CORES, |threads| threads.min(*CORES)) })
     }
+
+    /// Runs work of about so many operations.
+    pub(crate) fn run(
+        &self,
+        flops: f64,
+        work: impl FnOnce(&Device, Progress<'_>) -> heedful::Result<()> + Send,
+    ) -> PyResult<()> {
+        let (device, sharers) = (&self.device, self.sharers.get());
+        match self.name {
+            "cpu" if flops < BRIEF_FLOPS * sharers as f64 => self.run_briefly(|device| work(device, Progress::NONE)),
+            // It works in the caller's rayon pool. The global one has its own size, and no threads after a fork.
+            "reference" => {
+                let pool = ThreadPoolBuilder::new().num_threads(sharers).build().map_err(io::Error::other)?;
+                interruptible(self.py, |progress| pool.install(|| work(device, progress)))
+            }
+            _ => interruptible(self.py, |progress| work(device, progress)),
+        }
+    }
+
+    /// Runs work that is too short to be worth interrupting, such as one pass over memory.
+    pub(crate) fn run_briefly(&self, work: impl FnOnce(&Device) -> heedful::Result<()> + Send) -> PyResult<()> {
+        let device = &self.device;
+        self.py.detach(|| work(device)).or_raise()
+    }
+}
+
+const ALIGNED: &str = "its address was checked when it was located";
+
+/// # Safety
+/// `tensor` must describe host memory that stays valid, and that nothing else writes, for `'a`.
+pub(crate) unsafe fn view<'a>(tensor: Located) -> View<'a> {
+    // SAFETY: the caller's promise.
+    unsafe { View::from_raw_parts(pointer(tensor), *tensor.layout()) }.expect(ALIGNED)
+}
+
+/// # Safety
+/// As for [`view`], and nothing else may read it. A device reports an overlap with an input before it writes.
+pub(crate) unsafe fn view_mut<'a>(tensor: Located) -> ViewMut<'a> {
+    // SAFETY: the caller's promise.
+    unsafe { ViewMut::from_raw_parts(pointer(tensor), *tensor.layout()) }.expect(ALIGNED)
+}
+
+/// # Safety
+/// `tensor` must be a new dense array of f32, which nothing else uses for `'a`.
+pub(crate) unsafe fn floats_mut<'a>(tensor: Located) -> &'a mut [f32] {
+    match tensor.layout().len() {
+        // An empty array may have no address.
+        0 => &mut [],
+        // SAFETY: the caller's promise.
+        len => unsafe { slice::from_raw_parts_mut(pointer(tensor).cast(), len) },
+    }
+}
+
+fn pointer(tensor: Located) -> *mut u8 {
+    ptr::with_exposed_provenance_mut(tensor.address() as usize)
 }
 
 /// Runs `work` on a new thread, which leaves this one free for Python's signal handlers: they run on the main thread

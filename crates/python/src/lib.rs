@@ -1,15 +1,19 @@
 //! `heedful._native`: what `python/heedful` calls. That package holds the public signatures and their documentation.
 //!
-//! A `library` says where its arrays' elements lie and allocates the results; `call` validates them; `host` or
-//! `cuda` runs the kernel. Nothing here links NumPy or PyTorch, so one wheel serves all their versions.
+//! A `library` says where its arrays' elements lie and allocates the results; a `call` gathers them; `attention`,
+//! `append` or `merge` states the work; `host` or `cuda` runs it. Nothing here links NumPy or PyTorch, so one wheel
+//! serves all their versions.
 
+mod append;
 mod arguments;
+mod attention;
 mod call;
 mod cuda;
 mod doctor;
 mod error;
 mod host;
 mod library;
+mod merge;
 mod search;
 
 #[pyo3::pymodule]
@@ -19,10 +23,16 @@ mod _native {
     use pyo3::prelude::*;
 
     #[pymodule_export]
-    use crate::call::attention;
+    use crate::append::append;
+
+    #[pymodule_export]
+    use crate::attention::{attention, backward, plain_settings};
 
     #[pymodule_export]
     use crate::doctor::doctor;
+
+    #[pymodule_export]
+    use crate::merge::merge;
 
     #[pymodule_export]
     use crate::search::search;

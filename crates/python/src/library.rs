@@ -10,14 +10,14 @@ use std::fmt;
 use std::num::NonZeroUsize;
 
 use dlpark::python::ImportedDlpack;
-use heedful::{DType, Layout};
+use heedful::DType;
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::PyDict;
 
 pub(crate) use self::torch::Torch;
-use crate::error::{OrRaise, type_name};
+use crate::error::type_name;
 
 /// Where an array's memory is.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -36,32 +36,22 @@ impl fmt::Display for Place {
 }
 
 /// An array's elements, which stay where they are while this lives.
-pub(crate) struct Array<'py, L = Layout> {
+pub(crate) struct Array<'py> {
     pub object: Bound<'py, PyAny>,
     pub place: Place,
     /// Of the element whose indices are all 0.
     pub address: u64,
     /// In the array's own axis order.
-    pub layout: L,
+    pub layout: AnyRank,
     /// What holds the elements, where `object` may not.
     pub loan: Option<ImportedDlpack>,
 }
 
-/// A [`Layout`] with any number of axes.
+/// A [`Layout`](heedful::Layout) with any number of axes.
 pub(crate) struct AnyRank {
     pub dtype: DType,
     pub shape: Vec<usize>,
     pub strides: Vec<isize>,
-}
-
-impl<'py> Array<'py, AnyRank> {
-    fn with_four_axes(self, argument: Argument<'_, '_>) -> PyResult<Array<'py>> {
-        let Self { object, place, address, layout: AnyRank { dtype, shape, strides }, loan } = self;
-        let (Ok(sizes), Ok(strides)) = (shape[..].try_into(), strides[..].try_into()) else {
-            return Err(argument.wrong_rank(shape.len()));
-        };
-        Ok(Array { object, place, address, layout: Layout::strided(dtype, sizes, strides).or_raise()?, loan })
-    }
 }
 
 /// One of the call's arrays, with the name that messages give it.
@@ -69,18 +59,37 @@ impl<'py> Array<'py, AnyRank> {
 pub(crate) struct Argument<'a, 'py> {
     pub name: &'static str,
     pub object: &'a Bound<'py, PyAny>,
+    pub elements: Elements,
 }
 
-impl Argument<'_, '_> {
-    fn wrong_rank(self, rank: usize) -> PyErr {
-        PyValueError::new_err(format!(
-            "{} has {rank} axes; give it 4 (batch, length, heads, head_dim), of size 1 where it has no batch or heads",
-            self.name
-        ))
+/// What an array must hold.
+#[derive(Clone, Copy)]
+pub(crate) enum Elements {
+    Floats,
+    Integers,
+    Booleans,
+}
+
+impl<'a, 'py> Argument<'a, 'py> {
+    pub(crate) fn floats(name: &'static str, object: &'a Bound<'py, PyAny>) -> Self {
+        Self { name, object, elements: Elements::Floats }
+    }
+
+    fn accepts(self, dtype: DType) -> bool {
+        match self.elements {
+            Elements::Floats => matches!(dtype, DType::F32 | DType::F16 | DType::BF16),
+            Elements::Integers => dtype == DType::I32,
+            Elements::Booleans => dtype == DType::Bool,
+        }
     }
 
     fn wrong_dtype(self, dtype: impl fmt::Display) -> PyErr {
-        PyTypeError::new_err(format!("{} is {dtype}; convert it to float32, float16 or bfloat16", self.name))
+        let expected = match self.elements {
+            Elements::Floats => "float32, float16 or bfloat16",
+            Elements::Integers => "int32",
+            Elements::Booleans => "bool",
+        };
+        PyTypeError::new_err(format!("{} is {dtype}; convert it to {expected}", self.name))
     }
 
     fn read_only(self) -> PyErr {
@@ -92,28 +101,26 @@ pub(crate) trait Library: Any {
     fn owns(&self, object: &Bound<'_, PyAny>) -> PyResult<bool>;
 
     /// Finds the elements of an array that this library [`owns`](Self::owns), or says why they cannot be read.
-    fn locate<'py>(&self, argument: Argument<'_, 'py>) -> PyResult<Array<'py, AnyRank>>;
+    fn locate<'py>(&self, argument: Argument<'_, 'py>) -> PyResult<Array<'py>>;
 
-    /// Fails if the library would expect a derivative of what is computed from this array.
-    fn check_constant(&self, _argument: Argument<'_, '_>) -> PyResult<()> {
+    /// Fails if the library is recording operations, and would miss ours.
+    fn check_untraced(&self, _py: Python<'_>) -> PyResult<()> {
         Ok(())
     }
 
-    /// [`locate`](Self::locate), for one of attention's arrays.
-    fn borrow<'py>(&self, argument: Argument<'_, 'py>) -> PyResult<Array<'py>> {
-        let array = self.locate(argument)?;
-        self.check_constant(argument)?;
-        array.with_four_axes(argument)
+    /// Fails if the library would expect a forward-mode derivative of what is computed from this array.
+    fn check_no_tangent(&self, _argument: Argument<'_, '_>) -> PyResult<()> {
+        Ok(())
     }
 
-    /// [`borrow`](Self::borrow), in order to write.
-    fn borrow_mut<'py>(&self, argument: Argument<'_, 'py>) -> PyResult<Array<'py>>;
+    /// Fails unless the array, as it was located, may be written.
+    fn begin_writing(&self, argument: Argument<'_, '_>, array: &Array<'_>) -> PyResult<()>;
 
     /// A dense array in the same place as `like`, and the address of its uninitialised elements.
     fn allocate<'py>(&self, like: &Array<'py>, dtype: DType, shape: &[usize]) -> PyResult<(Bound<'py, PyAny>, u64)>;
 
     /// Like [`allocate`](Self::allocate), for 64-bit integers.
-    fn allocate_indices<'py>(&self, like: &Array<'py, AnyRank>, shape: &[usize]) -> PyResult<(Bound<'py, PyAny>, u64)>;
+    fn allocate_indices<'py>(&self, like: &Array<'py>, shape: &[usize]) -> PyResult<(Bound<'py, PyAny>, u64)>;
 
     /// Turns what was allocated, once it is written, into an array of `like`'s kind.
     fn adopt<'py>(&self, _like: &Bound<'py, PyAny>, result: Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
@@ -124,11 +131,22 @@ pub(crate) trait Library: Any {
     fn threads(&self, _py: Python<'_>) -> PyResult<Option<NonZeroUsize>> {
         Ok(None)
     }
+
+    /// Whether its user has asked that all work repeat its bits.
+    fn is_deterministic(&self, _py: Python<'_>) -> PyResult<bool> {
+        Ok(false)
+    }
+}
+
+/// The elements of an array in one axis: a view if its strides allow, and otherwise a copy.
+pub(crate) fn flatten<'py>(array: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
+    let namespace = array.py().import("heedful._arrays")?.call_method1("namespace", (array,))?;
+    namespace.call_method1("reshape", (array, (-1,)))
 }
 
 /// The library that `argument` comes from.
 pub(crate) fn of(argument: Argument<'_, '_>) -> PyResult<&'static dyn Library> {
-    let Argument { name, object } = argument;
+    let Argument { name, object, .. } = argument;
     if let Some(torch) = Torch::get(object.py())?
         && torch.owns(object)?
     {

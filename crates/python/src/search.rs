@@ -17,12 +17,12 @@ type Axis = (usize, isize);
 #[pyfunction]
 #[pyo3(signature = (values, axis, largest, /))]
 pub(crate) fn search<'py>(values: &Bound<'py, PyAny>, axis: Option<i64>, largest: bool) -> PyResult<Bound<'py, PyAny>> {
-    let (py, argument) = (values.py(), Argument { name: "values", object: values });
+    let (py, argument) = (values.py(), Argument::floats("values", values));
     let library = library::of(argument)?;
+    library.check_untraced(py)?;
     let array = library.locate(argument)?;
     let Some((others, line)) = split(&array.layout, axis)? else {
-        let namespace = py.import("heedful._arrays")?.call_method1("namespace", (values,))?;
-        return search(&namespace.call_method1("reshape", (values, (-1,)))?, Some(0), largest);
+        return search(&library::flatten(values)?, Some(0), largest);
     };
     let shape: Vec<_> = others.iter().map(|&(size, _)| size).collect();
     let pieces = Pieces::new(&array.layout, &others, line)?;

@@ -23,11 +23,12 @@ impl Library for DlPack {
         Ok(object.hasattr(intern!(py, "__dlpack__"))? && object.hasattr(intern!(py, "__dlpack_device__"))?)
     }
 
-    fn locate<'py>(&self, argument: Argument<'_, 'py>) -> PyResult<Array<'py, AnyRank>> {
+    fn locate<'py>(&self, argument: Argument<'_, 'py>) -> PyResult<Array<'py>> {
         check_on_host(argument)?;
         let loan = import(argument.object)?;
         let tensor = loan.validate().map_err(|error| malformed(argument, error))?;
-        let Some(&(dtype, _)) = DTYPES.iter().find(|(_, known)| tensor.dtype().matches(*known)) else {
+        let is_it = |&&(dtype, known): &&(DType, DLDataType)| tensor.dtype().matches(known) && argument.accepts(dtype);
+        let Some(&(dtype, _)) = DTYPES.iter().find(is_it) else {
             return Err(argument.wrong_dtype(
                 argument
                     .object
@@ -42,13 +43,12 @@ impl Library for DlPack {
         Ok(Array { object: argument.object.clone(), place: Place::Host, address, layout, loan: Some(loan) })
     }
 
-    fn borrow_mut<'py>(&self, argument: Argument<'_, 'py>) -> PyResult<Array<'py>> {
-        let array = self.borrow(argument)?;
+    fn begin_writing(&self, argument: Argument<'_, '_>, array: &Array<'_>) -> PyResult<()> {
         let unwritable = DlpackFlags::READ_ONLY | DlpackFlags::IS_COPIED;
         if array.loan.as_ref().is_some_and(|loan| loan.flags().intersects(unwritable)) {
             return Err(argument.read_only());
         }
-        Ok(array)
+        Ok(())
     }
 
     fn allocate<'py>(&self, like: &Array<'py>, dtype: DType, shape: &[usize]) -> PyResult<(Bound<'py, PyAny>, u64)> {
@@ -56,7 +56,7 @@ impl Library for DlPack {
         export(like.object.py(), dtype, shape)
     }
 
-    fn allocate_indices<'py>(&self, like: &Array<'py, AnyRank>, shape: &[usize]) -> PyResult<(Bound<'py, PyAny>, u64)> {
+    fn allocate_indices<'py>(&self, like: &Array<'py>, shape: &[usize]) -> PyResult<(Bound<'py, PyAny>, u64)> {
         export(like.object.py(), DLDataType::I64, shape)
     }
 
@@ -72,7 +72,7 @@ fn export<'py>(py: Python<'py>, dtype: DLDataType, shape: &[usize]) -> PyResult<
     Ok((Bound::new(py, export)?.into_any(), address))
 }
 
-fn check_on_host(Argument { name, object }: Argument<'_, '_>) -> PyResult<()> {
+fn check_on_host(Argument { name, object, .. }: Argument<'_, '_>) -> PyResult<()> {
     let device = dlpack_device(object.as_borrowed())?;
     match device.device_type {
         DLDeviceType::CPU | DLDeviceType::CUDAHOST => Ok(()),

@@ -11,8 +11,13 @@ use heedful::{DType, Error};
 use pyo3::exceptions::PyBufferError;
 use pyo3::prelude::*;
 
-pub(super) const DTYPES: [(DType, DLDataType); 3] =
-    [(DType::F32, DLDataType::F32), (DType::F16, DLDataType::F16), (DType::BF16, DLDataType::BF16)];
+pub(super) const DTYPES: [(DType, DLDataType); 5] = [
+    (DType::F32, DLDataType::F32),
+    (DType::F16, DLDataType::F16),
+    (DType::BF16, DLDataType::BF16),
+    (DType::I32, DLDataType::I32),
+    (DType::Bool, DLDataType::BOOL),
+];
 
 /// DLPack's alignment. JAX copies, or refuses, memory that has much less.
 #[repr(align(256))]

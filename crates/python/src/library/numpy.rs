@@ -40,8 +40,8 @@ impl Library for NumPy {
         object.is_instance(self.ndarray.bind(object.py()))
     }
 
-    fn locate<'py>(&self, argument: Argument<'_, 'py>) -> PyResult<Array<'py, AnyRank>> {
-        let Argument { name, object } = argument;
+    fn locate<'py>(&self, argument: Argument<'_, 'py>) -> PyResult<Array<'py>> {
+        let Argument { name, object, .. } = argument;
         let py = object.py();
         if self.is_masked(object)? {
             return Err(PyTypeError::new_err(format!(
@@ -62,40 +62,45 @@ impl Library for NumPy {
         Ok(Array { object: object.clone(), place: Place::Host, address: address(object)?, layout, loan: None })
     }
 
-    fn borrow_mut<'py>(&self, argument: Argument<'_, 'py>) -> PyResult<Array<'py>> {
+    fn begin_writing(&self, argument: Argument<'_, '_>, _array: &Array<'_>) -> PyResult<()> {
         let py = argument.object.py();
         if !argument.object.getattr(intern!(py, "flags"))?.getattr(intern!(py, "writeable"))?.is_truthy()? {
             return Err(argument.read_only());
         }
-        self.borrow(argument)
+        Ok(())
     }
 
     fn allocate<'py>(&self, like: &Array<'py>, dtype: DType, shape: &[usize]) -> PyResult<(Bound<'py, PyAny>, u64)> {
         let py = like.object.py();
         let dtype = match dtype {
             DType::F32 => intern!(py, "float32").clone().into_any(),
+            DType::I32 => intern!(py, "int32").clone().into_any(),
             _ => like.object.getattr(intern!(py, "dtype"))?,
         };
         self.empty(shape, &dtype)
     }
 
-    fn allocate_indices<'py>(&self, like: &Array<'py, AnyRank>, shape: &[usize]) -> PyResult<(Bound<'py, PyAny>, u64)> {
+    fn allocate_indices<'py>(&self, like: &Array<'py>, shape: &[usize]) -> PyResult<(Bound<'py, PyAny>, u64)> {
         let py = like.object.py();
         self.empty(shape, intern!(py, "int64"))
     }
 }
 
 fn dtype(argument: Argument<'_, '_>) -> PyResult<DType> {
-    let Argument { name, object } = argument;
+    let Argument { name, object, .. } = argument;
     let py = object.py();
     let given = object.getattr(intern!(py, "dtype"))?;
     let size: usize = given.getattr(intern!(py, "itemsize"))?.extract()?;
     let dtype = match (given.getattr(intern!(py, "type"))?.cast::<PyType>()?.name()?.to_str()?, size) {
-        ("float32", 4) => DType::F32,
-        ("float16", 2) => DType::F16,
-        ("bfloat16", 2) => DType::BF16,
-        _ => return Err(argument.wrong_dtype(given)),
+        ("float32", 4) => Some(DType::F32),
+        ("float16", 2) => Some(DType::F16),
+        ("bfloat16", 2) => Some(DType::BF16),
+        // Windows has two types of 32 bits, and NumPy 1 spells its bool with an underscore.
+        ("int32" | "intc", 4) => Some(DType::I32),
+        ("bool" | "bool_", 1) => Some(DType::Bool),
+        _ => None,
     };
+    let dtype = dtype.filter(|&dtype| argument.accepts(dtype)).ok_or_else(|| argument.wrong_dtype(&given))?;
     if !given.getattr(intern!(py, "isnative"))?.is_truthy()? {
         return Err(PyTypeError::new_err(format!(
             "{name} is not in this machine's byte order; pass {name}.astype({name}.dtype.newbyteorder())"

@@ -1,7 +1,7 @@
 //! PyTorch's tensors, read through their attributes, which is quicker than `__dlpack__`.
 //!
-//! Writing through a pointer is invisible to PyTorch, so whatever relies on seeing each operation (autograd, tracing,
-//! tensors that only stand for values) is refused here.
+//! Writing through a pointer is invisible to PyTorch, so whatever relies on seeing each operation (tracing, tangents,
+//! tensors that only stand for values) is refused here. The package sends what autograd must see through operators.
 
 use std::ffi::c_void;
 use std::num::NonZeroUsize;
@@ -20,7 +20,7 @@ pub(crate) struct Torch {
     module: Py<PyAny>,
     tensor: Py<PyAny>,
     strided: Py<PyAny>,
-    dtypes: [(DType, Py<PyAny>); 3],
+    dtypes: [(DType, Py<PyAny>); 5],
     forward_ad: Py<PyAny>,
     is_tracing: Py<PyAny>,
     /// Private, and absent from builds without CUDA. It saves making a `torch.cuda.Stream`, which takes microseconds.
@@ -48,6 +48,8 @@ impl Torch {
                     (DType::F32, keep("float32")?),
                     (DType::F16, keep("float16")?),
                     (DType::BF16, keep("bfloat16")?),
+                    (DType::I32, keep("int32")?),
+                    (DType::Bool, keep("bool")?),
                 ],
                 forward_ad: keep("autograd.forward_ad")?,
                 is_tracing: keep("_C._is_tracing").or_else(|_| keep("jit.is_tracing"))?,
@@ -95,13 +97,13 @@ impl Torch {
 
     fn with_address<'py>(&self, new: Bound<'py, PyAny>) -> PyResult<(Bound<'py, PyAny>, u64)> {
         // Under a mode such as FakeTensorMode, even a real tensor begets one with no memory.
-        self.check_class(Argument { name: "the result", object: &new })?;
+        self.check_class(Argument::floats("the result", &new))?;
         let address = new.call_method0(intern!(new.py(), "data_ptr"))?.extract()?;
         Ok((new, address))
     }
 
     /// Refuses a subclass that runs its own operations. Others, such as `Parameter`, are memory like any tensor.
-    fn check_class(&self, Argument { name, object }: Argument<'_, '_>) -> PyResult<()> {
+    fn check_class(&self, Argument { name, object, .. }: Argument<'_, '_>) -> PyResult<()> {
         let (class, hook) = (object.get_type(), intern!(object.py(), "__torch_dispatch__"));
         if class.is(&self.tensor) || class.getattr(hook)?.is(self.tensor.getattr(object.py(), hook)?) {
             return Ok(());
@@ -110,11 +112,11 @@ impl Torch {
     }
 
     fn check_plain(&self, argument: Argument<'_, '_>) -> PyResult<()> {
-        let Argument { name, object } = argument;
+        let Argument { name, object, .. } = argument;
         let py = object.py();
         self.check_class(argument)?;
         if object.getattr(intern!(py, "is_nested"))?.is_truthy()? {
-            return Err(not_plain(name, "a nested tensor", "pass its sequences one by one"));
+            return Err(not_plain(name, "a nested tensor", "pass its values, and its offsets as cu_seqlens"));
         }
         let layout = object.getattr(intern!(py, "layout"))?;
         if !layout.is(&self.strided) {
@@ -126,39 +128,7 @@ impl Torch {
         Ok(())
     }
 
-    fn check_no_derivative(&self, Argument { name, object }: Argument<'_, '_>) -> PyResult<()> {
-        let py = object.py();
-        if object.getattr(intern!(py, "requires_grad"))?.is_truthy()?
-            && self.module.bind(py).call_method0(intern!(py, "is_grad_enabled"))?.is_truthy()?
-        {
-            return Err(PyNotImplementedError::new_err(format!(
-                "{name} requires a gradient, but Heedful has no backward pass yet; \
-                 call it under torch.no_grad(), or pass {name}.detach()"
-            )));
-        }
-        // The private level only saves the public question, which is slower.
-        let forward_ad = self.forward_ad.bind(py);
-        let level = forward_ad.getattr_opt(intern!(py, "_current_level"))?;
-        if level.is_none_or(|level| !level.extract().is_ok_and(|level: i64| level < 0))
-            && !forward_ad.call_method1("unpack_dual", (object,))?.get_item(1)?.is_none()
-        {
-            return Err(PyNotImplementedError::new_err(format!(
-                "{name} carries a tangent, but Heedful has no forward-mode derivative; pass {name}.detach()"
-            )));
-        }
-        Ok(())
-    }
-
-    fn check_untraced(&self, py: Python<'_>) -> PyResult<()> {
-        if self.is_tracing.bind(py).call0()?.is_truthy()? {
-            return Err(PyNotImplementedError::new_err(
-                "torch.jit.trace cannot record Heedful's kernels; call it outside the traced function",
-            ));
-        }
-        Ok(())
-    }
-
-    fn place(&self, Argument { name, object }: Argument<'_, '_>) -> PyResult<Place> {
+    fn place(&self, Argument { name, object, .. }: Argument<'_, '_>) -> PyResult<Place> {
         let py = object.py();
         if object.getattr(intern!(py, "is_cpu"))?.is_truthy()? {
             return Ok(Place::Host);
@@ -172,7 +142,7 @@ impl Torch {
 
     fn dtype(&self, argument: Argument<'_, '_>) -> PyResult<DType> {
         let given = argument.object.getattr(intern!(argument.object.py(), "dtype"))?;
-        let known = self.dtypes.iter().find(|(_, dtype)| given.is(dtype));
+        let known = self.dtypes.iter().find(|(dtype, object)| given.is(object) && argument.accepts(*dtype));
         known.map(|(dtype, _)| *dtype).ok_or_else(|| argument.wrong_dtype(given))
     }
 }
@@ -182,11 +152,10 @@ impl Library for Torch {
         object.is_instance(self.tensor.bind(object.py()))
     }
 
-    fn locate<'py>(&self, argument: Argument<'_, 'py>) -> PyResult<Array<'py, AnyRank>> {
+    fn locate<'py>(&self, argument: Argument<'_, 'py>) -> PyResult<Array<'py>> {
         let object = argument.object;
         let py = object.py();
         self.check_plain(argument)?;
-        self.check_untraced(py)?;
         let (place, dtype) = (self.place(argument)?, self.dtype(argument)?);
         let shape = object.getattr(intern!(py, "shape"))?.cast_into::<PyTuple>()?;
         let strides = object.call_method0(intern!(py, "stride"))?.cast_into::<PyTuple>()?;
@@ -198,30 +167,49 @@ impl Library for Torch {
         Ok(Array { object: object.clone(), place, address: address(argument, &layout)?, layout, loan: None })
     }
 
-    fn check_constant(&self, argument: Argument<'_, '_>) -> PyResult<()> {
-        self.check_no_derivative(argument)
+    fn check_untraced(&self, py: Python<'_>) -> PyResult<()> {
+        if self.is_tracing.bind(py).call0()?.is_truthy()? {
+            return Err(PyNotImplementedError::new_err(
+                "torch.jit.trace cannot record Heedful's kernels; call it outside the traced function",
+            ));
+        }
+        Ok(())
     }
 
-    fn borrow_mut<'py>(&self, argument: Argument<'_, 'py>) -> PyResult<Array<'py>> {
+    fn check_no_tangent(&self, Argument { name, object, .. }: Argument<'_, '_>) -> PyResult<()> {
+        let py = object.py();
+        // The private level only saves the public question, which is slower.
+        let forward_ad = self.forward_ad.bind(py);
+        let level = forward_ad.getattr_opt(intern!(py, "_current_level"))?;
+        if level.is_none_or(|level| !level.extract().is_ok_and(|level: i64| level < 0))
+            && !forward_ad.call_method1("unpack_dual", (object,))?.get_item(1)?.is_none()
+        {
+            return Err(PyNotImplementedError::new_err(format!(
+                "{name} carries a tangent, but Heedful has no forward-mode derivative; pass {name}.detach()"
+            )));
+        }
+        Ok(())
+    }
+
+    fn begin_writing(&self, argument: Argument<'_, '_>, _array: &Array<'_>) -> PyResult<()> {
         let py = argument.object.py();
-        let array = self.borrow(argument)?;
         // As any in-place operation does, so that autograd notices if it has saved the old values.
         if !argument.object.call_method0(intern!(py, "is_inference"))?.is_truthy()? {
             let graph = self.module.bind(py).getattr(intern!(py, "autograd"))?.getattr(intern!(py, "graph"))?;
             graph.call_method1(intern!(py, "increment_version"), (argument.object,))?;
         }
-        Ok(array)
+        Ok(())
     }
 
     fn allocate<'py>(&self, like: &Array<'py>, dtype: DType, shape: &[usize]) -> PyResult<(Bound<'py, PyAny>, u64)> {
         let py = like.object.py();
-        let options = (dtype != like.layout.dtype()).then(|| self.dtype_option(py, dtype)).transpose()?;
+        let options = (dtype != like.layout.dtype).then(|| self.dtype_option(py, dtype)).transpose()?;
         // Sizes go one by one: given as a tuple, they cost PyTorch's parser most of a microsecond more.
         let new = like.object.call_method(intern!(py, "new_empty"), PyTuple::new(py, shape)?, options.as_ref());
         self.with_address(new.map_err(|error| or_memory_error(py, error, shape, dtype.size()))?)
     }
 
-    fn allocate_indices<'py>(&self, like: &Array<'py, AnyRank>, shape: &[usize]) -> PyResult<(Bound<'py, PyAny>, u64)> {
+    fn allocate_indices<'py>(&self, like: &Array<'py>, shape: &[usize]) -> PyResult<(Bound<'py, PyAny>, u64)> {
         let py = like.object.py();
         let torch = self.module.bind(py);
         let options = [(intern!(py, "dtype"), torch.getattr(intern!(py, "int64"))?)].into_py_dict(py)?;
@@ -232,6 +220,10 @@ impl Library for Torch {
 
     fn threads(&self, py: Python<'_>) -> PyResult<Option<NonZeroUsize>> {
         self.module.bind(py).call_method0(intern!(py, "get_num_threads"))?.extract()
+    }
+
+    fn is_deterministic(&self, py: Python<'_>) -> PyResult<bool> {
+        self.module.bind(py).call_method0(intern!(py, "are_deterministic_algorithms_enabled"))?.is_truthy()
     }
 }
 
@@ -246,7 +238,7 @@ fn or_memory_error(py: Python<'_>, error: PyErr, shape: &[usize], element_bytes:
 
 /// The address of the first element, once the storage is seen to hold them all: sharded training, for one, frees the
 /// storage of tensors that keep their shape.
-fn address(Argument { name, object }: Argument<'_, '_>, layout: &AnyRank) -> PyResult<u64> {
+fn address(Argument { name, object, .. }: Argument<'_, '_>, layout: &AnyRank) -> PyResult<u64> {
     let py = object.py();
     let Ok(address) = object.call_method0(intern!(py, "data_ptr")) else {
         return Err(not_plain(name, "a tensor with no storage", "call Heedful outside torch.func's transforms"));

@@ -1,0 +1,98 @@
+//! The first half of a call of `heedful.attention` with `append`.
+
+use heedful::{Append, Appended, DType, Error, Rotary, Tensor};
+use pyo3::prelude::*;
+use pyo3::types::PyTuple;
+
+use crate::arguments::{self, Settings};
+use crate::call::{Call, Located};
+use crate::cuda::Queue;
+use crate::error::OrRaise;
+use crate::host::{self, Host};
+use crate::library::{Argument, Elements, Place};
+
+type Object<'py> = Bound<'py, PyAny>;
+
+/// Writes the `new` keys and values into the `caches`. Returns q, rotated if there is a `rotary`, and the new lengths.
+#[pyfunction]
+#[pyo3(signature = (q, caches, new, tables, rotary, settings, /))]
+pub(crate) fn append<'py>(
+    q: &Object<'py>,
+    caches: (Object<'py>, Option<Object<'py>>),
+    new: (Object<'py>, Option<Object<'py>>),
+    tables: (Object<'py>, Option<Object<'py>>, Option<Object<'py>>),
+    rotary: Option<[Object<'py>; 3]>,
+    settings: &Bound<'py, PyTuple>,
+) -> PyResult<(Object<'py>, Object<'py>)> {
+    let Settings { axes, target, .. } = Settings::parse(settings)?;
+    let (kv_lengths, cu_seqlens, page_table) = &tables;
+    let is_packed = cu_seqlens.is_some();
+    let mut call = Call::new(Argument::floats("q", q), axes)?;
+    let (queries, batch) = call.tokens(Argument::floats("q", q), is_packed)?;
+
+    let mut tokens = |name, object| Ok(call.tokens(Argument::floats(name, object), is_packed)?.0);
+    let k: PyResult<_> = tokens("append.k", &new.0);
+    let (k, v) = (k?, new.1.as_ref().map(|v| tokens("append.v", v)).transpose()?);
+    let k_cache = call.tokens_mut(Argument::floats("k", &caches.0), false)?;
+    let v_cache = caches.1.as_ref().map(|cache| call.tokens_mut(Argument::floats("v", cache), false)).transpose()?;
+    if v.is_none() && v_cache.is_some_and(|v_cache| !is_part_of(v_cache, k_cache)) {
+        return Err(Error::Needs { given: "an append with no v", needed: "v to be a slice of k's channels" })
+            .or_raise();
+    }
+
+    let mut table = |name, object, elements| PyResult::Ok(call.table(Argument { name, object, elements })?.0);
+    let append = Append::new(k, v, table("kv_lengths", kv_lengths, Elements::Integers)?)
+        .cu_seqlens(cu_seqlens.as_ref().map(|it| table("cu_seqlens_q", it, Elements::Integers)).transpose()?)
+        .page_table(page_table.as_ref().map(|it| table("page_table", it, Elements::Integers)).transpose()?);
+    let append = match &rotary {
+        Some([cos, sin, interleaved]) => append.q(queries).rotary(Rotary {
+            cos: table("cos", cos, Elements::Floats)?,
+            sin: table("sin", sin, Elements::Floats)?,
+            interleaved: arguments::flag("interleaved", interleaved)?,
+        }),
+        None => append,
+    };
+
+    let rotated = append.q.map(|q| call.new_tokens(q.layout().dtype(), q.layout().shape(), batch)).transpose()?;
+    let lengths = call.new_table(DType::I32, &[append.sequences()])?;
+    let outputs =
+        Appended::new(k_cache, v.and(v_cache)).q(rotated.as_ref().map(|rotated| rotated.at)).kv_lengths(lengths.at);
+
+    // SAFETY: as for attention.
+    unsafe {
+        match call.place() {
+            Place::Host => append_on_host(&Host::open(&call, &target)?, &append, outputs)?,
+            Place::Cuda(ordinal) => {
+                Queue::open(call.py(), &target, ordinal)?.queue(|gpu, stream| gpu.append(&append, &outputs, stream))?;
+            }
+        }
+    }
+    Ok((rotated.map_or_else(|| Ok(q.clone()), |rotated| call.finish(rotated))?, call.finish(lengths)?))
+}
+
+/// Whether each row of `values` is some channels of that row of `keys`.
+fn is_part_of(values: Located, keys: Located) -> bool {
+    let (inner, outer) = (values.layout(), keys.layout());
+    let step = outer.strides()[3] * outer.dtype().size() as isize;
+    let spare = outer.shape()[3].checked_sub(inner.shape()[3]);
+    let starts_at = |channel| values.address() == keys.address().wrapping_add_signed((channel as isize * step) as i64);
+    let steps_alike = |axis: usize| inner.shape()[axis] == 1 || inner.strides()[axis] == outer.strides()[axis];
+    inner.is_empty() || (0..4).all(steps_alike) && spare.is_some_and(|spare| (0..=spare).any(starts_at))
+}
+
+/// # Safety
+/// That of [`host::view`] and [`host::view_mut`], for every tensor.
+unsafe fn append_on_host(host: &Host<'_>, append: &Append<Located>, outputs: Appended<Located>) -> PyResult<()> {
+    // SAFETY: the caller's promise.
+    let (view, view_mut) = (|tensor| unsafe { host::view(tensor) }, |tensor| unsafe { host::view_mut(tensor) });
+    let rotary = append.rotary.map(|it| Rotary { cos: view(it.cos), sin: view(it.sin), interleaved: it.interleaved });
+    let append = Append::new(view(append.k), append.v.map(view), view(append.kv_lengths))
+        .cu_seqlens(append.cu_seqlens.map(view))
+        .page_table(append.page_table.map(view))
+        .q(append.q.map(view))
+        .rotary(rotary);
+    let outputs = Appended::new(view_mut(outputs.k_cache), outputs.v_cache.map(view_mut))
+        .q(outputs.q.map(view_mut))
+        .kv_lengths(outputs.kv_lengths.map(view_mut));
+    host.run_briefly(|device| device.append(&append, outputs))
+}

@@ -1,0 +1,64 @@
+"""New tokens for a KV cache."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from heedful import _native
+from heedful._extras import Extras, convert_one
+from heedful._settings import Settings
+from heedful._tracking import is_tracked, refuse_gradients
+
+
+@dataclass(slots=True)
+class Rotary:
+    """The angles of a rotary embedding. It turns the first `2 * pairs` channels, and leaves the others alone.
+
+    Attributes:
+        cos: `[positions, pairs]`.
+        sin: Like `cos`.
+        interleaved: Pair `i` is channels `2i` and `2i + 1`, as in GPT-J, rather than `i` and `i + pairs`, as in Llama.
+    """
+
+    cos: Any
+    sin: Any
+    interleaved: bool = False
+
+
+@dataclass(slots=True)
+class Append:
+    """New keys and values, which `heedful.attention` writes into its k and v after each sequence's `kv_lengths`.
+
+    Attributes:
+        k: `[sequences, new_len, kv_heads, head_dim]`, or packed as q is.
+        v: Likewise. `None` where the cache's values are a slice of its keys' channels.
+        rotary: Rotates the new keys and q. A sequence's new token `i` has the position `kv_lengths + i`.
+    """
+
+    k: Any
+    v: Any
+    rotary: Rotary | None = None
+
+
+def store(append: Append, q: Any, k: Any, v: Any, extras: Extras, settings: Settings) -> tuple[Any, Any]:
+    """Writes into the caches k and v. Returns q, rotated if that is asked for, and the new lengths."""
+    if not isinstance(append, Append) or not isinstance(append.rotary, (Rotary, type(None))):
+        raise TypeError("append must be a heedful.Append, whose rotary is a heedful.Rotary or None")
+    if "kv_lengths" not in extras:
+        raise ValueError("append needs kv_lengths, the slots that each sequence has filled before the call")
+    if "cu_seqlens_k" in extras:
+        raise ValueError("append needs a cache with a batch axis or pages, not one packed by cu_seqlens_k")
+
+    named = {"q": q, "k": k, "v": v, "append.k": append.k, "append.v": append.v}
+    rotary = None
+    if append.rotary is not None:
+        cos, sin = convert_one(q, "cos", append.rotary.cos), convert_one(q, "sin", append.rotary.sin)
+        named |= {"cos": cos, "sin": sin}
+        rotary = (cos, sin, append.rotary.interleaved)
+    tables = (extras["kv_lengths"], extras.get("cu_seqlens_q"), extras.get("page_table"))
+    if not is_tracked(*named.values()):
+        return _native.append(q, (k, v), (append.k, append.v), tables, rotary, settings)
+
+    from heedful import _operators
+
+    refuse_gradients("a call that appends has none", named)
+    return _operators.append(q, (k, v), (append.k, append.v), tables, rotary, settings)

@@ -1,0 +1,92 @@
+"""The arrays of a call besides q, k and v, from what people pass to what the kernels read."""
+
+import random
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+from heedful._arrays import beside, cast, dtype_name, namespace, on_host, torch_of
+
+Extras: TypeAlias = dict[str, Any]
+
+_INT32 = (-(2**31), 2**31 - 1)
+_FLOATS = ("float", "bfloat")
+
+
+def convert(q: Any, **given: Any) -> Extras:
+    """Those that are not `None`, as arrays of q's kind in the kernels' dtypes. What is right already is not copied."""
+    return {name: convert_one(q, name, value) for name, value in given.items() if value is not None}
+
+
+def convert_one(q: Any, name: str, value: Any, kind: str | None = None) -> Any:
+    """Converts `value` as the extra `kind` is, which by default is `name`."""
+    rule = _RULES[kind or name]
+    if not isinstance(value, (list, tuple)):
+        # The native half says what is wrong with anything else.
+        return rule(q, name, value) if hasattr(value, "dtype") and hasattr(value, "__dlpack__") else value
+    try:
+        array = on_host(q, value)
+    except (TypeError, ValueError, RuntimeError, OverflowError) as error:
+        raise TypeError(f"{name} cannot be made into an array: {error}") from None
+    if rule in (_float32, _like_q):
+        # PyTorch has rounded floats to its default dtype, which may be narrower.
+        torch = torch_of(q)
+        array = torch.tensor(value, dtype=torch.float32, device="cpu") if torch else cast(array, "float32")
+    return beside(q, rule(q, name, cast(array, "int32") if 0 in array.shape and rule is _integers else array))
+
+
+def split_seed(q: Any, dropout: float, seed: Any, extras: Extras) -> Any:
+    """Moves a seed that is an array into `extras`, drawing one if none was given, and returns what remains of it."""
+    if seed is None and dropout:
+        torch = torch_of(q)
+        if torch is None:
+            return random.getrandbits(64)
+        # Drawn on the device, it follows `torch.manual_seed`, repeats under checkpointing and changes on graph replay.
+        seed = torch.randint(*_INT32, (2,), dtype=torch.int32, device=q.device)
+    if not hasattr(seed, "__dlpack__"):
+        return seed
+    extras["seed"] = seed
+    return None
+
+
+def _integers(q: Any, name: str, array: Any) -> Any:
+    dtype = dtype_name(array)
+    if dtype == "int32":
+        return array
+    if not dtype.startswith(("int", "uint")):
+        raise TypeError(f"{name} is {array.dtype}; give integers")
+    # Wrapping round would turn a number that is far too large into one that looks right.
+    return cast(namespace(array).clip(array, *_INT32) if dtype == "int64" else array, "int32")
+
+
+def _float32(q: Any, name: str, array: Any) -> Any:
+    dtype = dtype_name(array)
+    if not dtype.startswith(_FLOATS):
+        remedy = "give floats, and booleans as mask" if name == "bias" else "give floats"
+        raise TypeError(f"{name} is {array.dtype}; {remedy}")
+    return array if dtype == "float32" else cast(array, "float32")
+
+
+def _like_q(q: Any, name: str, array: Any) -> Any:
+    return array if dtype_name(array) == dtype_name(q) else _float32(q, name, array)
+
+
+def _booleans(q: Any, name: str, array: Any) -> Any:
+    dtype = dtype_name(array)
+    if dtype.startswith(_FLOATS):
+        raise TypeError(f"{name} is {array.dtype}; give booleans, true to attend, and numbers to add as bias")
+    return array != 0 if dtype.startswith(("int", "uint")) else array
+
+
+_RULES: dict[str, Callable[[Any, str, Any], Any]] = {
+    "cu_seqlens_q": _integers,
+    "cu_seqlens_k": _integers,
+    "kv_lengths": _integers,
+    "left_padding": _integers,
+    "page_table": _integers,
+    "bias": _like_q,
+    "mask": _booleans,
+    "alibi_slopes": _float32,
+    "sinks": _float32,
+    "cos": _like_q,
+    "sin": _like_q,
+}

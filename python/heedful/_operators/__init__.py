@@ -1,0 +1,7 @@
+"""Heedful as `torch.library` operators, for autograd and `torch.compile`. Importing this registers them."""
+
+from heedful._operators.appending import append
+from heedful._operators.attending import attention, backward
+from heedful._operators.merging import merge
+
+__all__ = ["append", "attention", "backward", "merge"]

@@ -1,0 +1,45 @@
+"""`heedful::append`, which has no derivative."""
+
+from typing import Any
+
+from torch import Tensor
+
+from heedful import _native
+from heedful._operators.registry import PLACEMENT, define, flatten
+from heedful._settings import Settings, placement
+
+
+def append(
+    q: Tensor,
+    caches: tuple[Tensor, Tensor],
+    new: tuple[Tensor, Tensor | None],
+    tables: tuple[Tensor, Tensor | None, Tensor | None],
+    rotary: tuple[Tensor, Tensor, bool] | None,
+    settings: Settings,
+) -> tuple[Tensor, Tensor]:
+    v_cache = None if new[1] is None else caches[1]
+    cos, sin, interleaved = rotary or (None, None, False)
+    rotated, lengths = _append(q, caches[0], v_cache, *new, *tables, cos, sin, interleaved, *flatten(settings)[-3:])
+    return q if rotary is None else rotated, lengths
+
+
+def _run(q: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
+    caches, new, tables, rotary, where = arguments[:2], arguments[2:4], arguments[4:7], arguments[7:10], arguments[10:]
+    is_rotated = rotary[0] is not None
+    rotated, lengths = _native.append(q, caches, new, tables, rotary if is_rotated else None, placement(*where))
+    # An operator may not return its input.
+    return rotated if is_rotated else q.new_empty(0), lengths
+
+
+def _fake(q: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
+    kv_lengths, cos = arguments[4], arguments[7]
+    return q.new_empty(0 if cos is None else q.shape), kv_lengths.new_empty(kv_lengths.numel())
+
+
+_append = define(
+    "append(Tensor q, Tensor(a!) k_cache, Tensor(b!)? v_cache, Tensor k, Tensor? v, Tensor kv_lengths, "
+    f"Tensor? cu_seqlens, Tensor? page_table, Tensor? cos, Tensor? sin, bool interleaved, {PLACEMENT}) "
+    "-> (Tensor, Tensor)",
+    _run,
+    _fake,
+)

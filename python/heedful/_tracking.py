@@ -1,0 +1,33 @@
+"""Whether PyTorch must see a call. If so it goes through `_operators`, which costs the host more."""
+
+import sys
+from typing import Any
+
+
+def is_tracked(first: Any, *others: Any) -> bool:
+    """Whether these are tensors that are being compiled, or of which one needs a gradient."""
+    torch: Any = sys.modules.get("torch")
+    if not isinstance(first, getattr(torch, "Tensor", ())):
+        return False
+    if torch.is_grad_enabled():
+        for array in (first, *others):
+            if getattr(array, "requires_grad", False):
+                return True
+    return bool(torch.compiler.is_compiling())
+
+
+def refuse_gradients(reason: str, arrays: dict[str, Any]) -> None:
+    """Raises rather than drop the gradient of one of `arrays`."""
+    for name, array in arrays.items():
+        if getattr(array, "requires_grad", False) and sys.modules["torch"].is_grad_enabled():
+            raise NotImplementedError(
+                f"{name} requires a gradient, but {reason}; call under torch.no_grad(), or pass {name}.detach()"
+            )
+
+
+def deliver(results: tuple[Any, Any], return_lse: bool, out: Any) -> Any:
+    """What the caller asked for, of an operator's new output and log-sum-exp."""
+    if return_lse not in (False, True):
+        raise TypeError(f"return_lse is {return_lse!r}; give True or False")
+    output = results[0] if out is None else out.copy_(results[0])
+    return (output, results[1]) if return_lse else output

@@ -1,0 +1,192 @@
+"""The six functions that train: on a batch or on packed sequences, with q, k and v apart or in one array."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from heedful._arrays import namespace, torch_of
+from heedful._attention import attention
+from heedful._extras import convert_one, split_seed
+from heedful.compat.flash_attn._conventions import check_scalars, score_options, their_lse
+from heedful.compat.flash_attn._probs import signed_probs
+
+
+def flash_attn_func(
+    q: Any,
+    k: Any,
+    v: Any,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Sequence[int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Any = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    """`heedful.attention` with the arguments and results of `flash_attn.flash_attn_func`.
+
+    Args:
+        q: Queries, `[batch, q_len, heads, head_dim]`.
+        k: Keys, `[batch, kv_len, kv_heads, head_dim]`.
+        v: Values, `[batch, kv_len, kv_heads, head_dim]`.
+        dropout_p: The probability that a weight is dropped.
+        softmax_scale: The factor on the scores; by default `1 / sqrt(head_dim)`.
+        causal: Hides later keys. The last query stands at the last key.
+        window_size: `(left, right)`: the keys seen on either side of a query's position; -1 is no limit.
+        softcap: Above 0, the `c` that turns each score `s` into `c * tanh(s / c)`.
+        alibi_slopes: `[heads]` or `[batch, heads]`. They get no gradient.
+        deterministic: The backward pass repeats its bits.
+        return_attn_probs: Returns `(out, lse, probs)`, for tests. `lse` is `+inf` for a query that sees no key. Without
+            dropout `probs` is empty. With it, it has the weights, negative where dropped and scaled as the original's.
+    """
+    options = score_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
+    return _attend(q, k, v, options, dropout_p, deterministic, return_attn_probs)
+
+
+def flash_attn_kvpacked_func(
+    q: Any,
+    kv: Any,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Sequence[int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Any = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    """`flash_attn_func`, where `kv` is `[batch, kv_len, 2, kv_heads, head_dim]`."""
+    options = score_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
+    k, v = _unstack("kv", kv, rank=5)
+    return _attend(q, k, v, options, dropout_p, deterministic, return_attn_probs)
+
+
+def flash_attn_qkvpacked_func(
+    qkv: Any,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Sequence[int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Any = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    """`flash_attn_func`, where `qkv` is `[batch, length, 3, heads, head_dim]`."""
+    options = score_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
+    q, k, v = _unstack("qkv", qkv, rank=5)
+    return _attend(q, k, v, options, dropout_p, deterministic, return_attn_probs)
+
+
+def flash_attn_varlen_func(
+    q: Any,
+    k: Any,
+    v: Any,
+    cu_seqlens_q: Any,
+    cu_seqlens_k: Any,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Sequence[int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Any = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+    block_table: Any = None,
+) -> Any:
+    """`flash_attn_func` on packed sequences: q, k and v are `[tokens, heads, head_dim]`, and `lse` `[heads, tokens]`.
+
+    Args:
+        cu_seqlens_q: `[batch + 1]`: where each sequence starts in q, and where the last ends.
+        cu_seqlens_k: Likewise, in k and v.
+        max_seqlen_q: Needed only for the shape of `probs`.
+        max_seqlen_k: Likewise.
+        block_table: `[batch, pages]`: k and v are `[pool, page_size, kv_heads, head_dim]`, with any page size.
+    """
+    options = score_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
+    if block_table is None:
+        options |= {"cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k}
+    else:
+        starts = convert_one(q, "cu_seqlens_k", cu_seqlens_k)
+        options |= {"cu_seqlens_q": cu_seqlens_q, "kv_lengths": starts[1:] - starts[:-1], "page_table": block_table}
+    return _attend(q, k, v, options, dropout_p, deterministic, return_attn_probs, (max_seqlen_q, max_seqlen_k))
+
+
+def flash_attn_varlen_kvpacked_func(
+    q: Any,
+    kv: Any,
+    cu_seqlens_q: Any,
+    cu_seqlens_k: Any,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Sequence[int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Any = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    """`flash_attn_varlen_func`, where `kv` is `[tokens, 2, kv_heads, head_dim]`."""
+    options = score_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
+    options |= {"cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k}
+    k, v = _unstack("kv", kv, rank=4)
+    return _attend(q, k, v, options, dropout_p, deterministic, return_attn_probs, (max_seqlen_q, max_seqlen_k))
+
+
+def flash_attn_varlen_qkvpacked_func(
+    qkv: Any,
+    cu_seqlens: Any,
+    max_seqlen: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Sequence[int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Any = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    """`flash_attn_varlen_func`, where `qkv` is `[tokens, 3, heads, head_dim]`."""
+    options = score_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
+    options |= {"cu_seqlens_q": cu_seqlens, "cu_seqlens_k": cu_seqlens}
+    q, k, v = _unstack("qkv", qkv, rank=4)
+    return _attend(q, k, v, options, dropout_p, deterministic, return_attn_probs, (max_seqlen, max_seqlen))
+
+
+def _attend(
+    q: Any,
+    k: Any,
+    v: Any,
+    options: dict[str, Any],
+    dropout_p: float,
+    deterministic: bool,
+    return_attn_probs: bool,
+    longest: tuple[int, int] | None = None,
+) -> Any:
+    check_scalars(dropout_p=dropout_p, deterministic=deterministic, return_attn_probs=return_attn_probs)
+    options["dropout"], options["deterministic"] = dropout_p, bool(deterministic)
+    if not return_attn_probs:
+        return attention(q, k, v, **options)
+
+    if dropout_p and "page_table" in options:
+        raise NotImplementedError("return_attn_probs cannot show dropout through a block_table; leave one of them out")
+    # Both the call and its probs need it.
+    drawn: dict[str, Any] = {}
+    seed = split_seed(q, dropout_p, None, drawn)
+    options["seed"] = drawn.get("seed", seed)
+    out, lse = attention(q, k, v, return_lse=True, **options)
+    probs = signed_probs(q, k, options, longest) if dropout_p else namespace(out).reshape(out[:0, ...], (0,))
+    return out, their_lse(lse), probs
+
+
+def _unstack(name: str, stacked: Any, rank: int) -> Sequence[Any]:
+    """One array for each letter of `name`."""
+    shape = tuple(getattr(stacked, "shape", ()))
+    if len(shape) != rank or shape[-3] != len(name):
+        raise ValueError(f"{name} has shape {shape}; give it {rank} axes, ending in {len(name)}, heads and head_dim")
+    # The gradient of `unbind` is one copy, where that of each index would fill a whole array with zeros.
+    return list(stacked.unbind(-3)) if torch_of(stacked) else [stacked[..., part, :, :] for part in range(len(name))]

@@ -1,0 +1,125 @@
+"""`flash_attn_with_kvcache`."""
+
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+from heedful._append import Append, Rotary, store
+from heedful._arrays import dtype_name, namespace, torch_of
+from heedful._attention import attention
+from heedful._extras import Extras, convert_one
+from heedful._settings import placement
+from heedful.compat.flash_attn._conventions import check_scalars, constant, score_options, their_lse
+
+
+def flash_attn_with_kvcache(
+    q: Any,
+    k_cache: Any,
+    v_cache: Any,
+    k: Any = None,
+    v: Any = None,
+    rotary_cos: Any = None,
+    rotary_sin: Any = None,
+    cache_seqlens: Any = None,
+    cache_batch_idx: Any = None,
+    cache_leftpad: Any = None,
+    block_table: Any = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Sequence[int] = (-1, -1),
+    softcap: float = 0.0,
+    rotary_interleaved: bool = True,
+    alibi_slopes: Any = None,
+    num_splits: int = 0,
+    return_softmax_lse: bool = False,
+) -> Any:
+    """Attention over a KV cache, after writing any new tokens into it. Like the original, it gives no gradients.
+
+    The options that it shares with `flash_attn_func` are described there.
+
+    Args:
+        q: Queries, `[batch, q_len, heads, head_dim]`.
+        k_cache: `[entries, slots, kv_heads, head_dim]`, or a pool of pages of any size if there is a `block_table`.
+        v_cache: Likewise.
+        k: New keys, `[batch, new_len, kv_heads, head_dim]`, written after `cache_seqlens`.
+        v: New values.
+        rotary_cos: `[positions, pairs]`: rotates the new keys, and q. Query `i` has the position `cache_seqlens + i`
+            under `causal` or a window, and otherwise `cache_seqlens`.
+        rotary_sin: Likewise.
+        cache_seqlens: An int or `[batch]`: the slots that are filled before the call. By default all are.
+        cache_batch_idx: `[batch]`: each sequence's entry in the cache. By default they are the first ones.
+        cache_leftpad: `[batch]`: how many of each sequence's first slots hold no key.
+        block_table: `[batch, pages]`: each sequence's pages.
+        rotary_interleaved: Pairs are neighbouring channels, rather than one from each half.
+        num_splits: With 1, no sequence's result depends on its batch. Otherwise Heedful chooses the splits.
+        return_softmax_lse: Returns `(out, lse)`. `lse` is `+inf` for a query that sees no key.
+    """
+    options = score_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
+    check_scalars(rotary_interleaved=rotary_interleaved, num_splits=num_splits, return_softmax_lse=return_softmax_lse)
+    _check_arrays(q=q, k_cache=k_cache, v_cache=v_cache)
+    _check_companions(k=k, v=v, rotary_cos=rotary_cos, rotary_sin=rotary_sin, cache_seqlens=cache_seqlens)
+    q, k_cache, v_cache = constant(q), constant(k_cache), constant(v_cache)
+    extras = _tables(q, cache_seqlens, cache_batch_idx, cache_leftpad, block_table)
+    if "page_table" not in extras and k_cache.shape[0] > q.shape[0]:
+        k_cache, v_cache = k_cache[: q.shape[0]], v_cache[: q.shape[0]]
+
+    if k is not None:
+        rotary = None
+        if rotary_cos is not None:
+            rotary = Rotary(constant(rotary_cos), constant(rotary_sin), bool(rotary_interleaved))
+        library, (batch, q_len, heads, head_dim) = namespace(q), q.shape
+        # As heads of one token, the queries all have its position.
+        is_one_position = rotary is not None and q_len > 1 and not causal and options["window"] == (None, None)
+        tokens = library.reshape(q, (batch, 1, q_len * heads, head_dim)) if is_one_position else q
+        append, settings = Append(constant(k), constant(v), rotary), placement("blhd", "auto", None)
+        tokens, extras["kv_lengths"] = store(append, tokens, k_cache, v_cache, extras, settings)
+        q = library.reshape(tokens, q.shape) if is_one_position else tokens
+
+    options |= extras
+    if not return_softmax_lse:
+        return attention(q, k_cache, v_cache, deterministic=bool(num_splits == 1), **options)
+    out, lse = attention(q, k_cache, v_cache, deterministic=bool(num_splits == 1), return_lse=True, **options)
+    return out, their_lse(lse)
+
+
+def _check_arrays(**arrays: Any) -> None:
+    for name, array in arrays.items():
+        if not hasattr(array, "shape"):
+            raise TypeError(f"{name} is a {type(array).__qualname__}; give an array")
+        if len(array.shape) != 4:
+            raise ValueError(f"{name} has {len(array.shape)} axes; give it 4 (batch, length, heads, head_dim)")
+        if array.dtype != arrays["q"].dtype:
+            error = NotImplementedError if dtype_name(array).startswith("float8") else TypeError
+            raise error(f"{name} is {array.dtype}, but Heedful reads a cache only in q's dtype, {arrays['q'].dtype}")
+
+
+_COMPANIONS = (
+    *(("k", "v"), ("v", "k"), ("k", "cache_seqlens")),
+    *(("rotary_cos", "rotary_sin"), ("rotary_sin", "rotary_cos"), ("rotary_cos", "k")),
+)
+
+
+def _check_companions(**given: Any) -> None:
+    for name, needed in _COMPANIONS:
+        if given[name] is not None and given[needed] is None:
+            raise ValueError(f"{name} needs {needed}")
+
+
+def _tables(q: Any, cache_seqlens: Any, cache_batch_idx: Any, cache_leftpad: Any, block_table: Any) -> Extras:
+    if cache_batch_idx is not None and block_table is not None:
+        raise ValueError("cache_batch_idx cannot go with block_table; index the table's rows instead")
+    if isinstance(cache_seqlens, numbers.Integral):
+        torch, batch = torch_of(q), q.shape[0]
+        # Filled on the device, so that a graph can capture it.
+        cache_seqlens = q.new_full((batch,), cache_seqlens, dtype=torch.int32) if torch else [cache_seqlens] * batch
+    given = (
+        ("cache_seqlens", "kv_lengths", cache_seqlens),
+        ("cache_leftpad", "left_padding", cache_leftpad),
+        ("block_table", "page_table", block_table),
+        ("cache_batch_idx", "page_table", cache_batch_idx),
+    )
+    extras = {ours: convert_one(q, theirs, value, ours) for theirs, ours, value in given if value is not None}
+    if cache_batch_idx is not None:
+        # Each entry of the cache is one long page.
+        extras["page_table"] = extras["page_table"][:, None]
+    return extras
