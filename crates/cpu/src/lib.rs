@@ -8,15 +8,22 @@
 // Register tiles are indexed by constant bounds so that their loops unroll.
 #![allow(clippy::needless_range_loop)]
 
+mod append;
 mod forward;
+mod head;
 mod isa;
+mod merge;
 mod meter;
 mod output;
 mod plan;
 mod pool;
+mod prefetch;
+mod product;
 mod queue;
 mod rows;
+mod scoring;
 mod scratch;
+mod shared;
 mod simd;
 mod softmax;
 mod stages;
@@ -27,10 +34,13 @@ mod tiled;
 use std::fmt;
 use std::num::NonZeroUsize;
 
-use heedful_core::{Attention, Error, Progress, Result, View, ViewMut};
+use heedful_core::{Append, Appended, Attention, Error, Merge, Progress, Result, View, ViewMut};
 
+use crate::append::Appending;
 use crate::forward::Forward;
 pub use crate::isa::Isa;
+use crate::merge::Merging;
+use crate::simd::WithSimd;
 use crate::threads::Threads;
 
 /// The host's processor, and how much of it to use.
@@ -70,7 +80,7 @@ impl Cpu {
 
     /// The most threads that a call from this thread uses.
     pub fn threads(&self) -> usize {
-        Threads::for_this_caller(self.threads).count()
+        self.team().count()
     }
 
     /// Computes attention into `out`, and its log-sum-exp into `lse`.
@@ -82,17 +92,30 @@ impl Cpu {
         progress: Progress<'_>,
     ) -> Result<()> {
         attention.check_outputs(&out, lse.as_deref())?;
-        if !attention.problem().is_plain() {
-            return Err(Error::Unsupported {
-                device: "cpu".into(),
-                reason: "it has no kernel for these options".into(),
-            });
-        }
         if attention.problem().rows() > 0 {
-            let forward = Forward { attention, out, lse, progress, threads: Threads::for_this_caller(self.threads) };
-            simd::dispatch(self.isa, forward).ok_or_else(|| unavailable(self.isa))??;
+            self.dispatch(Forward { attention, out, lse, progress, threads: self.team() })??;
         }
         progress.report(1, 1)
+    }
+
+    /// Writes new keys and values into a cache, and rotates them and their queries.
+    pub fn append(&self, append: &Append<View<'_>>, outputs: Appended<ViewMut<'_>>) -> Result<()> {
+        append.check_outputs(&outputs)?;
+        self.dispatch(Appending { append, outputs, threads: self.team() })
+    }
+
+    /// Merges results over different keys into `out`, and their log-sum-exps into `lse`.
+    pub fn merge(&self, merge: &Merge<'_, View<'_>>, out: ViewMut<'_>, lse: Option<&mut [f32]>) -> Result<()> {
+        merge.check_outputs(&out, lse.as_deref())?;
+        self.dispatch(Merging { merge, out, lse, threads: self.team() })
+    }
+
+    fn team(&self) -> Threads {
+        Threads::for_this_caller(self.threads)
+    }
+
+    fn dispatch<W: WithSimd>(&self, work: W) -> Result<W::Output> {
+        simd::dispatch(self.isa, work).ok_or_else(|| unavailable(self.isa))
     }
 }
 

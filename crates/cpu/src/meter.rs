@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Mutex, OnceLock, TryLockError};
 
-use heedful_core::{Error, Problem, Progress, Result};
+use heedful_core::{Error, Progress, Result};
 
 /// Work is counted in visible (row, key) pairs, and reading and writing a row counts as this many.
 pub(crate) const PAIRS_PER_ROW: usize = 16;
@@ -24,13 +24,12 @@ pub(crate) struct Meter<'a> {
 }
 
 impl<'a> Meter<'a> {
-    pub(crate) fn new(problem: &Problem, progress: Progress<'a>) -> Self {
-        let pairs_per_head =
-            problem.band().pairs(problem.q_len()) as f64 + problem.q_len() as f64 * PAIRS_PER_ROW as f64;
+    /// For `total` pairs, each of this many multiply-adds.
+    pub(crate) fn new(total: f64, work_per_pair: usize, progress: Progress<'a>) -> Self {
         Self {
             progress: Mutex::new(progress),
-            pairs_per_report: REPORT_EVERY / (problem.head_dim() + problem.v_head_dim()).max(64),
-            total: pairs_per_head * (problem.batch() * problem.heads()) as f64,
+            pairs_per_report: REPORT_EVERY / work_per_pair.max(64),
+            total,
             done: AtomicU64::new(0),
             failure: OnceLock::new(),
         }

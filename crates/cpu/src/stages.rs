@@ -7,7 +7,6 @@ use heedful_core::stages::{Kernels, Operation};
 use heedful_core::{DType, Element, Extreme, Result, Search, Tensor, View, bf16, f16, try_filled};
 
 use crate::Cpu;
-use crate::threads::Threads;
 
 /// Enough elements read to be worth a turn at the lock, or waking a thread.
 const TASK_ELEMENTS: usize = 1 << 15;
@@ -76,7 +75,7 @@ impl Cpu {
 
     /// Shares the rows of `out` among the threads. Each has `width` elements, and reads about `cost`.
     fn for_each_row<T: Send>(&self, out: &mut [T], width: usize, cost: usize, work: impl Fn(usize, &mut [T]) + Sync) {
-        let (threads, task_rows) = (Threads::for_this_caller(self.threads), TASK_ELEMENTS.div_ceil(cost.max(width)));
+        let (threads, task_rows) = (self.team(), TASK_ELEMENTS.div_ceil(cost.max(width)));
         let tasks = out.chunks_mut(task_rows * width).enumerate();
         let (count, tasks) = (threads.count().min(tasks.len()), Mutex::new(tasks));
         let next = || tasks.lock().unwrap_or_else(PoisonError::into_inner).next();

@@ -1,8 +1,16 @@
 //! Whose threads a call runs on.
 
 use std::num::NonZeroUsize;
+use std::ops::Range;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use crate::pool;
+
+/// More than any machine has cores, so that an absurd thread count cannot exhaust the system's threads.
+pub(crate) const MAX_THREADS: usize = 1024;
+
+/// The elements that a thread moves at a time in a pass over memory: a few µs of work on Zen 3.
+const PART_ELEMENTS: usize = 16 << 10;
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Threads {
@@ -34,5 +42,18 @@ impl Threads {
             }),
             Self::Own(_) => pool::run(count - 1, work),
         }
+    }
+
+    /// Calls `work` once on each part of `0..count`, where one item reads and writes about this many `elements`.
+    pub(crate) fn share(self, count: usize, elements: usize, work: &(dyn Fn(Range<usize>) + Sync)) {
+        let (per_part, taken) = (PART_ELEMENTS.div_ceil(elements.max(1)), AtomicUsize::new(0));
+        let threads = if count > per_part { count.div_ceil(per_part).min(self.count()).min(MAX_THREADS) } else { 1 };
+        self.run(threads, &|| {
+            while let start = taken.fetch_add(per_part, Relaxed)
+                && start < count
+            {
+                work(start..count.min(start + per_part));
+            }
+        });
     }
 }

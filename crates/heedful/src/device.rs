@@ -134,6 +134,8 @@ impl Device {
     pub fn append(&self, append: &Append<View<'_>>, outputs: Appended<ViewMut<'_>>) -> Result<()> {
         match self.nearest() {
             Backend::Reference => reference::append(append, outputs),
+            #[cfg(feature = "cpu")]
+            Backend::Cpu(cpu) => cpu.append(append, outputs),
             #[allow(unreachable_patterns)]
             _ => Err(self.lacks("append")),
         }
@@ -143,6 +145,8 @@ impl Device {
     pub fn merge(&self, merge: &Merge<'_, View<'_>>, out: ViewMut<'_>, lse: Option<&mut [f32]>) -> Result<()> {
         match self.nearest() {
             Backend::Reference => reference::merge(merge, out, lse),
+            #[cfg(feature = "cpu")]
+            Backend::Cpu(cpu) => cpu.merge(merge, out, lse),
             #[allow(unreachable_patterns)]
             _ => Err(self.lacks("merge")),
         }

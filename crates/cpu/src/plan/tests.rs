@@ -1,19 +1,59 @@
 use std::collections::BTreeMap;
 use std::iter;
 
-use heedful_core::{DType, Layout, Options, Problem};
+use heedful_core::{Attention, Extras, Options, View};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
-use super::{Kernel, Machine, Plan, intersect};
+use super::{Kernel, Machine, Plan, Task, intersect};
 use crate::queue::Queue;
 
 const AVX512: Machine = Machine { lanes: 16, panel_vectors: 3, threads: 16 };
 
-fn plan([batch, q_len, kv_len, heads, kv_heads, head_dim]: [usize; 6], options: Options, machine: Machine) -> Plan {
-    let q = Layout::contiguous(DType::F32, [batch, q_len, heads, head_dim]).unwrap();
-    let k = Layout::contiguous(DType::F32, [batch, kv_len, kv_heads, head_dim]).unwrap();
-    Plan::new(&Problem::new(&q, &k, &k, options).unwrap(), &k, machine)
+/// A tensor that says it is dense, in so far as planning asks, and takes no memory.
+fn tensor(shape: [usize; 4]) -> View<'static> {
+    View::strided(&[0.0f32; 8], shape, [0, if shape[1] <= 8 { 1 } else { 0 }, 0, 0], 0).unwrap()
+}
+
+fn uniform(
+    [batch, q_len, kv_len, heads, kv_heads, head_dim]: [usize; 6],
+    options: Options,
+) -> Attention<View<'static>> {
+    let k = tensor([batch, kv_len, kv_heads, head_dim]);
+    Attention::new(tensor([batch, q_len, heads, head_dim]), k, k, options).unwrap()
+}
+
+/// Packed queries over a cache.
+struct Ragged {
+    starts: Vec<i32>,
+    kv_lengths: Vec<i32>,
+}
+
+impl Ragged {
+    fn new(lengths: &[(i32, i32)]) -> Self {
+        let mut starts = vec![0];
+        lengths.iter().for_each(|(q_len, _)| starts.push(starts[starts.len() - 1] + q_len));
+        Self { starts, kv_lengths: lengths.iter().map(|&(_, kv_len)| kv_len).collect() }
+    }
+
+    /// It has one row more than its sequences claim.
+    fn attention(&self, [heads, kv_heads, head_dim]: [usize; 3], options: Options) -> Attention<View<'_>> {
+        let q = tensor([1, self.starts[self.kv_lengths.len()] as usize + 1, heads, head_dim]);
+        let k = tensor([self.kv_lengths.len(), 1 << 20, kv_heads, head_dim]);
+        let extras = Extras::new().cu_seqlens_q(View::vector(&self.starts)).kv_lengths(View::vector(&self.kv_lengths));
+        Attention::with_extras(q, k, k, options, extras).unwrap()
+    }
+}
+
+fn tasks<'a>(plan: &'a Plan<'a>) -> impl Iterator<Item = Task<'a>> {
+    [Kernel::Tiled, Kernel::Streamed].into_iter().flat_map(|kernel| {
+        let queue = Queue::new(plan, kernel);
+        iter::from_fn(move || queue.take_early().or_else(|| queue.take()))
+    })
+}
+
+fn length() -> impl Strategy<Value = (i32, i32)> {
+    (prop_oneof![0..6, 1..300], 0..3000)
 }
 
 proptest! {
@@ -22,53 +62,87 @@ proptest! {
     /// The kernels' unsynchronised writes rest on this.
     #[test]
     fn each_row_meets_each_split_once_and_the_splits_hold_its_keys(
-        (batch, kv_heads, group_size) in (1..3usize, 1..6usize, 1..5usize),
-        q_len in prop_oneof![1..6usize, 1..300usize],
-        (kv_len, head_dim) in (0..3000usize, 1..=576usize),
-        (causal, left) in (any::<bool>(), prop::option::of(0..2000usize)),
+        (is_ragged, lengths) in (any::<bool>(), prop::collection::vec(length(), 1..4)),
+        (kv_heads, group_size, head_dim) in (1..6usize, 1..5usize, 1..=576usize),
+        (causal, left, deterministic) in (any::<bool>(), prop::option::of(0..2000usize), any::<bool>()),
         (lanes, panel_vectors) in prop::sample::select(vec![(4, 2), (4, 5), (8, 3), (16, 3)]),
         threads in 1..70usize,
     ) {
-        let sizes = [batch, q_len, kv_len, kv_heads * group_size, kv_heads, head_dim];
-        let plan = plan(sizes, Options::new().causal(causal).window(left, None), Machine { lanes, panel_vectors, threads });
+        let (ragged, heads, (q_len, kv_len)) = (Ragged::new(&lengths), kv_heads * group_size, lengths[0]);
+        let options = Options::new().causal(causal).window(left, None).deterministic(deterministic);
+        let attention = if is_ragged {
+            ragged.attention([heads, kv_heads, head_dim], options)
+        } else {
+            uniform([lengths.len(), q_len.max(1) as usize, kv_len as usize, heads, kv_heads, head_dim], options)
+        };
+        let plan = Plan::new(&attention, Machine { lanes, panel_vectors, threads }).unwrap();
         prop_assert!(plan.threads <= threads);
 
-        let (queue, mut rows) = (Queue::new(&plan), BTreeMap::<_, Vec<_>>::new());
-        for task in iter::from_fn(|| queue.take_early().or_else(|| queue.take())) {
-            prop_assert!(task.panels.len() <= plan.panels_per_task);
-            prop_assert!(plan.blocks(&task.keys).all(|block| block.len() <= plan.key_block));
-            for at in task.kv_heads.clone().flat_map(|head| plan.locate(task.batch, head, plan.rows_of(&task.panels))) {
-                rows.entry(at).or_default().push((task.split, intersect(&plan.band.keys(at[1]), &task.keys)));
+        let mut rows = BTreeMap::new();
+        for task in tasks(&plan) {
+            prop_assert!(task.panels.len() <= task.cut.panels_per_task);
+            prop_assert!(task.cut.blocks(&task.keys).all(|block| block.len() <= task.cut.key_block));
+            for at in (0..task.heads).flat_map(|index| task.head.after(index).locate(task.rows())) {
+                let (_, keys, parts) = rows.entry(at).or_insert((task.cut.splits, task.head.keys_at(at), Vec::new()));
+                parts.push((task.split, intersect(keys, &task.keys)));
             }
         }
-        prop_assert_eq!(rows.len(), plan.problem.rows());
-        for ([_, query, _], parts) in rows {
-            prop_assert!(parts.iter().map(|(split, _)| *split).eq(0..plan.splits));
-            prop_assert!(parts.into_iter().flat_map(|(_, keys)| keys).eq(plan.band.keys(query)));
+        prop_assert_eq!(rows.len(), attention.problem().rows());
+        prop_assert_eq!(plan.partials, rows.values().map(|row| row.0).filter(|&splits| splits > 1).sum::<usize>());
+        for (splits, keys, parts) in rows.into_values() {
+            prop_assert!(parts.iter().map(|(split, _)| *split).eq(0..splits));
+            prop_assert!(parts.into_iter().flat_map(|(_, keys)| keys).eq(keys));
         }
     }
 }
 
+/// The kernel, threads and splits.
+fn outline(sizes: [usize; 6], options: Options) -> (Kernel, usize, usize) {
+    let attention = uniform(sizes, options);
+    let plan = Plan::new(&attention, AVX512).unwrap();
+    (plan.cuts()[0].kernel, plan.threads, plan.cuts()[0].splits)
+}
+
 #[test]
 fn one_query_of_one_head_occupies_every_thread() {
-    let plan = plan([1, 1, 131_072, 1, 1, 128], Options::new(), AVX512);
-    assert_eq!((plan.kernel, plan.threads), (Kernel::Streamed, 16));
-    assert!(plan.splits >= 16);
+    for deterministic in [false, true] {
+        let (kernel, threads, splits) =
+            outline([1, 1, 131_072, 1, 1, 128], Options::new().deterministic(deterministic));
+        assert!((kernel, threads) == (Kernel::Streamed, 16) && splits >= 16);
+    }
 }
 
 #[test]
 fn keys_are_not_split_when_there_are_rows_enough() {
-    let plan = plan([1, 1024, 1024, 12, 12, 64], Options::new().causal(true), AVX512);
-    assert_eq!((plan.kernel, plan.threads, plan.splits), (Kernel::Tiled, 16, 1));
+    assert_eq!(outline([1, 1024, 1024, 12, 12, 64], Options::new().causal(true)), (Kernel::Tiled, 16, 1));
 }
 
 #[test]
 fn a_small_problem_stays_on_the_calling_thread() {
-    assert_eq!(plan([1, 16, 16, 4, 4, 64], Options::new(), AVX512).threads, 1);
+    assert_eq!(outline([1, 16, 16, 4, 4, 64], Options::new()).1, 1);
 }
 
 #[test]
 fn a_window_is_planned_by_the_keys_that_it_sees() {
-    let plan = plan([1, 1, 1 << 30, 1, 1, 64], Options::new().window(Some(99), None), AVX512);
-    assert_eq!((plan.threads, plan.task(0..1).keys.len()), (1, 100));
+    let attention = uniform([1, 1, 1 << 30, 1, 1, 64], Options::new().window(Some(99), None));
+    let plan = Plan::new(&attention, AVX512).unwrap();
+    assert!(plan.threads == 1 && tasks(&plan).map(|task| task.keys.len()).eq([100]));
+}
+
+#[test]
+fn one_long_sequence_among_short_ones_holds_no_thread_back() {
+    for long in [(2000, 2000), (40, 500_000), (1, 1_000_000)] {
+        let mut lengths = vec![(1, 300); 200];
+        lengths[150] = long;
+        let ragged = Ragged::new(&lengths);
+        let attention = ragged.attention([4, 1, 128], Options::new().causal(true));
+        let plan = Plan::new(&attention, AVX512).unwrap();
+
+        let mut loads = [0; AVX512.threads];
+        for task in tasks(&plan) {
+            *loads.iter_mut().min().unwrap() += task.heads * (task.rows().len() + 8) * task.keys.len();
+        }
+        let mean = loads.iter().sum::<usize>() / loads.len();
+        assert!(loads.iter().all(|&load| load < mean * 5 / 4), "{long:?}: {loads:?}");
+    }
 }

@@ -23,7 +23,7 @@ pub(crate) const MAX_LANES: usize = 16;
 /// `#[inline(always)]`, closures included.
 pub(crate) trait Simd: Copy + Send + Sync {
     /// [`Self::LANES`] f32 numbers.
-    type Vector: Pod;
+    type Vector: Pod + Send + Sync;
 
     const LANES: usize = size_of::<Self::Vector>() / size_of::<f32>();
     const REGISTERS: usize;
@@ -38,12 +38,16 @@ pub(crate) trait Simd: Copy + Send + Sync {
     fn add(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
     fn sub(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
     fn mul(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    fn div(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
 
     /// `a * b + c`, fused where the hardware does that.
     fn mul_add(self, a: Self::Vector, b: Self::Vector, c: Self::Vector) -> Self::Vector;
 
     /// The larger one. A NaN in `b` is kept; one in `a` may be dropped.
     fn max(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+
+    /// The smaller one, likewise.
+    fn min(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
 
     /// `if a < b { then } else { otherwise }`.
     fn if_less(self, a: Self::Vector, b: Self::Vector, then: Self::Vector, otherwise: Self::Vector) -> Self::Vector;
@@ -78,6 +82,12 @@ pub(crate) trait Simd: Copy + Send + Sync {
     #[inline(always)]
     fn zero(self) -> Self::Vector {
         self.splat(0.0)
+    }
+
+    /// Each lane's number.
+    #[inline(always)]
+    fn count(self) -> Self::Vector {
+        read(&std::array::from_fn::<_, MAX_LANES, _>(|lane| lane as f32))
     }
 }
 

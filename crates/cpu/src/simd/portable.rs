@@ -42,6 +42,11 @@ impl Simd for Portable {
         from_fn(|lane| a[lane] * b[lane])
     }
 
+    #[inline(always)]
+    fn div(self, a: Vector, b: Vector) -> Vector {
+        from_fn(|lane| a[lane] / b[lane])
+    }
+
     /// Not `f32::mul_add`, which is a library call where the hardware cannot fuse.
     #[inline(always)]
     fn mul_add(self, a: Vector, b: Vector, c: Vector) -> Vector {
@@ -51,6 +56,11 @@ impl Simd for Portable {
     #[inline(always)]
     fn max(self, a: Vector, b: Vector) -> Vector {
         self.if_less(b, a, a, b)
+    }
+
+    #[inline(always)]
+    fn min(self, a: Vector, b: Vector) -> Vector {
+        self.if_less(a, b, a, b)
     }
 
     #[inline(always)]

@@ -30,25 +30,24 @@ pub(crate) struct Summary {
     pub sum: f32,
 }
 
-/// The scale in base 2, as two factors.
+/// The exponential of scaled scores.
 ///
-/// Queries take its sign and, if it is small, its power of two, which is exact. What is left is at least 1, so it keeps
-/// the order of scores and -∞ alike, and is applied after the maximum is subtracted, where it cannot overflow upwards.
+/// The scale is applied after the maximum is subtracted, where it cannot overflow upwards. In base 2 it is at least 1,
+/// so it keeps the order of scores and -∞ alike.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Softmax {
-    pub query_factor: f32,
+    /// The scale, in base 2.
     score_factor: f32,
     /// The difference from the maximum at which a weight becomes zero.
     cutoff: f32,
+    scale: f64,
 }
 
 impl Softmax {
+    /// For a scale of at least `ln 2`.
     pub(crate) fn new(scale: f64) -> Self {
-        const EXPONENT_BITS: u64 = 0x7ff << 52;
-        let magnitude = scale.abs() * LOG2_E;
-        let power_of_two = f64::from_bits(magnitude.to_bits() & EXPONENT_BITS).min(1.0);
-        let score_factor = if power_of_two == 0.0 { 1.0 } else { (magnitude / power_of_two) as f32 };
-        Self { query_factor: power_of_two.copysign(scale) as f32, score_factor, cutoff: -127.0 / score_factor }
+        let score_factor = (scale * LOG2_E) as f32;
+        Self { score_factor, cutoff: -127.0 / score_factor, scale }
     }
 
     /// The weights of scores in a row whose maximum is `max`: zero if hidden or about to underflow, NaN for NaN.
@@ -97,8 +96,19 @@ impl Softmax {
     }
 
     /// The natural log-sum-exp, which is -∞ for a row that saw no key.
-    pub(crate) fn lse(self, row: Summary) -> f32 {
-        let max = f64::from(row.max) * f64::from(self.score_factor) / LOG2_E;
-        (max + f64::from((row.sum / TOP_WEIGHT).ln())) as f32
+    pub(crate) fn lse(self, row: Summary) -> f64 {
+        f64::from(row.max) * self.scale + f64::from((row.sum / TOP_WEIGHT).ln())
+    }
+
+    /// The share of the softmax that a sink leaves to a row's keys, and the log-sum-exp of both.
+    pub(crate) fn with_sink(self, row: Summary, sink: f32) -> (f32, f64) {
+        let (max, sum, sink) = (f64::from(row.max) * self.scale, f64::from(row.sum / TOP_WEIGHT), f64::from(sink));
+        if sum == 0.0 {
+            return (0.0, sink);
+        }
+        let top = max.max(sink);
+        let keys = sum * (max - top).exp();
+        let total = keys + (sink - top).exp();
+        ((keys / total) as f32, top + total.ln())
     }
 }

@@ -1,7 +1,9 @@
+use std::f64::consts::LN_2;
+
 use super::{NO_SCORE, Softmax, Summary, TOP_WEIGHT};
 use crate::simd::{Simd, lanes, test_each_isa};
 
-const SCALES: [f64; 6] = [0.125, 1.0, -0.3, 1e-30, 1e30, -9e37];
+const SCALES: [f64; 5] = [LN_2, 1.0, 1.2, 1e30, 9e37];
 
 fn weight<S: Simd>(simd: S, softmax: Softmax, score: f32, max: f32) -> f32 {
     lanes(&[softmax.weight(simd, simd.splat(score), simd.splat(max))])[0]
@@ -9,7 +11,7 @@ fn weight<S: Simd>(simd: S, softmax: Softmax, score: f32, max: f32) -> f32 {
 
 test_each_isa! {
     fn weights_are_accurate_down_to_the_smallest_normal_number<S>(simd) {
-        let softmax = Softmax { query_factor: 1.0, score_factor: 1.0, cutoff: -127.0 };
+        let softmax = Softmax::new(LN_2);
         for step in 0..=200_000 {
             let score = step as f32 * (-126.0 / 200_000.0);
             let given = f64::from(weight(simd, softmax, score, 0.0)) / f64::from(TOP_WEIGHT);
@@ -26,7 +28,7 @@ test_each_isa! {
     }
 
     fn the_ends_are_exact_at_any_scale<S>(simd) {
-        for softmax in SCALES.into_iter().chain([0.0]).map(Softmax::new) {
+        for softmax in SCALES.map(Softmax::new) {
             for max in [NO_SCORE, -173.0, 0.0, 205.0, f32::MAX] {
                 assert_eq!(weight(simd, softmax, max, max), TOP_WEIGHT);
                 assert_eq!(weight(simd, softmax, f32::NEG_INFINITY, max), 0.0);
@@ -37,17 +39,17 @@ test_each_isa! {
 }
 
 #[test]
-fn the_two_factors_make_up_the_scale() {
-    for scale in SCALES {
-        let Softmax { query_factor, score_factor, .. } = Softmax::new(scale);
-        let product = f64::from(query_factor) * f64::from(score_factor) * std::f64::consts::LN_2;
-        assert!(score_factor >= 1.0 && (product / scale - 1.0).abs() < f64::from(f32::EPSILON), "{scale}");
-    }
+fn a_sink_takes_its_share_at_any_distance() {
+    let (softmax, one_key) = (Softmax::new(1.0), |max| Summary { max, sum: TOP_WEIGHT });
+    assert_eq!(softmax.with_sink(one_key(3.0), 3.0), (0.5, 3.0 + LN_2));
+    assert_eq!(softmax.with_sink(one_key(3.0), f32::NEG_INFINITY), (1.0, 3.0));
+    assert_eq!(softmax.with_sink(one_key(f32::MIN), 3.0), (0.0, 3.0));
+    assert_eq!(softmax.with_sink(Summary { max: NO_SCORE, sum: 0.0 }, -7.0), (0.0, -7.0));
 }
 
 #[test]
 fn a_row_without_keys_has_a_log_sum_exp_of_minus_infinity() {
     for softmax in SCALES.map(Softmax::new) {
-        assert_eq!(softmax.lse(Summary { max: NO_SCORE, sum: 0.0 }), f32::NEG_INFINITY);
+        assert_eq!(softmax.lse(Summary { max: NO_SCORE, sum: 0.0 }), f64::NEG_INFINITY);
     }
 }

@@ -1,8 +1,7 @@
 //! The kernel for many rows. A task packs each block of keys and values into f32, and runs all its panels over it.
 
+mod options;
 mod panel;
-mod prefetch;
-mod product;
 mod transfer;
 
 use std::ops::Range;
@@ -10,38 +9,41 @@ use std::ops::Range;
 use heedful_core::Result;
 
 use self::panel::{Block, Panel, Step};
-use self::prefetch::{ENTRY_BYTES, Prefetcher, Wishlist};
-pub(crate) use self::product::MAX_STRIP;
-use self::product::strip;
 use crate::forward::Call;
 use crate::meter::{PAIRS_PER_ROW, Tally};
 use crate::plan::{Task, intersect};
+use crate::prefetch::{Prefetcher, WISHLIST_BYTES, Wishlist};
+use crate::product::{MAX_STRIP, strip};
+use crate::queue::Queue;
 use crate::scratch::{self, Buffer, CACHE_LINE};
 use crate::simd::{Simd, Stored};
 
-/// The most that is prefetched during one block. More would push the block itself out of Zen 3's L2.
-const PREFETCH_BYTES: usize = 256 << 10;
-
 /// Runs tasks until none is left.
-pub(crate) fn run<S: Simd, T: Stored>(call: &Call<'_, S, T>, tally: &mut Tally<'_, '_>) -> Result<()> {
-    let Call { plan, k, v, queue, .. } = *call;
-    let [k_vectors, v_vectors] = [k, v].map(|source| source.width().div_ceil(S::LANES));
+pub(crate) fn run<S: Simd, T: Stored>(
+    call: &Call<'_, S, T>,
+    queue: &Queue<'_>,
+    tally: &mut Tally<'_, '_>,
+) -> Result<()> {
+    let Some(first) = queue.take() else { return Ok(()) };
+    let [k_vectors, v_vectors] = [call.k, call.v].map(|source| source.width().div_ceil(S::LANES));
+    let key_block = queue.most(|cut| cut.key_block);
     // Not a power of two, which would put all of a value's vectors in one cache set.
-    let v_pitch = plan.key_block + CACHE_LINE / size_of::<S::Vector>();
+    let v_pitch = key_block + CACHE_LINE / size_of::<S::Vector>();
     let vectors = |count| count * size_of::<S::Vector>();
     let sizes = [
-        vectors(plan.panels_per_task * Panel::<S>::room(&plan.problem)),
-        vectors((plan.key_block + MAX_STRIP) * k_vectors),
+        vectors(queue.most(|cut| cut.panels_per_task) * Panel::<S>::room(call.attention.problem())),
+        vectors((key_block + MAX_STRIP) * k_vectors),
         vectors(v_vectors * v_pitch),
-        vectors((plan.key_block + MAX_STRIP) * S::PANEL_VECTORS),
+        vectors((key_block + MAX_STRIP) * S::PANEL_VECTORS),
+        vectors(if call.scoring.is_plain() { 0 } else { key_block.next_multiple_of(S::LANES) * S::PANEL_VECTORS }),
         vectors(S::LANES * k_vectors.max(v_vectors)),
-        PREFETCH_BYTES / ENTRY_BYTES * size_of::<usize>(),
+        WISHLIST_BYTES,
     ];
     scratch::with_buffers(&scratch::TILES, sizes, |[tiles @ .., wishes]| {
-        let [panels, k, v, scores, staged] = tiles.map(Buffer::typed);
+        let [panels, k, v, scores, offsets, staged] = tiles.map(Buffer::typed);
         let block = Block { keys: 0..0, k, k_pitch: k_vectors, v, v_pitch };
-        let mut worker = Worker { call, panels, block, scores, staged };
-        let (wishes, mut next) = (wishes.typed(), None);
+        let mut worker = Worker { call, queue, panels, block, scores, offsets, staged };
+        let (wishes, mut next) = (wishes.typed(), Some(first));
         while let Some(task) = next.or_else(|| queue.take()) {
             next = worker.run(&task, wishes, tally)?;
         }
@@ -51,122 +53,119 @@ pub(crate) fn run<S: Simd, T: Stored>(call: &Call<'_, S, T>, tally: &mut Tally<'
 
 struct Worker<'a, S: Simd, T> {
     call: &'a Call<'a, S, T>,
+    queue: &'a Queue<'a>,
     panels: &'a mut [S::Vector],
     block: Block<'a, S>,
     scores: &'a mut [S::Vector],
+    offsets: &'a mut [S::Vector],
     /// A vector of rows on their way into or out of a panel.
     staged: &'a mut [S::Vector],
 }
 
-impl<S: Simd, T: Stored> Worker<'_, S, T> {
+impl<'a, S: Simd, T: Stored> Worker<'a, S, T> {
     /// Runs a task, and returns the next if it took one early.
-    fn run(&mut self, task: &Task, wishes: &mut [usize], tally: &mut Tally<'_, '_>) -> Result<Option<Task>> {
-        let Call { simd, plan, queue, v, .. } = *self.call;
-        let width = plan.rows_of(&task.panels).len().div_ceil(S::LANES) / task.panels.len();
+    fn run(&mut self, task: &Task<'_>, wishes: &mut [usize], tally: &mut Tally<'_, '_>) -> Result<Option<Task<'a>>> {
+        let width = task.rows().len().div_ceil(S::LANES) / task.panels.len();
         let mut next = None;
-        let mut blocks = plan.blocks(&task.keys).peekable();
+        let mut blocks = task.cut.blocks(&task.keys).peekable();
         while let Some(keys) = blocks.next() {
-            let products = task.panels.len() * (keys.len() + v.width()) / strip::<S>(width);
-            simd.enter(
-                #[inline(always)]
-                || self.pack(task, keys),
-            );
+            let products = task.panels.len() * (keys.len() + self.call.v.width()) / strip::<S>(width);
             let mut wishlist = Wishlist::new(wishes);
             if let Some(keys) = blocks.peek() {
                 self.wish_for_block(&mut wishlist, task, keys.clone());
             } else {
-                next = queue.take_early();
+                next = self.queue.take_early();
                 self.wish_for_handover(&mut wishlist, task, next.as_ref());
             }
-            tally.add(self.attend(task, &mut wishlist.spread_over(products)))?;
+            tally.add(self.attend(task, keys, &mut wishlist.spread_over(products)))?;
         }
         self.write_empty_panels(task);
-        tally.add(plan.rows_of(&task.panels).len() * PAIRS_PER_ROW / plan.splits)?;
+        tally.add(task.rows().len() * PAIRS_PER_ROW / task.cut.splits)?;
         Ok(next)
     }
 
-    #[inline(always)]
-    fn pack(&mut self, task: &Task, keys: Range<usize>) {
-        let Call { simd, k, v, .. } = *self.call;
-        let (batch, head) = (task.batch, task.kv_heads.start);
-        for (key, to) in keys.clone().zip(self.block.k.chunks_exact_mut(self.block.k_pitch)) {
-            k.widen(simd, [batch, key, head], to, 1);
-        }
-        // A strip may run past the last key. Its scores there are ignored, but stale subnormals would make it slow.
-        self.block.k[keys.len() * self.block.k_pitch..][..MAX_STRIP * self.block.k_pitch].fill(simd.zero());
-        let (packed, pitch) = (&mut *self.block.v, self.block.v_pitch);
-        for (index, key) in keys.clone().enumerate() {
-            v.widen(simd, [batch, key, head], &mut packed[index..], pitch);
-        }
-        self.block.keys = keys;
-    }
-
-    /// Runs each panel over what it sees of the packed block. Returns about how many pairs were visible.
+    /// Runs each panel over what it sees of a block of keys. Returns about how many pairs were in the band.
     ///
-    /// A panel is loaded just before its first keys and written just after its last, while it is in L1.
-    fn attend(&mut self, task: &Task, prefetcher: &mut Prefetcher<'_>) -> usize {
-        let (call @ &Call { simd, plan, softmax, .. }, block) = (self.call, &self.block);
-        let (band, head_dim, v_head_dim) = (plan.band, call.k.width(), call.v.width());
-        let mut step = Step { simd, softmax, band, head_dim, v_head_dim, block, scores: self.scores, prefetcher };
+    /// A panel is loaded just before its first keys and written just after its last, while it is in L1. The block is
+    /// packed when a panel first needs it, which under a mask may be never.
+    fn attend(&mut self, task: &Task<'_>, block_keys: Range<usize>, prefetcher: &mut Prefetcher<'_>) -> usize {
+        let (call @ &Call { simd, attention, scoring, .. }, head) = (self.call, &task.head);
         // With one block no panel outlives its turn, so all use the same memory.
-        let spacing = if block.keys == task.keys { 0 } else { Panel::<S>::room(&plan.problem) };
-        let mut pairs = 0;
+        let spacing = if block_keys == task.keys { 0 } else { Panel::<S>::room(attention.problem()) };
+        let (mut pairs, mut is_packed) = (0, false);
         for (place, index) in task.panels.clone().enumerate() {
-            let mut panel = Panel::new(plan, index, &mut self.panels[place * spacing..]);
-            let all_keys = intersect(&plan.keys_of(&panel.rows), &task.keys);
-            let keys = intersect(&all_keys, &block.keys);
+            let mut panel = Panel::new(attention.problem(), task, index, &mut self.panels[place * spacing..]);
+            let all_keys = intersect(&head.keys_of(&panel.rows), &task.keys);
+            let keys = intersect(&all_keys, &block_keys);
             if keys.is_empty() {
                 continue;
             }
             let (first, last) = (keys.start == all_keys.start, keys.end == all_keys.end);
+            let (keys, offsets) = options::visible(simd, scoring, head, [&panel.rows, &keys], self.offsets);
+            if !keys.is_empty() && !is_packed {
+                simd.enter(
+                    #[inline(always)]
+                    || transfer::pack(call, task, block_keys.clone(), &mut self.block),
+                );
+                is_packed = true;
+            }
             if first {
                 simd.enter(
                     #[inline(always)]
                     || transfer::load_queries(call, task, &mut panel, self.staged),
                 );
             }
-            step.attend(&mut panel, keys, first);
+            if !keys.is_empty() {
+                let (head_dim, v_head_dim, block) = (call.k.width(), call.v.width(), &self.block);
+                let mut step =
+                    Step { simd, scoring, head, head_dim, v_head_dim, block, scores: self.scores, prefetcher };
+                step.attend(&mut panel, keys, offsets, first);
+            } else if first {
+                panel.clear();
+            }
             if last {
                 write_rows(call, task, &panel, self.staged);
             }
             let middle = panel.queries.start.midpoint(panel.queries.end);
-            pairs += panel.rows.len() * intersect(&plan.band.keys(middle), &block.keys).len();
+            pairs += panel.rows.len() * intersect(&head.band().keys(middle), &block_keys).len();
         }
         pairs
     }
 
     /// Writes the panels that see none of the task's keys.
-    fn write_empty_panels(&mut self, task: &Task) {
-        let plan = self.call.plan;
+    fn write_empty_panels(&mut self, task: &Task<'_>) {
         for index in task.panels.clone() {
-            if intersect(&plan.keys_of(&plan.rows_of(&(index..index + 1))), &task.keys).is_empty() {
-                let mut panel = Panel::new(plan, index, self.panels);
-                panel.clear_softmax();
-                bytemuck::fill_zeroes(panel.out);
+            if intersect(&task.head.keys_of(&task.cut.rows_of(&(index..index + 1))), &task.keys).is_empty() {
+                let mut panel = Panel::new(self.call.attention.problem(), task, index, self.panels);
+                panel.clear();
                 write_rows(self.call, task, &panel, self.staged);
             }
         }
     }
 
-    fn wish_for_block(&self, wishlist: &mut Wishlist<'_>, task: &Task, keys: Range<usize>) {
+    fn wish_for_block(&self, wishlist: &mut Wishlist<'_>, task: &Task<'_>, keys: Range<usize>) {
         for source in [self.call.k, self.call.v] {
-            wishlist.add(keys.clone().map(|key| source.addresses([task.batch, key, task.kv_heads.start])));
+            wishlist.add(task.head.places(self.call.attention, keys.clone()).map(|at| source.addresses(at)));
         }
     }
 
     /// What is needed from the last block of `task` to the first of `next`, in that order.
-    fn wish_for_handover(&self, wishlist: &mut Wishlist<'_>, task: &Task, next: Option<&Task>) {
-        let Call { plan, q, ref output, .. } = *self.call;
-        let rows = |task: &Task| plan.locate(task.batch, task.kv_heads.start, plan.rows_of(&task.panels));
-        wishlist.add(rows(task).map(|at| output.addresses(at)));
+    fn wish_for_handover(&self, wishlist: &mut Wishlist<'_>, task: &Task<'_>, next: Option<&Task<'_>>) {
+        let Call { q, ref output, .. } = *self.call;
+        wishlist.add(task.head.locate(task.rows()).map(|at| output.addresses(task, at)));
         if let Some(next) = next {
-            plan.blocks(&next.keys).take(1).for_each(|keys| self.wish_for_block(wishlist, next, keys));
-            wishlist.add(rows(next).map(|at| q.addresses(at)));
+            next.cut.blocks(&next.keys).take(1).for_each(|keys| self.wish_for_block(wishlist, next, keys));
+            wishlist.add(next.head.locate(next.rows()).map(|at| q.addresses(at)));
         }
     }
 }
 
-fn write_rows<S: Simd, T: Stored>(call: &Call<'_, S, T>, task: &Task, panel: &Panel<'_, S>, staged: &mut [S::Vector]) {
+fn write_rows<S: Simd, T: Stored>(
+    call: &Call<'_, S, T>,
+    task: &Task<'_>,
+    panel: &Panel<'_, S>,
+    staged: &mut [S::Vector],
+) {
     call.simd.enter(
         #[inline(always)]
         || transfer::write_rows(call, task, panel, staged),

@@ -7,11 +7,14 @@ use std::ops::Range;
 
 use heedful_core::{Band, Problem};
 
-use super::prefetch::Prefetcher;
-use super::product::{Scalars, product, strip};
-use crate::plan::Plan;
+use super::options::{self, Offsets};
+use crate::head::Head;
+use crate::plan::Task;
+use crate::prefetch::Prefetcher;
+use crate::product::{Scalars, product, strip, with_width};
+use crate::scoring::Scoring;
 use crate::simd::{Simd, lanes, lanes_mut};
-use crate::softmax::{NO_SCORE, Softmax};
+use crate::softmax::NO_SCORE;
 
 /// A block's keys and values in f32.
 pub(super) struct Block<'a, S: Simd> {
@@ -28,9 +31,9 @@ pub(super) struct Block<'a, S: Simd> {
 pub(super) struct Panel<'a, S: Simd> {
     pub width: usize,
     pub rows: Range<usize>,
-    /// The query positions, of which `offsets` holds each lane's, counted from the first.
+    /// The queries, of which `positions` holds each lane's, counted from the first.
     pub queries: Range<usize>,
-    pub offsets: &'a mut [S::Vector],
+    pub positions: &'a mut [S::Vector],
     pub max: &'a mut [S::Vector],
     pub sum: &'a mut [S::Vector],
     /// These two have a line for each channel, rounded up to whole vectors of channels.
@@ -48,17 +51,23 @@ impl<'a, S: Simd> Panel<'a, S> {
         [1, 1, 1, problem.head_dim().next_multiple_of(S::LANES), problem.v_head_dim().next_multiple_of(S::LANES)]
     }
 
-    /// Sees a job's panel number `index` in `memory`, whatever that holds.
-    pub(super) fn new(plan: &Plan, index: usize, mut memory: &'a mut [S::Vector]) -> Self {
-        let rows = plan.rows_of(&(index..index + 1));
+    /// Sees the job's panel number `index` in `memory`, whatever that holds.
+    pub(super) fn new(problem: &Problem, task: &Task<'_>, index: usize, mut memory: &'a mut [S::Vector]) -> Self {
+        let rows = task.cut.rows_of(&(index..index + 1));
         let width = rows.len().div_ceil(S::LANES);
-        let queries = plan.query_of(rows.start)..plan.query_of(rows.end - 1) + 1;
-        let [offsets, max, sum, q, out] = Self::lines(&plan.problem)
+        let queries = task.head.queries_of(&rows);
+        let [positions, max, sum, q, out] = Self::lines(problem)
             .map(|lines| memory.split_off_mut(..lines * width).expect("there is room for the widest panel"));
-        Self { width, rows, queries, offsets, max, sum, q, out }
+        Self { width, rows, queries, positions, max, sum, q, out }
     }
 
-    pub(super) fn clear_softmax(&mut self) {
+    /// Gives it the result over no keys.
+    pub(super) fn clear(&mut self) {
+        self.clear_softmax();
+        bytemuck::fill_zeroes(self.out);
+    }
+
+    fn clear_softmax(&mut self) {
         lanes_mut(self.max).fill(NO_SCORE);
         lanes_mut(self.sum).fill(0.0);
     }
@@ -67,8 +76,8 @@ impl<'a, S: Simd> Panel<'a, S> {
 /// What a panel needs besides its own state.
 pub(super) struct Step<'a, 'list, S: Simd> {
     pub simd: S,
-    pub softmax: Softmax,
-    pub band: Band,
+    pub scoring: &'a Scoring<'a>,
+    pub head: &'a Head,
     pub head_dim: usize,
     pub v_head_dim: usize,
     pub block: &'a Block<'a, S>,
@@ -79,31 +88,43 @@ pub(super) struct Step<'a, 'list, S: Simd> {
 
 impl<S: Simd> Step<'_, '_, S> {
     /// Adds `keys`, a part of the block, to the panel's running result, or starts that with its `first` keys.
-    pub(super) fn attend(&mut self, panel: &mut Panel<'_, S>, keys: Range<usize>, first: bool) {
+    pub(super) fn attend(
+        &mut self,
+        panel: &mut Panel<'_, S>,
+        keys: Range<usize>,
+        offsets: Option<Offsets<'_, S>>,
+        first: bool,
+    ) {
         if first {
             panel.clear_softmax();
         }
-        match panel.width {
-            1 => self.attend_at_width::<1>(panel, keys, first),
-            2 => self.attend_at_width::<2>(panel, keys, first),
-            3 if const { S::PANEL_VECTORS >= 3 } => self.attend_at_width::<3>(panel, keys, first),
-            4 if const { S::PANEL_VECTORS >= 4 } => self.attend_at_width::<4>(panel, keys, first),
-            5 if const { S::PANEL_VECTORS >= 5 } => self.attend_at_width::<5>(panel, keys, first),
-            width => unreachable!("no plan has panels of {width} vectors"),
-        }
+        with_width!(S, panel.width, N => self.attend_at_width::<N>(panel, keys, offsets, first));
     }
 
-    fn attend_at_width<const N: usize>(&mut self, panel: &mut Panel<'_, S>, keys: Range<usize>, first: bool) {
-        let simd = self.simd;
+    fn attend_at_width<const N: usize>(
+        &mut self,
+        panel: &mut Panel<'_, S>,
+        keys: Range<usize>,
+        offsets: Option<Offsets<'_, S>>,
+        first: bool,
+    ) {
+        let (simd, scoring) = (self.simd, self.scoring);
         let mut max = panel.max.as_chunks::<N>().0[0];
         simd.enter(
             #[inline(always)]
             || self.score(panel, &keys, &mut max),
         );
+        if !scoring.is_plain() {
+            max.copy_from_slice(panel.max);
+            options::rescore(simd, scoring, offsets, &mut self.scores[..keys.len() * N], &mut max);
+        }
         let correction = simd.enter(
             #[inline(always)]
             || self.weigh(panel, keys.len(), max),
         );
+        if let Some(dropper) = &scoring.dropper {
+            dropper.drop_in_panel(simd, self.head, [&panel.rows, &keys], self.scores);
+        }
         simd.enter(
             #[inline(always)]
             || self.add_values(panel, &keys, (!first).then_some(&correction)),
@@ -116,8 +137,8 @@ impl<S: Simd> Step<'_, '_, S> {
         let (simd, block, strip) = (self.simd, self.block, strip::<S>(N));
         let (k, per_line) = (lanes(block.k), block.k_pitch * S::LANES);
         let (q, scores) = (&panel.q.as_chunks::<N>().0[..self.head_dim], self.scores.as_chunks_mut::<N>().0);
-        let seen_by_all =
-            self.band.keys(panel.queries.end - 1).start..self.band.keys(panel.queries.start).end.min(keys.end);
+        let band = self.head.band();
+        let seen_by_all = band.keys(panel.queries.end - 1).start..band.keys(panel.queries.start).end.min(keys.end);
 
         for (first, scores) in keys.clone().step_by(strip).zip(scores.chunks_exact_mut(strip)) {
             let k = Scalars { data: &k[(first - block.keys.start) * per_line..], per_line, per_step: 1 };
@@ -131,7 +152,7 @@ impl<S: Simd> Step<'_, '_, S> {
                 }
             } else {
                 for (key, scores) in (first..keys.end).zip(scores) {
-                    hide(simd, self.band, panel, key, scores);
+                    hide(simd, band, panel, key, scores);
                     for index in 0..N {
                         max[index] = simd.max(max[index], scores[index]);
                     }
@@ -143,7 +164,7 @@ impl<S: Simd> Step<'_, '_, S> {
     /// Turns scores into weights and moves the panel to the new `max`. Returns the factor for its earlier sums.
     #[inline(always)]
     fn weigh<const N: usize>(&mut self, panel: &mut Panel<'_, S>, keys: usize, max: [S::Vector; N]) -> [S::Vector; N] {
-        let (simd, softmax) = (self.simd, self.softmax);
+        let (simd, softmax) = (self.simd, self.scoring.softmax);
         let (quads, rest) = self.scores.as_chunks_mut::<N>().0[..keys].as_chunks_mut::<4>();
         let mut correction = max;
         for index in 0..N {
@@ -197,12 +218,12 @@ impl<S: Simd> Step<'_, '_, S> {
 /// Sets the scores of the rows that do not see `key` to -∞, whatever they were.
 #[inline(always)]
 fn hide<S: Simd, const N: usize>(simd: S, band: Band, panel: &Panel<'_, S>, key: usize, scores: &mut [S::Vector; N]) {
-    // The rows that see it have offsets in `after + 1 ..= last`. Bounds too large for an f32 are far from any offset.
+    // The rows that see it have positions in `after + 1 ..= last`. Bounds too large for an f32 are far from any.
     let distance = key as i64 - panel.queries.start as i64;
     let after = simd.splat((distance - band.offsets().end) as f32);
     let last = simd.splat((distance - band.offsets().start) as f32);
     let hidden = simd.splat(f32::NEG_INFINITY);
-    for (score, &offset) in scores.iter_mut().zip(&panel.offsets[..N]) {
-        *score = simd.if_less(last, offset, hidden, simd.if_less(after, offset, *score, hidden));
+    for (score, &position) in scores.iter_mut().zip(&panel.positions[..N]) {
+        *score = simd.if_less(last, position, hidden, simd.if_less(after, position, *score, hidden));
     }
 }

@@ -1,36 +1,60 @@
-//! Moving rows between the tensors, which have channels along the lanes, and a panel, which has rows along them.
+//! Moving keys into a block, and rows between the tensors and a panel, which has them along the lanes.
 
-use super::panel::Panel;
+use std::ops::Range;
+
+use super::panel::{Block, Panel};
 use crate::forward::Call;
 use crate::plan::Task;
+use crate::product::MAX_STRIP;
 use crate::simd::{MAX_LANES, Simd, Stored, lanes, lanes_mut};
 use crate::softmax::Summary;
+
+#[inline(always)]
+pub(super) fn pack<S: Simd, T: Stored>(
+    call: &Call<'_, S, T>,
+    task: &Task<'_>,
+    keys: Range<usize>,
+    block: &mut Block<'_, S>,
+) {
+    let Call { simd, attention, k, v, .. } = *call;
+    let places = task.head.places(attention, keys.clone());
+    for (at, to) in places.clone().zip(block.k.chunks_exact_mut(block.k_pitch)) {
+        k.widen(simd, at, to, 1);
+    }
+    // A strip may run past the last key. Its scores there are ignored, but stale subnormals would make it slow.
+    block.k[keys.len() * block.k_pitch..][..MAX_STRIP * block.k_pitch].fill(simd.zero());
+    let (packed, pitch) = (&mut *block.v, block.v_pitch);
+    for (index, at) in places.enumerate() {
+        v.widen(simd, at, &mut packed[index..], pitch);
+    }
+    block.keys = keys;
+}
 
 /// Loads a panel's queries. Lanes past its last row get zeros, and their results are never read.
 #[inline(always)]
 pub(super) fn load_queries<S: Simd, T: Stored>(
     call: &Call<'_, S, T>,
-    task: &Task,
+    task: &Task<'_>,
     panel: &mut Panel<'_, S>,
     staged: &mut [S::Vector],
 ) {
-    let Call { simd, plan, softmax, q, .. } = *call;
+    let Call { simd, scoring, q, .. } = *call;
     let (width, vectors) = (panel.width, q.width().div_ceil(S::LANES));
-    let mut rows = plan.locate(task.batch, task.kv_heads.start, panel.rows.clone());
+    let mut rows = task.head.locate(panel.rows.clone());
     for column in 0..width {
-        for (lane, offset) in lanes_mut(&mut panel.offsets[column..=column]).iter_mut().enumerate() {
-            if let Some(at @ [_, query, _]) = rows.next() {
-                *offset = (query - panel.queries.start) as i32 as f32;
+        for (lane, position) in lanes_mut(&mut panel.positions[column..=column]).iter_mut().enumerate() {
+            if let Some(at) = rows.next() {
+                *position = (task.head.query_at(at) - panel.queries.start) as i32 as f32;
                 q.widen(simd, at, &mut staged[lane..], S::LANES);
             } else {
-                *offset = 0.0;
+                *position = 0.0;
                 (0..vectors).for_each(|vector| staged[vector * S::LANES + lane] = simd.zero());
             }
         }
         for (from, to) in staged.chunks_exact(S::LANES).zip(panel.q.chunks_exact_mut(S::LANES * width)) {
             let mut square = [simd.zero(); MAX_LANES];
             for lane in 0..S::LANES {
-                square[lane] = simd.mul(from[lane], simd.splat(softmax.query_factor));
+                square[lane] = simd.mul(from[lane], simd.splat(scoring.query_factor));
             }
             simd.transpose(&mut square);
             for lane in 0..S::LANES {
@@ -44,13 +68,13 @@ pub(super) fn load_queries<S: Simd, T: Stored>(
 #[inline(always)]
 pub(super) fn write_rows<S: Simd, T: Stored>(
     call: &Call<'_, S, T>,
-    task: &Task,
+    task: &Task<'_>,
     panel: &Panel<'_, S>,
     staged: &mut [S::Vector],
 ) {
-    let Call { simd, plan, v, ref output, .. } = *call;
+    let Call { simd, v, ref output, .. } = *call;
     let (width, vectors) = (panel.width, v.width().div_ceil(S::LANES));
-    let mut rows = plan.locate(task.batch, task.kv_heads.start, panel.rows.clone());
+    let mut rows = task.head.locate(panel.rows.clone());
     for column in 0..width {
         for (vector, from) in panel.out.chunks_exact(S::LANES * width).enumerate() {
             let mut square = [simd.zero(); MAX_LANES];
@@ -66,7 +90,7 @@ pub(super) fn write_rows<S: Simd, T: Stored>(
         for (lane, at) in (0..S::LANES).zip(&mut rows) {
             let summary = Summary { max: max[lane], sum: sum[lane] };
             // SAFETY: the queue gives each split of each row to one task.
-            unsafe { output.write(simd, at, task.split, &staged[lane * vectors..][..vectors], summary) };
+            unsafe { output.write(simd, task, at, &staged[lane * vectors..][..vectors], summary) };
         }
     }
 }

@@ -1,12 +1,15 @@
 //! Reading the rows of a strided tensor into f32 vectors, and writing them back.
 
+mod any;
+
 use std::marker::PhantomData;
 use std::ops::Range;
 use std::slice;
 
-use heedful_core::{Layout, Tensor, View, ViewMut};
+use heedful_core::{Layout, MAX_HEAD_DIM, Scalar, Tensor, View, ViewMut};
 
-use crate::simd::{MAX_LANES, Simd, Stored};
+pub(crate) use self::any::{AnySource, AnyTarget};
+use crate::simd::{MAX_LANES, Simd, Stored, lanes_mut};
 
 /// `[batch, position, head]`.
 pub(crate) type RowIndex = [usize; 3];
@@ -22,10 +25,28 @@ struct Grid<T> {
 // SAFETY: a grid is only arithmetic on an address; its owners say who may read and write there.
 unsafe impl<T> Sync for Grid<T> {}
 
-impl<T: Stored> Grid<T> {
+impl<T: Scalar> Grid<T> {
+    #[inline]
     fn new(first: *const u8, layout: &Layout) -> Self {
         assert_eq!(layout.dtype(), T::DTYPE);
         Self { first: first.cast(), shape: layout.shape(), strides: layout.strides() }
+    }
+
+    /// The same tensor, in which an axis of size 1 takes any index.
+    fn broadcast(mut self) -> Self {
+        for (size, stride) in self.shape.iter_mut().zip(&mut self.strides).filter(|(size, _)| **size == 1) {
+            (*size, *stride) = (usize::MAX, 0);
+        }
+        self
+    }
+
+    /// Some of the channels of every row.
+    #[inline(always)]
+    fn part(mut self, channels: Range<usize>) -> Self {
+        assert!(channels.start <= channels.end && channels.end <= self.shape[3]);
+        self.first = self.first.wrapping_offset(channels.start as isize * self.strides[3]);
+        self.shape[3] = channels.len();
+        self
     }
 
     #[inline(always)]
@@ -55,8 +76,19 @@ impl<T: Stored> Grid<T> {
 pub(crate) struct Source<'a, T>(Grid<T>, PhantomData<&'a [T]>);
 
 impl<'a, T: Stored> Source<'a, T> {
+    #[inline]
     pub(crate) fn new(view: &View<'a>) -> Self {
         Self(Grid::new(view.as_ptr(), view.layout()), PhantomData)
+    }
+
+    /// An input whose axes of size 1 take any index. Only a [`part`](Self::part) of its rows can be read.
+    fn broadcast(view: &View<'a>) -> Self {
+        Self(Self::new(view).0.broadcast(), PhantomData)
+    }
+
+    #[inline(always)]
+    fn part(&self, channels: Range<usize>) -> Self {
+        Self(self.0.part(channels), PhantomData)
     }
 
     #[inline(always)]
@@ -100,6 +132,61 @@ impl<'a, T: Stored> Source<'a, T> {
     }
 }
 
+/// A boolean input, whose axes of size 1 take any index.
+pub(crate) struct Mask<'a>(Grid<bool>, PhantomData<&'a [u8]>);
+
+impl<'a> Mask<'a> {
+    pub(crate) fn new(view: &View<'a>) -> Self {
+        Self(Grid::new(view.as_ptr(), view.layout()).broadcast(), PhantomData)
+    }
+
+    /// Puts `value` in each lane of `to` whose element, in a part of a row, is false.
+    #[inline(always)]
+    pub(crate) fn replace_false<S: Simd>(
+        &self,
+        _: S,
+        at: RowIndex,
+        part: Range<usize>,
+        to: &mut [S::Vector],
+        value: f32,
+    ) {
+        let part = self.0.part(part);
+        // Read as bytes, since a caller's true may be any but 0.
+        let first = part.row(at).cast::<u8>();
+        // SAFETY: `row` checks the index, and these are adjacent elements of the borrowed view.
+        let whole = unsafe { slice::from_raw_parts(first, part.vector_channels::<S>()) };
+        for (bytes, vector) in whole.chunks_exact(S::LANES).zip(to.iter_mut()) {
+            let mut masked = [*vector];
+            for (lane, &byte) in lanes_mut(&mut masked).iter_mut().zip(bytes) {
+                *lane = if byte == 0 { value } else { *lane };
+            }
+            *vector = masked[0];
+        }
+        for (column, lane) in lanes_mut(to)[..part.shape[3]].iter_mut().enumerate().skip(whole.len()) {
+            // SAFETY: the column is below the part's width, so this is an element of the borrowed view.
+            *lane = if unsafe { *first.offset(column as isize * part.strides[3]) } == 0 { value } else { *lane };
+        }
+    }
+}
+
+/// Room for one row of any head, on the stack.
+#[repr(align(64))]
+pub(crate) struct RowBuffer([f32; Self::WIDTH]);
+
+impl RowBuffer {
+    pub(crate) const WIDTH: usize = MAX_HEAD_DIM.next_multiple_of(MAX_LANES);
+
+    pub(crate) const fn new() -> Self {
+        Self([0.0; Self::WIDTH])
+    }
+
+    /// The vectors that hold `width` channels.
+    #[inline(always)]
+    pub(crate) fn vectors<S: Simd>(&mut self, width: usize) -> &mut [S::Vector] {
+        &mut bytemuck::cast_slice_mut(&mut self.0)[..width.div_ceil(S::LANES)]
+    }
+}
+
 /// An output, whose rows several threads write.
 pub(crate) struct Target<'a, T>(Grid<T>, PhantomData<&'a mut [T]>);
 
@@ -111,6 +198,23 @@ impl<'a, T: Stored> Target<'a, T> {
     #[inline(always)]
     pub(crate) fn addresses(&self, at: RowIndex) -> Range<usize> {
         self.0.addresses(at)
+    }
+
+    #[inline(always)]
+    fn part(&self, channels: Range<usize>) -> Self {
+        Self(self.0.part(channels), PhantomData)
+    }
+
+    /// Fills a row with zeros.
+    ///
+    /// # Safety
+    /// No other thread may be using that row's elements.
+    pub(crate) unsafe fn clear(&self, at: RowIndex) {
+        let first = self.0.row(at).cast_mut();
+        for channel in 0..self.0.shape[3] {
+            // SAFETY: the channel is below the width, so this is an element of that row.
+            unsafe { first.offset(channel as isize * self.0.strides[3]).write(T::zeroed()) };
+        }
     }
 
     /// Rounds `row * factor` into a row.

@@ -1,6 +1,6 @@
-//! The one matrix product, held in registers, that makes both scores and weighted sums.
+//! The one matrix product, held in registers, that makes scores, weighted sums and gradients.
 
-use super::prefetch::{Prefetcher, fetch};
+use crate::prefetch::{Prefetcher, fetch};
 use crate::simd::Simd;
 
 pub(crate) const MAX_STRIP: usize = 8;
@@ -9,14 +9,31 @@ pub(crate) const MAX_STRIP: usize = 8;
 const UNROLL: usize = 4;
 
 /// How many keys or channels one product covers for a panel of `vectors`. It divides the lanes.
-pub(super) const fn strip<S: Simd>(vectors: usize) -> usize {
+pub(crate) const fn strip<S: Simd>(vectors: usize) -> usize {
     let operands = vectors + 1;
     if S::LANES >= MAX_STRIP && MAX_STRIP * vectors + operands <= S::REGISTERS { MAX_STRIP } else { MAX_STRIP / 2 }
 }
 
+/// Evaluates `$body` with a panel's width as the constant `$N`.
+macro_rules! with_width {
+    ($S:ty, $width:expr, $N:ident => $body:expr) => {
+        $crate::product::with_width!($S, $width, $N => $body, 1 2 3 4 5)
+    };
+    ($S:ty, $width:expr, $N:ident => $body:expr, $($known:literal)*) => {
+        match $width {
+            $($known if const { <$S>::PANEL_VECTORS >= $known } => {
+                const $N: usize = $known;
+                $body
+            })*
+            width => unreachable!("no plan has panels of {width} vectors"),
+        }
+    };
+}
+pub(crate) use with_width;
+
 /// A matrix whose element `(line, step)` is `data[line * per_line + step * per_step]`.
 #[derive(Clone, Copy)]
-pub(super) struct Scalars<'a> {
+pub(crate) struct Scalars<'a> {
     pub data: &'a [f32],
     pub per_line: usize,
     pub per_step: usize,
@@ -24,7 +41,7 @@ pub(super) struct Scalars<'a> {
 
 /// For each of the first [`strip`] lines, the sum over steps of `scalars[line, step] * panel[step]`.
 #[inline(always)]
-pub(super) fn product<S: Simd, const N: usize>(
+pub(crate) fn product<S: Simd, const N: usize>(
     simd: S,
     scalars: Scalars<'_>,
     panel: &[[S::Vector; N]],

@@ -9,21 +9,26 @@ use crate::scratch::CACHE_LINE;
 use crate::simd::Simd;
 
 /// Each entry of the list stands for two adjacent cache lines.
-pub(super) const ENTRY_BYTES: usize = 2 * CACHE_LINE;
+const ENTRY_BYTES: usize = 2 * CACHE_LINE;
 
-pub(super) struct Wishlist<'a> {
+/// The most that is prefetched during one block. More would push the block itself out of Zen 3's L2.
+const PREFETCH_BYTES: usize = 256 << 10;
+
+pub(crate) const WISHLIST_BYTES: usize = PREFETCH_BYTES / ENTRY_BYTES * size_of::<usize>();
+
+pub(crate) struct Wishlist<'a> {
     entries: &'a mut [usize],
     len: usize,
 }
 
 impl<'a> Wishlist<'a> {
-    pub(super) fn new(entries: &'a mut [usize]) -> Self {
+    pub(crate) fn new(entries: &'a mut [usize]) -> Self {
         Self { entries, len: 0 }
     }
 
     /// Adds as much as there is room for.
     #[inline(always)]
-    pub(super) fn add(&mut self, rows: impl Iterator<Item = Range<usize>>) {
+    pub(crate) fn add(&mut self, rows: impl Iterator<Item = Range<usize>>) {
         let mut free = self.entries[self.len..].iter_mut();
         for row in rows {
             let mut line = row.start / CACHE_LINE * CACHE_LINE;
@@ -39,12 +44,12 @@ impl<'a> Wishlist<'a> {
     }
 
     #[inline(always)]
-    pub(super) fn spread_over(self, products: usize) -> Prefetcher<'a> {
+    pub(crate) fn spread_over(self, products: usize) -> Prefetcher<'a> {
         Prefetcher { rest: &self.entries[..self.len], share: self.len.div_ceil(products.max(1)) }
     }
 }
 
-pub(super) struct Prefetcher<'a> {
+pub(crate) struct Prefetcher<'a> {
     rest: &'a [usize],
     share: usize,
 }
@@ -52,7 +57,7 @@ pub(super) struct Prefetcher<'a> {
 impl<'a> Prefetcher<'a> {
     /// The entries for a product that has time for at most `most`.
     #[inline(always)]
-    pub(super) fn share(&mut self, most: usize) -> &'a [usize] {
+    pub(crate) fn share(&mut self, most: usize) -> &'a [usize] {
         let share;
         (share, self.rest) = self.rest.split_at(self.share.min(most).min(self.rest.len()));
         share
@@ -60,7 +65,7 @@ impl<'a> Prefetcher<'a> {
 }
 
 #[inline(always)]
-pub(super) fn fetch<S: Simd>(simd: S, entry: usize) {
+pub(crate) fn fetch<S: Simd>(simd: S, entry: usize) {
     simd.prefetch(entry);
     simd.prefetch(entry + CACHE_LINE);
 }

@@ -1,0 +1,136 @@
+//! One KV head of one sequence: which keys its rows see, and where both lie.
+//!
+//! The query heads that share it are packed: its *rows* are their (query, head) pairs, queries outermost. Queries and
+//! keys are counted from the sequence's first.
+
+use std::ops::Range;
+
+use heedful_core::{Attention, Band, Extra, Problem, Sequence, Tensor, View};
+
+use crate::rows::RowIndex;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Head {
+    pub sequence: Sequence,
+    pub kv_head: usize,
+    group_size: usize,
+}
+
+impl Head {
+    pub(crate) fn new(problem: &Problem, sequence: Sequence, kv_head: usize) -> Self {
+        Self { sequence, kv_head, group_size: problem.group_size() }
+    }
+
+    /// The head that comes `steps` after this one.
+    #[inline]
+    pub(crate) fn after(&self, steps: usize) -> Self {
+        Self { kv_head: self.kv_head + steps, ..self.clone() }
+    }
+
+    #[inline]
+    pub(crate) fn band(&self) -> Band {
+        self.sequence.band
+    }
+
+    /// The queries of some rows, of which there is at least one.
+    #[inline]
+    pub(crate) fn queries_of(&self, rows: &Range<usize>) -> Range<usize> {
+        rows.start / self.group_size..(rows.end - 1) / self.group_size + 1
+    }
+
+    /// The keys that any of these rows sees.
+    #[inline]
+    pub(crate) fn keys_of(&self, rows: &Range<usize>) -> Range<usize> {
+        let queries = self.queries_of(rows);
+        self.band().keys(queries.start).start..self.band().keys(queries.end - 1).end
+    }
+
+    /// Whether each of these rows sees each of these keys.
+    #[inline]
+    pub(crate) fn sees_all(&self, rows: &Range<usize>, keys: &Range<usize>) -> bool {
+        let queries = self.queries_of(rows);
+        self.band().keys(queries.end - 1).start <= keys.start && keys.end <= self.band().keys(queries.start).end
+    }
+
+    /// The keys that the row at `at` sees.
+    #[inline]
+    pub(crate) fn keys_at(&self, at: RowIndex) -> Range<usize> {
+        self.band().keys(self.query_at(at))
+    }
+
+    #[inline]
+    pub(crate) fn query_at(&self, [_, position, _]: RowIndex) -> usize {
+        position - self.sequence.rows.start
+    }
+
+    /// Where some rows are in the queries and the output.
+    #[inline]
+    pub(crate) fn locate(&self, rows: Range<usize>) -> impl Iterator<Item = RowIndex> + use<> {
+        let (batch, group_size, first_head) = (self.sequence.batch, self.group_size, self.kv_head * self.group_size);
+        let (mut position, mut member) = (self.sequence.rows.start + rows.start / group_size, rows.start % group_size);
+        rows.map(move |_| {
+            let at = [batch, position, first_head + member];
+            (position, member) = if member + 1 == group_size { (position + 1, 0) } else { (position, member + 1) };
+            at
+        })
+    }
+
+    /// The slots of some keys: their columns in the bias and the mask.
+    #[inline]
+    pub(crate) fn slots_of(&self, keys: &Range<usize>) -> Range<usize> {
+        self.sequence.slots.start + keys.start..self.sequence.slots.start + keys.end
+    }
+
+    /// Where some keys are in k and v. A query must see each, since only then is its page known to exist.
+    #[inline]
+    pub(crate) fn places<'a>(&self, attention: &'a Attention<View<'a>>, keys: Range<usize>) -> Places<'a> {
+        let (table, slots) = (attention.extras().get(Extra::PageTable), self.slots_of(&keys));
+        Places {
+            pages: table.map(|table| (table, self.sequence.index, attention.k().layout().shape()[1])),
+            run: if table.is_some() { 0..0 } else { slots.clone() },
+            rest: if table.is_some() { slots } else { 0..0 },
+            batch: self.sequence.kv_batch,
+            kv_head: self.kv_head,
+        }
+    }
+}
+
+/// Walks over keys, turning pages as it goes.
+#[derive(Clone)]
+pub(crate) struct Places<'a> {
+    /// The table, the sequence's row in it, and the page size.
+    pages: Option<(&'a View<'a>, usize, usize)>,
+    /// The positions that are left in the batch entry or page `batch`.
+    run: Range<usize>,
+    /// The slots after those.
+    rest: Range<usize>,
+    batch: usize,
+    kv_head: usize,
+}
+
+impl Iterator for Places<'_> {
+    type Item = RowIndex;
+
+    #[inline(always)]
+    fn next(&mut self) -> Option<RowIndex> {
+        if self.run.is_empty() {
+            let (table, sequence, page_size) = self.pages.filter(|_| !self.rest.is_empty())?;
+            let (column, first) = (self.rest.start / page_size, self.rest.start % page_size);
+            (self.batch, self.run) = (page(table, sequence, column), first..page_size.min(first + self.rest.len()));
+            self.rest.start += self.run.len();
+        }
+        self.run.next().map(|position| [self.batch, position, self.kv_head])
+    }
+}
+
+/// Out of line, to keep the loops over keys short.
+#[inline(never)]
+fn page(table: &View<'_>, sequence: usize, column: usize) -> usize {
+    table.integer(sequence, column) as usize
+}
+
+/// A row's place in the log-sum-exp.
+#[inline(always)]
+pub(crate) fn lse_index(problem: &Problem, [batch, position, head]: RowIndex) -> usize {
+    (batch * problem.heads() + head) * problem.q_len() + position
+}

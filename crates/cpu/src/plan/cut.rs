@@ -1,0 +1,183 @@
+//! The kernel, panels, blocks and splits for sequences of one size.
+
+use std::ops::Range;
+
+use heedful_core::{Attention, Layout, Problem, Sequence, Tensor, View};
+
+use super::{Kernel, Machine, even_part};
+use crate::meter::PAIRS_PER_ROW;
+use crate::product::MAX_STRIP;
+
+// The constants below were measured on Zen 3 with AVX2.
+
+/// With fewer rows than this, or than a vector and a half, packing keys costs more than it saves.
+const FEWEST_TILED_ROWS: usize = 16;
+/// The bounds on the keys between two updates of the running softmax.
+const SHORTEST_BLOCK: usize = 48;
+const LONGEST_BLOCK: usize = 128;
+/// The most f32 numbers in a block of keys and values, and in a task's queries and sums. Together they stay in L2.
+const BLOCK_FLOATS: usize = 24 << 10;
+const TASK_FLOATS: usize = 64 << 10;
+/// Fetching a key costs as much as using it for this many rows.
+const ROWS_PER_FETCH: f64 = 8.0;
+/// Keys are split until each thread has this many panels, so that all finish at about the same time.
+const PANELS_PER_THREAD: usize = 4;
+/// The most f32 numbers in the partial results of all splits.
+const PARTIAL_FLOATS: usize = 2 << 20;
+/// The streamed kernel takes adjacent heads together up to this many bytes for each key, and this many rows.
+const STREAM_BYTES: usize = 16 << 10;
+const STREAM_ROWS: usize = 64;
+/// Its blocks of keys are long, since each starts new streams that the hardware must first detect.
+const STREAM_BLOCK: usize = 512;
+
+/// The fewest keys that repay a split's partial result, in the tiled and in the streamed kernel.
+const TILED_SPLIT: usize = 256;
+const STREAMED_SPLIT: usize = 32;
+
+/// A deterministic call splits each sequence as if it were alone, into about this many panels. Its splits are long,
+/// so that the partial results of a large batch stay small beside its keys.
+const DETERMINISTIC_PANELS: usize = 32;
+const DETERMINISTIC_SPLIT: usize = 1024;
+
+#[derive(Clone, Debug)]
+pub(crate) struct Cut {
+    pub sequences: Range<usize>,
+    pub q_len: usize,
+    pub kernel: Kernel,
+    /// Rows for each KV head.
+    pub rows: usize,
+    pub heads_per_job: usize,
+    pub splits: usize,
+    pub panels_per_job: usize,
+    pub panels_per_task: usize,
+    pub key_block: usize,
+    /// The numbers of its panels among the plan's.
+    pub panels: Range<usize>,
+    /// How many of its own panels the work of all later cuts is worth.
+    pub panels_worth_after: usize,
+    /// Where its partial results start among the plan's.
+    pub first_partial: usize,
+    /// In multiply-adds, or what takes as long.
+    pub(super) work: f64,
+    /// The visible pairs of one query head.
+    pairs: u64,
+    lanes: usize,
+    /// Panels have this many vectors, and the first `wider_panels` have one more.
+    narrow_panel: usize,
+    wider_panels: usize,
+    /// The keys that any query sees.
+    keys: Range<usize>,
+}
+
+impl Cut {
+    /// Cuts `count` sequences from `first` on, which have rows, without splitting their keys.
+    pub(super) fn new(attention: &Attention<View<'_>>, first: &Sequence, count: usize, machine: Machine) -> Self {
+        let (problem, band, q_len) = (attention.problem(), first.band, first.rows.len());
+        let (rows, pairs) = (problem.group_size() * q_len, band.pairs(q_len));
+        let keys = band.keys(0).start..band.keys(q_len - 1).end;
+        let channels = problem.head_dim() + problem.v_head_dim();
+        let work_per_channel = pairs as f64 * problem.group_size() as f64 + (keys.len() + rows) as f64 * ROWS_PER_FETCH;
+
+        let kernel = if rows < FEWEST_TILED_ROWS.max(machine.lanes * 3 / 2) { Kernel::Streamed } else { Kernel::Tiled };
+        let vectors = rows.div_ceil(machine.lanes);
+        let (heads_per_job, panels_per_job, key_block) = match kernel {
+            Kernel::Tiled => {
+                let longest = (BLOCK_FLOATS / channels).clamp(SHORTEST_BLOCK, LONGEST_BLOCK);
+                (1, vectors.div_ceil(machine.panel_vectors), even_part(keys.len(), longest).next_multiple_of(MAX_STRIP))
+            }
+            Kernel::Streamed => (adjacent_heads(attention.k().layout(), rows), 1, keys.len().clamp(1, STREAM_BLOCK)),
+        };
+        let panel_floats = machine.panel_vectors * machine.lanes * channels;
+
+        Self {
+            sequences: first.index..first.index + count,
+            q_len,
+            kernel,
+            rows,
+            heads_per_job,
+            splits: 1,
+            panels_per_job,
+            panels_per_task: even_part(panels_per_job, (TASK_FLOATS / panel_floats).max(1)),
+            key_block,
+            panels: 0..count * problem.kv_heads().div_ceil(heads_per_job) * panels_per_job,
+            panels_worth_after: 0,
+            first_partial: 0,
+            work: work_per_channel * channels as f64 * (count * problem.kv_heads()) as f64,
+            pairs,
+            lanes: machine.lanes,
+            narrow_panel: vectors / panels_per_job,
+            wider_panels: vectors % panels_per_job,
+            keys,
+        }
+    }
+
+    /// Splits the keys if there are too few panels for this cut's `share` of the call's work.
+    pub(super) fn split(&mut self, problem: &Problem, threads: usize, share: f64) {
+        let keys_per_row = (self.pairs / self.q_len as u64) as usize;
+        let splits = if problem.options().deterministic {
+            // Not the streamed kernel's own panels, whose number depends on strides.
+            let panels = if self.kernel == Kernel::Tiled { problem.kv_heads() * self.panels_per_job } else { 1 };
+            DETERMINISTIC_PANELS.div_ceil(panels).min(keys_per_row / DETERMINISTIC_SPLIT)
+        } else {
+            let its_share = |whole: usize| (whole as f64 * share).ceil() as usize;
+            let panels = if threads == 1 { 1 } else { its_share(threads * PANELS_PER_THREAD) };
+            let shortest = if self.kernel == Kernel::Tiled { TILED_SPLIT } else { STREAMED_SPLIT };
+            let affordable =
+                its_share(PARTIAL_FLOATS) / self.all_rows(problem) / (problem.v_head_dim() + 2 * self.lanes);
+            panels.div_ceil(self.panels.len()).min(keys_per_row / shortest).min(affordable)
+        };
+        self.splits = splits.max(1);
+        self.panels.end *= self.splits;
+    }
+
+    fn all_rows(&self, problem: &Problem) -> usize {
+        self.sequences.len() * problem.kv_heads() * self.rows
+    }
+
+    /// The rows that have partial results: all or none.
+    pub(crate) fn split_rows(&self, problem: &Problem) -> usize {
+        if self.splits == 1 { 0 } else { self.all_rows(problem) }
+    }
+
+    /// Its work, as a [`Meter`](crate::meter::Meter) counts it.
+    pub(crate) fn metered(&self, problem: &Problem) -> f64 {
+        (self.pairs as f64 + self.q_len as f64 * PAIRS_PER_ROW as f64) * (self.sequences.len() * problem.heads()) as f64
+    }
+
+    pub(super) fn work_per_panel(&self) -> f64 {
+        self.work / self.panels.len() as f64
+    }
+
+    pub(super) fn keys_of_split(&self, split: usize) -> Range<usize> {
+        let edge =
+            |split: usize| self.keys.start + (self.keys.len() as u64 * split as u64 / self.splits as u64) as usize;
+        edge(split)..edge(split + 1)
+    }
+
+    /// Which of a KV head's rows these panels hold.
+    #[inline]
+    pub(crate) fn rows_of(&self, panels: &Range<usize>) -> Range<usize> {
+        let start = |panel: usize| (panel * self.narrow_panel + panel.min(self.wider_panels)) * self.lanes;
+        start(panels.start)..start(panels.end).min(self.rows)
+    }
+
+    /// Cuts keys into blocks at fixed places, so that a row's result does not depend on the task that it fell into.
+    #[inline]
+    pub(crate) fn blocks(&self, keys: &Range<usize>) -> impl Iterator<Item = Range<usize>> + use<> {
+        let (origin, length, mut rest) = (self.keys.start, self.key_block, keys.clone());
+        std::iter::from_fn(move || {
+            let start = (!rest.is_empty()).then_some(rest.start)?;
+            rest.start = (start + length - (start - origin) % length).min(rest.end);
+            Some(start..rest.start)
+        })
+    }
+}
+
+/// How many KV heads to stream together so that memory is read in long runs.
+fn adjacent_heads(k: &Layout, rows: usize) -> usize {
+    let ([_, _, kv_heads, head_dim], [_, per_key, per_head, _]) = (k.shape(), k.strides());
+    if per_head.unsigned_abs() >= per_key.unsigned_abs() {
+        return 1;
+    }
+    even_part(kv_heads, (STREAM_BYTES / (head_dim * k.dtype().size())).min(STREAM_ROWS / rows))
+}

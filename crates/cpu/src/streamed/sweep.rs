@@ -1,0 +1,180 @@
+//! The two products of the streamed kernel, on keys or values that are read in place.
+//!
+//! A block of keys is read as four quarters side by side, each in the order of its addresses: one key of each head,
+//! then the next key. Hardware prefetchers follow such streams faster than a core can issue prefetches itself.
+
+use std::ops::Range;
+
+use heedful_core::{Attention, MAX_HEAD_DIM, View};
+
+use crate::plan::Task;
+use crate::rows::Source;
+use crate::simd::{Simd, Stored, lanes};
+
+/// Keys that are read side by side.
+pub(super) const QUAD: usize = 4;
+
+/// Stands in for the keys and values past the end of a block, in any dtype.
+static ZEROS: [f32; MAX_HEAD_DIM] = [0.0; MAX_HEAD_DIM];
+
+/// Shows `pass` a block of keys or values, a quad of one head at a time, with each of that head's rows.
+#[inline(always)]
+pub(super) fn sweep<S: Simd, T: Stored>(
+    simd: S,
+    attention: &Attention<View<'_>>,
+    source: Source<'_, T>,
+    task: &Task<'_>,
+    keys: &Range<usize>,
+    staged: &mut [S::Vector],
+    mut pass: impl Pass<S>,
+) {
+    let (heads, rows, keys) = (task.heads, task.cut.rows, keys.clone());
+    let vectors = source.width().div_ceil(S::LANES);
+    let quarter = keys.len().div_ceil(QUAD);
+    simd.enter(
+        #[inline(always)]
+        move || {
+            let mut streams: [_; QUAD] = std::array::from_fn(|key| {
+                task.head.places(attention, keys.end.min(keys.start + key * quarter)..keys.end)
+            });
+            for first in 0..quarter {
+                let columns: [_; QUAD] = std::array::from_fn(|key| first + key * quarter);
+                let mut places = [None; QUAD];
+                for key in 0..QUAD {
+                    places[key] = streams[key].next();
+                }
+                for index in 0..heads {
+                    let rows = index * rows..(index + 1) * rows;
+                    if source.is_vectors::<S>() {
+                        let mut quad = Quad::<T>::zeros(columns, vectors);
+                        for key in 0..QUAD {
+                            if let Some([batch, position, head]) = places[key] {
+                                quad.keys[key] = source.vectors::<S>([batch, position, head + index]);
+                            }
+                        }
+                        pass.apply_to_all(simd, quad, rows);
+                    } else {
+                        let mut quad = Quad::<f32>::zeros(columns, vectors);
+                        for (key, copy) in staged.chunks_exact_mut(vectors).take(QUAD).enumerate() {
+                            if let Some([batch, position, head]) = places[key] {
+                                source.widen(simd, [batch, position, head + index], copy, 1);
+                                quad.keys[key] = lanes(copy);
+                            }
+                        }
+                        pass.apply_to_all(simd, quad, rows);
+                    }
+                }
+            }
+        },
+    );
+}
+
+/// Four keys or values of one head.
+#[derive(Clone, Copy)]
+pub(super) struct Quad<'a, T> {
+    /// Each has at least `vectors` vectors of channels.
+    keys: [&'a [T]; QUAD],
+    vectors: usize,
+    /// Their places in the block.
+    columns: [usize; QUAD],
+}
+
+impl<T: Stored> Quad<'_, T> {
+    #[inline(always)]
+    fn zeros(columns: [usize; QUAD], vectors: usize) -> Self {
+        Self { keys: [bytemuck::cast_slice(&ZEROS); QUAD], vectors, columns }
+    }
+
+    /// One vector of channels from each key.
+    #[inline(always)]
+    fn load<S: Simd>(&self, simd: S, vector: usize) -> [S::Vector; QUAD] {
+        assert!(vector < self.vectors);
+        let mut loaded = [simd.zero(); QUAD];
+        for key in 0..QUAD {
+            // SAFETY: each key has `self.vectors` vectors. Checking each would spill the loop's pointers.
+            let channels = unsafe { self.keys[key].get_unchecked(vector * S::LANES..(vector + 1) * S::LANES) };
+            loaded[key] = T::load(simd, channels);
+        }
+        loaded
+    }
+}
+
+/// One of the two products.
+pub(super) trait Pass<S: Simd> {
+    /// Multiplies a quad with `ROWS` rows from `first_row` on.
+    fn apply<T: Stored, const ROWS: usize>(&mut self, simd: S, quad: Quad<'_, T>, first_row: usize);
+
+    #[inline(always)]
+    fn apply_to_all<T: Stored>(&mut self, simd: S, quad: Quad<'_, T>, mut rows: Range<usize>) {
+        while S::REGISTERS >= 32 && rows.len() >= 4 {
+            self.apply::<T, 4>(simd, quad, rows.start);
+            rows.start += 4;
+        }
+        while rows.len() >= 2 {
+            self.apply::<T, 2>(simd, quad, rows.start);
+            rows.start += 2;
+        }
+        if !rows.is_empty() {
+            self.apply::<T, 1>(simd, quad, rows.start);
+        }
+    }
+}
+
+pub(super) struct Score<'a, V> {
+    pub q: &'a [V],
+    pub scores: &'a mut [f32],
+    pub pitch: usize,
+}
+
+impl<S: Simd> Pass<S> for Score<'_, S::Vector> {
+    #[inline(always)]
+    fn apply<T: Stored, const ROWS: usize>(&mut self, simd: S, quad: Quad<'_, T>, first_row: usize) {
+        let q: [_; ROWS] = std::array::from_fn(|row| &self.q[(first_row + row) * quad.vectors..][..quad.vectors]);
+        let mut sums = [[simd.zero(); QUAD]; ROWS];
+        for vector in 0..quad.vectors {
+            let keys = quad.load(simd, vector);
+            for row in 0..ROWS {
+                for key in 0..QUAD {
+                    sums[row][key] = simd.mul_add(q[row][vector], keys[key], sums[row][key]);
+                }
+            }
+        }
+        for (row, sums) in sums.into_iter().enumerate() {
+            let (scores, sums) = (&mut self.scores[(first_row + row) * self.pitch..], simd.sum_each(sums));
+            for key in 0..QUAD {
+                scores[quad.columns[key]] = sums[key];
+            }
+        }
+    }
+}
+
+pub(super) struct AddValues<'a, V> {
+    pub out: &'a mut [V],
+    pub weights: &'a [f32],
+    pub pitch: usize,
+}
+
+impl<S: Simd> Pass<S> for AddValues<'_, S::Vector> {
+    #[inline(always)]
+    fn apply<T: Stored, const ROWS: usize>(&mut self, simd: S, quad: Quad<'_, T>, first_row: usize) {
+        let mut weights = [[simd.zero(); QUAD]; ROWS];
+        for (row, weights) in weights.iter_mut().enumerate() {
+            let scalars = &self.weights[(first_row + row) * self.pitch..];
+            for key in 0..QUAD {
+                weights[key] = simd.splat(scalars[quad.columns[key]]);
+            }
+        }
+        let mut rest = &mut self.out[first_row * quad.vectors..];
+        let out: [_; ROWS] = std::array::from_fn(|_| rest.split_off_mut(..quad.vectors).expect("each row has sums"));
+        for vector in 0..quad.vectors {
+            let values = quad.load(simd, vector);
+            for row in 0..ROWS {
+                let mut sum = out[row][vector];
+                for key in 0..QUAD {
+                    sum = simd.mul_add(weights[row][key], values[key], sum);
+                }
+                out[row][vector] = sum;
+            }
+        }
+    }
+}
