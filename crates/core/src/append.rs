@@ -219,7 +219,8 @@ impl Append<View<'_>> {
                 let rotated = count(&self.k).max(self.q.as_ref().map_or(0, count));
                 fits(rotated, rotary.cos.layout().shape()[2], "positions in cos and sin")?;
             }
-            let (Some(table), slots) = (&self.page_table, used..used + count(&self.k)) else { continue };
+            let Some(table) = self.page_table.as_ref().filter(|_| !self.k.layout().is_empty()) else { continue };
+            let slots = used..used + count(&self.k);
             check_pages(table, cache, sequence, slots.clone())?;
             for [page, row] in slots.map(|slot| self.locate(cache, sequence, slot)) {
                 if let Some(first) = writers.insert([page, row], sequence) {

@@ -287,12 +287,12 @@ fn count_sequences(q: Expect<'_>, k: Expect<'_>, extras: &Extras<Layout>) -> Res
             length
         }
     };
-    for (tensor, axis, given) in [("cu_seqlens_q", "sequence count", sequences), ("page_table", "slot count", slots)] {
-        if given > MAX_LENGTH && (starts_q.is_some() || table.is_some()) {
-            return Err(Error::Limit { tensor, axis, given, least: 0, most: MAX_LENGTH });
-        }
+    let too_many = |tensor, axis, given| Err(Error::Limit { tensor, axis, given, least: 0, most: MAX_LENGTH });
+    match (starts_q, table) {
+        (Some(_), _) if sequences > MAX_LENGTH => too_many("cu_seqlens_q", "sequence count", sequences),
+        (_, Some(_)) if slots > MAX_LENGTH => too_many("page_table", "slot count", slots),
+        _ => Ok((sequences, slots)),
     }
-    Ok((sequences, slots))
 }
 
 fn check_numbers(options: &Options) -> Result<()> {

@@ -150,7 +150,9 @@ impl<'a> GradientBounds<'a> {
 
     fn weight(&self, query: &Query, score: f64, score_error: f64) -> Rounded {
         let value = (score - query.lse).exp();
-        let heaviest = (score - query.lse + score_error + few_roundings(query.lse)).exp();
+        // Under a huge bias nothing bounds a weight but f32 itself. An infinite bound times zero would be NaN.
+        let heaviest =
+            (score - query.lse + score_error + few_roundings(query.lse)).exp().min(value.max(f32::MAX.into()));
         let flushed = heaviest.min(DType::F32.underflow());
         Rounded { value, error: heaviest - value + heaviest * exp_error(self.head.problem().dtype()) + flushed }
     }

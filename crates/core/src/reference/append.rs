@@ -11,7 +11,7 @@ pub fn append(append: &Append<View<'_>>, mut outputs: Appended<ViewMut<'_>>) -> 
         let used = append.kv_lengths.integer(0, sequence) as usize;
         let copy = |from: &View<'_>, to: &mut ViewMut<'_>, rotary: Option<&Rotary<View<'_>>>, into_cache: bool| {
             let (batch, rows) = append.rows(from, sequence);
-            for (slot, query) in (used..).zip(rows) {
+            for (slot, query) in (used..).zip(rows).take_while(|_| !from.layout().is_empty()) {
                 let place = if into_cache { append.locate(cache, sequence, slot) } else { [batch, query] };
                 for head in 0..from.layout().shape()[2] {
                     let mut row = RowIndex { batch, head, query }.of(from);

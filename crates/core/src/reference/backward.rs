@@ -79,14 +79,14 @@ pub(crate) fn for_each_element(
     let mut dbias = bias.map(Sums::new).transpose()?;
     let mut dsinks = wanted.sinks.then(|| Sums::new([1, 1, 1, problem.heads()])).transpose()?;
     let [kv_batches, slots, kv_heads, _] = problem.dk_shape();
-    let mut is_used = try_filled("the reference's list of slots", false, kv_batches * slots)?;
+    let mut is_used = try_filled("the reference's list of slots", false, kv_batches * slots * kv_heads.min(1))?;
     let mut emit_row = |gradient, [batch, position, head]: [usize; 3], row: Vec<Rounded>| {
         for (channel, element) in row.into_iter().enumerate() {
             emit(gradient, [batch, position, head, channel], element.stored_as(problem.dtype()));
         }
     };
 
-    let (mut done, total) = (0, attention.sequences().count() * kv_heads);
+    let (mut done, total) = (0, if problem.rows() == 0 { 0 } else { attention.sequences().count() * kv_heads });
     Head::for_each(attention, |head| {
         let (sequence, bounds) = (&head.sequence, GradientBounds::of(head));
         let queries: Vec<_> = head.rows(sequence.rows.clone()).map(|at| Query::new(backward, at)).collect();

@@ -32,11 +32,14 @@ pub(crate) struct Score {
 }
 
 impl<'a> Head<'a> {
-    /// Runs `visit` on each KV head of each sequence.
+    /// Runs `visit` on each KV head of each sequence, unless there is no query at all.
     pub(crate) fn for_each(
         attention: &'a Attention<View<'a>>,
         mut visit: impl FnMut(&Head<'a>) -> Result<()>,
     ) -> Result<()> {
+        if attention.problem().rows() == 0 {
+            return Ok(());
+        }
         let (dropout, scale) = (attention.dropout(), attention.problem().scale());
         for sequence in attention.sequences() {
             for kv_head in 0..attention.problem().kv_heads() {

@@ -82,7 +82,7 @@ impl<T: Element> Head<T> {
         check(&attention, view(out), lse, Progress::NONE).unwrap()
     }
 
-    fn view<'a>(&self, data: &'a [T]) -> View<'a> {
+    pub(crate) fn view<'a>(&self, data: &'a [T]) -> View<'a> {
         View::new(data, [1, data.len() / self.width, 1, self.width]).unwrap()
     }
 }

@@ -17,6 +17,8 @@ macro_rules! in_every_dtype {
     }};
 }
 
+mod backward;
+
 const HONEST: [Kernel; 9] = {
     let plain = Kernel::PLAIN;
     [

@@ -1,0 +1,10 @@
+//! Sequences, score options, gradients, append and merge in the reference, against what is known without it.
+
+mod append;
+mod errors;
+mod gradients;
+mod hostile;
+mod merge;
+mod scene;
+mod scores;
+mod sequences;
