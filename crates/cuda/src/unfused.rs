@@ -4,7 +4,7 @@ use heedful_core::stages::{Kernels, Operation};
 use heedful_core::{DType, DeviceView, Layout, Result, Search, View};
 
 use crate::kernels::stages;
-use crate::staged::upload;
+use crate::staged::Uploads;
 use crate::{Gpu, Stream};
 
 impl Gpu {
@@ -33,12 +33,8 @@ impl Kernels for Gpu {
         if out.is_empty() {
             return Ok(());
         }
-        let mut buffers = Vec::new();
-        let operation = operation.try_map(|input| {
-            let (input, buffer) = upload(self, input)?;
-            buffers.push(buffer);
-            Ok(input)
-        })?;
+        let mut inputs = Uploads::new(self);
+        let operation = operation.try_map(|input| inputs.add(input))?;
         self.round_trip(out, |address, stream| {
             let step = stages::compute(self.card(), &operation, &DeviceView::new(address, layout)?);
             // SAFETY: the stream and the buffers are ours, and outlive the wait.
@@ -51,8 +47,8 @@ impl Kernels for Gpu {
         if indices.is_empty() {
             return Ok(());
         }
-        let (values, _buffer) = upload(self, search.values())?;
-        let search = Search::new(values, search.axis(), search.extreme())?;
+        let mut inputs = Uploads::new(self);
+        let search = Search::new(inputs.add(search.values())?, search.axis(), search.extreme())?;
         // SAFETY: the stream and the buffers are ours, and outlive the wait.
         self.round_trip(indices, |address, stream| unsafe { self.queue_search(&search, address, stream) })
     }

@@ -125,6 +125,17 @@ impl Device {
     ) -> Result<()> {
         match self.backend_for(backward.attention().problem()) {
             Backend::Reference => reference::backward(backward, gradients, progress),
+            #[cfg(feature = "cuda")]
+            Backend::Cuda(gpu) => {
+                let mut gradients = gradients;
+                progress.report(0, 1)?;
+                match (gpu.backward_staged(backward, &mut gradients), self.fallback.clone()) {
+                    (Err(Error::Unsupported { .. }), Some(backend)) => {
+                        Self { backend, fallback: None }.backward_with_progress(backward, gradients, progress)
+                    }
+                    (result, _) => result.and_then(|()| progress.report(1, 1)),
+                }
+            }
             #[allow(unreachable_patterns)]
             _ => Err(self.lacks("backward pass")),
         }
@@ -136,8 +147,8 @@ impl Device {
             Backend::Reference => reference::append(append, outputs),
             #[cfg(feature = "cpu")]
             Backend::Cpu(cpu) => cpu.append(append, outputs),
-            #[allow(unreachable_patterns)]
-            _ => Err(self.lacks("append")),
+            #[cfg(feature = "cuda")]
+            Backend::Cuda(gpu) => gpu.append_staged(append, outputs),
         }
     }
 
@@ -147,8 +158,8 @@ impl Device {
             Backend::Reference => reference::merge(merge, out, lse),
             #[cfg(feature = "cpu")]
             Backend::Cpu(cpu) => cpu.merge(merge, out, lse),
-            #[allow(unreachable_patterns)]
-            _ => Err(self.lacks("merge")),
+            #[cfg(feature = "cuda")]
+            Backend::Cuda(gpu) => gpu.merge_staged(merge, out, lse),
         }
     }
 
