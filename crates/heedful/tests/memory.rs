@@ -1,4 +1,5 @@
-//! At 128k tokens, the CPU needs under 64 MiB beyond its inputs and outputs.
+//! At 128k tokens, the CPU needs under 64 MiB beyond its inputs and outputs in the forward pass, and no more than
+//! f32 copies of the gradients besides in the backward pass.
 //!
 //! The whole heap of this process is counted, so that buffers kept from an earlier call count too. That is why these
 //! tests have a binary of their own, and run one at a time.
@@ -9,8 +10,10 @@ use std::process::ExitCode;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
-use heedful::check::check_queries;
-use heedful::{Attention, Device, Element, Options, Progress, View, ViewMut, bf16};
+use heedful::check::{check_gradients_at, check_queries};
+use heedful::{
+    Attention, Backward, Device, Element, Extras, Gradients, Options, Output, Progress, View, ViewMut, bf16,
+};
 use libtest_mimic::{Arguments, Failed, Trial};
 
 const TOKENS: usize = 128 * 1024;
@@ -46,13 +49,28 @@ struct Workload {
     heads: usize,
     head_dim: usize,
     options: Options,
+    /// Whether it has pages, a bias and a mask for each key, ALiBi and sinks.
+    has_extras: bool,
+    has_backward: bool,
 }
 
 fn main() -> ExitCode {
     let full = env::var("HEEDFUL_FULL").is_ok_and(|value| value == "1");
-    let causal = Workload { q_len: TOKENS, heads: 1, head_dim: 128, options: Options::new().causal(true) };
+    let causal = Workload {
+        q_len: TOKENS,
+        heads: 1,
+        head_dim: 128,
+        options: Options::new().causal(true),
+        has_extras: false,
+        has_backward: false,
+    };
     let window = Workload { options: causal.options.window(64, None), ..causal };
     let decode = Workload { q_len: 2, heads: 4, ..causal };
+
+    let trained = Workload { has_backward: true, ..window };
+    let rich =
+        Workload { options: window.options.softcap(30.0).dropout(0.1, 1), has_extras: true, head_dim: 32, ..trained };
+    let repeatable = Workload { options: window.options.deterministic(true), head_dim: 32, ..trained };
 
     let mut trials = Vec::new();
     for threads in [2, 64] {
@@ -65,6 +83,12 @@ fn main() -> ExitCode {
             trial("one_chunk_of_queries", Workload { q_len: 256, ..causal }, stays_small::<bf16>),
             trial("widest_window", Workload { head_dim: 576, ..window }, stays_small::<bf16>).with_ignored_flag(!full),
             trial("whole_causal_head", causal, stays_small::<bf16>).with_ignored_flag(!full),
+            trial("backward_of_a_window", trained, stays_small::<bf16>),
+            trial("backward_with_every_option", rich, stays_small::<bf16>),
+            trial("deterministic_backward", repeatable, stays_small::<f32>),
+            trial("backward_of_few_queries", Workload { has_backward: true, ..decode }, stays_small::<bf16>),
+            trial("backward_of_a_whole_causal_head", Workload { has_backward: true, ..causal }, stays_small::<bf16>)
+                .with_ignored_flag(!full),
         ]);
     }
     let arguments = Arguments { test_threads: Some(1), ..Arguments::from_args() };
@@ -75,25 +99,54 @@ fn main() -> ExitCode {
 }
 
 fn stays_small<T: Element>(workload: Workload, threads: usize) -> Result<(), Failed> {
-    let Workload { q_len, heads, head_dim, options } = workload;
+    const PAGE: usize = 16;
+    let Workload { q_len, heads, head_dim, options, has_extras, has_backward } = workload;
     let (q_shape, kv_shape) = ([1, q_len, heads, head_dim], [1, TOKENS, 1, head_dim]);
     let [q, k, v] = [(q_shape, 1), (kv_shape, 2), (kv_shape, 3)].map(|(shape, seed)| noise::<T>(shape, seed));
-    let (mut out, mut lse) = (vec![T::from_f32(f32::NAN); q.len()], vec![f32::NAN; q_len * heads]);
-    let tensors = [&q, &k, &v, &out].map(|tensor| size_of_val(&tensor[..])).iter().sum::<usize>() + 4 * lse.len();
+    let pages: Vec<_> = (0..(TOKENS / PAGE) as i32).rev().collect();
+    let (bias, by_head) = (noise::<f32>([1, 1, 1, TOKENS], 4), vec![0.01f32; heads]);
+    let mask: Vec<_> = bias.iter().map(|&bias| bias > -1.5).collect();
+    let (extras, pool) = if has_extras {
+        let extras = Extras::new().page_table(View::vector(&pages)).bias(View::vector(&bias)).mask(View::vector(&mask));
+        (extras.alibi_slopes(View::vector(&by_head)).sinks(View::vector(&by_head)), [pages.len(), PAGE, 1, head_dim])
+    } else {
+        (Extras::new(), kv_shape)
+    };
     let attention =
-        Attention::new(View::new(&q, q_shape)?, View::new(&k, kv_shape)?, View::new(&v, kv_shape)?, options)?;
+        Attention::with_extras(View::new(&q, q_shape)?, View::new(&k, pool)?, View::new(&v, pool)?, options, extras)?;
+    let blank = |len: usize| vec![T::from_f32(f32::NAN); len];
+    let (mut out, mut lse) = (blank(q.len()), vec![f32::NAN; q_len * heads]);
+    let mut tensors = 2 * size_of_val(&q[..]) + 2 * size_of_val(&k[..]) + size_of_val(&lse[..]);
 
-    PEAK.store(LIVE.load(Relaxed), Relaxed);
     let device = Device::open("cpu")?.with_threads(threads.try_into()?);
-    device.forward(&attention, ViewMut::new(&mut out, q_shape)?, Some(&mut lse))?;
-    let beyond = PEAK.load(Relaxed) - tensors;
-    if beyond >= LIMIT {
-        return Err(format!("{} MiB beyond the inputs and outputs", beyond >> 20).into());
+    within(tensors, LIMIT, || device.forward(&attention, ViewMut::new(&mut out, q_shape)?, Some(&mut lse)))?;
+    let (out, queries) = (View::new(&out, q_shape)?, (0..q_len).rev().step_by(q_len / 4 + 1));
+    let report = check_queries(&attention, out, Some(&lse), queries, Progress::NONE)?;
+    if !report.passed() || !has_backward {
+        return if report.passed() { Ok(()) } else { Err(report.into()) };
     }
 
-    let queries = (0..q_len).rev().step_by(q_len / 4 + 1);
-    let report = check_queries(&attention, View::new(&out, q_shape)?, Some(&lse), queries, Progress::NONE)?;
+    // The queries serve as the output's gradient.
+    let backward = Backward::new(attention, Output { out, lse: View::vector(&lse) }, *attention.q(), None)?;
+    let ([mut dq, mut dk, mut dv], mut dbias) = ([&q, &k, &v].map(|input| blank(input.len())), bias.clone());
+    let elements = q.len() + k.len() + v.len();
+    tensors += elements * size_of::<T>();
+    within(tensors, LIMIT + elements * size_of::<f32>(), || {
+        let (dq, dk, dv) =
+            (ViewMut::new(&mut dq, q_shape)?, ViewMut::new(&mut dk, kv_shape)?, ViewMut::new(&mut dv, kv_shape)?);
+        device.backward(&backward, Gradients::new(dq, dk, dv).bias(has_extras.then(|| ViewMut::vector(&mut dbias))))
+    })?;
+    let gradients = Gradients::new(View::new(&dq, q_shape)?, View::new(&dk, kv_shape)?, View::new(&dv, kv_shape)?);
+    let report = check_gradients_at(&backward, &gradients, |at| at % (TOKENS / 4 - 1) == 1, Progress::NONE)?;
     if report.passed() { Ok(()) } else { Err(report.into()) }
+}
+
+/// While `call` runs, the heap holds less than `limit` beyond the bytes of its `tensors`.
+fn within(tensors: usize, limit: usize, call: impl FnOnce() -> heedful::Result<()>) -> Result<(), Failed> {
+    PEAK.store(LIVE.load(Relaxed), Relaxed);
+    call()?;
+    let beyond = PEAK.load(Relaxed) - tensors;
+    if beyond < limit { Ok(()) } else { Err(format!("{} MiB beyond the inputs and outputs", beyond >> 20).into()) }
 }
 
 /// Uniform in −2..2.

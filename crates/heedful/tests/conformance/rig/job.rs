@@ -5,7 +5,10 @@ use std::ops::{Index, IndexMut};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::{fmt, slice};
 
-use heedful::{Attention, Backward, Device, Extras, Gradients, Options, Output, Result, Tensor, View, ViewMut};
+use heedful::{
+    Append, Appended, Attention, Backward, Device, Extras, Gradients, Merge, Options, Output, Result, Rotary, Tensor,
+    View, ViewMut,
+};
 use itertools::Itertools;
 
 use super::memory::{Memory, Region};
@@ -16,6 +19,8 @@ use crate::subjects::Subject;
 pub(crate) enum Operation {
     Forward(Options),
     Backward(Options),
+    Append { interleaved: bool },
+    Merge(Vec<Output<Region>>),
 }
 
 pub(crate) struct Job {
@@ -45,15 +50,22 @@ impl Job {
                 Operation::Backward(options) => {
                     device.backward(&tensors.backward(*options, view)?, tensors.gradients(view_mut)?)
                 }
+                Operation::Append { interleaved } => {
+                    device.append(&tensors.append(*interleaved, view)?, tensors.appended(view_mut)?)
+                }
+                Operation::Merge(parts) => {
+                    device.merge(&Merge::new(&view_parts(parts, view)?)?, view_mut(tensors[Role::Out])?, lse())
+                }
             }
         }
     }
 
-    /// What the operation must write, all of it.
+    /// What the operation writes.
     pub(super) fn outputs(&self) -> Vec<(Role, Region)> {
         let roles: &[Role] = match self.operation {
-            Operation::Forward(_) => &[Role::Out, Role::Lse],
+            Operation::Forward(_) | Operation::Merge(_) => &[Role::Out, Role::Lse],
             Operation::Backward(_) => &Role::GRADIENTS,
+            Operation::Append { .. } => &[Role::K, Role::V, Role::Out, Role::NewLengths],
         };
         roles.iter().filter_map(|&role| Some((role, self.tensors.get(role)?))).collect()
     }
@@ -95,6 +107,22 @@ impl Tensors {
         Ok(gradients.bias(self.optional(Role::DBias, &view)?).sinks(self.optional(Role::DSinks, &view)?))
     }
 
+    pub(crate) fn append<T: Tensor>(&self, interleaved: bool, view: impl Fn(Region) -> Result<T>) -> Result<Append<T>> {
+        let optional = |role| self.optional(role, &view);
+        let angles = optional(Role::Cos)?.zip(optional(Role::Sin)?);
+        Ok(Append::new(view(self[Role::NewK])?, optional(Role::NewV)?, view(self[Role::KvLengths])?)
+            .cu_seqlens(optional(Role::CuSeqlensQ)?)
+            .page_table(optional(Role::PageTable)?)
+            .q(optional(Role::Q)?)
+            .rotary(angles.map(|(cos, sin)| Rotary { cos, sin, interleaved })))
+    }
+
+    pub(crate) fn appended<T>(&self, view: impl Fn(Region) -> Result<T>) -> Result<Appended<T>> {
+        let optional = |role| self.optional(role, &view);
+        let caches = Appended::new(view(self[Role::K])?, optional(Role::V)?);
+        Ok(caches.q(optional(Role::Out)?).kv_lengths(optional(Role::NewLengths)?))
+    }
+
     fn optional<T>(&self, role: Role, view: impl Fn(Region) -> Result<T>) -> Result<Option<T>> {
         self.get(role).map(view).transpose()
     }
@@ -118,6 +146,10 @@ impl fmt::Display for Tensors {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.0.iter().format_with("; ", |(role, region), show| show(&format_args!("{role:?} {region}"))).fmt(f)
     }
+}
+
+pub(crate) fn view_parts<T>(parts: &[Output<Region>], view: impl Fn(Region) -> Result<T>) -> Result<Vec<Output<T>>> {
+    parts.iter().map(|part| Ok(Output { out: view(part.out)?, lse: view(part.lse)? })).collect()
 }
 
 /// Makes a panic or a hang name the call that caused it.

@@ -94,6 +94,7 @@ fn rows([batch, length, heads, _]: [usize; 4]) -> impl Iterator<Item = [usize; 3
     iproduct!(0..batch, 0..length, 0..heads).map(Into::into)
 }
 
+#[derive(Clone)]
 pub(crate) struct Memory {
     storage: Vec<u16>,
     start: usize,
@@ -159,7 +160,7 @@ impl Memory {
         region.for_each(|_, byte| self.store(byte, *entries.next().expect("too few entries")));
     }
 
-    fn write(&mut self, byte: usize, dtype: DType, value: f32) {
+    pub(super) fn write(&mut self, byte: usize, dtype: DType, value: f32) {
         match dtype {
             DType::F16 => self.store(byte, <f16 as Element>::from_f32(value)),
             DType::BF16 => self.store(byte, <bf16 as Element>::from_f32(value)),
@@ -169,7 +170,7 @@ impl Memory {
         }
     }
 
-    fn store<T: bytemuck::Pod>(&mut self, byte: usize, value: T) {
+    pub(super) fn store<T: bytemuck::Pod>(&mut self, byte: usize, value: T) {
         self.bytes_mut()[byte..][..size_of::<T>()].copy_from_slice(bytemuck::bytes_of(&value));
     }
 

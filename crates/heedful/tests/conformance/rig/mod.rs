@@ -1,12 +1,15 @@
 //! From the description of a call ([`Case`]) to its memory ([`Call`]) to a verified result ([`Outcome`]). A device sees
-//! only the [`Job`] within the call.
+//! only the [`Job`] within the call. An append and a merge are each an [`Errand`] instead.
 
+mod append;
 mod call;
 mod case;
 mod data;
+mod errand;
 mod inputs;
 mod job;
 mod memory;
+mod merge;
 mod outcome;
 mod placement;
 mod role;
@@ -18,11 +21,14 @@ pub(crate) mod watchdog;
 use std::env;
 use std::sync::LazyLock;
 
+pub(crate) use append::{Angles, AppendCase};
 pub(crate) use call::Call;
 pub(crate) use case::{Case, Pass};
 pub(crate) use data::{Data, noise};
-pub(crate) use job::{Job, Operation};
+pub(crate) use errand::Errand;
+pub(crate) use job::{Job, Operation, view_parts};
 pub(crate) use memory::{Poison, Region};
+pub(crate) use merge::MergeCase;
 pub(crate) use outcome::Outcome;
 pub(crate) use placement::{Axis, Placement, Placements};
 pub(crate) use role::Role;

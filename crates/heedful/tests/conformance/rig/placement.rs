@@ -56,6 +56,11 @@ pub(crate) enum Placement {
 }
 
 impl Placement {
+    /// One in which no two elements share an address.
+    pub(crate) fn unshared(self) -> Self {
+        if let Self::Broadcast(axis) = self { Self::Reversed(axis) } else { self }
+    }
+
     /// The strides, and how many elements the lowest one lies past an aligned address.
     fn strides(self, shape: [usize; 4]) -> ([isize; 4], usize) {
         let resized = |axis: Axis, size: fn(usize, usize) -> usize, by: usize| {

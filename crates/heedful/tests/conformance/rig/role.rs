@@ -26,6 +26,12 @@ pub(crate) enum Role {
     DV,
     DBias,
     DSinks,
+    /// An append stores it in `K`. Its queries are `Q`, and go to `Out`.
+    NewK,
+    NewV,
+    Cos,
+    Sin,
+    NewLengths,
 }
 
 use Role::*;
@@ -40,10 +46,15 @@ impl Role {
     pub(crate) const GRADIENTS: [Self; 5] = [DQ, DK, DV, DBias, DSinks];
     /// Those of the backward pass alone.
     pub(crate) const BACKWARD: [Self; 7] = [DOut, DLse, DQ, DK, DV, DBias, DSinks];
-    pub(super) const COUNT: usize = DSinks as usize + 1;
+    pub(super) const COUNT: usize = NewLengths as usize + 1;
 
     pub(crate) fn all() -> impl Iterator<Item = Self> + Clone {
-        Self::PLAIN.into_iter().chain([Lse]).chain(Self::EXTRAS).chain(Self::BACKWARD)
+        Self::PLAIN
+            .into_iter()
+            .chain([Lse])
+            .chain(Self::EXTRAS)
+            .chain(Self::BACKWARD)
+            .chain([NewK, NewV, Cos, Sin, NewLengths])
     }
 
     pub(super) fn extras() -> impl Iterator<Item = (Self, Extra)> {
@@ -52,11 +63,11 @@ impl Role {
 
     /// Whether it is `[batch, length, heads, width]`, in the call's dtype.
     pub(super) fn holds_tokens(self) -> bool {
-        matches!(self, Q | K | V | Out | DOut | DQ | DK | DV)
+        matches!(self, Q | K | V | Out | DOut | DQ | DK | DV | NewK | NewV)
     }
 
     /// Whether its elements may share an address, and the call still be what its case describes.
     pub(crate) fn may_be_broadcast(self) -> bool {
-        matches!(self, Q | K | V | Bias | Mask | AlibiSlopes | Sinks | Seed | DOut | DLse)
+        matches!(self, Q | K | V | Bias | Mask | AlibiSlopes | Sinks | Seed | DOut | DLse | NewK | NewV | Cos | Sin)
     }
 }

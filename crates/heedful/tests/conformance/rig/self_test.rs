@@ -1,11 +1,12 @@
 //! Faults planted in the reference device, each of which the rig must report.
 
-use heedful::{Device, Options, Result};
+use heedful::{DType, Device, Options, Result};
 use libtest_mimic::Trial;
 
 use super::Role::{self, DBias, DK, DLse, DQ, DSinks, DV, K, KvLengths, LeftPadding, Lse, Out, PageTable, V};
 use super::{
-    Axis, Bias, Case, Hidden, Job, Keys, Lengths, Mask, Operation, Pass, Placement, Poison, Sequences, Slopes,
+    Angles, AppendCase, Axis, Bias, Case, Errand, Hidden, Job, Keys, Lengths, Mask, MergeCase, Operation, Pass,
+    Placement, Poison, Sequences, Slopes, Verdict,
 };
 use crate::subjects::{Limits, Subject};
 
@@ -70,7 +71,22 @@ pub(crate) fn trials() -> Vec<Trial> {
         |case| case.sequences(sequences(Keys::Cached)),
         Ignores(KvLengths),
     ));
+    trials.extend([
+        reports_in("an_unrotated_append", WRONG, append, Ignores(Role::Cos)),
+        reports_in("a_write_to_a_filled_slot", WRONG, append, After(|job| set(job, V, [1, 2, 0, 0], 0.0))),
+        reports_in("a_write_past_the_cache", STRAY, append, After(|job| flip_at(job, K, [2, 0, 0, 0]))),
+        reports_in("unwritten_lengths", WRONG, append, Ignores(Role::NewLengths)),
+        reports_in("an_unmerged_lse", WRONG, merge, Ignores(Lse)),
+    ]);
     trials
+}
+
+fn append() -> Errand {
+    AppendCase::new(DType::BF16, &[(0, 2), (3, 2)]).rotated(Angles::halves(32)).errand()
+}
+
+fn merge() -> Errand {
+    MergeCase::new(DType::F16, 2, [1, 3, 2, 8]).errand()
 }
 
 fn plain(case: Case) -> Case {
@@ -109,8 +125,10 @@ fn set(job: &mut Job, role: Role, [batch, position, head, channel]: [usize; 4], 
 }
 
 fn options(job: &mut Job) -> &mut Options {
-    let (Operation::Forward(options) | Operation::Backward(options)) = &mut job.operation;
-    options
+    match &mut job.operation {
+        Operation::Forward(options) | Operation::Backward(options) => options,
+        other => unreachable!("{other:?} has no options"),
+    }
 }
 
 fn reports(name: &str, complaint: &'static str, dress: fn(Case) -> Case, fault: Fault) -> Trial {
@@ -118,12 +136,18 @@ fn reports(name: &str, complaint: &'static str, dress: fn(Case) -> Case, fault: 
         for (&dtype, poison) in itertools::iproduct!(Limits::ALL.dtypes, [Poison::NaN, Poison::Huge]) {
             let case = Case { poison, seed: 1, ..Case::new(dtype, 3, 5) };
             let case = dress(case.place(&Role::PLAIN, Placement::Padded(Axis::Channel, 8)));
-            case.run(&Fault::Before(|_| ()))?;
-            let failure = case.run(&fault).err().ok_or_else(|| format!("passed: {case}"))?;
-            if !failure.message().is_some_and(|message| message.contains(complaint)) {
-                return Err(failure);
-            }
+            complains(complaint, fault, |subject| case.run(subject).map(drop))?;
         }
         Ok(())
     })
+}
+
+fn reports_in(name: &str, complaint: &'static str, errand: fn() -> Errand, fault: Fault) -> Trial {
+    Trial::test(format!("rig::reports::{name}"), move || complains(complaint, fault, |subject| errand().run(subject)))
+}
+
+fn complains(complaint: &str, fault: Fault, run: impl Fn(&dyn Subject) -> Verdict) -> Verdict {
+    run(&Fault::Before(|_| ()))?;
+    let failure = run(&fault).err().ok_or("the fault passed")?;
+    if failure.message().is_some_and(|message| message.contains(complaint)) { Ok(()) } else { Err(failure) }
 }

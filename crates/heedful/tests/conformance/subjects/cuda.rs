@@ -3,11 +3,11 @@
 use std::time::Duration;
 
 use heedful::cuda::DeviceView;
-use heedful::{DType, Device, Error, Result};
+use heedful::{DType, Device, Error, Merge, Result};
 use heedful_cuda::{Buffer, Gpu, OwnedStream, Plan, Workspace};
 
 use super::{Candidate, Limits, Subject};
-use crate::rig::{Job, Operation, Region, Role};
+use crate::rig::{Job, Operation, Region, Role, view_parts};
 use crate::suite::Test;
 
 const LIMITS: Limits = Limits {
@@ -69,6 +69,12 @@ impl Pointers {
             }
             Operation::Backward(options) => {
                 Plan::backward(card, &tensors.backward(*options, view)?, &tensors.gradients(view)?)
+            }
+            Operation::Append { interleaved } => {
+                Plan::append(card, &tensors.append(*interleaved, view)?, &tensors.appended(view)?)
+            }
+            Operation::Merge(parts) => {
+                Plan::merge(card, &Merge::new(&view_parts(parts, view)?)?, view(tensors[Role::Out])?, lse)
             }
         }
     }

@@ -1,20 +1,24 @@
 //! Offsets past 2^31 elements. Each call takes gigabytes, so tensors of one shape interleave within one far-flung
 //! tensor, and only one call runs at a time.
 
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use heedful::DType;
 use itertools::iproduct;
 
 use crate::rig::Role::{DBias, DK, DOut, DQ, DV, K, Out, Q, V};
-use crate::rig::{Axis, Bias, Case, Hidden, Keys, Mask, Placement, Role, Sequences, Verdict};
+use crate::rig::{AppendCase, Axis, Bias, Case, Hidden, Keys, Mask, MergeCase, Placement, Role, Sequences, Verdict};
 use crate::subjects::Subject;
 
-tests!("far": ; full: tokens, packed_tokens, index_overflow, bias_and_mask, gradients, dbias);
+tests!("far": ; full: tokens, packed_tokens, index_overflow, bias_and_mask, gradients, dbias, append, merge);
+
+fn turn() -> MutexGuard<'static, ()> {
+    static TURN: Mutex<()> = Mutex::new(());
+    TURN.lock().unwrap_or_else(PoisonError::into_inner)
+}
 
 fn run(subject: &dyn Subject, case: Case, roles: &[Role], axis: Axis) -> Verdict {
-    static TURN: Mutex<()> = Mutex::new(());
-    let _turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
+    let _turn = turn();
     case.place(roles, Placement::Far(axis)).run(subject).map(drop)
 }
 
@@ -59,4 +63,18 @@ fn gradients(subject: &dyn Subject) -> Verdict {
 
 fn dbias(subject: &dyn Subject) -> Verdict {
     run(subject, square().bias(Bias::NOISE).backward(), &[Role::Bias, DBias], Axis::Length)
+}
+
+fn append(subject: &dyn Subject) -> Verdict {
+    let (_turn, case) = (turn(), AppendCase::new(DType::BF16, &[(0, 64), (0, 64)]));
+    let placements = [K, V].into_iter().fold(case.placements, |all, role| all.with(role, Placement::Far(Axis::Batch)));
+    [Some(16), None]
+        .into_iter()
+        .try_for_each(|page_size| AppendCase { placements, page_size, ..case.clone() }.run(subject))
+}
+
+fn merge(subject: &dyn Subject) -> Verdict {
+    let (_turn, case) = (turn(), MergeCase::new(DType::BF16, 2, [3, 5, 2, 64]));
+    MergeCase { out: Placement::Far(Axis::Batch), ..case.clone() }.run(subject)?;
+    MergeCase { parts: vec![Placement::Dense, Placement::Far(Axis::Length)], ..case }.run(subject)
 }

@@ -37,12 +37,14 @@ macro_rules! tests {
     };
 }
 
+mod append;
 mod backward;
 mod contract;
 mod decode;
 mod deterministic;
 mod far;
 mod large;
+mod merge;
 mod probes;
 mod property;
 mod random;
@@ -67,6 +69,8 @@ pub(crate) fn tests() -> impl Iterator<Item = Test> {
         backward::TESTS,
         deterministic::TESTS,
         tables::TESTS,
+        append::TESTS,
+        merge::TESTS,
         far::TESTS,
     ];
     groups.into_iter().flatten().copied()

@@ -137,14 +137,11 @@ pub(super) fn all_placements() -> impl Strategy<Value = Placements> {
 }
 
 fn place(placements: Placements, (role, placement): (Role, Placement)) -> Placements {
-    match placement {
-        Placement::Broadcast(axis) if !role.may_be_broadcast() => placements.with(role, Placement::Reversed(axis)),
-        _ => placements.with(role, placement),
-    }
+    placements.with(role, if role.may_be_broadcast() { placement } else { placement.unshared() })
 }
 
 /// Placements that keep rows whole and as aligned as dense ones, which a device's fastest path should take.
-fn aligned() -> impl Strategy<Value = Placement> {
+pub(super) fn aligned() -> impl Strategy<Value = Placement> {
     use {Axis::*, Placement::*};
     const ALIGNED: [Placement; 11] = [
         Dense,
@@ -162,7 +159,7 @@ fn aligned() -> impl Strategy<Value = Placement> {
     select(&ALIGNED)
 }
 
-fn awkward() -> impl Strategy<Value = Placement> {
+pub(super) fn awkward() -> impl Strategy<Value = Placement> {
     prop_oneof![
         select(&[1, 1, 2, 4]).prop_map(Placement::Offset),
         select(&[1, 2, 4]).prop_map(|by| Placement::Padded(Axis::Channel, by)),

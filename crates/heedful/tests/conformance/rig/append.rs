@@ -1,0 +1,197 @@
+//! An append as plain data, and a model of it that also says what a GPU does with bad lengths.
+
+use heedful::{DType, Result, Tensor};
+use itertools::iproduct;
+
+use super::Role::{self, Cos, CuSeqlensQ, K, KvLengths, NewK, NewLengths, NewV, Out, PageTable, Q, Sin, V};
+use super::data::hash;
+use super::memory::Memory;
+use super::placement::arrange;
+use super::{Errand, Job, Operation, Placements, Poison, SETTINGS, Verdict, noise};
+use crate::subjects::Subject;
+
+#[derive(Clone, Debug)]
+pub(crate) struct AppendCase {
+    pub dtype: DType,
+    /// Each sequence's filled slots and new tokens.
+    pub sequences: Vec<(usize, usize)>,
+    /// How many rows belong to no sequence, if tokens are packed. If not, all sequences get as many as the first.
+    pub packed: Option<usize>,
+    pub page_size: Option<usize>,
+    pub kv_heads: usize,
+    pub head_dim: usize,
+    pub v_head_dim: Option<usize>,
+    /// Their heads and, unless they are packed, their number.
+    pub queries: Option<(usize, usize)>,
+    pub angles: Option<Angles>,
+    pub wants_lengths: bool,
+    pub placements: Placements,
+    pub threads: usize,
+    pub seed: u64,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Angles {
+    pub pairs: usize,
+    pub interleaved: bool,
+    pub is_f32: bool,
+    /// If not all that are needed.
+    pub positions: Option<usize>,
+}
+
+impl Angles {
+    pub(crate) fn halves(pairs: usize) -> Self {
+        Self { pairs, interleaved: false, is_f32: true, positions: None }
+    }
+}
+
+impl AppendCase {
+    /// Two KV heads and four of queries, 64 wide. The longest sequence fills its cache.
+    pub(crate) fn new(dtype: DType, sequences: &[(usize, usize)]) -> Self {
+        Self {
+            dtype,
+            sequences: sequences.into(),
+            packed: sequences.iter().any(|sequence| sequence.1 != sequences[0].1).then_some(0),
+            page_size: None,
+            kv_heads: 2,
+            head_dim: 64,
+            v_head_dim: Some(64),
+            queries: Some((4, sequences.first().map_or(0, |sequence| sequence.1))),
+            angles: None,
+            wants_lengths: true,
+            placements: Placements::DENSE,
+            threads: 3,
+            seed: SETTINGS.seed,
+        }
+    }
+
+    pub(crate) fn rotated(self, angles: Angles) -> Self {
+        Self { angles: Some(angles), ..self }
+    }
+
+    pub(crate) fn run(&self, subject: &dyn Subject) -> Verdict {
+        self.errand().run(subject)
+    }
+
+    pub(crate) fn errand(&self) -> Errand {
+        let (tensors, bytes) = arrange(&self.tensors(), &self.placements);
+        let mut memory = Memory::new(bytes, Poison::NaN, self.dtype);
+        for (&role, region) in &tensors.0 {
+            let angle = |index| 2.0 * noise(self.seed, Cos, index);
+            match role {
+                NewK | NewV | Q => memory.fill(region, |index| noise(self.seed, role, index)),
+                Cos => memory.fill(region, |index| angle(index).cos()),
+                Sin => memory.fill(region, |index| angle(index).sin()),
+                KvLengths | CuSeqlensQ | PageTable => memory.fill_integers(region, &self.entries(role)),
+                _ => {}
+            }
+        }
+        let operation = Operation::Append { interleaved: self.angles.is_some_and(|angles| angles.interleaved) };
+        Errand {
+            job: Job { operation, memory, tensors, threads: self.threads, lends_workspace: false },
+            description: format!("{self:?}"),
+            model,
+            // Three roundings of two terms that are below 4.
+            slack: self.angles.iter().flat_map(|_| [(K, 2e-6), (Out, 2e-6)]).collect(),
+        }
+    }
+
+    fn lengths(&self) -> impl Iterator<Item = (usize, usize)> {
+        self.sequences.iter().map(|&(used, new)| (used, if self.packed.is_some() { new } else { self.sequences[0].1 }))
+    }
+
+    fn longest(&self) -> usize {
+        self.lengths().map(|(used, new)| used + new).max().unwrap_or(0)
+    }
+
+    fn tensors(&self) -> Vec<(Role, DType, [usize; 4])> {
+        let (count, columns) = (self.sequences.len(), self.page_size.map(|size| self.longest().div_ceil(size)));
+        let total = |unclaimed: usize| self.lengths().map(|(_, new)| new).sum::<usize>() + unclaimed;
+        let rows = |each| self.packed.map_or([count, each], |unclaimed| [1, total(unclaimed)]);
+        let new = rows(self.sequences.first().map_or(0, |sequence| sequence.1));
+        let cache = self.page_size.zip(columns).map_or([count, self.longest()], |(size, n)| [count * n + 1, size]);
+
+        let tokens =
+            |role, [batch, length]: [usize; 2], heads, width| (role, self.dtype, [batch, length, heads, width]);
+        let kv = |roles: [Role; 2], width| [0, 1].map(|n| tokens(roles[n], [new, cache][n], self.kv_heads, width));
+        let q = |(heads, each)| [Q, Out].map(|role| tokens(role, rows(each), heads, self.head_dim));
+        let angles = |angles: Angles| {
+            let needed = self.longest() + self.queries.map_or(0, |(_, each)| each);
+            let shape = [1, 1, angles.positions.unwrap_or(needed.max(1)), angles.pairs];
+            [Cos, Sin].map(|role| (role, if angles.is_f32 { DType::F32 } else { self.dtype }, shape))
+        };
+        let pairs = [Some(kv([NewK, K], self.head_dim)), self.v_head_dim.map(|width| kv([NewV, V], width))];
+        let pairs = pairs.into_iter().chain([self.queries.map(q), self.angles.map(angles)]).flatten().flatten();
+        let tables = [
+            Some((KvLengths, [1, count])),
+            self.wants_lengths.then_some((NewLengths, [1, count])),
+            self.packed.map(|_| (CuSeqlensQ, [1, count + 1])),
+            columns.map(|columns| (PageTable, [count, columns])),
+        ];
+        pairs.chain(tables.into_iter().flatten().map(|(role, [m, n])| (role, DType::I32, [1, 1, m, n]))).collect()
+    }
+
+    fn entries(&self, table: Role) -> Vec<i32> {
+        match (table, self.page_size) {
+            (PageTable, Some(size)) => {
+                let columns = self.longest().div_ceil(size);
+                let mut pages: Vec<_> = (0..=(self.sequences.len() * columns) as i32).collect();
+                pages.sort_by_cached_key(|&page| hash(self.seed, PageTable, [0, 0, 0, page as usize]));
+                let entry = |(((used, new), column), page): (((usize, usize), usize), i32)| {
+                    if used.max(column * size) < (used + new).min((column + 1) * size) { page } else { -1 }
+                };
+                iproduct!(self.lengths(), 0..columns).zip(pages).map(entry).collect()
+            }
+            (CuSeqlensQ, _) => self.lengths().fold(vec![0], |mut starts, (_, new)| {
+                starts.push(starts[starts.len() - 1] + new as i32);
+                starts
+            }),
+            _ => self.lengths().map(|(used, _)| used as i32).collect(),
+        }
+    }
+}
+
+fn model(Job { operation, memory, tensors, .. }: &mut Job) -> Result<()> {
+    let (inputs, interleaved) = (memory.clone(), matches!(operation, Operation::Append { interleaved: true }));
+    let append = tensors.append(interleaved, |region| inputs.view(region))?;
+    let [pool, cache_len, ..] = tensors[K].layout.shape();
+    let room = append.page_table.map_or(1, |table| table.layout().shape()[3]) * cache_len;
+    let within = |entry: i32, most: usize| (entry.max(0) as usize).min(most);
+    if let Some(rotated) = tensors.get(Out) {
+        memory.fill(&rotated, |_| 0.0);
+    }
+
+    for (sequence, (from, to)) in iproduct!(0..append.sequences(), [(NewK, K), (NewV, V), (Q, Out)]) {
+        let Some(source) = tensors.get(from).map(|region| inputs.view(region)).transpose()? else { continue };
+        let ([_, length, heads, width], used) =
+            (source.layout().shape(), within(append.kv_lengths.integer(0, sequence), room));
+        let (batch, rows) = append.cu_seqlens.map_or((sequence, 0..length), |starts| {
+            (0, within(starts.integer(0, sequence), length)..within(starts.integer(0, sequence + 1), length))
+        });
+        if let Some(lengths) = tensors.get(NewLengths).filter(|_| from == NewK) {
+            memory.store(lengths.byte([0, 0, 0, sequence]), room.min(used + rows.len()) as i32);
+        }
+        for ((slot, row), head) in iproduct!((used..).zip(rows), 0..heads) {
+            let [entry, position] = match append.page_table {
+                _ if to == Out => [batch, row],
+                _ if slot >= room => continue,
+                Some(table) => [table.integer(sequence, slot / cache_len) as usize, slot % cache_len],
+                None => [sequence, slot],
+            };
+            let mut values: Vec<f64> = (0..width).map(|c| source.get([batch, row, head, c]).into()).collect();
+            if let Some(rotary) = append.rotary.filter(|_| to != V) {
+                let [.., positions, pairs] = rotary.cos.layout().shape();
+                for pair in 0..pairs {
+                    let angle = [0, 0, slot.min(positions - 1), pair];
+                    let (cos, sin) = (f64::from(rotary.cos.get(angle)), f64::from(rotary.sin.get(angle)));
+                    let (x, y) = if interleaved { (2 * pair, 2 * pair + 1) } else { (pair, pair + pairs) };
+                    (values[x], values[y]) = (values[x] * cos - values[y] * sin, values[x] * sin + values[y] * cos);
+                }
+            }
+            if to == Out || entry < pool {
+                memory.fill_row(&tensors[to], [entry, position, head], 0..width, |c| values[c] as f32);
+            }
+        }
+    }
+    Ok(())
+}
