@@ -18,7 +18,7 @@ mod unfused;
 pub use driver::{Card, Driver, Stream};
 pub use gpu::{Gpu, Workspace};
 pub use kernels::stages::StageKernel;
-pub use kernels::{Variant, hopper};
+pub use kernels::{Features, QueryTiles, Variant, hopper};
 pub use plan::{Plan, Step};
 pub use resources::{Buffer, Event, OwnedStream};
 pub use staged::Staged;

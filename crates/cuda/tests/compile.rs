@@ -2,12 +2,17 @@
 
 use std::process::Command;
 
-use heedful_cuda::hopper::Forward;
-use heedful_cuda::{Gpu, StageKernel, Variant};
+use heedful_cuda::hopper::{Backward, Forward};
+use heedful_cuda::{Features, Gpu, StageKernel, Variant};
+use heedful_ptx::instruction::Half;
+use itertools::Itertools;
 use libtest_mimic::{Arguments, Failed, Trial};
 
 /// What a block may have on Hopper.
 const SHARED_BYTES: u32 = 227 << 10;
+
+/// A prime, so that the sample meets every option.
+const SAMPLE: usize = 7;
 
 fn main() {
     // SAFETY: there is no other thread yet. A kernel from the driver's cache would come with no log.
@@ -20,8 +25,12 @@ fn main() {
     let gpu = Gpu::open(0).inspect_err(|error| println!("the driver tests are skipped: {error}")).ok();
 
     let mut trials = Vec::new();
-    let plain = StageKernel::all().map(Variant::Stage).chain([Variant::Copy]);
-    for variant in Forward::all().map(Variant::HopperForward).chain(plain) {
+    let full = std::env::var_os("HEEDFUL_FULL").is_some();
+    if !full {
+        println!("all but one in {SAMPLE} of the kernels with options are skipped: set HEEDFUL_FULL=1 to compile them");
+    }
+    for (index, (variant, is_common)) in variants().enumerate() {
+        let is_skipped = !full && !is_common && index % SAMPLE != 0;
         let (ptxas, gpu, no_gpu) = (ptxas.clone(), gpu.clone(), gpu.is_none());
         let assemble = move || {
             let module = variant.module();
@@ -33,10 +42,26 @@ fn main() {
             judge(&String::from_utf8_lossy(&output.stderr))
         };
         let load = move || judge(&gpu.ok_or("there is no GPU")?.function(variant)?.log);
-        trials.push(Trial::test(format!("ptxas::{variant}"), assemble).with_ignored_flag(no_ptxas));
-        trials.push(Trial::test(format!("driver::{variant}"), load).with_ignored_flag(no_gpu));
+        trials.push(Trial::test(format!("ptxas::{variant}"), assemble).with_ignored_flag(no_ptxas || is_skipped));
+        trials.push(Trial::test(format!("driver::{variant}"), load).with_ignored_flag(no_gpu || is_skipped));
     }
     libtest_mimic::run(&Arguments::from_args(), trials).exit();
+}
+
+/// Each kernel, and whether it has no options.
+fn variants() -> impl Iterator<Item = (Variant, bool)> {
+    let is_plain = |dtype, features| dtype == Half::BF16 && features == Features::default();
+    let forward = Forward::samples().map(move |kernel| {
+        (Variant::HopperForward(kernel), is_plain(kernel.dtype, kernel.features) && !kernel.negates && !kernel.sinks)
+    });
+    let backward = Backward::samples()
+        .flat_map(move |kernel| kernel.variants().map(|variant| (variant, is_plain(kernel.dtype, kernel.features))));
+    let small = [Variant::Copy, Variant::TidyStarts, Variant::Combine(Half::BF16), Variant::Combine(Half::F16)]
+        .into_iter()
+        .chain([false, true].map(|by_blocks| Variant::Sum { by_blocks }))
+        .chain([1, 2, 4].map(|element_bytes| Variant::Summary { element_bytes }))
+        .chain(StageKernel::all().map(Variant::Stage));
+    forward.chain(backward).chain(small.map(|variant| (variant, true))).unique_by(|&(variant, _)| variant)
 }
 
 /// C7508 says that `setmaxnreg` was ignored; C7510 to C7519, that products were serialised or fenced.

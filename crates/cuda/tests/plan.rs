@@ -34,7 +34,8 @@ fn outline(plan: Result<Plan>) -> Vec<&'static str> {
         Step::Fill { .. } => "fill",
         Step::Launch { variant: Variant::Copy, .. } => "copy",
         Step::Launch { variant: Variant::HopperForward(_), .. } => "attend",
-        Step::Launch { variant: Variant::Stage(_), .. } => "stage",
+        Step::Launch { variant: Variant::Combine(_), .. } => "combine",
+        Step::Launch { .. } => "other",
     };
     plan.unwrap().steps(WORKSPACE).into_iter().map(name).collect()
 }
@@ -71,19 +72,29 @@ fn a_causal_call_of_128k_tokens_needs_only_a_counter() {
 fn nothing_of_length_zero_is_bound_or_launched() {
     let (some, none) = (dense([1, 8, 2, 64]), dense([1, 0, 2, 64]));
     assert!(outline(plan([none, some, some], 0, Options::new())).is_empty());
-    assert_eq!(outline(plan([some, none, none], 0, Options::new())), ["fill", "copy", "fill"]);
+    assert_eq!(outline(plan([some, none, none], 0, Options::new())), ["fill", "fill"]);
 }
 
 #[test]
-fn lengths_and_masks_compile_nothing_new() {
+fn lengths_and_masks_choose_only_between_few_rows_and_many() {
     let kernel = |length, options| plan([dense([1, length, 2, 64]); 3], 0, options).unwrap().kernels().next();
-    assert_eq!(kernel(1, Options::new()), kernel(50_000, Options::new().causal(true).window(127, None)));
+    assert_eq!(kernel(65, Options::new()), kernel(50_000, Options::new().causal(true).window(127, None)));
+    assert_eq!(kernel(1, Options::new()), kernel(64, Options::new().causal(true)));
+}
+
+#[test]
+fn one_long_decode_is_split_over_the_chip_unless_it_must_be_deterministic() {
+    let (q, kv) = (dense([1, 1, 32, 128]), dense([1, 1 << 15, 8, 128]));
+    let split = plan([q, kv, kv], 0, Options::new());
+    assert!(matches!(split.as_ref().unwrap().steps(WORKSPACE)[0], Step::Launch { blocks: 120..=132, .. }));
+    assert_eq!(outline(split), ["attend", "combine"]);
+    assert_eq!(outline(plan([q, kv, kv], 0, Options::new().deterministic(true))), ["attend"]);
 }
 
 #[test]
 fn what_has_no_kernel_is_refused_by_name() {
     let single = Layout::contiguous(DType::F32, [1, 8, 2, 64]).unwrap();
-    for (layout, named) in [(single, "not f32"), (dense([1, 8, 2, 264]), "not 264")] {
+    for (layout, named) in [(single, "not f32"), (dense([1, 8, 2, 520]), "not 520")] {
         let error = plan([layout; 3], 0, Options::new()).unwrap_err();
         assert_eq!(error.kind(), ErrorKind::Unsupported);
         assert!(error.to_string().contains(named), "{error}");

@@ -3,7 +3,7 @@
 use std::collections::{HashMap, HashSet};
 use std::process::Command;
 
-use heedful_cuda::hopper::Forward;
+use heedful_cuda::Variant;
 use rayon::prelude::*;
 
 use crate::Result;
@@ -16,13 +16,13 @@ pub(crate) struct Assembled {
 }
 
 /// The kernels that fit in shared memory. The files stay in the temporary folder, for `nvdisasm`.
-pub(crate) fn all(kernels: impl Iterator<Item = Forward>) -> Result<HashMap<Forward, Assembled>> {
+pub(crate) fn all(kernels: impl Iterator<Item = Variant>) -> Result<HashMap<Variant, Assembled>> {
     let mut seen = HashSet::new();
     let distinct: Vec<_> = kernels.filter(|kernel| seen.insert(*kernel)).collect();
     distinct.into_par_iter().enumerate().filter_map(|(index, kernel)| one(index, kernel).transpose()).collect()
 }
 
-fn one(index: usize, kernel: Forward) -> Result<Option<(Forward, Assembled)>> {
+fn one(index: usize, kernel: Variant) -> Result<Option<(Variant, Assembled)>> {
     let module = kernel.module();
     if module.shared_bytes > SHARED_BYTES {
         return Ok(None);

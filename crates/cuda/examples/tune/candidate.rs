@@ -3,8 +3,8 @@
 use std::collections::HashMap;
 
 use heedful_core::{DType, Layout, Options, Problem};
-use heedful_cuda::Card;
-use heedful_cuda::hopper::{Forward, Order};
+use heedful_cuda::hopper::{Backward, Forward, Order};
+use heedful_cuda::{Card, Variant};
 
 use crate::Result;
 
@@ -18,8 +18,40 @@ pub(crate) struct Heat {
 #[derive(Clone)]
 pub(crate) struct Candidate {
     pub label: String,
-    pub kernel: Forward,
-    pub order: Order,
+    pub choice: Choice,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Choice {
+    Forward(Forward, Order),
+    Backward(Backward),
+}
+
+impl Choice {
+    pub(crate) fn variant(self) -> Variant {
+        match self {
+            Self::Forward(kernel, _) => Variant::HopperForward(kernel),
+            Self::Backward(kernel) => Variant::HopperBackward(kernel),
+        }
+    }
+
+    fn set(&mut self, field: &str, number: u32) -> Result<()> {
+        match (self, field) {
+            (Self::Forward(kernel, _), "consumers") => kernel.tiling.consumers = number,
+            (Self::Forward(kernel, _), "keys") => kernel.tiling.keys = number,
+            (Self::Forward(kernel, _), "stages") => kernel.tiling.stages = number,
+            (Self::Forward(kernel, _), "query_stages") => kernel.tiling.query_stages = number,
+            (Self::Forward(kernel, _), "cached_columns") => kernel.tiling.cached_columns = number,
+            (Self::Forward(kernel, _), "staged_output") => kernel.tiling.staged_output = number != 0,
+            (Self::Forward(_, order), "tail_tiles") => order.tail_tiles = number as usize,
+            (Self::Forward(_, order), "on_demand") => order.on_demand = number != 0,
+            (Self::Forward(_, order), "splits") => order.splits = number as usize,
+            (Self::Backward(kernel), "queries") => kernel.tiling.queries = number,
+            (Self::Backward(kernel), "stages") => kernel.tiling.stages = number,
+            _ => return Err(format!("this pass has no field {field}").into()),
+        }
+        Ok(())
+    }
 }
 
 pub(crate) fn h100() -> Card {
@@ -32,9 +64,14 @@ pub(crate) fn heats(workloads: &str, requests: impl Iterator<Item = String>, car
     for request in requests {
         let mut words = request.split_whitespace();
         for name in words.next().unwrap_or_default().split(',') {
-            let problem = problem(workloads, name)?;
-            let (kernel, order) = (Forward::for_problem(card, &problem)?, Order::for_problem(card, &problem));
-            let best_known = Candidate { label: String::new(), kernel, order };
+            let (problem, is_backward) = problem(workloads, name)?;
+            let choice = if is_backward {
+                Choice::Backward(Backward::for_problem(card, &problem)?)
+            } else {
+                Forward::for_problem(card, &problem)
+                    .map(|kernel| Choice::Forward(kernel, kernel.order(card, &problem)))?
+            };
+            let best_known = Candidate { label: String::new(), choice };
             let candidates =
                 words.clone().try_fold(vec![best_known.clone()], |candidates, word| vary(&candidates, word))?;
             if !heats.iter().any(|heat| heat.name == name) {
@@ -42,7 +79,7 @@ pub(crate) fn heats(workloads: &str, requests: impl Iterator<Item = String>, car
             }
             let field = &mut heats.iter_mut().find(|heat| heat.name == name).expect("it was just added").candidates;
             for candidate in candidates {
-                if !field.iter().any(|known| (known.kernel, known.order) == (candidate.kernel, candidate.order)) {
+                if !field.iter().any(|known| known.choice == candidate.choice) {
                     field.push(candidate);
                 }
             }
@@ -57,34 +94,28 @@ fn vary(candidates: &[Candidate], word: &str) -> Result<Vec<Candidate>> {
     for (candidate, value) in
         candidates.iter().flat_map(|candidate| values.split(',').map(move |value| (candidate, value)))
     {
-        let Candidate { label, mut kernel, mut order } = candidate.clone();
-        let (tiling, number) = (&mut kernel.tiling, value.parse::<u32>()?);
-        match field {
-            "consumers" => tiling.consumers = number,
-            "keys" => tiling.keys = number,
-            "stages" => tiling.stages = number,
-            "query_stages" => tiling.query_stages = number,
-            "cached_columns" => tiling.cached_columns = number,
-            "staged_output" => tiling.staged_output = number != 0,
-            "tail_tiles" => order.tail_tiles = number as usize,
-            "on_demand" => order.on_demand = number != 0,
-            _ => return Err(format!("unknown field {field}").into()),
-        }
-        varied.push(Candidate { label: format!("{label} {field}={value}"), kernel, order });
+        let Candidate { label, mut choice } = candidate.clone();
+        choice.set(field, value.parse()?)?;
+        varied.push(Candidate { label: format!("{label} {field}={value}"), choice });
     }
     Ok(varied)
 }
 
-fn problem(workloads: &str, name: &str) -> Result<Problem> {
+/// A workload is NAME or GROUP/NAME. Returns also whether it is a backward pass.
+fn problem(workloads: &str, name: &str) -> Result<(Problem, bool)> {
     let mut lines = workloads.lines().map(|line| line.split(','));
     let header = lines.next().ok_or("the workloads have no header")?;
     let mut rows = lines.map(|cells| header.clone().zip(cells).collect::<HashMap<_, _>>());
-    let row = rows.find(|row| row.get("name") == Some(&name)).ok_or_else(|| format!("no workload is named {name}"))?;
+    let (group, own_name) = name.split_once('/').map_or((None, name), |(group, name)| (Some(group), name));
+    let is_named = |row: &HashMap<_, _>| {
+        row.get("name") == Some(&own_name) && group.is_none_or(|group| row.get("group") == Some(&group))
+    };
+    let row = rows.find(is_named).ok_or_else(|| format!("no workload is named {name}"))?;
     let number = |column: &str| -> Result<usize> { Ok(row.get(column).ok_or("a column is missing")?.parse()?) };
     let layout = |length, heads| -> Result<Layout> {
         Ok(Layout::contiguous(DType::BF16, [number("batch")?, number(length)?, number(heads)?, number("head_dim")?])?)
     };
     let (q, kv) = (layout("q_len", "heads")?, layout("kv_len", "kv_heads")?);
     let options = Options::new().causal(number("causal")? != 0).window(number("window")?.checked_sub(1), None);
-    Ok(Problem::new(&q, &kv, &kv, options)?)
+    Ok((Problem::new(&q, &kv, &kv, options)?, row.get("pass") == Some(&"backward")))
 }

@@ -3,9 +3,8 @@
 use std::collections::HashMap;
 use std::time::Duration;
 
-use heedful_core::check::check_queries;
-use heedful_core::{Attention, DType, DeviceView, Layout, Problem, Progress, View, bf16};
-use heedful_cuda::hopper::Forward;
+use heedful_core::check::{check_gradients_at, check_queries};
+use heedful_core::{Attention, Backward, DType, DeviceView, Gradients, Layout, Output, Problem, Progress, View, bf16};
 use heedful_cuda::{Buffer, Gpu, OwnedStream, Plan, Variant};
 use rand::rngs::SmallRng;
 use rand::{RngExt, SeedableRng};
@@ -13,7 +12,7 @@ use rayon::prelude::*;
 
 use crate::Result;
 use crate::assemble::Assembled;
-use crate::candidate::Heat;
+use crate::candidate::{Candidate, Choice, Heat};
 
 const ROUNDS: usize = 3;
 const CALLS: usize = 6;
@@ -26,13 +25,14 @@ const REST: Duration = Duration::from_millis(10);
 pub(crate) struct Track {
     gpu: Gpu,
     stream: OwnedStream,
-    inputs: [(Vec<bf16>, Buffer); 3],
+    /// q, k, v and dout.
+    inputs: [(Vec<bf16>, Buffer); 4],
     flush: Buffer,
 }
 
-fn shapes(problem: &Problem) -> [[usize; 4]; 3] {
+fn shapes(problem: &Problem) -> [[usize; 4]; 4] {
     let kv = [problem.batch(), problem.kv_len(), problem.kv_heads(), problem.head_dim()];
-    [problem.out_shape(), kv, kv]
+    [problem.out_shape(), kv, kv, problem.out_shape()]
 }
 
 impl Track {
@@ -41,7 +41,7 @@ impl Track {
             let most = heats.iter().map(|heat| shapes(&heat.problem)[tensor].iter().product()).max();
             let mut data = vec![bf16::ZERO; most.unwrap_or(0)];
             data.par_chunks_mut(1 << 16).enumerate().for_each(|(index, chunk)| {
-                let mut random = SmallRng::seed_from_u64((3 * index + tensor) as u64);
+                let mut random = SmallRng::seed_from_u64((4 * index + tensor) as u64);
                 chunk.fill_with(|| bf16::from_f32(random.sample(rand_distr::StandardNormal)));
             });
             let buffer = gpu.upload(&data)?;
@@ -50,41 +50,54 @@ impl Track {
         Ok(Self {
             gpu: gpu.clone(),
             stream: gpu.stream()?,
-            inputs: [input(0)?, input(1)?, input(2)?],
+            inputs: [input(0)?, input(1)?, input(2)?, input(3)?],
             flush: gpu.alloc(FLUSH_BYTES)?,
         })
     }
 
     /// Prints the candidates, fastest first.
-    pub(crate) fn run(&self, heat: &Heat, assembled: &HashMap<Forward, Assembled>) -> Result<()> {
+    pub(crate) fn run(&self, heat: &Heat, assembled: &HashMap<Variant, Assembled>) -> Result<()> {
         let (problem, shapes) = (&heat.problem, shapes(&heat.problem));
         let view = |buffer: &Buffer, shape| DeviceView::new(buffer.address(), Layout::contiguous(DType::BF16, shape)?);
         let input = |tensor: usize| view(&self.inputs[tensor].1, shapes[tensor]);
         let attention = Attention::new(input(0)?, input(1)?, input(2)?, problem.options())?;
-        let mut result = vec![bf16::ZERO; shapes[0].iter().product()];
-        let out = self.gpu.alloc(size_of_val(&*result))?;
+        let tensor = |shape: [usize; 4]| self.gpu.alloc(shape.iter().product::<usize>() * size_of::<bf16>());
+        let (out, lse) = (tensor(shapes[0])?, self.gpu.alloc(problem.rows() * size_of::<f32>())?);
+        let output =
+            Output { out: view(&out, shapes[0])?, lse: DeviceView::vector(lse.address(), DType::F32, problem.rows())? };
+        let is_backward = matches!(heat.candidates[0].choice, Choice::Backward(_));
+        let gradients =
+            if is_backward { vec![tensor(shapes[0])?, tensor(shapes[1])?, tensor(shapes[2])?] } else { Vec::new() };
+        let flops = problem.flops() * if is_backward { 2.5 } else { 1.0 };
 
         let mut runners = Vec::new();
-        for candidate in &heat.candidates {
-            let Some(Assembled { machine_code, complaints }) = assembled.get(&candidate.kernel) else { continue };
+        for Candidate { label, choice } in &heat.candidates {
+            let Some(Assembled { machine_code, complaints }) = assembled.get(&choice.variant()) else { continue };
             // SAFETY: ptxas made it from this variant's PTX.
-            unsafe { self.gpu.function_from(Variant::HopperForward(candidate.kernel), Some(machine_code)) }?;
-            let plan = Plan::tuned(
-                self.gpu.card(),
-                &attention,
-                view(&out, shapes[0])?,
-                None,
-                candidate.kernel,
-                candidate.order,
-            )?;
-            self.poison(&out)?;
+            unsafe { self.gpu.function_from(choice.variant(), Some(machine_code)) }?;
+            gradients.iter().chain([&out]).try_for_each(|buffer| self.poison(buffer))?;
+            let plan = match *choice {
+                Choice::Forward(kernel, order) => {
+                    Plan::tuned(self.gpu.card(), &attention, output.out, None, kernel, order)?
+                }
+                Choice::Backward(kernel) => {
+                    self.launch(&self.gpu.plan(&attention, output.out, Some(lse.address()))?)?;
+                    let gradient = |tensor: usize| view(&gradients[tensor], shapes[tensor]);
+                    let gradients = Gradients::new(gradient(0)?, gradient(1)?, gradient(2)?);
+                    Plan::tuned_backward(
+                        self.gpu.card(),
+                        &Backward::new(attention, output, input(3)?, None)?,
+                        &gradients,
+                        kernel,
+                    )?
+                }
+            };
             self.launch(&plan)?;
-            self.stream.synchronize().map_err(|error| format!("{}{}: {error}", heat.name, candidate.label))?;
-            out.download(&mut result)?;
+            self.stream.synchronize().map_err(|error| format!("{}{label}: {error}", heat.name))?;
             runners.push((
                 Vec::new(),
                 plan,
-                format!("{}{complaints}{}", candidate.label, self.verdict(problem, &result)?),
+                format!("{label}{complaints}{}", self.verdict(problem, &out, &lse, &gradients)?),
             ));
         }
         for _ in 0..ROUNDS {
@@ -97,12 +110,7 @@ impl Track {
         runners.sort_by_key(|(times, ..)| times[times.len() / 2]);
         for (times, _, label) in runners {
             let seconds = times[times.len() / 2].as_secs_f64();
-            println!(
-                "{:18}{:5.0} TFLOP/s {:8.1} µs {label}",
-                heat.name,
-                problem.flops() / seconds / 1e12,
-                seconds * 1e6
-            );
+            println!("{:26}{:5.0} TFLOP/s {:8.1} µs {label}", heat.name, flops / seconds / 1e12, seconds * 1e6);
         }
         Ok(())
     }
@@ -129,23 +137,54 @@ impl Track {
         Ok(unsafe { self.gpu.driver().fill(buffer.address(), u32::MAX, buffer.bytes() / 4, self.stream.as_stream()) }?)
     }
 
-    /// Looks for unwritten elements everywhere, and checks some rows of the last head.
-    fn verdict(&self, problem: &Problem, result: &[bf16]) -> Result<String> {
-        let last_head = |data, shape: [usize; 4]| {
-            let layout = Layout::contiguous(DType::BF16, shape)?;
-            let offset = layout.offset([shape[0] - 1, 0, shape[2] - 1, 0]) as usize;
-            View::strided(data, [1, shape[1], 1, shape[3]], layout.strides(), offset)
-        };
+    /// Checks some rows of the last batch entry's last KV head, in the gradients if there are any.
+    fn verdict(&self, problem: &Problem, out: &Buffer, lse: &Buffer, gradients: &[Buffer]) -> Result<String> {
         let shapes = shapes(problem);
-        let input = |tensor: usize| last_head(&self.inputs[tensor].0, shapes[tensor]);
+        let last_entry =
+            |buffer: &Buffer, tensor: usize| self.tail::<bf16>(buffer, shapes[tensor][1..].iter().product());
+        let last_group = |data, tensor: usize| {
+            let ([_, length, heads, width], data): (_, &[bf16]) = (shapes[tensor], data);
+            let group = heads / problem.kv_heads();
+            let offset = data.len() - length * heads * width + (heads - group) * width;
+            View::strided(
+                data,
+                [1, length, group, width],
+                Layout::contiguous(DType::BF16, shapes[tensor])?.strides(),
+                offset,
+            )
+        };
+        let input = |tensor: usize| last_group(&self.inputs[tensor].0[..shapes[tensor].iter().product()], tensor);
         let attention = Attention::new(input(0)?, input(1)?, input(2)?, problem.options())?;
-        let queries = (0..problem.q_len()).rev().step_by(problem.q_len() / 16 + 3);
-        let report = check_queries(&attention, last_head(result, shapes[0])?, None, queries, Progress::NONE)?;
-        let unwritten = result.par_iter().filter(|value| value.is_nan()).count();
-        Ok(if report.passed() && unwritten == 0 {
-            String::new()
+        let (out, step) = (last_entry(out, 0)?, problem.q_len() / 8 + 3);
+        let (passed, report) = if let [dq, dk, dv] = gradients {
+            let (lse, dq, dk, dv) = (
+                self.tail::<f32>(lse, attention.problem().rows())?,
+                last_entry(dq, 0)?,
+                last_entry(dk, 1)?,
+                last_entry(dv, 2)?,
+            );
+            let backward = Backward::new(
+                attention,
+                Output { out: last_group(&out, 0)?, lse: View::vector(&lse) },
+                input(3)?,
+                None,
+            )?;
+            let gradients = Gradients::new(last_group(&dq, 0)?, last_group(&dk, 1)?, last_group(&dv, 2)?);
+            let report = check_gradients_at(&backward, &gradients, |position| position % step == 1, Progress::NONE)?;
+            (report.passed(), report.to_string())
         } else {
-            format!("  WRONG: {unwritten} NaN; {report}")
-        })
+            let queries = (0..problem.q_len()).rev().step_by(step);
+            let report = check_queries(&attention, last_group(&out, 0)?, None, queries, Progress::NONE)?;
+            (report.passed(), report.to_string())
+        };
+        Ok(if passed { String::new() } else { format!("  WRONG: {report}") })
+    }
+
+    fn tail<T: bytemuck::Pod>(&self, buffer: &Buffer, count: usize) -> Result<Vec<T>> {
+        let mut tail = vec![T::zeroed(); count];
+        let start = buffer.address() + (buffer.bytes() - size_of_val(&*tail)) as u64;
+        // SAFETY: these are the buffer's last bytes.
+        unsafe { self.gpu.driver().download(start, bytemuck::cast_slice_mut(&mut tail)) }?;
+        Ok(tail)
     }
 }

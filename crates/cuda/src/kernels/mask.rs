@@ -1,48 +1,55 @@
-//! Hiding the keys outside each row's band.
+//! Hiding the scores outside the band.
 
 use std::ops::Range;
 
 use heedful_ptx::Val;
 use heedful_ptx::tile::{Accumulator, PerRow, WARP_ROWS};
 
-use super::schedule::{Schedule, Sequence, Tile};
+use super::sequences::Sequence;
 
-/// What one warp's rows of a tile may see.
-pub(crate) struct Mask<'k> {
+/// What one warp's rows of a tile may see. With a [transposed](Sequence::transposed) sequence, its rows are keys.
+pub(crate) struct Mask<'k, F> {
     sequence: Sequence<Val<'k, i32>>,
-    schedule: Schedule<Val<'k, i32>>,
-    query: Val<'k, i32>,
-    first_row: Val<'k, i32>,
+    /// The position of each of the warp's rows, which never falls.
+    position: F,
     seen_by_all: Range<Val<'k, i32>>,
+    hides_overhang: bool,
 }
 
-impl<'k> Mask<'k> {
-    pub(crate) fn new(
-        schedule: Schedule<Val<'k, i32>>,
-        sequence: Sequence<Val<'k, i32>>,
-        tile: &Tile<Val<'k, i32>>,
-        first_row: Val<'k, i32>,
-    ) -> Self {
-        let [top, bottom] =
-            [0, WARP_ROWS as i32 - 1].map(|row| sequence.keys(tile.query + schedule.unpack(first_row + row).0));
-        Self { sequence, schedule, query: tile.query, first_row, seen_by_all: bottom.start..top.end }
+impl<'k, F: Fn(Val<'k, i32>) -> Val<'k, i32>> Mask<'k, F> {
+    /// Rows past the sequence's end see what the last one does.
+    pub(crate) fn new(sequence: Sequence<Val<'k, i32>>, position: F) -> Self {
+        let k = sequence.q_len.kernel();
+        let [top, bottom] = [0, WARP_ROWS as i32 - 1].map(|row| sequence.keys(position(k.value(row))));
+        Self { sequence, position, seen_by_all: bottom.start..top.end, hides_overhang: false }
     }
 
-    /// Sets the hidden scores of the block at `key` to −∞. A block inside the band costs one branch.
-    pub(crate) fn apply(&self, scores: &mut Accumulator<'k>, key: Val<'k, i32>) {
-        let (k, columns) = (key.kernel(), scores.columns() as i32);
-        let at_edge = key.lt(self.seen_by_all.start) | (self.seen_by_all.end - key).lt(columns);
+    /// Rows past the sequence's end see nothing, for kernels that sum over rows.
+    pub(crate) fn hiding_overhang(self) -> Self {
+        let bottom = (self.position)(self.sequence.q_len.kernel().value(WARP_ROWS as i32 - 1));
+        let end = bottom.lt(self.sequence.q_len).select(self.seen_by_all.end, 0);
+        Self { seen_by_all: self.seen_by_all.start..end, hides_overhang: true, ..self }
+    }
+
+    /// Sets what is hidden in the block at `column` to `hidden`. A block inside the band costs one branch.
+    pub(crate) fn apply(&self, block: &mut Accumulator<'k>, column: Val<'k, i32>, hidden: f32) {
+        let (k, columns) = (column.kernel(), block.columns() as i32);
+        let at_edge = column.lt(self.seen_by_all.start) | (self.seen_by_all.end - column).lt(columns);
         k.if_(at_edge.uniform(), || {
             // One bit for each element: the assembler moves seven bits into predicates with one instruction.
             let visible: PerRow<Vec<_>> = Accumulator::rows_of_thread(k).map(|row| {
-                let keys = self.sequence.keys(self.query + self.schedule.unpack(self.first_row + row).0);
-                let [start, end] = [keys.start, keys.end].map(|edge| Accumulator::rank_of_column((edge - key).max(0)));
+                let position = (self.position)(row);
+                let Range { start, mut end } = self.sequence.keys(position);
+                if self.hides_overhang {
+                    end = position.lt(self.sequence.q_len).select(end, 0);
+                }
+                let [start, end] = [start, end].map(|edge| Accumulator::rank_of_column((edge - column).max(0)));
                 let bits_from = |rank: Val<'k, i32>| k.value(u32::MAX) << rank.max(0);
                 (0..columns / 4).step_by(32).map(|first| bits_from(start - first) & !bits_from(end - first)).collect()
             });
-            scores.update(|element, score| {
+            block.update(|element, value| {
                 let bit = visible[element.row][element.rank / 32] & 1 << (element.rank % 32);
-                bit.ne(0).select(score, f32::NEG_INFINITY)
+                bit.ne(0).select(value, hidden)
             });
         });
     }

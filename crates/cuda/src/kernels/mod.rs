@@ -1,22 +1,52 @@
 //! The kernels. Masks, softmax and scheduling are written once, here; a chip's folder has what is its alone.
 
+mod combine;
 pub(crate) mod copy;
+mod features;
+pub(crate) mod gradient;
 pub mod hopper;
 mod integer;
 mod mask;
+mod queue;
 pub(crate) mod schedule;
+mod scoring;
+pub(crate) mod sequences;
 mod softmax;
 pub(crate) mod stages;
+mod strided;
 
 use std::fmt;
 
+pub use features::Features;
+pub use gradient::QueryTiles;
 use heedful_ptx::Module;
+use heedful_ptx::instruction::Half;
 
 /// Which kernel, specialised how. Lengths are arguments, never part of a variant, so a new length compiles nothing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Variant {
     /// The forward pass on Hopper.
     HopperForward(hopper::Forward),
+    /// Makes one result of those of a forward pass whose keys were split.
+    Combine(Half),
+    /// Notes what each query brings to a backward pass.
+    BeforeBackward(QueryTiles),
+    /// The backward pass on Hopper.
+    HopperBackward(hopper::Backward),
+    /// Rounds the gradient of the queries.
+    AfterBackward(QueryTiles),
+    /// Sums a gradient along the axes of a broadcast.
+    Sum {
+        /// Whether each result takes a block, rather than a thread.
+        by_blocks: bool,
+    },
+    /// Finds what a mask or a bias hides.
+    Summary {
+        /// The size of its elements.
+        element_bytes: u32,
+    },
+    /// Makes cumulative lengths safe to trust.
+    TidyStarts,
     /// A copy between any two layouts of 16-bit or 32-bit elements.
     Copy,
     /// A stage of unfused attention.
@@ -28,6 +58,13 @@ impl Variant {
     pub fn module(&self) -> Module {
         match self {
             Self::HopperForward(forward) => forward.module(),
+            Self::Combine(dtype) => combine::module(*dtype),
+            Self::BeforeBackward(tiles) => gradient::before::module(*tiles),
+            Self::HopperBackward(backward) => backward.module(),
+            Self::AfterBackward(tiles) => gradient::after::module(*tiles),
+            Self::Sum { by_blocks } => gradient::sum::module(*by_blocks),
+            Self::Summary { element_bytes } => scoring::summary::module(*element_bytes),
+            Self::TidyStarts => sequences::tidy::module(),
             Self::Copy => copy::module(),
             Self::Stage(stage) => stage.module(),
         }
@@ -38,6 +75,13 @@ impl fmt::Display for Variant {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::HopperForward(forward) => forward.fmt(f),
+            Self::Combine(dtype) => write!(f, "combine_{dtype}"),
+            Self::BeforeBackward(tiles) => write!(f, "before_backward_{tiles}"),
+            Self::HopperBackward(backward) => backward.fmt(f),
+            Self::AfterBackward(tiles) => write!(f, "after_backward_{tiles}"),
+            Self::Sum { by_blocks } => f.write_str(if *by_blocks { "long_sums" } else { "short_sums" }),
+            Self::Summary { element_bytes } => write!(f, "summary_{element_bytes}"),
+            Self::TidyStarts => f.write_str("tidy_starts"),
             Self::Copy => f.write_str("copy"),
             Self::Stage(stage) => stage.fmt(f),
         }

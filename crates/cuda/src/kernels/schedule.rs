@@ -1,27 +1,30 @@
-//! How a problem is cut into tiles, and the order in which persistent blocks take them.
+//! How a forward pass is cut into tiles.
 //!
 //! A tile's rows are *packed*: they run over a few query heads of one KV head first, and over queries second, so that
-//! a short query still fills a tile and a mask's edge crosses few of its keys. One such pack of heads of one sequence
-//! is a *unit*.
-//!
-//! Units are taken one after another, so that the blocks at work share few keys and find them in L2. Within a unit the
-//! last queries come first, since under a causal mask they have the most work. The final few units, the *tail*, are
-//! taken together in that order, so that the kernel ends on its shortest tiles and all blocks finish at once.
+//! a short query still fills a tile and a mask's edge crosses few of its keys. One such pack of heads of one batch entry
+//! is a unit of the [`Queue`]. Its last queries come first, since under a causal mask they have the most work.
 
-use std::ops::Range;
-
-use heedful_core::Problem;
+use heedful_core::{Extra, Problem, Result};
 use heedful_ptx::arguments;
 use heedful_ptx::tile::WARP_ROWS;
 
+use super::Features;
 use super::integer::Integer;
+use super::queue::{Queue, TAIL_TILES_PER_BLOCK, count_tiles};
+use super::sequences::{Sequence, Side};
 use crate::Card;
 
 /// A pack never spans two warpgroups.
 const MAX_PACK_LOG2: u32 = 6;
 
-/// Measured on an H100 by `examples/tune`: fewer leave blocks idle at the end, and more spill out of L2.
-const TAIL_TILES_PER_BLOCK: u32 = 2;
+/// What starting and ending a tile costs, and what combining splits does, in the time of as many keys.
+const TILE_COST_KEYS: usize = 128;
+const COMBINE_COST_KEYS: usize = 128;
+
+/// Where the host cannot see the lengths, one sequence may have most of the keys. Splits then even the work out, down
+/// to this size and up to this many tiles for each block.
+const RAGGED_SPLIT_KEYS: usize = 2048;
+const RAGGED_TILES_PER_BLOCK: usize = 4;
 
 /// The choices about order that are made for each call and need no other kernel.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -31,18 +34,42 @@ pub struct Order {
     /// Whether a block takes its next tile from a shared counter. That evens out tiles of unequal work, at the price
     /// of clearing the counter; without it, tiles are dealt round the blocks.
     pub on_demand: bool,
+    /// How many tiles share each row's keys.
+    pub splits: usize,
 }
 
 impl Order {
     /// The best known for `problem`.
-    pub fn for_problem(card: &Card, problem: &Problem) -> Self {
-        let band = problem.band();
-        let uneven = band.keys(0) != band.keys(problem.q_len().saturating_sub(1));
+    pub(crate) fn new(card: &Card, problem: &Problem, shape: TileShape, may_split: bool) -> Self {
+        let (band, features) = (problem.band(), Features::of(problem));
+        let uneven =
+            features.ragged || features.read_tensors() || band.keys(0) != band.keys(problem.q_len().saturating_sub(1));
+        let splits_keys = may_split && !problem.options().deterministic;
         Self {
             tail_tiles: if uneven { (TAIL_TILES_PER_BLOCK * card.multiprocessors) as usize } else { 0 },
             on_demand: uneven,
+            splits: if splits_keys { splits(card, problem, shape) } else { 1 },
         }
     }
+}
+
+/// The number of splits with which the last block ends soonest.
+fn splits(card: &Card, problem: &Problem, shape: TileShape) -> usize {
+    let (blocks, tiles) = (card.multiprocessors as usize, Cut::new(problem, shape).tiles(problem).max(1));
+    let keys = most_keys(problem, shape);
+    let time = |splits: usize| {
+        let share = keys.div_ceil(splits).next_multiple_of(shape.keys as usize);
+        (tiles * splits).div_ceil(blocks) * (share + TILE_COST_KEYS) + if splits > 1 { COMBINE_COST_KEYS } else { 0 }
+    };
+    let most = (RAGGED_TILES_PER_BLOCK * blocks / tiles).clamp(1, blocks);
+    let least = if problem.has_own_key_lengths() { (keys / RAGGED_SPLIT_KEYS).clamp(1, most) } else { 1 };
+    (least..=most).min_by_key(|&splits| time(splits)).unwrap_or(1)
+}
+
+/// A bound on the keys that a tile meets.
+pub(crate) fn most_keys(problem: &Problem, shape: TileShape) -> usize {
+    let band = problem.band().offsets();
+    problem.kv_len().min((band.end - band.start).max(0) as usize + shape.rows as usize)
 }
 
 /// The size of a tile.
@@ -53,26 +80,49 @@ pub(crate) struct TileShape {
     pub keys: u32,
 }
 
-arguments! {
-    /// One sequence's lengths, and its [`Band`](heedful_core::Band).
-    pub(crate) struct Sequence<I> {
-        pub q_len: I,
-        pub kv_len: I,
-        band_start: I,
-        band_end: I,
+/// How rows are packed into tiles.
+#[derive(Clone, Copy)]
+pub(crate) struct Cut {
+    pack_log2: u32,
+    packs_per_kv_head: usize,
+    entries: usize,
+    tiles_per_unit: usize,
+}
+
+impl Cut {
+    /// The one with the fewest tiles, or in deterministic mode one that the lengths have no part in.
+    pub(crate) fn new(problem: &Problem, shape: TileShape) -> Self {
+        let cut = |pack_log2: u32| {
+            let (entries, tiles_per_unit) = Side::Queries.cut(problem, shape.rows >> pack_log2);
+            Self {
+                pack_log2,
+                packs_per_kv_head: problem.group_size().div_ceil(1 << pack_log2),
+                entries,
+                tiles_per_unit,
+            }
+        };
+        let widest = problem.group_size().next_power_of_two().ilog2().min(MAX_PACK_LOG2);
+        let narrowest = if problem.options().deterministic { widest } else { 0 };
+        let cuts = (narrowest..=widest).rev().map(cut);
+        cuts.min_by_key(|cut| cut.packs_per_kv_head * cut.tiles_per_unit).expect("there is at least one")
+    }
+
+    /// Tiles that have rows, or for packed sequences about as many.
+    pub(crate) fn tiles(&self, problem: &Problem) -> usize {
+        let unused = if problem.has(Extra::CuSeqlensQ) { 1 } else { 0 };
+        self.units(problem).saturating_mul(self.tiles_per_unit - unused)
+    }
+
+    fn units(&self, problem: &Problem) -> usize {
+        self.entries * problem.kv_heads() * self.packs_per_kv_head
     }
 }
 
 arguments! {
-    /// All that it takes to turn a tile's number into its [`Tile`].
+    /// All that it takes, beside the [`Queue`], to turn a tile's number into its [`Tile`].
     pub(crate) struct Schedule<I> {
-        pub tiles: I,
-        /// Tiles along the longest sequence.
-        query_tiles: I,
-        /// The first query of the last of them.
-        last_query: I,
-        units_before_tail: I,
-tail_units: I,
+        /// How far a sequence's first tile starts before its first query.
+        overhang: I,
         packs_per_kv_head: I,
         pub pack_log2: I,
         pub kv_heads: I,
@@ -80,10 +130,9 @@ tail_units: I,
     }
 }
 
-/// Some queries of some heads, and the blocks of keys that one block of threads is to take them through.
+/// Some queries of some heads of a sequence, and the blocks of keys that one block of threads is to take them through.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Tile<I> {
-    pub batch: I,
     pub kv_head: I,
     /// The first head, counted within the KV head's group.
     pub member: I,
@@ -97,88 +146,59 @@ pub(crate) struct Tile<I> {
     pub last_key: I,
 }
 
-impl Sequence<i32> {
-    pub(crate) fn of(problem: &Problem) -> Self {
-        let band = problem.band().offsets();
-        Self {
-            q_len: problem.q_len() as i32,
-            kv_len: problem.kv_len() as i32,
-            band_start: band.start as i32,
-            band_end: band.end as i32,
-        }
-    }
-}
-
-impl<I: Integer> Sequence<I> {
-    /// The keys that `query` sees; outside the sequence, those of the nearest query. No step overflows.
-    pub(crate) fn keys(&self, query: I) -> Range<I> {
-        let zero = query.constant(0);
-        let query = query.at_most(self.q_len - query.constant(1)).at_least(zero);
-        let key = |band: I| (query + band.at_most(self.kv_len - query)).at_least(zero);
-        key(self.band_start)..key(self.band_end)
-    }
+/// How a tile's keys are cut.
+#[derive(Clone, Copy)]
+pub(crate) struct Shares<I> {
+    pub splits: I,
+    /// Blocks start at multiples of this.
+    pub alignment: I,
 }
 
 impl Schedule<i32> {
-    /// Cuts up a problem that has rows and keys. `None` if it has too many tiles to number.
-    pub(crate) fn new(problem: &Problem, shape: TileShape, splits: usize, tail_tiles: usize) -> Option<Self> {
-        let cut = |pack_log2: u32| {
-            (
-                problem.group_size().div_ceil(1 << pack_log2),
-                problem.q_len().div_ceil((shape.rows >> pack_log2) as usize),
-            )
-        };
-        let widest = problem.group_size().next_power_of_two().ilog2().min(MAX_PACK_LOG2);
-        let pack_log2 = (0..=widest).rev().min_by_key(|&pack_log2| cut(pack_log2).0 * cut(pack_log2).1)?;
-        let (packs_per_kv_head, query_tiles) = cut(pack_log2);
+    /// Cuts up a problem that has rows. Each tile of the queue stands for all its splits.
+    pub(crate) fn new(card: &Card, problem: &Problem, shape: TileShape, order: Order) -> Result<(Self, Queue<i32>)> {
+        let cut = Cut::new(problem, shape);
+        let queue = Queue::new(card, cut.units(problem), cut.tiles_per_unit, order.tail_tiles.div_ceil(order.splits))?;
+        count_tiles(card, &[queue.tiles as usize, order.splits])?;
 
         // Tiles end with the queries, so the one that is not full comes first, where a causal mask leaves least to do.
-        let queries = i64::from(shape.rows >> pack_log2);
-        let last_query = (problem.q_len().next_multiple_of(WARP_ROWS as usize) as i64 - queries)
-            .min((query_tiles as i64 - 1) * queries);
-
-        let units = problem.batch() * problem.kv_heads() * packs_per_kv_head;
-        let tail_units = tail_tiles.div_ceil(query_tiles * splits).min(units);
-        // Each block draws one number past the last tile, so leave room above it.
-        let tiles = (units * query_tiles).checked_mul(splits).filter(|&tiles| tiles < 1 << 30)?;
-        Some(Self {
-            tiles: tiles as i32,
-            query_tiles: query_tiles as i32,
-            last_query: last_query as i32,
-            units_before_tail: (units - tail_units) as i32,
-            tail_units: tail_units as i32,
-            packs_per_kv_head: packs_per_kv_head as i32,
-            pack_log2: pack_log2 as i32,
+        let covered = cut.tiles_per_unit * (shape.rows >> cut.pack_log2) as usize;
+        let starts_at_zero = problem.has(Extra::CuSeqlensQ) || problem.options().deterministic;
+        let overhang = covered.saturating_sub(problem.q_len().next_multiple_of(WARP_ROWS as usize));
+        let schedule = Self {
+            overhang: if starts_at_zero { 0 } else { overhang as i32 },
+            packs_per_kv_head: cut.packs_per_kv_head as i32,
+            pack_log2: cut.pack_log2 as i32,
             kv_heads: problem.kv_heads() as i32,
             group_size: problem.group_size() as i32,
-        })
+        };
+        Ok((schedule, queue))
     }
 }
 
 impl<I: Integer> Schedule<I> {
-    /// Tile number `index`, where each row's keys are cut into `splits` shares and `sequence` gives a batch entry's
-    /// lengths. A tile past the end of a short sequence has no row that exists.
-    pub(crate) fn tile(
+    /// Tile number `index`. `find` takes a batch entry and a tile of it, and gives the sequence, which of its own
+    /// tiles that is, and anything else that the caller wants back. A tile past a sequence's end has no row that exists.
+    pub(crate) fn tile<T>(
         &self,
+        queue: &Queue<I>,
         index: I,
         shape: TileShape,
-        splits: I,
-        sequence: impl FnOnce(I) -> Sequence<I>,
-    ) -> Tile<I> {
-        let [zero, one, rows, block_keys] =
-            [0, 1, shape.rows as i32, shape.keys as i32].map(|value| index.constant(value));
+        Shares { splits, alignment }: Shares<I>,
+        find: impl FnOnce(I, I) -> (Sequence<I>, I, T),
+    ) -> (Tile<I>, T) {
+        let [zero, one, block_keys] = [0, 1, shape.keys as i32].map(|value| index.constant(value));
         let (index, split) = index.div_rem(splits);
-        let tail = self.units_before_tail * self.query_tiles;
-        let before_tail = |before: I, within: I| index.if_below(tail, before, within);
-        let (slow, fast) = before_tail(index, index - tail).div_rem(before_tail(self.query_tiles, self.tail_units));
-        let (unit, rank) = (before_tail(slow, self.units_before_tail + fast), before_tail(fast, slow));
+        let (unit, rank) = queue.unit_and_rank(index);
         let (kv_index, pack) = unit.div_rem(self.packs_per_kv_head);
-        let (batch, kv_head) = kv_index.div_rem(self.kv_heads);
+        let (entry, kv_head) = kv_index.div_rem(self.kv_heads);
+        let (sequence, own_tile, found) = find(entry, queue.tiles_per_unit - one - rank);
 
-        let queries = rows >> self.pack_log2;
-        let query = self.last_query - rank * queries;
-        let sequence = sequence(batch);
-        let (start, end) = (sequence.keys(query).start, sequence.keys(query + (queries - one)).end);
+        let queries = self.queries(shape);
+        let query = own_tile * queries - self.overhang;
+        let last_query = query.at_most(index.constant(i32::MAX) - queries + one) + (queries - one);
+        let (start, end) = (sequence.keys(query).start, sequence.keys(last_query).end);
+        let start = start - start % alignment;
         let blocks = (end - start - one).at_least(zero) / block_keys + one;
 
         // Shares differ by at most a block. One that is left with none stands at `end`, where all keys are hidden.
@@ -187,7 +207,12 @@ impl<I: Integer> Schedule<I> {
         let key_of = |block: I| block.if_below(blocks, start + block.at_most(blocks - one) * block_keys, end);
         let first_key = key_of(blocks_before(split));
         let last_key = key_of(blocks_before(split + one) - one).at_least(first_key);
-        Tile { batch, kv_head, member: pack << self.pack_log2, query, split, first_key, last_key }
+        (Tile { kv_head, member: pack << self.pack_log2, query, split, first_key, last_key }, found)
+    }
+
+    /// Queries in a tile.
+    pub(crate) fn queries(&self, shape: TileShape) -> I {
+        self.pack_log2.constant(shape.rows as i32) >> self.pack_log2
     }
 
     /// Where a tile's row lies: how many queries past the tile's first, and how many heads.
@@ -197,15 +222,15 @@ impl<I: Integer> Schedule<I> {
     }
 }
 
-pub(crate) const TILE_FIELDS: usize = 7;
+pub(crate) const TILE_FIELDS: usize = 6;
 
 impl<I> Tile<I> {
     pub(crate) fn into_array(self) -> [I; TILE_FIELDS] {
-        [self.batch, self.kv_head, self.member, self.query, self.split, self.first_key, self.last_key]
+        [self.kv_head, self.member, self.query, self.split, self.first_key, self.last_key]
     }
 
-    pub(crate) fn from_array([batch, kv_head, member, query, split, first_key, last_key]: [I; TILE_FIELDS]) -> Self {
-        Self { batch, kv_head, member, query, split, first_key, last_key }
+    pub(crate) fn from_array([kv_head, member, query, split, first_key, last_key]: [I; TILE_FIELDS]) -> Self {
+        Self { kv_head, member, query, split, first_key, last_key }
     }
 }
 

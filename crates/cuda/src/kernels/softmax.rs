@@ -4,12 +4,17 @@
 //! when that has outgrown it by [`HEADROOM_LOG2`], which on real data is rare after the first block. So most blocks
 //! need neither their maximum nor a correction of the sums: only proof that no score is past the limit.
 
+use std::f32::consts::LN_2;
 use std::f64::consts::LOG2_E;
 use std::ops::Range;
 
-use heedful_ptx::instruction::{Condition, Number};
+use heedful_core::{Attention, DeviceView, Extra};
+use heedful_ptx::instruction::{Condition, Global, Number};
 use heedful_ptx::tile::{Accumulator, PerRow};
 use heedful_ptx::{Kernel, Val, Var, arguments};
+
+use super::Features;
+use super::strided::Table;
 
 /// Weights stay below `2^8`, which f16 holds with room to spare.
 const HEADROOM_LOG2: f64 = 8.0;
@@ -29,7 +34,7 @@ arguments! {
 }
 
 impl Scale {
-    pub(crate) fn new(scale: f64) -> Self {
+    fn new(scale: f64) -> Self {
         // Never zero, which would turn a hidden key's −∞ into NaN.
         let base_2 = ((scale.abs() * LOG2_E) as f32).max(f32::from_bits(1));
         Self {
@@ -37,6 +42,14 @@ impl Scale {
             base_2,
             headroom: ((HEADROOM_LOG2 / f64::from(base_2)) as f32).min(f32::MAX),
         }
+    }
+}
+
+impl<'k> ScaleInKernel<'k> {
+    /// The factor that moves weights from one base to a higher one.
+    pub(crate) fn rebase(&self, from: Val<'k, f32>, to: Val<'k, f32>) -> Val<'k, f32> {
+        // Weights may be above 1, so a subnormal factor can still leave them normal.
+        from.eq(to).select(1.0, ((from - to) * self.base_2).exp2_gradual())
     }
 }
 
@@ -62,11 +75,60 @@ pub(crate) struct Correction<'k> {
     pub factors: PerRow<Val<'k, f32>>,
 }
 
-/// The end of a row's softmax.
-pub(crate) struct Totals<'k> {
-    /// One over the sum of the weights; zero for a row that saw no key.
-    pub normalisers: PerRow<Val<'k, f32>>,
-    pub log_sum_exps: PerRow<Val<'k, f32>>,
+/// A row's weights, summed relative to its base.
+#[derive(Clone, Copy)]
+pub(crate) struct Total<'k> {
+    pub base: Val<'k, f32>,
+    pub sum: Val<'k, f32>,
+}
+
+arguments! {
+    /// What turns a [`Total`] into a row's result.
+    pub(crate) struct Ending => EndingInKernel {
+        pub scale: Scale,
+        sinks: Table,
+        /// Dropout's, or 1.
+        pub gain: f32,
+        /// Null if it is not wanted.
+        pub lse: Global,
+    }
+}
+
+impl Ending {
+    pub(crate) fn new(attention: &Attention<DeviceView>, lse: Option<u64>) -> Self {
+        let problem = attention.problem();
+        Self {
+            scale: Scale::new(if Features::of(problem).change_scores() { 1.0 } else { problem.scale() }),
+            sinks: Table::new(attention.extras().get(Extra::Sinks)),
+            gain: problem.dropout().map_or(1.0, |dropout| dropout.gain as f32),
+            lse: Global(lse.unwrap_or(0)),
+        }
+    }
+}
+
+impl<'k> EndingInKernel<'k> {
+    /// One over a row's whole sum, or zero if it saw no key, and its log-sum-exp. A kernel that may have sinks gives
+    /// the row's head, and whether the row exists.
+    pub(crate) fn close(
+        &self,
+        Total { base, sum }: Total<'k>,
+        head: Option<(Val<'k, i32>, Val<'k, bool>)>,
+    ) -> (Val<'k, f32>, Val<'k, f32>) {
+        let normaliser = sum.eq(0.0).select(0.0, sum.recip());
+        let lse = sum.eq(0.0).select(f32::NEG_INFINITY, base.mul_add(self.scale.natural, sum.log2() * LN_2));
+        let Some((head, exists)) = head else { return (normaliser, lse) };
+
+        let sink = self.sinks.entry_if(head.widen(), exists, f32::NEG_INFINITY);
+        let lead = sink.eq(f32::NEG_INFINITY).select(sink, (sink - lse) * LOG2_E as f32);
+        let lesser_share = (-lead.abs()).exp2();
+        let keys_share = (lesser_share + 1.0).recip() * lead.gt(0.0).select::<f32>(lesser_share, 1.0);
+        (normaliser * keys_share, (lesser_share + 1.0).log2().mul_add(LN_2, lead.gt(0.0).select::<f32>(sink, lse)))
+    }
+
+    /// Writes the log-sum-exp of the row with this number, where it is `wanted`.
+    pub(crate) fn write_lse(&self, row: Val<'k, i64>, wanted: Val<'k, bool>, lse: Val<'k, f32>) {
+        row.kernel().if_(wanted, || self.lse.offset(row * size_of::<f32>() as i64).store(lse));
+    }
 }
 
 impl<'k> Softmax<'k> {
@@ -116,14 +178,11 @@ impl<'k> Softmax<'k> {
     }
 
     /// Ends the rows.
-    pub(crate) fn finish(&self) -> Totals<'k> {
-        let sums = per_row(|row| Accumulator::across_row(self.sum[row].get(), |a, b| a + b));
-        let log_sum_exp =
-            |row: usize| self.base[row].get().mul_add(self.scale.natural, sums[row].log2() * std::f32::consts::LN_2);
-        Totals {
-            normalisers: per_row(|row| sums[row].eq(0.0).select(0.0, sums[row].recip())),
-            log_sum_exps: per_row(|row| sums[row].eq(0.0).select(f32::NEG_INFINITY, log_sum_exp(row))),
-        }
+    pub(crate) fn finish(&self) -> PerRow<Total<'k>> {
+        per_row(|row| Total {
+            base: self.base[row].get(),
+            sum: Accumulator::across_row(self.sum[row].get(), |a, b| a + b),
+        })
     }
 
     /// Compares scores as integers, whose maximum takes three inputs at once. Against a limit that is not negative,

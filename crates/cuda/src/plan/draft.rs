@@ -54,10 +54,14 @@ impl<'a> Draft<'a> {
         }
     }
 
-    /// Sets a tensor of any layout to zero.
+    /// Sets an output of any layout to zero.
     pub(crate) fn clear(&mut self, tensor: &DeviceView) -> Result<()> {
-        if !tensor.layout().is_empty() {
-            let zero = Layout::strided(tensor.layout().dtype(), tensor.layout().shape(), [0; 4])?;
+        let (layout, word) = (tensor.layout(), size_of::<u32>());
+        let bytes = layout.len() * layout.dtype().size();
+        if layout.span() == (0..layout.len() as isize) && (tensor.address() as usize | bytes).is_multiple_of(word) {
+            self.fill(tensor.address(), 0, bytes / word);
+        } else {
+            let zero = Layout::strided(layout.dtype(), layout.shape(), [0; 4])?;
             let zero = DeviceView::new(self.zeros(1)?, zero)?;
             self.push(copy::step(self.card, &zero, tensor));
         }

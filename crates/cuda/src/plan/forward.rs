@@ -4,13 +4,13 @@ use heedful_core::{Attention, DeviceView, Problem, Result};
 
 use super::{Draft, Plan};
 use crate::Card;
-use crate::hopper::{Forward, Launch, Operands, Order, Role};
+use crate::hopper::{Forward, Order};
 
 impl Plan {
     /// Plans a forward pass on `card`.
     pub fn new(card: &Card, attention: &Attention<DeviceView>, out: DeviceView, lse: Option<u64>) -> Result<Self> {
-        let problem = attention.problem();
-        Self::tuned(card, attention, out, lse, Forward::for_problem(card, problem)?, Order::for_problem(card, problem))
+        let kernel = Forward::for_problem(card, attention.problem())?;
+        Self::tuned(card, attention, out, lse, kernel, kernel.order(card, attention.problem()))
     }
 
     /// Plans a forward pass with a given kernel and order of work, in place of the best known.
@@ -24,21 +24,12 @@ impl Plan {
     ) -> Result<Self> {
         attention.check_outputs(&out, lse)?;
         let (problem, mut draft) = (attention.problem(), Draft::new(card));
-        if problem.rows() == 0 || problem.kv_len() == 0 {
+        if problem.rows() == 0 || problem.kv_len() == 0 && !kernel.sinks {
             draft.clear(&out)?;
             lse.inspect(|&lse| draft.fill(lse, f32::NEG_INFINITY.to_bits(), problem.rows()));
-            return Ok(draft.finish());
+        } else {
+            kernel.plan(&mut draft, attention, &out, lse, order)?;
         }
-        let launch = Launch::new(card, problem, kernel, order)?;
-        let operands = Operands {
-            counter: draft.zeros(launch.counts_tiles().into())?,
-            q: draft.input(Role::Queries, attention.q())?,
-            k: draft.input(Role::Keys, attention.k())?,
-            v: draft.input(Role::Keys, attention.v())?,
-            out: draft.output(&out)?,
-            lse,
-        };
-        draft.push(launch.step(&operands));
         Ok(draft.finish())
     }
 }

@@ -40,6 +40,14 @@ impl Step {
         arguments.encode(&mut encoded);
         Self::Launch { variant, blocks, arguments: encoded }
     }
+
+    /// A launch with `more` arguments, if there are any.
+    pub(crate) fn and(mut self, more: Option<impl Arguments>) -> Self {
+        if let (Self::Launch { arguments, .. }, Some(more)) = (&mut self, more) {
+            more.encode(arguments);
+        }
+        self
+    }
 }
 
 /// How one call will run: its kernels, their grids, and the workspace that they need.

@@ -2,7 +2,8 @@
 
 use std::{fmt, ops};
 
-use super::{Operand, Scalar, Val};
+use super::{List, Operand, Scalar, Val};
+use crate::kernel::emit;
 
 /// A [`Scalar`] that has arithmetic and an order.
 pub trait Number: Scalar {}
@@ -33,6 +34,14 @@ impl Half {
     #[track_caller]
     pub fn widen(self, bits: Val<'_, u16>) -> Val<'_, f32> {
         bits.kernel().compute(format_args!("cvt.f32.{self}"), bits)
+    }
+
+    /// The two floats of a pair, exactly.
+    #[track_caller]
+    pub fn unpack(self, pair: Val<'_, u32>) -> [Val<'_, f32>; 2] {
+        let halves = [pair.kernel().register(), pair.kernel().register()];
+        emit!(pair.kernel(), "mov.b32 {}, {pair}", List(&halves));
+        [self.widen(halves[0]), self.widen(halves[1])]
     }
 }
 
@@ -70,13 +79,13 @@ macro_rules! operators {
 operators! {
     Add add: i32, i32 => "add.s32", u32, u32 => "add.u32", i64, i64 => "add.s64", f32, f32 => "add.rn.f32";
     Sub sub: i32, i32 => "sub.s32", u32, u32 => "sub.u32", i64, i64 => "sub.s64", f32, f32 => "sub.rn.f32";
-    Mul mul: i32, i32 => "mul.lo.s32", i64, i64 => "mul.lo.s64", f32, f32 => "mul.rn.f32";
+    Mul mul: i32, i32 => "mul.lo.s32", u32, u32 => "mul.lo.u32", i64, i64 => "mul.lo.s64", f32, f32 => "mul.rn.f32";
     Div div: i32, i32 => "div.s32", i64, i64 => "div.s64";
     Rem rem: i32, i32 => "rem.s32", i64, i64 => "rem.s64";
     BitAnd bitand: i32, i32 => "and.b32", u32, u32 => "and.b32", bool, bool => "and.pred";
     BitOr bitor: i32, i32 => "or.b32", u32, u32 => "or.b32", bool, bool => "or.pred";
-    BitXor bitxor: i32, i32 => "xor.b32", u32, u32 => "xor.b32";
-    Shl shl: i32, i32 => "shl.b32", u32, i32 => "shl.b32";
+    BitXor bitxor: i32, i32 => "xor.b32", u32, u32 => "xor.b32", i64, i64 => "xor.b64";
+    Shl shl: i32, i32 => "shl.b32", u32, i32 => "shl.b32", i64, i32 => "shl.b64";
     Shr shr: i32, i32 => "shr.s32", u32, i32 => "shr.u32";
 }
 
@@ -144,6 +153,28 @@ impl<'k> Val<'k, i32> {
     pub fn widen(self) -> Val<'k, i64> {
         self.kernel().compute("cvt.s64.s32", self)
     }
+
+    /// The nearest float.
+    #[track_caller]
+    pub fn to_f32(self) -> Val<'k, f32> {
+        self.kernel().compute("cvt.rn.f32.s32", self)
+    }
+}
+
+impl<'k> Val<'k, u16> {
+    /// The same number in 32 bits.
+    #[track_caller]
+    pub fn widen(self) -> Val<'k, u32> {
+        self.kernel().compute("cvt.u32.u16", self)
+    }
+}
+
+impl<'k> Val<'k, u32> {
+    /// The zero bits above the highest one: 32 if there is none.
+    #[track_caller]
+    pub fn leading_zeros(self) -> Val<'k, i32> {
+        self.kernel().compute("clz.b32", self)
+    }
 }
 
 impl<'k> Val<'k, i64> {
@@ -151,6 +182,12 @@ impl<'k> Val<'k, i64> {
     #[track_caller]
     pub fn narrow(self) -> Val<'k, i32> {
         self.kernel().compute("cvt.s32.s64", self)
+    }
+
+    /// Shifts right, and fills with zeros whatever the sign.
+    #[track_caller]
+    pub fn unsigned_shr(self, bits: i32) -> Self {
+        self.binary("shr.u64", bits)
     }
 }
 

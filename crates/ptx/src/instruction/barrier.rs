@@ -69,4 +69,10 @@ impl Kernel {
     pub(crate) fn fence_async_proxy(&self) {
         emit!(self, "fence.proxy.async.shared::cta");
     }
+
+    /// Orders this thread's accesses to global memory with those of its copies.
+    #[track_caller]
+    pub(crate) fn fence_global_proxies(&self) {
+        emit!(self, "fence.proxy.async.global");
+    }
 }

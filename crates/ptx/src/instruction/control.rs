@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::{Operand, Val};
+use super::{Number, Operand, Val};
 use crate::kernel::{Kernel, Label, emit};
 
 /// What a branch tests: any `Val<bool>`, or one that is promised to be [`uniform`](Val::uniform).
@@ -73,13 +73,18 @@ impl Kernel {
 
     /// Runs `body` for every `step`th number of `range`.
     #[track_caller]
-    pub fn for_<'k>(&'k self, range: Range<Val<'k, i64>>, step: impl Operand<i64>, body: impl FnOnce(Val<'k, i64>)) {
+    pub fn for_<'k, T: Number>(
+        &'k self,
+        range: Range<Val<'k, T>>,
+        step: impl Operand<T>,
+        body: impl FnOnce(Val<'k, T>),
+    ) {
         let (counter, top, end) = (self.var(range.start), self.label(), self.label());
         self.place(top);
         let current = counter.get();
         Condition::from(current.lt(range.end)).unless_go_to(end);
         body(current);
-        counter.set(current + step);
+        counter.set(current.binary::<T, T>(format_args!("add.{}", T::TYPE), step));
         emit!(self, "bra {top}");
         self.place(end);
     }

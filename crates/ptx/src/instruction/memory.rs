@@ -42,6 +42,44 @@ impl<'k, S: Space> Val<'k, S> {
         self.kernel().compute(format_args!("ld.{}.{}", S::NAME, T::TYPE), format_args!("[{self}]"))
     }
 
+    /// Reads one value where `wanted` holds, and gives `otherwise` elsewhere.
+    #[track_caller]
+    pub fn load_if<T: Scalar>(self, wanted: Val<'k, bool>, otherwise: impl Operand<T>) -> Val<'k, T> {
+        let value = self.kernel().value(otherwise);
+        emit!(self.kernel(), "@{wanted} ld.{}.{} {value}, [{self}]", S::NAME, T::TYPE);
+        value
+    }
+
+    /// Reads one byte where `wanted` holds, and gives 0 elsewhere.
+    #[track_caller]
+    pub fn load_byte_if(self, wanted: Val<'k, bool>) -> Val<'k, u32> {
+        let value = self.kernel().value(0u32);
+        emit!(self.kernel(), "@{wanted} ld.{}.u8 {value}, [{self}]", S::NAME);
+        value
+    }
+
+    /// Reads two or four values at once, from an address aligned to their whole size.
+    #[track_caller]
+    pub fn load_vector<T: Scalar, const N: usize>(self) -> [Val<'k, T>; N] {
+        let values = [(); N].map(|()| self.kernel().register());
+        emit!(self.kernel(), "ld.{}.v{N}.{} {}, [{self}]", S::NAME, T::TYPE, List(&values));
+        values
+    }
+
+    /// [`load_vector`](Self::load_vector) where `wanted` holds; elsewhere all bits are zero.
+    #[track_caller]
+    pub fn load_vector_if<const N: usize>(self, wanted: Val<'k, bool>) -> [Val<'k, u32>; N] {
+        let values = [(); N].map(|()| self.kernel().value(0u32));
+        emit!(self.kernel(), "@{wanted} ld.{}.v{N}.u32 {}, [{self}]", S::NAME, List(&values));
+        values
+    }
+
+    /// Writes two or four values at once, to an address aligned to their whole size.
+    #[track_caller]
+    pub fn store_vector<T: Scalar, const N: usize>(self, values: [Val<'k, T>; N]) {
+        emit!(self.kernel(), "st.{}.v{N}.{} [{self}], {}", S::NAME, T::TYPE, List(&values));
+    }
+
     /// Writes one value.
     #[track_caller]
     pub fn store<T: Scalar>(self, value: Val<'k, T>) {
@@ -67,6 +105,25 @@ impl<'k> Val<'k, Global> {
     pub fn fetch_add(self, amount: impl Operand<i32>) -> Val<'k, i32> {
         self.kernel().compute("atom.relaxed.gpu.global.add.s32", format_args!("[{self}], {}", amount.text()))
     }
+
+    /// Adds to a float that the whole grid shares, where `wanted` holds.
+    #[track_caller]
+    pub fn add_atomically_if(self, wanted: Val<'k, bool>, amount: Val<'k, f32>) {
+        emit!(self.kernel(), "@{wanted} red.relaxed.gpu.global.add.f32 [{self}], {amount}");
+    }
+
+    /// Waits until a counter that the whole grid shares has reached `count`, and sees what came before its signals.
+    #[track_caller]
+    pub fn wait_for_signals(self, count: Val<'k, i32>) {
+        let k = self.kernel();
+        k.while_(|| k.compute::<i32>("ld.acquire.gpu.global.s32", format_args!("[{self}]")).lt(count), || {});
+    }
+
+    /// Adds one to such a counter, after all that this thread has written.
+    #[track_caller]
+    pub fn signal(self) {
+        emit!(self.kernel(), "red.release.gpu.global.add.s32 [{self}], 1");
+    }
 }
 
 impl<'k> Val<'k, Shared> {
@@ -76,6 +133,12 @@ impl<'k> Val<'k, Shared> {
         let matrices = [(); 4].map(|()| self.kernel().register());
         emit!(self.kernel(), "ldmatrix.sync.aligned.m8n8.x4.shared.b16 {}, [{self}]", List(&matrices));
         matrices
+    }
+
+    /// Like [`store_matrices`](Self::store_matrices), with each matrix transposed.
+    #[track_caller]
+    pub(crate) fn store_matrices_transposed(self, matrices: [Val<'k, u32>; 4]) {
+        emit!(self.kernel(), "stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [{self}], {}", List(&matrices));
     }
 
     /// The inverse of [`load_matrices`](Self::load_matrices).

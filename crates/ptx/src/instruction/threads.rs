@@ -1,6 +1,6 @@
 //! Who a thread is, and what the lanes of a warp do together.
 
-use super::{Scalar, Val};
+use super::{Operand, Scalar, Val};
 use crate::kernel::{Kernel, emit};
 
 /// Threads in a warp.
@@ -106,14 +106,34 @@ impl<T: Scalar> Val<'_, T> {
         self.shuffle("idx", 0)
     }
 
+    /// The value in `lane`.
     #[track_caller]
-    fn shuffle(self, mode: &str, lane: u32) -> Self {
+    pub fn of_lane(self, lane: impl Operand<i32>) -> Self {
+        self.shuffle("idx", lane.text())
+    }
+
+    #[track_caller]
+    fn shuffle(self, mode: &str, lane: impl std::fmt::Display) -> Self {
         const { assert!(size_of::<T>() == 4) };
         self.kernel().compute(format_args!("shfl.sync.{mode}.b32"), format_args!("{self}, {lane}, 31, {ALL_LANES}"))
     }
 }
 
-impl Val<'_, bool> {
+impl Val<'_, u32> {
+    /// The transpose of an 8 × 8 matrix of 16-bit elements, of which each lane holds a pair.
+    #[track_caller]
+    pub(crate) fn transposed_matrix(self) -> Self {
+        self.kernel().compute("movmatrix.sync.aligned.m8n8.trans.b16", self)
+    }
+}
+
+impl<'k> Val<'k, bool> {
+    /// A bit for each lane of the warp in which this holds.
+    #[track_caller]
+    pub fn in_which_lanes(self) -> Val<'k, u32> {
+        self.kernel().compute("vote.sync.ballot.b32", format_args!("{self}, {ALL_LANES}"))
+    }
+
     /// Whether this holds in any lane of the warp.
     #[track_caller]
     pub fn in_any_lane(self) -> Self {

@@ -1,6 +1,6 @@
 //! The copy engine (TMA): boxes of a tensor, to and from shared memory. One thread starts each copy.
 
-use super::{List, Mbarrier, Shared, Val};
+use super::{Global, List, Mbarrier, Shared, Val};
 use crate::kernel::{Kernel, emit};
 
 /// A [`TensorMap`](crate::TensorMap) that the kernel was given.
@@ -40,11 +40,35 @@ impl<'k> TensorMapRef<'k> {
     }
 }
 
+impl<'k> Val<'k, Global> {
+    /// Starts to load `bytes`, which count towards `done`. They and both addresses are multiples of 16.
+    #[track_caller]
+    pub(crate) fn load_bulk(self, bytes: u32, to: Val<'k, Shared>, done: Mbarrier<'k>) {
+        let done = done.0;
+        emit!(
+            to.kernel(),
+            "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [{to}], [{self}], {bytes}, [{done}]"
+        );
+    }
+
+    /// Starts to add `bytes` of floats to those here, each atomically.
+    #[track_caller]
+    pub(crate) fn add_bulk(self, bytes: u32, from: Val<'k, Shared>) {
+        emit!(from.kernel(), "cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [{self}], [{from}], {bytes}");
+    }
+}
+
 impl Kernel {
     /// Closes a group of this thread's stores.
     #[track_caller]
     pub(crate) fn commit_stores(&self) {
         emit!(self, "cp.async.bulk.commit_group");
+    }
+
+    /// Waits until this thread's committed stores have been written.
+    #[track_caller]
+    pub(crate) fn wait_for_stores(&self) {
+        emit!(self, "cp.async.bulk.wait_group 0");
     }
 
     /// Waits until this thread's committed stores have read their shared memory.

@@ -34,7 +34,8 @@ impl<'k> Descriptor<'k> {
 /// The left operand of one instruction.
 pub(crate) enum Left<'k> {
     Registers([Val<'k, u32>; 4]),
-    Shared(Val<'k, i64>),
+    /// A descriptor, and whether the rows in memory run along M rather than along K.
+    Shared(Val<'k, i64>, bool),
 }
 
 /// `sums = ±left · right`, plus the old sums if `accumulate`.
@@ -55,8 +56,8 @@ impl Wgmma<'_, '_> {
         let Self { dtype, right, .. } = self;
         let (n, sums) = (2 * self.sums.len(), List(self.sums));
         let (left, left_major) = match self.left {
-            Left::Registers(registers) => (List(&registers).to_string(), ""),
-            Left::Shared(descriptor) => (descriptor.to_string(), " 0,"),
+            Left::Registers(registers) => (List(&registers).to_string(), String::new()),
+            Left::Shared(descriptor, is_mn_major) => (descriptor.to_string(), format!(" {},", u8::from(is_mn_major))),
         };
         let (accumulate, right_major) = (u8::from(self.accumulate), u8::from(self.right_is_mn_major));
         let sign = if self.negate { -1 } else { 1 };
@@ -73,6 +74,15 @@ impl Wgmma<'_, '_> {
 pub(crate) struct Group(u32);
 
 impl Kernel {
+    /// Shows the assembler that a whole warpgroup's lanes are together, as starting a product would.
+    ///
+    /// A loop that waits at a barrier needs one of the two on every path. Without it the assembler takes all the loop's
+    /// state to differ between lanes, and moves it out of the uniform registers: about 20 registers in each thread.
+    #[track_caller]
+    pub fn converge(&self) {
+        self.fence_products();
+    }
+
     /// Orders earlier accesses to registers before the products that follow.
     #[track_caller]
     pub(crate) fn fence_products(&self) {

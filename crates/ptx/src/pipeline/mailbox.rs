@@ -4,52 +4,66 @@ use super::stages::{Cursor, Stages};
 use crate::instruction::Shared;
 use crate::{Kernel, Val};
 
-/// Messages of `N` integers, each of which every reading warp receives.
+/// Messages of a few integers, each of which every reading warp receives.
 #[derive(Clone, Copy)]
-pub struct Mailbox<'k, const N: usize> {
+pub struct Mailbox<'k> {
     slots: Val<'k, Shared>,
+    words: usize,
     stages: Stages<'k>,
 }
 
-impl<'k, const N: usize> Mailbox<'k, N> {
-    /// Aligned so that the assembler can move four words at once.
-    const SLOT_BYTES: u32 = (4 * N as u32).next_multiple_of(16);
-
-    /// Room for `slots` unread messages. [`Kernel::publish_barriers`] must come before the first use.
+impl<'k> Mailbox<'k> {
+    /// Room for `slots` unread messages of `words`. [`Kernel::publish_barriers`] must come before the first use.
     #[track_caller]
-    pub fn new(k: &'k Kernel, slots: u32, reading_warps: u32) -> Self {
-        Self { slots: k.shared(slots * Self::SLOT_BYTES, 16), stages: Stages::new(k, slots, reading_warps) }
+    pub fn new(k: &'k Kernel, slots: u32, words: usize, reading_warps: u32) -> Self {
+        Self { slots: k.shared(slots * slot_bytes(words), 16), words, stages: Stages::new(k, slots, 1, reading_warps) }
+    }
+
+    /// The length of a message.
+    pub fn words(&self) -> usize {
+        self.words
+    }
+
+    #[track_caller]
+    fn slot(&self, index: Val<'k, i32>) -> Val<'k, Shared> {
+        self.slots.offset(index * slot_bytes(self.words) as i32)
     }
 
     /// The writing end, for one whole warp.
     #[track_caller]
-    pub fn sender(self) -> Sender<'k, N> {
-        Sender { slots: self.slots, cursor: self.stages.cursor(0, 1) }
+    pub fn sender(self) -> Sender<'k> {
+        Sender { mailbox: self, cursor: self.stages.cursor(0, 1) }
     }
 
     /// A reading end.
     #[track_caller]
-    pub fn receiver(self) -> Receiver<'k, N> {
-        Receiver { slots: self.slots, cursor: self.stages.cursor(0, 1) }
+    pub fn receiver(self) -> Receiver<'k> {
+        Receiver { mailbox: self, cursor: self.stages.cursor(0, 1) }
     }
 }
 
+/// Aligned so that the assembler can move four words at once.
+fn slot_bytes(words: usize) -> u32 {
+    (4 * words as u32).next_multiple_of(16)
+}
+
 /// The writing end of a [`Mailbox`].
-pub struct Sender<'k, const N: usize> {
-    slots: Val<'k, Shared>,
+pub struct Sender<'k> {
+    mailbox: Mailbox<'k>,
     cursor: Cursor<'k>,
 }
 
-impl<'k, const N: usize> Sender<'k, N> {
+impl<'k> Sender<'k> {
     /// Waits for a free slot, and posts a message on which all lanes agree.
     #[track_caller]
-    pub fn send(&self, message: [Val<'k, i32>; N]) {
-        let k = self.slots.kernel();
+    pub fn send(&self, message: &[Val<'k, i32>]) {
+        assert_eq!(message.len(), self.mailbox.words);
+        let k = self.mailbox.slots.kernel();
         let stage = self.cursor.next_empty();
-        let slot = self.slots.offset(stage.index * Mailbox::<N>::SLOT_BYTES as i32);
+        let slot = self.mailbox.slot(stage.index);
         let elected = k.elect();
         k.if_(elected, || {
-            for (index, word) in message.into_iter().enumerate() {
+            for (index, &word) in message.iter().enumerate() {
                 slot.offset(4 * index as i32).store(word);
             }
         });
@@ -58,19 +72,19 @@ impl<'k, const N: usize> Sender<'k, N> {
 }
 
 /// A reading end of a [`Mailbox`].
-pub struct Receiver<'k, const N: usize> {
-    slots: Val<'k, Shared>,
+pub struct Receiver<'k> {
+    mailbox: Mailbox<'k>,
     cursor: Cursor<'k>,
 }
 
-impl<'k, const N: usize> Receiver<'k, N> {
+impl<'k> Receiver<'k> {
     /// Waits for the next message.
     #[track_caller]
-    pub fn receive(&self) -> [Val<'k, i32>; N] {
-        let k = self.slots.kernel();
+    pub fn receive(&self) -> Vec<Val<'k, i32>> {
+        let k = self.mailbox.slots.kernel();
         let stage = self.cursor.next_full();
-        let slot = self.slots.offset(stage.index * Mailbox::<N>::SLOT_BYTES as i32);
-        let message = std::array::from_fn(|index| slot.offset(4 * index as i32).load());
+        let slot = self.mailbox.slot(stage.index);
+        let message = (0..self.mailbox.words as i32).map(|index| slot.offset(4 * index).load()).collect();
         k.sync_warp();
         stage.empty.arrive_if(k.elect());
         message

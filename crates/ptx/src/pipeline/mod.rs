@@ -6,5 +6,5 @@ mod stages;
 mod turns;
 
 pub use mailbox::{Mailbox, Receiver, Sender};
-pub use ring::{Lease, Reader, Ring, Writer};
+pub use ring::{Lease, Reader, Ring, Vacancy, Writer};
 pub use turns::Turns;

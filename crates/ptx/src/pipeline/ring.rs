@@ -1,7 +1,7 @@
-//! A circular queue of tiles, from a warp that loads them to the warps that multiply them.
+//! A circular queue of tiles, from the warps that fill them to the warps that multiply them.
 
 use super::stages::{Cursor, Stages};
-use crate::instruction::{Mbarrier, TensorMapRef};
+use crate::instruction::{Global, Mbarrier, Shared, TensorMapRef, WARP_THREADS};
 use crate::tile::SharedTile;
 use crate::{Kernel, Val};
 
@@ -9,62 +9,135 @@ use crate::{Kernel, Val};
 #[derive(Clone, Copy)]
 pub struct Ring<'k> {
     first: SharedTile<'k>,
+    /// The first stage's notes, and their size.
+    notes: Option<(Val<'k, Shared>, u32)>,
     stages: Stages<'k>,
+    count: u32,
 }
 
 impl<'k> Ring<'k> {
-    /// A ring of `stages` tiles that were reserved together, each of which `reading_warps` warps read.
+    /// A ring of `stages` tiles that were reserved together, each of which one warp loads and `reading_warps` read.
     ///
     /// [`Kernel::publish_barriers`] must come before the first use.
     #[track_caller]
     pub fn new(k: &'k Kernel, first: SharedTile<'k>, stages: u32, reading_warps: u32) -> Self {
-        Self { first, stages: Stages::new(k, stages, reading_warps) }
+        Self { first, notes: None, stages: Stages::new(k, stages, 1, reading_warps), count: stages }
+    }
+
+    /// A ring through which `warps` exchange results: each writes a part of every tile, and reads the whole.
+    #[track_caller]
+    pub fn exchange(k: &'k Kernel, first: SharedTile<'k>, stages: u32, warps: u32) -> Self {
+        Self { first, notes: None, stages: Stages::new(k, stages, warps, warps), count: stages }
+    }
+
+    /// Gives each stage `bytes` of plain memory beside its tile, a multiple of 16, which every load must fill too.
+    #[must_use]
+    #[track_caller]
+    pub fn with_notes(self, bytes: u32) -> Self {
+        Self { notes: Some((self.first.start.kernel().shared(self.count * bytes, 16), bytes)), ..self }
     }
 
     /// The writing end, for one whole warp.
     #[track_caller]
     pub fn writer(self) -> Writer<'k> {
-        Writer { first: self.first, cursor: self.stages.cursor(0, 1) }
+        Writer { ring: self, cursor: self.stages.cursor(0, 1) }
     }
 
     /// A reading end that sees every tile.
     #[track_caller]
     pub fn reader(self) -> Reader<'k> {
-        Reader { first: self.first, cursor: self.stages.cursor(0, 1) }
+        Reader { ring: self, cursor: self.stages.cursor(0, 1) }
     }
 
     /// The reading end of `player`, where tiles are dealt in turn to `players`.
     #[track_caller]
     pub fn dealt_reader(self, player: Val<'k, i32>, players: u32) -> Reader<'k> {
-        Reader { first: self.first, cursor: self.stages.cursor(player, players) }
+        Reader { ring: self, cursor: self.stages.cursor(player, players) }
+    }
+
+    #[track_caller]
+    fn notes_of(&self, stage: Val<'k, i32>) -> Option<(Val<'k, Shared>, u32)> {
+        let (first, bytes) = self.notes?;
+        Some((first.offset(stage * bytes as i32), bytes))
     }
 }
 
 /// The writing end of a [`Ring`].
 pub struct Writer<'k> {
-    first: SharedTile<'k>,
+    ring: Ring<'k>,
     cursor: Cursor<'k>,
 }
 
 impl<'k> Writer<'k> {
-    /// Waits for a free stage, and starts to fill it from the box of `map` at `corner`.
+    /// Waits for a free stage.
     #[track_caller]
-    pub fn load(&self, map: TensorMapRef<'k>, corner: &[Val<'k, i32>]) {
+    pub fn next(&self) -> Vacancy<'k> {
         let stage = self.cursor.next_empty();
-        let tile = self.first.nth(stage.index);
-        stage.index.kernel().one_lane(|| tile.load(map, corner, stage.full));
+        Vacancy { tile: self.ring.first.nth(stage.index), notes: self.ring.notes_of(stage.index), full: stage.full }
     }
 
-    /// Starts to bring into L2 what a later [`load`](Self::load) will read.
+    /// Starts to bring into L2 what a later [`load`](Vacancy::load) will read.
     #[track_caller]
     pub fn prefetch(&self, map: TensorMapRef<'k>, corner: &[Val<'k, i32>]) {
-        self.first.start.kernel().one_lane(|| self.first.prefetch(map, corner));
+        self.ring.first.start.kernel().one_lane(|| self.ring.first.prefetch(map, corner));
+    }
+}
+
+/// A free stage, for a whole warp to fill in one of these ways.
+#[must_use = "a stage that is never filled stops its readers"]
+pub struct Vacancy<'k> {
+    tile: SharedTile<'k>,
+    notes: Option<(Val<'k, Shared>, u32)>,
+    full: Mbarrier<'k>,
+}
+
+impl<'k> Vacancy<'k> {
+    /// Starts to fill it from the box of `map` at `corner`, and its notes, if it has any, from `notes`.
+    #[track_caller]
+    pub fn load(self, map: TensorMapRef<'k>, corner: &[Val<'k, i32>], notes: Option<Val<'k, Global>>) {
+        assert_eq!(notes.is_some(), self.notes.is_some(), "a load must fill the whole stage");
+        self.tile.start.kernel().one_lane(|| {
+            self.full.arrive_expecting(self.tile.layout.bytes() + self.notes.map_or(0, |(_, bytes)| bytes));
+            self.tile.load(map, corner, self.full);
+            if let Some((from, (to, bytes))) = notes.zip(self.notes) {
+                from.load_bulk(bytes, to, self.full);
+            }
+        });
+    }
+
+    /// Starts to fill it from boxes of `rows` each, which divides its height. `corner` gives the box for a first row,
+    /// in each lane for another.
+    #[track_caller]
+    pub fn gather(
+        self,
+        map: TensorMapRef<'k>,
+        rows: Val<'k, i32>,
+        corner: impl FnOnce(Val<'k, i32>) -> Vec<Val<'k, i32>>,
+    ) {
+        assert!(self.notes.is_none(), "a load must fill the whole stage");
+        let (k, layout) = (self.tile.start.kernel(), self.tile.layout);
+        k.one_lane(|| self.full.arrive_expecting(layout.bytes()));
+        k.sync_warp();
+        k.for_(k.lane() * rows..k.value(layout.rows() as i32), rows * WARP_THREADS as i32, |row| {
+            self.tile.below_row(row).load(map, &corner(row), self.full);
+        });
+        k.sync_warp();
+    }
+
+    /// Lets `write` store this warp's part, for the tensor cores to read.
+    #[track_caller]
+    pub fn write(self, write: impl FnOnce(SharedTile<'k>)) {
+        let k = self.tile.start.kernel();
+        write(self.tile);
+        k.fence_async_proxy();
+        k.sync_warp();
+        self.full.arrive_if(k.elect());
     }
 }
 
 /// A reading end of a [`Ring`].
 pub struct Reader<'k> {
-    first: SharedTile<'k>,
+    ring: Ring<'k>,
     cursor: Cursor<'k>,
 }
 
@@ -73,7 +146,8 @@ impl<'k> Reader<'k> {
     #[track_caller]
     pub fn next(&self) -> Lease<'k> {
         let stage = self.cursor.next_full();
-        Lease { tile: self.first.nth(stage.index), empty: stage.empty }
+        let notes = self.ring.notes_of(stage.index).map(|(start, _)| start);
+        Lease { tile: self.ring.first.nth(stage.index), notes, empty: stage.empty }
     }
 }
 
@@ -81,6 +155,7 @@ impl<'k> Reader<'k> {
 #[must_use = "a stage that is never released stops its writer"]
 pub struct Lease<'k> {
     tile: SharedTile<'k>,
+    notes: Option<Val<'k, Shared>>,
     empty: Mbarrier<'k>,
 }
 
@@ -90,10 +165,28 @@ impl<'k> Lease<'k> {
         self.tile
     }
 
+    /// What it holds beside that.
+    ///
+    /// # Panics
+    /// Unless the ring was made [with notes](Ring::with_notes).
+    pub fn notes(&self) -> Val<'k, Shared> {
+        self.notes.expect("the ring has no notes")
+    }
+
+    /// The same lease, seen as a part of its tile.
+    pub fn narrowed(self, part: impl FnOnce(SharedTile<'k>) -> SharedTile<'k>) -> Self {
+        Self { tile: part(self.tile), ..self }
+    }
+
     /// Says that this warp is done with the stage.
     #[track_caller]
     pub fn release(self) {
-        self.empty.arrive_if(self.tile.start.kernel().elect());
+        let k = self.tile.start.kernel();
+        if self.notes.is_some() {
+            // Each lane reads the notes on its own.
+            k.sync_warp();
+        }
+        self.empty.arrive_if(k.elect());
     }
 
     /// Releases a stage that a loop reads, where `is_last_use` holds. That must be exactly once.

@@ -1,4 +1,4 @@
-//! The barriers of a circular queue between one writing warp and its reading warps.
+//! The barriers of a circular queue between writing warps and reading warps.
 
 use crate::instruction::{Mbarrier, Operand, Shared};
 use crate::{Kernel, Val, Var};
@@ -30,12 +30,12 @@ pub(super) struct Cursor<'k> {
 impl<'k> Stages<'k> {
     /// [`Kernel::publish_barriers`] must come before the first use.
     #[track_caller]
-    pub(super) fn new(k: &'k Kernel, count: u32, reading_warps: u32) -> Self {
+    pub(super) fn new(k: &'k Kernel, count: u32, writing_warps: u32, reading_warps: u32) -> Self {
         let stages = Self { barriers: k.shared(2 * count * Mbarrier::BYTES, Mbarrier::BYTES), count };
         k.if_(k.thread().eq(0), || {
             for index in 0..count {
                 let stage = stages.stage(k.value(index as i32), k.value(0));
-                stage.full.init(1);
+                stage.full.init(writing_warps);
                 stage.empty.init(reading_warps);
             }
         });

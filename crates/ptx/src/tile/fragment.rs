@@ -6,7 +6,7 @@
 
 use std::ops::Range;
 
-use crate::instruction::{Global, Half, Number, Operand, wgmma};
+use crate::instruction::{Global, Half, Number, Operand, Shared, wgmma};
 use crate::{Kernel, Val, Var};
 
 /// Rows that a warp holds.
@@ -28,6 +28,15 @@ pub struct Element {
 }
 
 impl Element {
+    /// How far it lies right of the thread's first element.
+    pub fn column(self) -> i32 {
+        (self.rank / 2 * 8 + self.rank % 2) as i32
+    }
+
+    fn register(self) -> usize {
+        self.rank / 2 * 4 + self.row * 2 + self.rank % 2
+    }
+
     fn in_register(index: usize) -> Self {
         Self { row: index / 2 % 2, rank: index / 4 * 2 + index % 2 }
     }
@@ -58,10 +67,71 @@ impl<'k> Accumulator<'k> {
         [upper, upper + 8]
     }
 
+    /// The column of this thread's first element.
+    #[track_caller]
+    pub fn first_column_of_thread(kernel: &'k Kernel) -> Val<'k, i32> {
+        (kernel.lane() & 3) * 2
+    }
+
+    /// This thread's entries, by rank, of an array in shared memory that has a word for each of `columns`.
+    #[track_caller]
+    pub fn read_per_column<T: Number>(array: Val<'k, Shared>, columns: u32) -> Vec<Val<'k, T>> {
+        let (first, mut entries) = (array.offset(Self::first_column_of_thread(array.kernel()) * 4), Vec::new());
+        for column in (0..columns as i32).step_by(8) {
+            entries.extend(first.offset(4 * column).load_vector::<T, 2>());
+        }
+        entries
+    }
+
+    /// Reads a warp's rows from where an [`Adder`](super::Adder) has summed them, given the address of every 8 columns.
+    #[track_caller]
+    pub fn read_raw(addresses: &[Val<'k, Global>]) -> Self {
+        let mut registers = Vec::new();
+        for address in addresses {
+            for value in address.offset((address.kernel().lane() * 16).widen()).load_vector::<f32, 4>() {
+                registers.push(value.kernel().var(value));
+            }
+        }
+        Self { registers }
+    }
+
+    /// One element.
+    #[track_caller]
+    pub fn get(&self, element: Element) -> Val<'k, f32> {
+        self.registers[element.register()].get()
+    }
+
+    /// Replaces one element.
+    #[track_caller]
+    pub fn set(&mut self, element: Element, value: Val<'k, f32>) {
+        self.registers[element.register()].set(value);
+    }
+
+    /// A copy, which costs registers only where it is read after this has changed.
+    #[track_caller]
+    pub fn snapshot(&self) -> Self {
+        let copy = Self::unset(self.registers[0].register().kernel(), self.columns());
+        for (to, from) in copy.registers.iter().zip(&self.registers) {
+            to.set(from.get());
+        }
+        copy
+    }
+
+    /// Writes each row that is `wanted` to that row's address, which is a multiple of 8.
+    #[track_caller]
+    pub fn store(&self, rows: PerRow<Val<'k, Global>>, wanted: PerRow<Val<'k, bool>>) {
+        let own = (Self::first_column_of_thread(rows[0].kernel()) * 4).widen();
+        for (index, pair) in self.registers.chunks(2).enumerate() {
+            let element = Element::in_register(2 * index);
+            let address = rows[element.row].offset(own).offset(4 * i64::from(element.column()));
+            address.store_vector_if(wanted[element.row], [pair[0].get(), pair[1].get()]);
+        }
+    }
+
     /// How many of this thread's elements in a row lie left of `column`, which is not negative.
     #[track_caller]
     pub fn rank_of_column(column: Val<'k, i32>) -> Val<'k, i32> {
-        let own = (column.kernel().lane() & 3) * 2;
+        let own = Self::first_column_of_thread(column.kernel());
         (column >> 3) * 2 + ((column & 7) - own).max(0).min(2)
     }
 
@@ -173,6 +243,18 @@ impl<'k> Packed<'k> {
     /// Its width.
     pub fn columns(&self) -> u32 {
         4 * self.pairs.len() as u32
+    }
+
+    /// The transposes of 16 × 16 `blocks`, side by side.
+    #[track_caller]
+    pub fn from_transposes(blocks: &[Self]) -> Self {
+        let mut pairs = Vec::new();
+        for block in blocks {
+            for quarter in [0, 2, 1, 3] {
+                pairs.push(block.step(0)[quarter].transposed_matrix());
+            }
+        }
+        Self::from_pairs(blocks[0].dtype, &pairs)
     }
 
     /// Takes the values of `sums`, rounded.

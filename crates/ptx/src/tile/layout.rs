@@ -18,6 +18,8 @@ pub(super) const SWIZZLE_ROWS: u32 = 8;
 pub struct TileLayout {
     rows: u32,
     columns: u32,
+    /// More than `rows` in a part of a taller tile.
+    rows_in_panel: u32,
 }
 
 impl TileLayout {
@@ -28,7 +30,13 @@ impl TileLayout {
     /// Unless both sizes are multiples of 16, the depth of a product.
     pub fn new(rows: u32, columns: u32) -> Self {
         assert!(rows.is_multiple_of(16) && columns.is_multiple_of(16), "a tile of {rows} × {columns} is ragged");
-        Self { rows, columns }
+        Self { rows, columns, rows_in_panel: rows }
+    }
+
+    /// A part that starts at a multiple of 8 rows and at a panel.
+    pub(super) fn part(self, rows: u32, columns: u32) -> Self {
+        assert!(rows.is_multiple_of(SWIZZLE_ROWS) && rows <= self.rows, "{rows} rows are no part of {self:?}");
+        Self { rows, columns, ..self }
     }
 
     /// Its height.
@@ -51,7 +59,7 @@ impl TileLayout {
     }
 
     pub(crate) fn panel_bytes(self) -> u32 {
-        self.rows * ROW_BYTES
+        self.rows_in_panel * ROW_BYTES
     }
 
     /// The byte at which an element lies.

@@ -15,13 +15,15 @@ pub struct Left<'a, 'k> {
     registers: Option<&'a Packed<'k>>,
     /// All columns, of which those that are not in registers are read.
     shared: Option<SharedTile<'k>>,
+    /// Whether `shared` holds the operand's transpose.
+    transposed: bool,
     negated: bool,
 }
 
 impl<'a, 'k> Left<'a, 'k> {
     /// A tile whose leading columns were [read](SharedTile::read) into `registers`, to spare shared memory's bandwidth.
     pub fn cached(tile: SharedTile<'k>, registers: &'a Packed<'k>) -> Self {
-        Self { registers: Some(registers), shared: Some(tile), negated: false }
+        Self { registers: Some(registers), shared: Some(tile), transposed: false, negated: false }
     }
 
     /// The operand with its sign flipped if `negated`, which is free.
@@ -35,39 +37,76 @@ impl<'a, 'k> Left<'a, 'k> {
     }
 
     fn columns(&self) -> u32 {
-        self.shared.map_or(self.columns_in_registers(), |tile| tile.layout.columns())
+        let depth = |tile: SharedTile<'_>| if self.transposed { tile.layout.rows() } else { tile.layout.columns() };
+        self.shared.map_or(self.columns_in_registers(), depth)
     }
 }
 
 impl<'a, 'k> From<&'a Packed<'k>> for Left<'a, 'k> {
     fn from(registers: &'a Packed<'k>) -> Self {
-        Self { registers: Some(registers), shared: None, negated: false }
+        Self { registers: Some(registers), shared: None, transposed: false, negated: false }
     }
 }
 
-/// The right operand of a product: a stage of a ring, which goes back to the ring when the product is done.
+impl<'k> From<SharedTile<'k>> for Left<'_, 'k> {
+    fn from(tile: SharedTile<'k>) -> Self {
+        Self { registers: None, shared: Some(tile), transposed: false, negated: false }
+    }
+}
+
+impl<'k> From<Transposed<'k>> for Left<'_, 'k> {
+    fn from(Transposed(tile): Transposed<'k>) -> Self {
+        Self { transposed: true, ..tile.into() }
+    }
+}
+
+/// A tile's transpose, as an operand of a product. The tensor cores read it as it lies.
+#[derive(Clone, Copy)]
+pub struct Transposed<'k>(SharedTile<'k>);
+
+/// The right operand of a product. If it is a stage of a ring, that goes back to the ring when the product is done.
 pub struct Right<'k> {
-    lease: Lease<'k>,
+    tile: SharedTile<'k>,
+    lease: Option<Lease<'k>>,
     transposed: bool,
+}
+
+impl<'k> From<SharedTile<'k>> for Right<'k> {
+    fn from(tile: SharedTile<'k>) -> Self {
+        Self { tile, lease: None, transposed: false }
+    }
+}
+
+impl<'k> From<Transposed<'k>> for Right<'k> {
+    fn from(Transposed(tile): Transposed<'k>) -> Self {
+        Self { tile, lease: None, transposed: true }
+    }
 }
 
 impl<'k> From<Lease<'k>> for Right<'k> {
     fn from(lease: Lease<'k>) -> Self {
-        Self { lease, transposed: false }
+        Self { tile: lease.tile(), lease: Some(lease), transposed: false }
+    }
+}
+
+impl<'k> SharedTile<'k> {
+    /// Its transpose.
+    pub fn transposed(self) -> Transposed<'k> {
+        Transposed(self)
     }
 }
 
 impl<'k> Lease<'k> {
     /// The tile's transpose, as the right operand of a product.
     pub fn transposed(self) -> Right<'k> {
-        Right { lease: self, transposed: true }
+        Right { transposed: true, ..self.into() }
     }
 }
 
 impl Right<'_> {
     /// Its depth and width.
     fn shape(&self) -> (u32, u32) {
-        let layout = self.lease.tile().layout;
+        let layout = self.tile.layout;
         if self.transposed { (layout.columns(), layout.rows()) } else { (layout.rows(), layout.columns()) }
     }
 }
@@ -86,7 +125,7 @@ impl Right<'_> {
 pub struct InFlight<'a, 'k, T> {
     kernel: &'k Kernel,
     group: Group,
-    held: Option<(T, Lease<'k>)>,
+    held: Option<(T, Option<Lease<'k>>)>,
     operands: PhantomData<&'a mut ()>,
 }
 
@@ -96,7 +135,9 @@ impl<T> InFlight<'_, '_, T> {
     pub fn wait(mut self) -> T {
         let (result, lease) = self.held.take().expect("only `wait` takes it");
         self.kernel.wait_for_products(self.group);
-        lease.release();
+        if let Some(lease) = lease {
+            lease.release();
+        }
         result
     }
 }
@@ -151,7 +192,7 @@ impl Kernel {
     #[track_caller]
     fn issue<'k>(&'k self, sums: &Accumulator<'k>, left: Left<'_, 'k>, right: &Right<'k>, accumulate: bool) -> Group {
         assert_eq!((left.columns(), sums.columns()), right.shape(), "the shapes of a product must fit");
-        let (tile, sums) = (right.lease.tile(), sums.registers());
+        let (tile, sums) = (right.tile, sums.registers());
         let describe = |tile: SharedTile<'k>| (Descriptor::new(tile.start, tile.layout.panel_bytes()), tile.layout);
         let (left_tile, (right_tile, right_layout)) = (left.shared.map(describe), describe(tile));
 
@@ -159,7 +200,10 @@ impl Kernel {
         for (step, depth) in (0..left.columns()).step_by(wgmma::K as usize).enumerate() {
             let left_step = match (left.registers, left_tile) {
                 (Some(registers), _) if depth < registers.columns() => wgmma::Left::Registers(registers.step(step)),
-                (_, Some((descriptor, layout))) => wgmma::Left::Shared(descriptor.at(layout.offset(0, depth))),
+                (_, Some((descriptor, layout))) => {
+                    let start = if left.transposed { layout.offset(depth, 0) } else { layout.offset(0, depth) };
+                    wgmma::Left::Shared(descriptor.at(start), left.transposed)
+                }
                 (_, None) => unreachable!("with no tile, the registers give the depth"),
             };
             let right_step =

@@ -28,6 +28,33 @@ impl<'k> SharedTile<'k> {
         Self { start: self.start.offset(index * self.layout.bytes() as i32), ..self }
     }
 
+    /// `count` rows from `first`. Both are multiples of 8.
+    #[track_caller]
+    pub fn rows(self, first: Val<'k, i32>, count: u32) -> Self {
+        let layout = self.layout.part(count, self.layout.columns());
+        Self { start: self.start.offset(first * ROW_BYTES as i32), layout, ..self }
+    }
+
+    /// `count` columns from the first of a panel.
+    #[track_caller]
+    pub fn columns(self, panel: Val<'k, i32>, count: u32) -> Self {
+        let layout = self.layout.part(self.layout.rows(), count);
+        Self { start: self.start.offset(panel * self.layout.panel_bytes() as i32), layout, ..self }
+    }
+
+    /// Writes a warp's 16 `rows` as the columns from `16 · warp`.
+    #[track_caller]
+    pub fn write_transposed(self, warp: Val<'k, i32>, rows: &Packed<'k>) {
+        assert_eq!(self.layout.rows(), rows.columns(), "the tile must be as tall as the rows are long");
+        let lane = self.start.kernel().lane();
+        let (row, piece) = ((lane & 7) + (lane >> 4) * 8, (warp & 3) * 2 + ((lane >> 3) & 1));
+        let panel = self.start.offset((warp >> 2) * self.layout.panel_bytes() as i32);
+        let first = panel.offset(row * ROW_BYTES as i32 + (piece ^ (lane & 7)) * PIECE_BYTES as i32);
+        for step in 0..rows.columns() / 16 {
+            first.offset((16 * step * ROW_BYTES) as i32).store_matrices_transposed(rows.step(step as usize));
+        }
+    }
+
     /// Reads the first `columns` columns of this warp's 16 rows, from `first_row`.
     #[track_caller]
     pub fn read(self, first_row: Val<'k, i32>, columns: u32) -> Packed<'k> {
@@ -75,13 +102,18 @@ impl<'k> SharedTile<'k> {
         }
     }
 
-    /// Starts to fill this tile, as one arrival at `done`. One thread calls it.
+    /// Starts to fill this tile, or as many rows as a box has. The bytes count towards `done`. One thread calls it.
     #[track_caller]
     pub(crate) fn load(self, map: TensorMapRef<'k>, corner: &[Val<'k, i32>], done: Mbarrier<'k>) {
-        done.arrive_expecting(self.layout.bytes());
         for (corner, panel) in self.boxes(corner) {
             map.load_box(&corner, panel, done);
         }
+    }
+
+    /// The rows from `first` on, which may start anywhere: only copies may use the result.
+    #[track_caller]
+    pub(crate) fn below_row(self, first: Val<'k, i32>) -> Self {
+        Self { start: self.start.offset(first * ROW_BYTES as i32), ..self }
     }
 
     /// Each panel's whole corner, and its address.

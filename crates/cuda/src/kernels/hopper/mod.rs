@@ -1,11 +1,14 @@
-//! The forward pass on Hopper: TMA loads, `wgmma` products, specialised warps and persistent blocks.
+//! Attention on Hopper: TMA loads, `wgmma` products, specialised warps and persistent blocks.
 
-mod epilogue;
+mod backward;
+mod block;
 mod forward;
-mod launch;
-mod loader;
-mod tiling;
+mod maps;
+mod pages;
+
+pub(crate) use backward::Operands as BackwardOperands;
+pub use backward::{Backward, BackwardTiling};
+pub use forward::{Forward, Tiling};
+pub(crate) use maps::Role;
 
 pub use super::schedule::Order;
-pub(crate) use launch::{Launch, Operands, Role};
-pub use tiling::{Forward, Tiling};

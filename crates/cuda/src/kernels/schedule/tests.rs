@@ -1,6 +1,7 @@
 //! The kernel's own index arithmetic, run on the host. A debug build also catches any overflow in it.
 
 use std::collections::HashMap;
+use std::ops::Range;
 
 use heedful_core::{Anchor, DType, Layout, MAX_LENGTH, Options};
 use proptest::prelude::*;
@@ -26,6 +27,26 @@ fn any_shape() -> impl Strategy<Value = TileShape> {
         .prop_map(|(groups, keys)| TileShape { rows: 64 * groups, keys })
 }
 
+fn cut(problem: &Problem, shape: TileShape, splits: usize, tail_tiles: usize) -> (Schedule<i32>, Queue<i32>) {
+    let card = Card {
+        ordinal: 0,
+        emulates: None,
+        name: String::new(),
+        compute_capability: (9, 0),
+        multiprocessors: 132,
+        memory_bytes: 0,
+    };
+    Schedule::new(&card, problem, shape, Order { tail_tiles, on_demand: true, splits }).unwrap()
+}
+
+fn whole(splits: i32) -> Shares<i32> {
+    Shares { splits, alignment: 1 }
+}
+
+fn only(problem: &Problem) -> impl FnOnce(i32, i32) -> (Sequence<i32>, i32, ()) {
+    move |_, tile| (Sequence::of(problem), tile, ())
+}
+
 /// The rows of a tile that exist, as (query, head).
 fn rows(schedule: &Schedule<i32>, shape: TileShape, tile: &Tile<i32>, q_len: usize) -> Vec<(usize, usize)> {
     let places = (0..shape.rows as i32).map(|row| schedule.unpack(row));
@@ -45,24 +66,26 @@ proptest! {
         options in any_options(),
         shape in any_shape(),
         splits in 1..5usize,
+        alignment in prop_oneof![Just(1), Just(16)],
         tail_tiles in 0..40usize,
     ) {
         let sequences: Vec<_> = lengths.iter().map(|&lengths| problem(1, lengths, heads.into(), options)).collect();
         let longest = [0, 1].map(|side| lengths.iter().map(|lengths| lengths[side]).max().unwrap());
         let whole = problem(lengths.len(), longest, heads.into(), options);
-        let schedule = Schedule::new(&whole, shape, splits, tail_tiles).unwrap();
+        let (schedule, queue) = cut(&whole, shape, splits, tail_tiles);
 
         let mut met: HashMap<_, Vec<Range<usize>>> = HashMap::new();
-        for index in 0..schedule.tiles {
-            let tile = schedule.tile(index, shape, splits as i32, |batch| Sequence::of(&sequences[batch as usize]));
+        for index in 0..queue.tiles * splits as i32 {
+            let find = |batch: i32, tile| (Sequence::of(&sequences[batch as usize]), tile, batch as usize);
+            let (tile, batch) = schedule.tile(&queue, index, shape, Shares { splits: splits as i32, alignment }, find);
             prop_assert!(tile.first_key >= 0 && ((tile.last_key - tile.first_key) as u32).is_multiple_of(shape.keys));
-            let sequence = &sequences[tile.batch as usize];
+            let sequence = &sequences[batch];
             for (query, head) in rows(&schedule, shape, &tile, sequence.q_len()) {
                 let (visible, in_kernel) = (sequence.band().keys(query), Sequence::of(sequence).keys(query as i32));
                 prop_assert_eq!(&visible, &(in_kernel.start as usize..in_kernel.end as usize));
                 let end = tile.last_key as usize + shape.keys as usize;
                 let keys = visible.start.max(tile.first_key as usize)..visible.end.min(end);
-                met.entry((tile.batch as usize, query, head)).or_default().push(keys);
+                met.entry((batch, query, head)).or_default().push(keys);
             }
         }
 
@@ -79,10 +102,19 @@ proptest! {
     }
 
     #[test]
+    fn a_transposed_band_gives_the_queries_that_see_a_key(lengths in [1..60usize, 1..60], options in any_options()) {
+        let problem = problem(1, lengths, [1, 1], options);
+        for key in 0..problem.kv_len() {
+            let seeing = (0..problem.q_len()).filter(|&query| problem.band().keys(query).contains(&key));
+            prop_assert!(seeing.map(|query| query as i32).eq(Sequence::of(&problem).transposed().keys(key as i32)));
+        }
+    }
+
+    #[test]
     fn no_warp_straddles_the_first_query(q_len in 1..1000usize, group_size in 1..80usize, shape in any_shape()) {
         let problem = problem(1, [q_len, 1], [1, group_size], Options::new());
-        let schedule = Schedule::new(&problem, shape, 1, 0).unwrap();
-        let tile = schedule.tile(schedule.query_tiles - 1, shape, 1, |_| Sequence::of(&problem));
+        let (schedule, queue) = cut(&problem, shape, 1, 0);
+        let (tile, ()) = schedule.tile(&queue, queue.tiles_per_unit - 1, shape, whole(1), only(&problem));
         for first_row in (0..shape.rows as i32).step_by(WARP_ROWS as usize) {
             let [top, bottom] = [0, WARP_ROWS as i32 - 1].map(|row| tile.query + schedule.unpack(first_row + row).0);
             prop_assert_eq!(top < 0, bottom < 0);
@@ -97,9 +129,9 @@ proptest! {
         splits in 1..4i32,
     ) {
         let problem = problem(1, lengths, [1, 1], options);
-        let (schedule, sequence) = (Schedule::new(&problem, shape, splits as usize, 8).unwrap(), Sequence::of(&problem));
-        for index in [0, schedule.tiles / 2, schedule.tiles - 1] {
-            let tile = schedule.tile(index, shape, splits, |_| sequence);
+        let ((schedule, queue), sequence) = (cut(&problem, shape, splits as usize, 8), Sequence::of(&problem));
+        for index in [0, queue.tiles / 2, queue.tiles * splits - 1] {
+            let (tile, ()) = schedule.tile(&queue, index, shape, whole(splits), only(&problem));
             for (query, _) in rows(&schedule, shape, &tile, problem.q_len()) {
                 let keys = sequence.keys(query as i32);
                 prop_assert_eq!(problem.band().keys(query), keys.start as usize..keys.end as usize);
@@ -111,16 +143,16 @@ proptest! {
 #[test]
 fn one_query_packs_all_the_heads_of_a_group_into_one_tile() {
     let decode = problem(3, [1, 4096], [4, 7], Options::new());
-    assert_eq!(Schedule::new(&decode, TileShape { rows: 128, keys: 128 }, 1, 0).unwrap().tiles, 3 * 4);
+    assert_eq!(cut(&decode, TileShape { rows: 128, keys: 128 }, 1, 0).1.tiles, 3 * 4);
 }
 
 #[test]
 fn a_causal_tail_runs_from_its_longest_tiles_to_its_shortest() {
     let (causal, shape) =
         (problem(1, [1024, 1024], [16, 1], Options::new().causal(true)), TileShape { rows: 128, keys: 128 });
-    let schedule = Schedule::new(&causal, shape, 1, 32).unwrap();
+    let (schedule, queue) = cut(&causal, shape, 1, 32);
     let tail =
-        (schedule.tiles - 32..schedule.tiles).map(|index| schedule.tile(index, shape, 1, |_| Sequence::of(&causal)));
+        (queue.tiles - 32..queue.tiles).map(|index| schedule.tile(&queue, index, shape, whole(1), only(&causal)).0);
     let expected = (0..8).rev().flat_map(|block| [128 * block; 4]);
     assert!(tail.map(|tile| tile.last_key).eq(expected));
 }

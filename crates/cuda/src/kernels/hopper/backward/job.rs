@@ -1,0 +1,125 @@
+//! One tile of one sequence's keys, and the steps that take it through the queries that see it.
+
+use heedful_ptx::Val;
+use heedful_ptx::tile::{Accumulator, PerRow, Ticket};
+
+use super::Backward;
+use super::launch::Call;
+use crate::kernels::gradient::ADDING_WARPS;
+use crate::kernels::scoring::{Patch, PatchRow, Window};
+use crate::kernels::sequences::{Side, Span};
+use crate::kernels::strided::Place;
+
+#[derive(Clone, Copy)]
+pub(super) struct Job<'a, 'k> {
+    pub kernel: &'a Backward,
+    pub call: &'a Call<'k>,
+    pub kv_head: Val<'k, i32>,
+    /// The first.
+    pub key: Val<'k, i32>,
+    pub span: Span<'k>,
+}
+
+/// One tile of queries of one head.
+#[derive(Clone, Copy)]
+pub(super) struct Step<'k> {
+    pub head: Val<'k, i32>,
+    /// The first.
+    pub query: Val<'k, i32>,
+    /// Its place in the ledger.
+    pub record: Val<'k, i32>,
+}
+
+impl<'a, 'k> Job<'a, 'k> {
+    pub(super) fn word_count(call: &Call<'k>) -> usize {
+        2 + call.batch.word_count()
+    }
+
+    /// As a message to other warps.
+    pub(super) fn words(&self) -> Vec<Val<'k, i32>> {
+        [vec![self.kv_head, self.key], self.call.batch.words(&self.span)].concat()
+    }
+
+    pub(super) fn from_words(kernel: &'a Backward, call: &'a Call<'k>, words: &[Val<'k, i32>]) -> Self {
+        Self { kernel, call, kv_head: words[0], key: words[1], span: call.batch.span(&words[2..]) }
+    }
+
+    /// Runs `body` on each step in the band, but for those that are wholly hidden.
+    pub(super) fn for_each_step(&self, body: impl FnOnce(Step<'k>)) {
+        let (k, common, size) = (self.key.kernel(), &self.call.common, self.kernel.tiling.queries as i32);
+        let by_key = self.span.sequence.transposed();
+        let (start, end) = (by_key.keys(self.key).start, by_key.keys(self.key + self.keys() - 1).end);
+        let first_tile = start / size;
+        let tiles = start.lt(end).select((end - 1) / size + 1 - first_tile, 0);
+        let (first_head, tile_zero) =
+            (self.kv_head * common.group_size, self.call.batch.first_tile(&self.span, size as u32));
+
+        // A head at a time, and its last queries first: the blocks at work then meet the same few in L2.
+        let (member, tiles_left) = (k.var(tiles.gt(0).select::<i32>(0, common.group_size)), k.var(tiles));
+        k.while_(
+            || member.get().lt(common.group_size).uniform(),
+            || {
+                let (head, tile) = (first_head + member.get(), first_tile + tiles_left.get() - 1);
+                let record = common.ledger.record(self.span.batch, head, tile_zero + tile);
+                let step = Step { head, query: tile * size, record };
+                // An ordered kernel counts on every step in the band being taken.
+                match self.call.scoring.filter(|scoring| scoring.may_hide() && !self.kernel.ordered) {
+                    Some(scoring) => {
+                        _ = k.if_(scoring.shows_some(&self.window(step)).in_any_lane().uniform(), || body(step))
+                    }
+                    None => body(step),
+                }
+                let ends_head = tiles_left.get().eq(1);
+                member.set(ends_head.select(member.get() + 1, member.get()));
+                tiles_left.set(ends_head.select(tiles, tiles_left.get() - 1));
+            },
+        );
+    }
+
+    /// When `warp` may add to a step's dq, if the kernel is ordered: after the blocks that have earlier keys.
+    pub(super) fn ticket(&self, step: Step<'k>, warp: Val<'k, i32>) -> Option<Ticket<'k>> {
+        self.kernel.ordered.then(|| {
+            let keys = self.kernel.tiling.keys() as i32;
+            let index = step.record.widen() * i64::from(ADDING_WARPS) + warp.widen();
+            let ahead = self.key / keys - self.span.sequence.keys(step.query).start / keys;
+            Ticket { counter: self.call.common.turns.offset(index * 4), ahead }
+        })
+    }
+
+    /// Where this thread's keys lie in dk and dv, in a warp that has the tile's from `first_row`.
+    pub(super) fn places(&self, first_row: Val<'k, i32>) -> PerRow<Place<'k>> {
+        Accumulator::rows_of_thread(first_row.kernel()).map(|row| Place {
+            exists: (first_row + row).lt(self.keys()),
+            index: [self.span.kv_batch, self.span.first_slot + self.key + first_row + row, self.kv_head],
+        })
+    }
+
+    /// Which scores this thread holds in a step.
+    pub(super) fn patch(&self, first_row: Val<'k, i32>, step: Step<'k>) -> Patch<'k> {
+        let query = step.query + Accumulator::first_column_of_thread(first_row.kernel());
+        let row = |Place { exists, index: [_, slot, _] }| PatchRow {
+            exists,
+            head: step.head,
+            query,
+            key: slot - self.span.first_slot,
+        };
+        Patch { span: self.span, columns: Side::Queries, rows: self.places(first_row).map(row) }
+    }
+
+    /// The whole tile's scores in a step.
+    pub(super) fn window(&self, step: Step<'k>) -> Window<'k> {
+        let (row, slot) = (self.span.first_row + step.query, self.span.first_slot + self.key);
+        let queries = (self.span.sequence.q_len - step.query).min(self.kernel.tiling.queries as i32);
+        Window {
+            batch: self.span.batch,
+            heads: step.head..step.head + 1,
+            rows: row..row + queries,
+            slots: slot..slot + self.keys(),
+        }
+    }
+
+    /// How many of the tile's keys exist.
+    fn keys(&self) -> Val<'k, i32> {
+        (self.span.sequence.kv_len - self.key).min(self.kernel.tiling.keys() as i32)
+    }
+}

@@ -1,0 +1,120 @@
+//! Loading a block of a sequence's keys or values, from wherever they lie.
+//!
+//! A block of a paged cache is gathered in *pieces*, the largest that never cross a page, each by a lane of the loading
+//! warp. Slots past the sequence's end, and pages that are not in the pool, arrive as zeros without being read.
+
+use heedful_core::{Attention, DeviceView, Extra, Layout, Result, Tensor};
+use heedful_ptx::pipeline::Writer;
+use heedful_ptx::{Kernel, Val, arguments};
+
+use super::maps::{Bound, HeadMap, HeadMapInKernel, Role};
+use crate::Features;
+use crate::kernels::sequences::Span;
+use crate::kernels::strided::Table;
+use crate::plan::Draft;
+
+arguments! {
+    /// The arguments of a kernel with [`Features::ragged`].
+    pub(super) struct Pages => PagesInKernel {
+        table: Table,
+        page_size: i32,
+        pool: i32,
+        piece: i32,
+        /// Blocks must start at multiples of this.
+        alignment: i32,
+    }
+}
+
+/// The maps of k and v for blocks of `keys`, and what a ragged kernel needs beside them.
+pub(super) fn plan(
+    draft: &mut Draft<'_>,
+    attention: &Attention<DeviceView>,
+    keys: u32,
+) -> Result<([HeadMap; 2], Option<Pages>)> {
+    let (ragged, table) = (Features::of(attention.problem()).ragged, attention.extras().get(Extra::PageTable));
+    let [pool, page_size, ..] = attention.k().layout().shape();
+    let (piece, alignment) = match table {
+        Some(table) if table.layout().shape()[3] > 1 => {
+            let starts_anywhere = attention.problem().has(Extra::LeftPadding);
+            let divides = |piece: &u32| keys.is_multiple_of(*piece) && page_size.is_multiple_of(*piece as usize);
+            let piece = (1..=keys).rev().find(divides).filter(|_| !starts_anywhere).unwrap_or(1);
+            (piece, piece)
+        }
+        _ => (keys, 1),
+    };
+    let mut map = |tensor: &DeviceView| -> Result<_> {
+        let tensor = if tensor.layout().is_empty() {
+            // A map cannot be empty. No row sees what this one holds.
+            DeviceView::new(draft.zeros(4)?, Layout::contiguous(tensor.layout().dtype(), [1, 1, 1, 8])?)?
+        } else {
+            draft.input(Role::Keys, tensor)?
+        };
+        Ok(HeadMap::new(&tensor, piece, ragged))
+    };
+    let pages = ragged.then(|| Pages {
+        table: Table::new(table),
+        page_size: page_size.max(1) as i32,
+        pool: pool as i32,
+        piece: piece as i32,
+        alignment: alignment as i32,
+    });
+    Ok(([map(attention.k())?, map(attention.v())?], pages))
+}
+
+/// How a kernel reaches keys and values.
+#[derive(Clone, Copy)]
+pub(super) struct Cache<'k>(&'k Kernel, Option<PagesInKernel<'k>>);
+
+impl<'k> Cache<'k> {
+    /// Takes [`Pages`] from the host, if the kernel is `ragged`.
+    pub(super) fn declare(k: &'k Kernel, ragged: bool) -> Self {
+        Self(k, ragged.then(|| k.argument::<Pages>("pages")))
+    }
+
+    /// Blocks must start at multiples of this.
+    pub(super) fn alignment(&self) -> Val<'k, i32> {
+        self.1.map_or(self.0.value(1), |pages| pages.alignment)
+    }
+
+    /// Starts to bring the block at `key` into L2, if that takes no search.
+    pub(super) fn prefetch(
+        &self,
+        ring: &Writer<'k>,
+        from: &HeadMapInKernel<'k>,
+        span: &Span<'k>,
+        head: Val<'k, i32>,
+        key: Val<'k, i32>,
+    ) {
+        if self.1.is_none() {
+            ring.prefetch(from.map, &from.corner([span.kv_batch, key, head], None));
+        }
+    }
+
+    /// Waits for room in `ring`, and starts to load the block at `key`.
+    pub(super) fn load(
+        &self,
+        ring: &Writer<'k>,
+        from: &HeadMapInKernel<'k>,
+        span: &Span<'k>,
+        head: Val<'k, i32>,
+        key: Val<'k, i32>,
+    ) {
+        let (k, stage) = (self.0, ring.next());
+        let Some(pages) = self.1 else {
+            return stage.load(from.map, &from.corner([span.kv_batch, key, head], None), None);
+        };
+        stage.gather(from.map, pages.piece, |first| {
+            let [batch, row, wanted] =
+                [span.kv_batch, span.first_slot + key + first, span.sequence.kv_len - key - first].map(|it| k.var(it));
+            k.if_(pages.table.is_given(), || {
+                let column = row.get() / pages.page_size;
+                let page: Val<'k, i32> = pages.table.get_if([span.index, column], wanted.get().gt(0), -1);
+                let is_in_pool = page.ge(0) & page.lt(pages.pool);
+                row.set(row.get() - column * pages.page_size);
+                batch.set(is_in_pool.select(page, 0));
+                wanted.set(is_in_pool.select(wanted.get().min(pages.page_size - row.get()), 0));
+            });
+            from.corner([batch.get(), row.get(), head], Some(Bound { rows: pages.piece, wanted: wanted.get() })).into()
+        });
+    }
+}

@@ -1,0 +1,144 @@
+//! What a mask or a bias hides, a word for each cell of 64 × 64 scores, so that kernels can skip whole blocks.
+
+use std::ops::Range;
+
+use heedful_core::{DType, DeviceView, Layout, Result, Tensor, bf16, f16};
+use heedful_ptx::instruction::{Global, WARP_THREADS};
+use heedful_ptx::{Kernel, Module, Target, Val, arguments};
+
+use crate::kernels::strided::{address, byte_strides};
+use crate::plan::Draft;
+use crate::{Step, Variant};
+
+const CELL_LOG2: i32 = 6;
+const CELL: usize = 1 << CELL_LOG2;
+
+const SHOWS_SOME: u32 = 1;
+const HIDES_SOME: u32 = 2;
+
+const WARPS: u32 = 8;
+const BLOCKS_PER_MULTIPROCESSOR: u32 = 8;
+
+arguments! {
+    /// Words along batch, heads, cells of rows and cells of slots.
+    pub(super) struct Summary => SummaryInKernel {
+        first: Global,
+        byte_strides: [i64; 4],
+    }
+}
+
+arguments! {
+    struct Call => CallInKernel {
+        tensor: Global,
+        byte_strides: [i64; 4],
+        /// Rows and slots.
+        lengths: [i32; 2],
+        /// The bits of an element that hides its key.
+        hidden: u32,
+        cells: [i64; 4],
+        summary: Global,
+    }
+}
+
+/// Some scores, as the tensors lie.
+#[derive(Clone)]
+pub(crate) struct Window<'k> {
+    pub batch: Val<'k, i32>,
+    pub heads: Range<Val<'k, i32>>,
+    pub rows: Range<Val<'k, i32>>,
+    pub slots: Range<Val<'k, i32>>,
+}
+
+/// What the cells under a window hold.
+#[derive(Clone, Copy)]
+pub(super) struct Sight<'k> {
+    pub shows_some: Val<'k, bool>,
+    pub hides_some: Val<'k, bool>,
+}
+
+impl Summary {
+    pub(super) fn plan(draft: &mut Draft<'_>, tensor: Option<&DeviceView>) -> Result<Self> {
+        let Some(tensor) = tensor.filter(|tensor| !tensor.layout().is_empty()) else {
+            return Ok(Self { first: Global(0), byte_strides: [0; 4] });
+        };
+        let (dtype, strides) = (tensor.layout().dtype(), byte_strides(tensor));
+        let [batch, heads, rows, slots] =
+            std::array::from_fn(|axis| if strides[axis] == 0 { 1 } else { tensor.layout().shape()[axis] });
+        let cells = Layout::contiguous(DType::I32, [batch, heads, rows.div_ceil(CELL), slots.div_ceil(CELL)])?;
+        let summary = DeviceView::new(draft.reserve::<u32>(cells.len() as u128)?, cells)?;
+        let hidden = match dtype {
+            DType::F32 => f32::NEG_INFINITY.to_bits(),
+            DType::F16 => f16::NEG_INFINITY.to_bits().into(),
+            DType::BF16 => bf16::NEG_INFINITY.to_bits().into(),
+            _ => 0,
+        };
+        let call = Call {
+            tensor: Global(tensor.address()),
+            byte_strides: strides,
+            lengths: [rows as i32, slots as i32],
+            hidden,
+            cells: cells.shape().map(|size| size as i64),
+            summary: Global(summary.address()),
+        };
+        let blocks =
+            cells.len().div_ceil(WARPS as usize).min((draft.card.multiprocessors * BLOCKS_PER_MULTIPROCESSOR) as usize);
+        draft.push(Step::launch(Variant::Summary { element_bytes: dtype.size() as u32 }, blocks as u32, &call));
+        Ok(Self { first: call.summary, byte_strides: byte_strides(&summary) })
+    }
+}
+
+impl<'k> SummaryInKernel<'k> {
+    /// Each lane may look through a window of its own.
+    pub(super) fn look(&self, window: &Window<'k>) -> Sight<'k> {
+        let k = window.batch.kernel();
+        let cells = |range: &Range<Val<'k, i32>>, axis: usize, shift: i32| {
+            let (first, last) = (range.start >> shift, (range.end - 1) >> shift);
+            let last = self.byte_strides[axis].eq(0).select(first, last);
+            first..range.start.lt(range.end).select(last + 1, first)
+        };
+        let seen = k.var(0u32);
+        k.for_(cells(&window.heads, 1, 0), 1, |head| {
+            k.for_(cells(&window.rows, 2, CELL_LOG2), 1, |row| {
+                k.for_(cells(&window.slots, 3, CELL_LOG2), 1, |slot| {
+                    seen.set(
+                        seen.get()
+                            | address(self.first, [window.batch, head, row, slot], &self.byte_strides).load::<u32>(),
+                    );
+                });
+            });
+        });
+        Sight { shows_some: (seen.get() & SHOWS_SOME).ne(0), hides_some: (seen.get() & HIDES_SOME).ne(0) }
+    }
+}
+
+/// Each warp takes cells in turn, and its lanes take a cell's slots.
+pub(crate) fn module(element_bytes: u32) -> Module {
+    let k = &Kernel::new(format!("heedful_summary_{element_bytes}"), Target::Sm90a, WARPS * WARP_THREADS);
+    let call = k.argument::<Call>("call");
+    let [batches, heads, cell_rows, cell_slots] = call.cells;
+    let first = (k.block() * WARPS as i32 + k.thread() / WARP_THREADS as i32).widen();
+    k.for_(first..batches * heads * cell_rows * cell_slots, (k.blocks() * WARPS as i32).widen(), |cell| {
+        let (line, matrix) = (cell / cell_slots, cell / cell_slots / cell_rows);
+        let [batch, head] = [matrix / heads, matrix % heads].map(|index| index.narrow());
+        let [top, left] = [line % cell_rows, cell % cell_slots].map(|index| index.narrow() << CELL_LOG2);
+        let (shows, hides) = (k.var(false), k.var(false));
+        k.for_(top..top + (call.lengths[0] - top).min(CELL as i32), 1, |row| {
+            for further in (0..CELL as i32).step_by(WARP_THREADS as usize) {
+                let slot = left + (k.lane() + further).min(call.lengths[1] - left - 1);
+                let element = address(call.tensor, [batch, head, row, slot], &call.byte_strides);
+                let is_hidden = match element_bytes {
+                    1 => element.load_byte_if(k.value(true)),
+                    2 => element.load::<u16>().widen(),
+                    _ => element.load(),
+                }
+                .eq(call.hidden);
+                shows.set(shows.get() | !is_hidden);
+                hides.set(hides.get() | is_hidden);
+            }
+        });
+        let bit = |holds: Val<'_, bool>, bit: u32| k.value(holds.in_any_lane().select(bit, 0u32));
+        let word = bit(shows.get(), SHOWS_SOME) | bit(hides.get(), HIDES_SOME);
+        k.one_lane(|| call.summary.offset(cell * 4).store(word));
+    });
+    k.finish()
+}

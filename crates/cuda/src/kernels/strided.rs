@@ -1,0 +1,119 @@
+//! Tensors that threads read and write on their own, rather than through the copy engine.
+
+use heedful_core::{DeviceView, Problem, Tensor};
+use heedful_ptx::instruction::{Global, Operand, Scalar};
+use heedful_ptx::tile::{Packed, PerRow};
+use heedful_ptx::{Val, arguments};
+
+/// The step along each axis in bytes: zero along one of size 1, which so takes any index.
+pub(crate) fn byte_strides(tensor: &DeviceView) -> [i64; 4] {
+    let layout = tensor.layout();
+    let step = |axis: usize| layout.strides()[axis] as i64 * layout.dtype().size() as i64;
+    std::array::from_fn(|axis| if layout.shape()[axis] > 1 { step(axis) } else { 0 })
+}
+
+pub(crate) fn address<'k, const N: usize>(
+    first: Val<'k, Global>,
+    index: [Val<'k, i32>; N],
+    byte_strides: &[Val<'k, i64>],
+) -> Val<'k, Global> {
+    index.into_iter().zip(byte_strides).fold(first, |address, (at, &stride)| address.offset(at.widen() * stride))
+}
+
+arguments! {
+    /// The last two axes of a tensor that may be absent.
+    pub(crate) struct Table => TableInKernel {
+        first: Global,
+        byte_strides: [i64; 2],
+    }
+}
+
+impl Table {
+    pub(crate) fn new(tensor: Option<&DeviceView>) -> Self {
+        let tensor = tensor.filter(|tensor| !tensor.layout().is_empty());
+        let [.., rows, columns] = tensor.map(byte_strides).unwrap_or_default();
+        Self { first: Global(tensor.map_or(0, Tensor::address)), byte_strides: [rows, columns] }
+    }
+}
+
+impl<'k> TableInKernel<'k> {
+    pub(crate) fn is_given(&self) -> Val<'k, bool> {
+        self.first.is_given()
+    }
+
+    /// An element where it is `wanted`, and `otherwise` elsewhere.
+    pub(crate) fn get_if<T: Scalar>(
+        &self,
+        index: [Val<'k, i32>; 2],
+        wanted: Val<'k, bool>,
+        otherwise: impl Operand<T>,
+    ) -> Val<'k, T> {
+        address(self.first, index, &self.byte_strides).load_if(wanted, otherwise)
+    }
+
+    /// An element of a vector, or `otherwise` if it is not `wanted` or there is no vector.
+    pub(crate) fn entry_if<T: Scalar>(
+        &self,
+        index: Val<'k, i64>,
+        wanted: Val<'k, bool>,
+        otherwise: impl Operand<T>,
+    ) -> Val<'k, T> {
+        self.first.offset(index * self.byte_strides[1]).load_if(wanted & self.is_given(), otherwise)
+    }
+}
+
+arguments! {
+    /// A tensor of 16-bit elements whose rows are dense and start at multiples of 16 bytes.
+    pub(crate) struct Rows => RowsInKernel {
+        first: Global,
+        byte_strides: [i64; 3],
+        pub columns: i32,
+    }
+}
+
+impl Rows {
+    pub(crate) fn new(tensor: &DeviceView) -> Self {
+        let [batch, length, heads, _] = byte_strides(tensor);
+        let columns = tensor.layout().shape()[3] as i32;
+        Self { first: Global(tensor.address()), byte_strides: [batch, length, heads], columns }
+    }
+}
+
+/// One of a thread's rows of a tile, as `[batch, position, head]`.
+#[derive(Clone, Copy)]
+pub(crate) struct Place<'k> {
+    pub exists: Val<'k, bool>,
+    pub index: [Val<'k, i32>; 3],
+}
+
+impl<'k> RowsInKernel<'k> {
+    pub(crate) fn row(&self, index: [Val<'k, i32>; 3]) -> Val<'k, Global> {
+        address(self.first, index, &self.byte_strides)
+    }
+
+    /// Writes a warp's rows from `column` on, as far as the tensor goes. Its width must be a multiple of 8.
+    pub(crate) fn store(&self, rows: &Packed<'k>, places: PerRow<Place<'k>>, column: Val<'k, i32>) {
+        let starts = places.map(|place| self.row(place.index).offset((column * 2).widen()));
+        rows.store(starts, places.map(|place| place.exists), self.columns - column);
+    }
+}
+
+arguments! {
+    /// The `[heads, q_len]` that order the entries of a log-sum-exp.
+    pub(crate) struct RowOrder<I> {
+        pub heads: I,
+        pub q_len: I,
+    }
+}
+
+impl RowOrder<i32> {
+    pub(crate) fn of(problem: &Problem) -> Self {
+        Self { heads: problem.heads() as i32, q_len: problem.q_len() as i32 }
+    }
+}
+
+impl<'k> RowOrder<Val<'k, i32>> {
+    pub(crate) fn number(&self, [batch, position, head]: [Val<'k, i32>; 3]) -> Val<'k, i64> {
+        (batch.widen() * self.heads.widen() + head.widen()) * self.q_len.widen() + position.widen()
+    }
+}

@@ -1,0 +1,81 @@
+//! Sums in global memory to which many warps add, through the copy engine.
+
+use super::{Accumulator, WARP_ROWS};
+use crate::instruction::{Global, Shared, WARP_THREADS};
+use crate::{Kernel, Val};
+
+/// One warp's room in shared memory, through which it adds accumulators to arrays of f32.
+///
+/// They lie as the registers do: for every 8 columns, each lane's four elements in turn. So no bank is met twice, and
+/// one copy moves the whole. [`Accumulator::read_raw`] reads that back.
+#[derive(Clone, Copy)]
+pub struct Adder<'k> {
+    start: Val<'k, Shared>,
+    bytes: u32,
+}
+
+/// A place in the queue of the warps that add to one array.
+#[derive(Clone, Copy)]
+pub struct Ticket<'k> {
+    /// Counts the warps that are done.
+    pub counter: Val<'k, Global>,
+    /// How many go first.
+    pub ahead: Val<'k, i32>,
+}
+
+impl<'k> Adder<'k> {
+    /// The size of a warp's accumulator of `columns`.
+    pub const fn bytes(columns: u32) -> u32 {
+        WARP_ROWS * columns * size_of::<f32>() as u32
+    }
+
+    /// Reserves room for `columns` for each of `warps`, and returns the first's.
+    #[track_caller]
+    pub fn reserve(kernel: &'k Kernel, columns: u32, warps: u32) -> Self {
+        Self { start: kernel.shared(warps * Self::bytes(columns), 128), bytes: Self::bytes(columns) }
+    }
+
+    /// That of `warp`, among those reserved together.
+    #[track_caller]
+    pub fn nth(self, warp: Val<'k, i32>) -> Self {
+        Self { start: self.start.offset(warp * self.bytes as i32), ..self }
+    }
+
+    /// Starts to add `parts`, end to end, to the array at `to`. With a ticket it waits for its turn, and for the end.
+    ///
+    /// Call [`drain`](Self::drain) before the block ends.
+    #[track_caller]
+    pub fn add(self, parts: &[Accumulator<'k>], to: Val<'k, Global>, ticket: Option<Ticket<'k>>) {
+        let k = self.start.kernel();
+        let registers: Vec<_> = parts.iter().flat_map(Accumulator::registers).collect();
+        assert_eq!(registers.len() as u32 * 4 * WARP_THREADS, self.bytes, "the parts must fill the room");
+        self.drain();
+        let own = self.start.offset(k.lane() * 16);
+        for (index, quad) in registers.chunks(4).enumerate() {
+            own.offset(index as i32 * 16 * WARP_THREADS as i32).store_vector([quad[0], quad[1], quad[2], quad[3]]);
+        }
+        k.fence_async_proxy();
+        k.sync_warp();
+        k.one_lane(|| {
+            if let Some(ticket) = ticket {
+                ticket.counter.wait_for_signals(ticket.ahead);
+                k.fence_global_proxies();
+            }
+            to.add_bulk(self.bytes, self.start);
+            k.commit_stores();
+            if let Some(ticket) = ticket {
+                k.wait_for_stores();
+                k.fence_global_proxies();
+                ticket.counter.signal();
+            }
+        });
+    }
+
+    /// Waits until the last [`add`](Self::add) is done with the room.
+    #[track_caller]
+    pub fn drain(self) {
+        let k = self.start.kernel();
+        k.wait_until_stores_have_read();
+        k.sync_warp();
+    }
+}
