@@ -38,6 +38,11 @@ impl Head {
         rows.start / self.group_size..(rows.end - 1) / self.group_size + 1
     }
 
+    #[inline]
+    pub(crate) fn rows_of(&self, queries: &Range<usize>) -> Range<usize> {
+        queries.start * self.group_size..queries.end * self.group_size
+    }
+
     /// The keys that any of these rows sees.
     #[inline]
     pub(crate) fn keys_of(&self, rows: &Range<usize>) -> Range<usize> {

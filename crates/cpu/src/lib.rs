@@ -1,7 +1,8 @@
 //! Fused attention kernels for CPUs.
 //!
-//! A call is cut into tasks by a `plan`, which a `queue` hands to `threads`. Each runs the `tiled` kernel, or the
-//! `streamed` one where there are few queries; both are written once, over the vector operations in `simd`.
+//! A forward call is cut into tasks by a `plan`, which a `queue` hands to `threads`. Each runs the `tiled` kernel, or
+//! the `streamed` one where there are few queries. They share `scoring` with the `backward` pass, and all are written
+//! once, over the vector operations in `simd`.
 //!
 //! This crate is an implementation detail of `heedful`.
 
@@ -9,6 +10,7 @@
 #![allow(clippy::needless_range_loop)]
 
 mod append;
+mod backward;
 mod forward;
 mod head;
 mod isa;
@@ -34,9 +36,10 @@ mod tiled;
 use std::fmt;
 use std::num::NonZeroUsize;
 
-use heedful_core::{Append, Appended, Attention, Error, Merge, Progress, Result, View, ViewMut};
+use heedful_core::{Append, Appended, Attention, Backward, Error, Gradients, Merge, Progress, Result, View, ViewMut};
 
 use crate::append::Appending;
+use crate::backward::Differentiating;
 use crate::forward::Forward;
 pub use crate::isa::Isa;
 use crate::merge::Merging;
@@ -95,6 +98,18 @@ impl Cpu {
         if attention.problem().rows() > 0 {
             self.dispatch(Forward { attention, out, lse, progress, threads: self.team() })??;
         }
+        progress.report(1, 1)
+    }
+
+    /// Computes the gradients of a forward call.
+    pub fn backward(
+        &self,
+        backward: &Backward<View<'_>>,
+        gradients: Gradients<ViewMut<'_>>,
+        progress: Progress<'_>,
+    ) -> Result<()> {
+        backward.check_outputs(&gradients)?;
+        self.dispatch(Differentiating { backward, gradients, progress, threads: self.team() })??;
         progress.report(1, 1)
     }
 

@@ -7,7 +7,7 @@ use std::cell::Cell;
 use std::thread::LocalKey;
 
 use bytemuck::Pod;
-use heedful_core::{Result, try_filled};
+use heedful_core::{Error, Result, try_filled};
 
 pub(crate) const CACHE_LINE: usize = 64;
 
@@ -43,6 +43,13 @@ pub(crate) fn with_buffers<const N: usize>(
     // A thread that is exiting has nowhere to keep it.
     let _ = store.try_with(|store| store.set(memory));
     result
+}
+
+/// `Vec::with_capacity`, but an error where that would abort.
+pub(crate) fn try_with_capacity<T>(what: &'static str, capacity: usize) -> Result<Vec<T>> {
+    let (mut vector, bytes) = (Vec::new(), capacity as u128 * size_of::<T>() as u128);
+    vector.try_reserve_exact(capacity).map_err(|_| Error::OutOfMemory { what, bytes })?;
+    Ok(vector)
 }
 
 /// Aligned memory of no type yet.

@@ -125,6 +125,8 @@ impl Device {
     ) -> Result<()> {
         match self.backend_for(backward.attention().problem()) {
             Backend::Reference => reference::backward(backward, gradients, progress),
+            #[cfg(feature = "cpu")]
+            Backend::Cpu(cpu) => cpu.backward(backward, gradients, progress),
             #[cfg(feature = "cuda")]
             Backend::Cuda(gpu) => {
                 let mut gradients = gradients;
@@ -136,8 +138,6 @@ impl Device {
                     (result, _) => result.and_then(|()| progress.report(1, 1)),
                 }
             }
-            #[allow(unreachable_patterns)]
-            _ => Err(self.lacks("backward pass")),
         }
     }
 
@@ -161,10 +161,6 @@ impl Device {
             #[cfg(feature = "cuda")]
             Backend::Cuda(gpu) => gpu.merge_staged(merge, out, lse),
         }
-    }
-
-    fn lacks(&self, what: &str) -> Error {
-        Error::Unsupported { device: self.name(), reason: format!("it has no {what}") }
     }
 
     /// For work that is only a pass over memory, which is not worth a copy to a GPU.

@@ -10,10 +10,11 @@ mod tests;
 use std::ops::Range;
 use std::slice;
 
-use heedful_core::{Attention, Error, Extra, Result, View};
+use heedful_core::{Attention, Extra, Result, View};
 
 pub(crate) use self::cut::Cut;
 use crate::head::Head;
+use crate::scratch::try_with_capacity;
 use crate::simd::Simd;
 use crate::threads::MAX_THREADS;
 
@@ -134,8 +135,7 @@ impl Cuts {
         }
         let sequences = attention.sequences().filter(|sequence| !sequence.rows.is_empty());
         let most = (problem.sequences() + 1).min(problem.batch() * problem.q_len());
-        let (mut cuts, bytes) = (Vec::new(), most as u128 * size_of::<Cut>() as u128);
-        cuts.try_reserve_exact(most).map_err(|_| Error::OutOfMemory { what: "the list of sequences", bytes })?;
+        let mut cuts = try_with_capacity("the list of sequences", most)?;
         cuts.extend(sequences.map(|sequence| Cut::new(attention, &sequence, 1, machine)));
         Ok(Self::Ragged(cuts))
     }

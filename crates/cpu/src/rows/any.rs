@@ -53,6 +53,11 @@ impl<'a> AnySource<'a> {
         of_dtype!(view, Source::broadcast(view))
     }
 
+    #[inline(always)]
+    pub(crate) fn addresses(&self, at: RowIndex) -> Range<usize> {
+        with_typed!(self, source => source.addresses(at))
+    }
+
     /// As [`Source::widen`], into adjacent vectors.
     #[inline(always)]
     pub(crate) fn widen<S: Simd>(&self, simd: S, at: RowIndex, to: &mut [S::Vector]) {

@@ -239,3 +239,30 @@ impl<'a, T: Stored> Target<'a, T> {
         }
     }
 }
+
+impl<'a> Target<'a, f32> {
+    /// An output whose axes of size 1 take any index, and so collect sums.
+    pub(crate) fn broadcast(view: ViewMut<'a>) -> Self {
+        Self(Self::new(view).0.broadcast(), PhantomData)
+    }
+
+    /// # Safety
+    /// No other thread may be using that element.
+    pub(crate) unsafe fn set(&self, at: RowIndex, channel: usize, value: f32) {
+        // SAFETY: `part` and `row` check the index.
+        unsafe { self.0.part(channel..channel + 1).row(at).cast_mut().write(value) };
+    }
+
+    /// Adds `terms * factor`, in order, to a part of a row.
+    ///
+    /// # Safety
+    /// No other thread may be using those elements.
+    #[inline]
+    pub(crate) unsafe fn add(&self, at: RowIndex, part: Range<usize>, terms: &[f32], factor: f32) {
+        let (terms, first) = (&terms[..part.len()], self.0.part(part).row(at).cast_mut());
+        for (channel, term) in terms.iter().enumerate() {
+            // SAFETY: `part` and `row` check the index, and the channel is within the part.
+            unsafe { *first.offset(channel as isize * self.0.strides[3]) += term * factor };
+        }
+    }
+}

@@ -128,15 +128,19 @@ pub(crate) fn offset_by<S: Simd>(simd: S, score: S::Vector, offset: S::Vector) -
 }
 
 /// Narrows `keys`, by whole vectors at either end, to those that some row of `[row][pitch]` offsets leaves visible.
-#[inline(always)]
 pub(crate) fn unhidden<S: Simd>(simd: S, offsets: &[S::Vector], pitch: usize, keys: &Range<usize>) -> Range<usize> {
     let mut columns = 0..keys.len().div_ceil(S::LANES);
-    while !columns.is_empty() && hides_column(simd, &offsets[columns.start..], pitch) {
-        columns.start += 1;
-    }
-    while !columns.is_empty() && hides_column(simd, &offsets[columns.end - 1..], pitch) {
-        columns.end -= 1;
-    }
+    simd.enter(
+        #[inline(always)]
+        || {
+            while !columns.is_empty() && hides_column(simd, &offsets[columns.start..], pitch) {
+                columns.start += 1;
+            }
+            while !columns.is_empty() && hides_column(simd, &offsets[columns.end - 1..], pitch) {
+                columns.end -= 1;
+            }
+        },
+    );
     let key = |column: usize| keys.end.min(keys.start + column * S::LANES);
     key(columns.start)..key(columns.end)
 }

@@ -9,7 +9,7 @@ use crate::simd::Simd;
 
 /// The weight of a row's largest score. It cancels in the result, and keeps the products of the smallest weights with
 /// ordinary values out of the subnormal range, where x86 processors take a hundred times as long.
-const TOP_WEIGHT: f32 = 256.0;
+pub(crate) const TOP_WEIGHT: f32 = 256.0;
 
 /// The running maximum of a row that has seen no key. It is finite so that a hidden score minus it is -∞, not NaN.
 pub(crate) const NO_SCORE: f32 = f32::MIN;

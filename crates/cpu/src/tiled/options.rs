@@ -29,10 +29,7 @@ pub(super) fn visible<'a, S: Simd>(
     let (written, padding) = memory.split_at_mut(rows.len() * pitch);
     scoring.write_offsets(simd, head, [rows, keys], written, pitch);
     bytemuck::fill_zeroes(padding);
-    let visible = simd.enter(
-        #[inline(always)]
-        || unhidden(simd, written, pitch, keys),
-    );
+    let visible = unhidden(simd, written, pitch, keys);
     let vectors = &memory[(visible.start - keys.start) / S::LANES..];
     (visible, Some(Offsets { vectors, pitch }))
 }

@@ -1,0 +1,211 @@
+//! How a backward pass is cut. Only the length of the chunks, which orders the sums of dq, can vary with the batch.
+
+use std::ops::Range;
+
+use heedful_core::{Attention, Problem, Sequence, View};
+
+use crate::head::Head;
+use crate::plan::{Machine, even_part, intersect};
+use crate::product::MAX_STRIP;
+
+// The constants below were measured on Zen 4, with AVX-512 and with AVX2.
+
+/// The most f32 numbers in a chunk's keys, values and gradients, and in a block's rows. Together they stay in L2.
+const CHUNK_FLOATS: usize = 96 << 10;
+const BLOCK_FLOATS: usize = 36 << 10;
+/// The bounds on a block's rows.
+const SHORTEST_BLOCK: usize = 32;
+const LONGEST_BLOCK: usize = 128;
+/// Chunks shrink until each thread has this many. Under a causal mask the first takes twice as long as the mean.
+pub(super) const CHUNKS_PER_THREAD: usize = 3;
+
+/// The multiply-adds of the five products.
+pub(super) fn work_per_pair(problem: &Problem) -> usize {
+    3 * problem.head_dim() + 2 * problem.v_head_dim()
+}
+
+/// The keys that any query of a sequence sees.
+pub(super) fn seen_keys(sequence: &Sequence) -> Range<usize> {
+    let last = sequence.rows.len().checked_sub(1);
+    last.map_or(0..0, |last| sequence.band.keys(0).start..sequence.band.keys(last).end)
+}
+
+/// The queries that see any of `keys`.
+#[inline]
+pub(super) fn queries_seeing(sequence: &Sequence, keys: &Range<usize>) -> Range<usize> {
+    let query = |key: usize, offset: i64| (key as i64 - offset).clamp(0, sequence.rows.len() as i64) as usize;
+    let band = sequence.band.offsets();
+    if keys.is_empty() { 0..0 } else { query(keys.start + 1, band.end)..query(keys.end, band.start) }
+}
+
+pub(super) struct Plan<'a> {
+    attention: &'a Attention<View<'a>>,
+    pub threads: usize,
+    /// The visible pairs of all heads.
+    pub pairs: f64,
+    /// The keys in the widest panel, and the most panels in a chunk.
+    pub panel_keys: usize,
+    pub chunk_panels: usize,
+    /// The most rows in a block.
+    pub block_rows: usize,
+}
+
+impl<'a> Plan<'a> {
+    pub(super) fn new(attention: &'a Attention<View<'a>>, machine: Machine) -> Self {
+        let (problem, panel_keys) = (attention.problem(), machine.lanes * machine.panel_vectors);
+        let (mut pairs, mut longest) = (0.0, 0);
+        // A tile takes as long as one of whole strips and vectors.
+        let mut padded_pairs = 0.0;
+        for sequence in attention.sequences() {
+            let (rows, keys) = (sequence.rows.len() * problem.group_size(), seen_keys(&sequence).len());
+            let own = sequence.band.pairs(sequence.rows.len()) as f64 * problem.group_size() as f64;
+            (pairs, longest) = (pairs + own, longest.max(keys));
+            padded_pairs += own + (rows * machine.lanes + keys * MAX_STRIP) as f64;
+        }
+        let block_floats = 2 * problem.head_dim() + problem.v_head_dim();
+        Self {
+            attention,
+            threads: machine.threads_for(padded_pairs * (problem.kv_heads() * work_per_pair(problem)) as f64),
+            pairs: pairs * problem.kv_heads() as f64,
+            panel_keys,
+            chunk_panels: (CHUNK_FLOATS / work_per_pair(problem) / panel_keys).min(longest.div_ceil(panel_keys)).max(1),
+            block_rows: (BLOCK_FLOATS / block_floats / MAX_STRIP * MAX_STRIP).clamp(SHORTEST_BLOCK, LONGEST_BLOCK),
+        }
+    }
+
+    /// Those in which any query sees a key.
+    pub(super) fn jobs(&self) -> impl Iterator<Item = Job> {
+        let kv_heads = self.attention.problem().kv_heads();
+        let firsts = self.attention.sequences().map(|sequence| self.job(seen_keys(&sequence), sequence));
+        firsts
+            .filter(|first| first.chunks.count() > 0)
+            .flat_map(move |first| (0..kv_heads).map(move |index| first.of_head(index)))
+    }
+
+    /// The job of a sequence's first KV head, for some of the keys that it sees.
+    pub(super) fn job(&self, keys: Range<usize>, sequence: Sequence) -> Job {
+        let problem = self.attention.problem();
+        let pairs = sequence.band.pairs(sequence.rows.len()) as f64 * problem.group_size() as f64;
+        let wanted = (self.threads * CHUNKS_PER_THREAD) as f64 * pairs / self.pairs;
+        let chunks = if problem.options().deterministic || self.threads == 1 { 1 } else { wanted.ceil() as usize };
+        let panels = keys.len().div_ceil(self.panel_keys);
+        let chunk_keys = even_part(panels, self.chunk_panels.min(panels / chunks.max(1)).max(1)) * self.panel_keys;
+
+        let head = Head::new(problem, sequence, 0);
+        let rows = head.rows_of(&queries_seeing(&head.sequence, &keys));
+        let block_rows = even_part(rows.len(), self.block_rows).next_multiple_of(MAX_STRIP);
+        Job {
+            head,
+            chunks: Parts { whole: keys, length: chunk_keys },
+            blocks: Parts { whole: rows, length: block_rows },
+        }
+    }
+}
+
+/// One KV head of one sequence.
+#[derive(Clone, Debug)]
+pub(super) struct Job {
+    pub head: Head,
+    /// Of the keys that a row sees.
+    pub chunks: Parts,
+    /// Of the rows that see a key.
+    pub blocks: Parts,
+}
+
+impl Job {
+    /// From the job of the first KV head, that of another.
+    pub(super) fn of_head(&self, kv_head: usize) -> Self {
+        Self { head: self.head.after(kv_head), ..self.clone() }
+    }
+
+    /// The rows that see any of `keys`.
+    #[inline]
+    pub(super) fn rows_seeing(&self, keys: &Range<usize>) -> Range<usize> {
+        self.head.rows_of(&queries_seeing(&self.head.sequence, keys))
+    }
+
+    pub(super) fn blocks_seeing(&self, chunk: usize) -> Range<usize> {
+        self.blocks.touching(&self.rows_seeing(&self.chunks.get(chunk)))
+    }
+
+    pub(super) fn chunks_seen_by(&self, block: usize) -> Range<usize> {
+        self.chunks.touching(&self.head.keys_of(&self.blocks.get(block)))
+    }
+
+    /// About how many pairs of these rows and keys are visible.
+    pub(super) fn pairs(&self, rows: &Range<usize>, keys: &Range<usize>) -> usize {
+        let queries = self.head.queries_of(rows);
+        rows.len() * intersect(&self.head.band().keys(queries.start.midpoint(queries.end)), keys).len()
+    }
+}
+
+/// A range in parts of one length, of which the last may be shorter.
+#[derive(Clone, Debug)]
+pub(super) struct Parts {
+    pub whole: Range<usize>,
+    pub length: usize,
+}
+
+impl Parts {
+    pub(super) fn count(&self) -> usize {
+        self.whole.len().div_ceil(self.length)
+    }
+
+    pub(super) fn get(&self, index: usize) -> Range<usize> {
+        let start = self.whole.start + index * self.length;
+        start..self.whole.end.min(start + self.length)
+    }
+
+    /// The parts that have anything in common with `range`, of which there is at least one.
+    fn touching(&self, range: &Range<usize>) -> Range<usize> {
+        let range = intersect(range, &self.whole);
+        (range.start - self.whole.start) / self.length..(range.end - self.whole.start).div_ceil(self.length)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use heedful_core::{Anchor, Options};
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    fn attention([q_len, kv_len, heads, head_dim]: [usize; 4], options: Options) -> Attention<View<'static>> {
+        let [q, k] = [[1, q_len, heads, head_dim], [1, kv_len, 1, head_dim]]
+            .map(|shape| View::strided(&[0.0f32], shape, [0; 4], 0).unwrap());
+        Attention::new(q, k, k, options).unwrap()
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(0), failure_persistence: None, ..Default::default() })]
+
+        /// Otherwise a thread would wait for a share of dq that no chunk makes.
+        #[test]
+        fn chunks_and_blocks_agree_on_where_they_meet(
+            sizes in [1..700usize, 1..700usize, 1..4usize, 1..577usize],
+            (left, right) in (prop::option::of(0..300usize), prop::option::of(0..300usize)),
+            anchor in prop::sample::select(vec![Anchor::TopLeft, Anchor::BottomRight]),
+            (lanes, threads) in (prop::sample::select(vec![4, 16]), 1..70usize),
+        ) {
+            let attention = attention(sizes, Options::new().window(left, right).anchor(anchor));
+            let plan = Plan::new(&attention, Machine { lanes, panel_vectors: 3, threads });
+            let job = plan.jobs().next().unwrap();
+            prop_assert!(job.chunks.length <= plan.chunk_panels * plan.panel_keys && job.blocks.length <= plan.block_rows);
+            let keys_of = |row| job.head.keys_of(&(row..row + 1));
+            prop_assert!((0..sizes[0] * sizes[2]).filter(|&row| !keys_of(row).is_empty()).eq(job.blocks.whole.clone()));
+            for (chunk, block) in (0..job.chunks.count()).flat_map(|chunk| (0..job.blocks.count()).map(move |block| (chunk, block))) {
+                let meet = job.blocks.get(block).any(|row| !intersect(&keys_of(row), &job.chunks.get(chunk)).is_empty());
+                prop_assert_eq!(job.blocks_seeing(chunk).contains(&block), meet);
+                prop_assert_eq!(job.chunks_seen_by(block).contains(&chunk), meet);
+            }
+        }
+    }
+
+    #[test]
+    fn one_head_has_chunks_for_every_thread() {
+        let attention = attention([2048, 2048, 4, 64], Options::new().causal(true));
+        let plan = Plan::new(&attention, Machine { lanes: 16, panel_vectors: 3, threads: 16 });
+        assert!(plan.threads == 16 && plan.jobs().next().unwrap().chunks.count() >= 32);
+    }
+}

@@ -1,0 +1,291 @@
+//! One block of rows against one panel of keys.
+//!
+//! Keys lie along the lanes and rows are broadcast, so four of the five products need only the keys transposed, once
+//! for each chunk. The fifth, for dq, has channels along the lanes. Every gradient here is [`TOP_WEIGHT`] times too
+//! large, and lacks the scale or dropout's gain, until it is written.
+//!
+//! [`TOP_WEIGHT`]: crate::softmax::TOP_WEIGHT
+
+use std::ops::Range;
+
+use heedful_core::Problem;
+
+use crate::head::Head;
+use crate::prefetch::Prefetcher;
+use crate::product::{Scalars, product, strip, with_width};
+use crate::scoring::{Scoring, offset_by, unhidden};
+use crate::simd::{Simd, lanes};
+use crate::softmax::Softmax;
+
+/// A larger exponent would wrap round, where this one gives infinity. Only a false log-sum-exp leads there.
+const LARGEST_EXPONENT: f32 = 88.0;
+
+/// Rows in f32, `pitch` vectors apart, followed by room for a strip.
+pub(super) struct Matrix<'a, V> {
+    pub vectors: &'a mut [V],
+    pub pitch: usize,
+}
+
+/// A block's rows.
+pub(super) struct Block<'a, S: Simd> {
+    pub rows: Range<usize>,
+    pub q: Matrix<'a, S::Vector>,
+    pub dout: Matrix<'a, S::Vector>,
+    /// The chunk's share.
+    pub dq: Matrix<'a, S::Vector>,
+    /// Each row's log-sum-exp and mean.
+    pub numbers: &'a mut [[f32; 2]],
+}
+
+/// The state of `width` vectors of keys.
+pub(super) struct Panel<'a, S: Simd> {
+    pub keys: Range<usize>,
+    pub width: usize,
+    /// These four are `[channel][width]`, rounded up to whole vectors of channels.
+    pub k: &'a mut [S::Vector],
+    pub v: &'a mut [S::Vector],
+    pub dk: &'a mut [S::Vector],
+    pub dv: &'a mut [S::Vector],
+    /// For each of the [`groups`] of vectors of channels, `[key][vector]`.
+    pub k_rows: &'a mut [S::Vector],
+}
+
+impl<'a, S: Simd> Panel<'a, S> {
+    /// The vectors that one vector of keys takes.
+    pub(super) fn room(problem: &Problem) -> usize {
+        Self::lines(problem).iter().sum()
+    }
+
+    fn lines(problem: &Problem) -> [usize; 5] {
+        let [k, v] = [problem.head_dim(), problem.v_head_dim()].map(|width| width.next_multiple_of(S::LANES));
+        [k, v, k, v, k]
+    }
+
+    /// Sees a chunk's panels in `memory`, whatever that holds.
+    pub(super) fn all(
+        problem: &Problem,
+        chunk: Range<usize>,
+        mut memory: &'a mut [S::Vector],
+    ) -> impl Iterator<Item = Self> + use<'a, S> {
+        let lines = Self::lines(problem);
+        groups::<S>(chunk.len()).map(move |vectors| {
+            let keys = chunk.start + vectors.start * S::LANES..chunk.end.min(chunk.start + vectors.end * S::LANES);
+            let width = vectors.len();
+            let [k, v, dk, dv, k_rows] =
+                lines.map(|lines| memory.split_off_mut(..lines * width).expect("there is room for the longest chunk"));
+            Self { keys, width, k, v, dk, dv, k_rows }
+        })
+    }
+}
+
+/// Cuts the vectors that hold `elements` into the fewest groups that fit the registers. The last two share what is
+/// left evenly, since a narrow group makes a slow product.
+#[inline(always)]
+pub(super) fn groups<S: Simd>(elements: usize) -> impl Iterator<Item = Range<usize>> + Clone + use<S> {
+    let mut rest = 0..elements.div_ceil(S::LANES);
+    std::iter::from_fn(move || {
+        let width = match rest.len().div_ceil(S::PANEL_VECTORS) {
+            0 => return None,
+            1 => rest.len(),
+            2 => rest.len().div_ceil(2),
+            _ => S::PANEL_VECTORS,
+        };
+        rest.start += width;
+        Some(rest.start - width..rest.start)
+    })
+}
+
+/// What lies between the products. Each buffer is `[row][width]`.
+pub(super) struct Tile<'a, S: Simd> {
+    pub simd: S,
+    pub problem: &'a Problem,
+    pub scoring: &'a Scoring<'a>,
+    /// First `q·k`.
+    pub weights: &'a mut [S::Vector],
+    /// First `dout·v`.
+    pub dscores: &'a mut [S::Vector],
+    /// Under a soft cap they make way for its slopes.
+    pub offsets: &'a mut [S::Vector],
+}
+
+impl<S: Simd> Tile<'_, S> {
+    /// Fills `weights` and `dscores` for some of a block's rows, unless every key is hidden from them.
+    pub(super) fn differentiate(
+        &mut self,
+        head: &Head,
+        block: &Block<'_, S>,
+        rows: &Range<usize>,
+        panel: &Panel<'_, S>,
+        prefetcher: &mut Prefetcher<'_>,
+    ) -> bool {
+        let Self { simd, problem, scoring, .. } = *self;
+        let (width, place) = (panel.width, [rows, &panel.keys]);
+        let has_offsets = scoring.has_offsets() || !head.sees_all(rows, &panel.keys);
+        if has_offsets {
+            let offsets = &mut self.offsets[..rows.len() * width];
+            scoring.write_offsets(simd, head, place, offsets, width);
+            if unhidden(simd, offsets, width, &panel.keys).is_empty() {
+                return false;
+            }
+        }
+        let first = rows.start - block.rows.start;
+        let products = [
+            (&block.q, &panel.k[..problem.head_dim() * width], &mut *self.weights),
+            (&block.dout, &panel.v[..problem.v_head_dim() * width], &mut *self.dscores),
+        ];
+        for (left, right, to) in products {
+            let to = Sums { vectors: to, lines: rows.len(), pitch: width, adds: false };
+            multiply::<S, false>(simd, &left.vectors[first * left.pitch..], left.pitch, right, width, to, prefetcher);
+        }
+        if let Some(dropper) = &scoring.dropper {
+            dropper.drop_in_rows(simd, head, place, self.dscores, width);
+        }
+        simd.enter(
+            #[inline(always)]
+            || {
+                let is_plain = !has_offsets && scoring.is_plain();
+                if !is_plain {
+                    self.score(rows.len() * width, has_offsets);
+                }
+                let factor = if is_plain { scoring.product_factor } else { 1.0 };
+                self.weigh(&block.numbers[first..][..rows.len()], width, factor);
+            },
+        );
+        true
+    }
+
+    /// Turns the first `count` vectors of products into scores.
+    #[inline(always)]
+    fn score(&mut self, count: usize, has_offsets: bool) {
+        let (simd, factor) = (self.simd, self.simd.splat(self.scoring.product_factor));
+        for (score, offset) in self.weights[..count].iter_mut().zip(self.offsets.iter_mut()) {
+            let added = if has_offsets { *offset } else { simd.zero() };
+            *score = simd.mul(*score, factor);
+            if let Some(cap) = self.scoring.cap {
+                (*score, *offset) = cap.apply_with_slope(simd, *score);
+            }
+            *score = offset_by(simd, *score, added);
+        }
+    }
+
+    /// Turns scores, which still lack `factor`, into weights, and the weights' gradients into those of the scores.
+    #[inline(always)]
+    fn weigh(&mut self, numbers: &[[f32; 2]], width: usize, factor: f32) {
+        let (simd, count, softmax) = (self.simd, numbers.len() * width, Softmax::new(1.0));
+        let (weights, dscores) = (&mut self.weights[..count], &mut self.dscores[..count]);
+        let (factor, gain) = (simd.splat(factor), simd.splat(self.scoring.gain));
+        let rows = weights.chunks_exact_mut(width).zip(dscores.chunks_exact_mut(width));
+        for ((scores, dweights), &[lse, mean]) in rows.zip(numbers) {
+            for (score, dweight) in scores.iter_mut().zip(dweights).take(S::PANEL_VECTORS) {
+                *score = simd.min(simd.splat(LARGEST_EXPONENT), simd.mul_add(*score, factor, simd.splat(-lse)));
+                *dweight = simd.mul_add(*dweight, gain, simd.splat(-mean));
+            }
+        }
+        let ((quads, rest), (dquads, drest)) = (weights.as_chunks_mut::<4>(), dscores.as_chunks_mut::<4>());
+        for (quad, dquad) in quads.iter_mut().zip(dquads) {
+            *quad = softmax.weights(simd, *quad, simd.zero());
+            for index in 0..4 {
+                dquad[index] = simd.mul(dquad[index], quad[index]);
+            }
+        }
+        for (weight, dscore) in rest.iter_mut().zip(drest) {
+            *weight = softmax.weight(simd, *weight, simd.zero());
+            *dscore = simd.mul(*dscore, *weight);
+        }
+    }
+
+    /// Adds what [`differentiate`](Self::differentiate) has found to the panel's dk and dv, and the block's dq.
+    pub(super) fn accumulate(
+        &mut self,
+        head: &Head,
+        block: &mut Block<'_, S>,
+        rows: &Range<usize>,
+        panel: &mut Panel<'_, S>,
+        prefetcher: &mut Prefetcher<'_>,
+    ) {
+        let (simd, width, first) = (self.simd, panel.width, rows.start - block.rows.start);
+        let count = rows.len() * width;
+        if let Some(dropper) = &self.scoring.dropper {
+            dropper.drop_in_rows(simd, head, [rows, &panel.keys], self.weights, width);
+        }
+        if self.scoring.cap.is_some() {
+            simd.enter(
+                #[inline(always)]
+                || {
+                    for (dscore, &slope) in self.dscores[..count].iter_mut().zip(&*self.offsets) {
+                        *dscore = simd.mul(*dscore, slope);
+                    }
+                },
+            );
+        }
+        let products = [
+            (&block.dout, &self.weights[..count], &mut *panel.dv, self.problem.v_head_dim()),
+            (&block.q, &self.dscores[..count], &mut *panel.dk, self.problem.head_dim()),
+        ];
+        for (left, right, to, lines) in products {
+            let to = Sums { vectors: to, lines, pitch: width, adds: true };
+            multiply::<S, true>(simd, &left.vectors[first * left.pitch..], left.pitch, right, width, to, prefetcher);
+        }
+        for group in groups::<S>(self.problem.head_dim()) {
+            let k = &panel.k_rows[group.start * panel.keys.len()..group.end * panel.keys.len()];
+            let Matrix { vectors, pitch } = &mut block.dq;
+            let to = Sums {
+                vectors: &mut vectors[first * *pitch + group.start..],
+                lines: rows.len(),
+                pitch: *pitch,
+                adds: true,
+            };
+            multiply::<S, false>(simd, self.dscores, width, k, group.len(), to, prefetcher);
+        }
+    }
+}
+
+/// Where a product goes: `lines` lines that lie `pitch` vectors apart.
+struct Sums<'a, V> {
+    vectors: &'a mut [V],
+    lines: usize,
+    pitch: usize,
+    /// Whether it is added to what they hold.
+    adds: bool,
+}
+
+/// Multiplies `left`, whose rows lie `pitch` vectors apart, or else its transpose, with the `[step][width]` of `right`.
+fn multiply<S: Simd, const TRANSPOSED: bool>(
+    simd: S,
+    left: &[S::Vector],
+    pitch: usize,
+    right: &[S::Vector],
+    width: usize,
+    to: Sums<'_, S::Vector>,
+    prefetcher: &mut Prefetcher<'_>,
+) {
+    with_width!(S, width, N => simd.enter(
+        #[inline(always)]
+        || multiply_at_width::<S, TRANSPOSED, N>(simd, lanes(left), pitch * S::LANES, right.as_chunks().0, to, prefetcher),
+    ));
+}
+
+#[inline(always)]
+fn multiply_at_width<S: Simd, const TRANSPOSED: bool, const N: usize>(
+    simd: S,
+    left: &[f32],
+    pitch: usize,
+    right: &[[S::Vector; N]],
+    to: Sums<'_, S::Vector>,
+    prefetcher: &mut Prefetcher<'_>,
+) {
+    let (per_line, per_step) = if TRANSPOSED { (1, pitch) } else { (pitch, 1) };
+    for first in (0..to.lines).step_by(strip::<S>(N)) {
+        let products =
+            product(simd, Scalars { data: &left[first * per_line..], per_line, per_step }, right, prefetcher);
+        for line in 0..strip::<S>(N) {
+            if first + line < to.lines {
+                let sums = &mut to.vectors[(first + line) * to.pitch..][..N];
+                for index in 0..N {
+                    sums[index] =
+                        if to.adds { simd.add(sums[index], products[line][index]) } else { products[line][index] };
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,138 @@
+//! Moving rows and keys between the tensors and a tile's operands.
+
+use std::ops::Range;
+
+use super::Call;
+use super::tile::{Block, Matrix, Panel, groups};
+use crate::head::{Head, lse_index};
+use crate::product::MAX_STRIP;
+use crate::simd::{MAX_LANES, Simd};
+use crate::softmax::TOP_WEIGHT;
+
+impl<S: Simd> Call<'_, S> {
+    /// Loads a panel's keys and values, and clears its gradients. Lanes past its last key are never read back.
+    pub(super) fn load_panel(&self, head: &Head, panel: &mut Panel<'_, S>, staged: &mut [S::Vector]) {
+        let (simd, width, keys) = (self.simd, panel.width, panel.keys.len());
+        let sides = [(self.k, &mut *panel.k, self.scoring.query_factor, true), (self.v, &mut *panel.v, 1.0, false)];
+        simd.enter(
+            #[inline(always)]
+            || {
+                for (source, to, factor, is_key) in sides {
+                    let vectors = to.len() / width / S::LANES;
+                    let staged = &mut staged[..width * S::LANES * vectors];
+                    for (at, row) in
+                        head.places(self.attention, panel.keys.clone()).zip(staged.chunks_exact_mut(vectors))
+                    {
+                        source.widen(simd, at, row);
+                    }
+                    staged[keys * vectors..].fill(simd.zero());
+                    for group in groups::<S>(if is_key { vectors * S::LANES } else { 0 }) {
+                        let to = panel.k_rows[group.start * keys..group.end * keys].chunks_exact_mut(group.len());
+                        for (to, row) in to.zip(staged.chunks_exact(vectors)) {
+                            for (to, &from) in to.iter_mut().zip(&row[group.start..]).take(S::PANEL_VECTORS) {
+                                *to = from;
+                            }
+                        }
+                    }
+                    for (column, rows) in staged.chunks_exact(S::LANES * vectors).enumerate() {
+                        for (vector, to) in to.chunks_exact_mut(S::LANES * width).enumerate() {
+                            let mut square = [simd.zero(); MAX_LANES];
+                            for lane in 0..S::LANES {
+                                square[lane] = simd.mul(rows[lane * vectors + vector], simd.splat(factor));
+                            }
+                            simd.transpose(&mut square);
+                            for lane in 0..S::LANES {
+                                to[lane * width + column] = square[lane];
+                            }
+                        }
+                    }
+                }
+            },
+        );
+        bytemuck::fill_zeroes(panel.dk);
+        bytemuck::fill_zeroes(panel.dv);
+    }
+
+    /// Writes a panel's dk and dv.
+    ///
+    /// # Safety
+    /// No other thread may be writing these keys of this head.
+    pub(super) unsafe fn write_panel(&self, head: &Head, panel: &Panel<'_, S>, staged: &mut [S::Vector]) {
+        let (simd, width) = (self.simd, panel.width);
+        let sides = [(&self.dk, &*panel.dk, self.scale()), (&self.dv, &*panel.dv, self.scoring.gain / TOP_WEIGHT)];
+        simd.enter(
+            #[inline(always)]
+            || {
+                for (target, from, factor) in sides {
+                    let (vectors, mut slots) = (from.len() / width / S::LANES, head.slots_of(&panel.keys));
+                    for column in 0..width {
+                        for (vector, from) in from.chunks_exact(S::LANES * width).enumerate() {
+                            let mut square = [simd.zero(); MAX_LANES];
+                            for lane in 0..S::LANES {
+                                square[lane] = from[lane * width + column];
+                            }
+                            simd.transpose(&mut square);
+                            for lane in 0..S::LANES {
+                                staged[lane * vectors + vector] = square[lane];
+                            }
+                        }
+                        for (row, slot) in staged[..S::LANES * vectors].chunks_exact(vectors).zip(&mut slots) {
+                            // SAFETY: the caller's promise, and the outputs were checked to overlap nothing.
+                            unsafe { target.narrow(simd, [head.sequence.kv_batch, slot, head.kv_head], row, factor) };
+                        }
+                    }
+                }
+            },
+        );
+    }
+
+    /// Loads a block's rows, and clears its dq.
+    pub(super) fn load_block(&self, head: &Head, rows: Range<usize>, block: &mut Block<'_, S>) {
+        let simd = self.simd;
+        for (at, numbers) in head.locate(rows.clone()).zip(block.numbers.iter_mut()) {
+            let index = lse_index(self.problem(), at);
+            // A row that saw no key gets weights of zero. It is padding, so nothing else of it is read.
+            *numbers = match self.lse.get([0, 0, 0, index]) {
+                f32::NEG_INFINITY => [f32::INFINITY, 0.0],
+                lse => [lse, self.means[index]],
+            };
+        }
+        simd.enter(
+            #[inline(always)]
+            || {
+                for (source, Matrix { vectors, pitch }) in [(self.q, &mut block.q), (self.dout, &mut block.dout)] {
+                    let to = vectors.chunks_exact_mut(*pitch).zip(&*block.numbers);
+                    for (at, (to, &[lse, _])) in head.locate(rows.clone()).zip(to) {
+                        if lse == f32::INFINITY { to.fill(simd.zero()) } else { source.widen(simd, at, to) }
+                    }
+                    // A strip may run past the last row. Its products are ignored, but stale subnormals are slow.
+                    vectors[rows.len() * *pitch..][..MAX_STRIP * *pitch].fill(simd.zero());
+                }
+            },
+        );
+        bytemuck::fill_zeroes(&mut block.dq.vectors[..rows.len() * block.dq.pitch]);
+        block.rows = rows;
+    }
+
+    /// Writes the whole dq of some rows.
+    ///
+    /// # Safety
+    /// No other thread may be writing these rows.
+    pub(super) unsafe fn write_dq(&self, head: &Head, rows: Range<usize>, sums: &[S::Vector]) {
+        let (factor, vectors) = (self.scale(), self.problem().head_dim().div_ceil(S::LANES));
+        self.simd.enter(
+            #[inline(always)]
+            || {
+                for (at, row) in head.locate(rows).zip(sums.chunks_exact(vectors)) {
+                    // SAFETY: the caller's promise, and the outputs were checked to overlap nothing.
+                    unsafe { self.dq.narrow(self.simd, at, row, factor) };
+                }
+            },
+        );
+    }
+
+    /// What the sums for dq and dk lack.
+    fn scale(&self) -> f32 {
+        (self.problem().scale() / f64::from(TOP_WEIGHT)) as f32
+    }
+}

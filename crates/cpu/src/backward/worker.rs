@@ -1,0 +1,141 @@
+//! One thread's buffers, and its way through a chunk.
+
+use std::ops::Range;
+
+use heedful_core::Result;
+
+use super::Call;
+use super::job::{Job, work_per_pair};
+use super::relay::Relay;
+use super::tile::{Block, Matrix, Panel, Tile};
+use crate::meter::Tally;
+use crate::plan::intersect;
+use crate::prefetch::{WISHLIST_BYTES, Wishlist};
+use crate::product::{MAX_STRIP, strip};
+use crate::scratch::{self, Buffer, CACHE_LINE, try_with_capacity};
+use crate::simd::Simd;
+
+pub(super) struct Worker<'a, S: Simd> {
+    pub call: &'a Call<'a, S>,
+    pub panels: &'a mut [S::Vector],
+    pub block: Block<'a, S>,
+    pub tile: Tile<'a, S>,
+    /// A panel's keys on their way in or out.
+    pub staged: &'a mut [S::Vector],
+    wishes: &'a mut [usize],
+}
+
+/// Lends `body` a worker.
+pub(super) fn with<S: Simd>(call: &Call<'_, S>, body: impl FnOnce(&mut Worker<'_, S>) -> Result<()>) -> Result<()> {
+    let (problem, plan) = (call.problem(), call.plan);
+    let [k_vectors, v_vectors] = [problem.head_dim(), problem.v_head_dim()].map(|width| width.div_ceil(S::LANES));
+    // Not a power of two, which would put all of a channel's elements in a few cache sets.
+    let [q_pitch, dout_pitch] = [k_vectors, v_vectors].map(|vectors| vectors + CACHE_LINE / size_of::<S::Vector>());
+    let (rows, vectors) = (plan.block_rows + MAX_STRIP, |count| count * size_of::<S::Vector>());
+    let sizes = [
+        vectors(plan.chunk_panels * S::PANEL_VECTORS * Panel::<S>::room(problem)),
+        vectors(rows * q_pitch),
+        vectors(rows * dout_pitch),
+        vectors(rows * k_vectors),
+        vectors(rows * S::PANEL_VECTORS),
+        vectors(rows * S::PANEL_VECTORS),
+        vectors(rows * S::PANEL_VECTORS),
+        vectors(plan.panel_keys * k_vectors.max(v_vectors)),
+        rows * size_of::<[f32; 2]>(),
+        WISHLIST_BYTES,
+    ];
+    scratch::with_buffers(&scratch::TILES, sizes, |[tiles @ .., numbers, wishes]| {
+        let [panels, q, dout, dq, weights, dscores, offsets, staged] = tiles.map(Buffer::typed);
+        let [q, dout, dq] =
+            [(q, q_pitch), (dout, dout_pitch), (dq, k_vectors)].map(|(vectors, pitch)| Matrix { vectors, pitch });
+        let block = Block { rows: 0..0, q, dout, dq, numbers: numbers.typed() };
+        let tile = Tile { simd: call.simd, problem, scoring: &call.scoring, weights, dscores, offsets };
+        body(&mut Worker { call, panels, block, tile, staged, wishes: wishes.typed() })
+    })
+}
+
+impl<S: Simd> Worker<'_, S> {
+    /// Writes a chunk's dk and dv, and adds its share to dq.
+    ///
+    /// Blocks are taken last first. Under any band a later chunk then reaches a block no sooner than an earlier one
+    /// that started with it, so threads that share a job hardly wait.
+    pub(super) fn run(
+        &mut self,
+        job: &Job,
+        chunk: usize,
+        relay: &Relay<S::Vector>,
+        tally: &mut Tally<'_, '_>,
+    ) -> Result<()> {
+        let (call, keys, blocks) = (self.call, job.chunks.get(chunk), job.blocks_seeing(chunk));
+        self.load_chunk(job, &keys);
+        for block in blocks.clone().rev() {
+            let next = if block > blocks.start { job.blocks.get(block - 1) } else { 0..0 };
+            call.load_block(&job.head, job.blocks.get(block), &mut self.block);
+            self.run_block(job, &keys, next);
+
+            let chunks = job.chunks_seen_by(block);
+            let earlier = if chunk == chunks.start {
+                None
+            } else {
+                let Some(sums) = relay.take(block, chunk) else { return Ok(()) };
+                Some(sums)
+            };
+            let own = &self.block.dq.vectors[..self.block.rows.len() * self.block.dq.pitch];
+            let total = earlier.map(|earlier| add(call.simd, earlier, own));
+            if chunk + 1 == chunks.end {
+                // SAFETY: only a block's last chunk writes it.
+                unsafe { call.write_dq(&job.head, self.block.rows.clone(), total.as_deref().unwrap_or(own)) };
+            } else {
+                relay.pass(block, chunk, total.map_or_else(|| copy(own), Ok)?);
+            }
+            tally.add(job.pairs(&self.block.rows, &keys))?;
+        }
+        for panel in Panel::all(call.problem(), keys, self.panels) {
+            // SAFETY: each chunk goes to one thread.
+            unsafe { call.write_panel(&job.head, &panel, self.staged) };
+        }
+        Ok(())
+    }
+
+    pub(super) fn load_chunk(&mut self, job: &Job, keys: &Range<usize>) {
+        for mut panel in Panel::all(self.call.problem(), keys.clone(), self.panels) {
+            self.call.load_panel(&job.head, &mut panel, self.staged);
+        }
+    }
+
+    /// Runs the loaded block against the loaded `keys`, and meanwhile fetches the `next` rows.
+    fn run_block(&mut self, job: &Job, keys: &Range<usize>, next: Range<usize>) {
+        let (call, head, mut wishlist) = (self.call, &job.head, Wishlist::new(self.wishes));
+        for source in [call.q, call.dout] {
+            wishlist.add(head.locate(next.clone()).map(|at| source.addresses(at)));
+        }
+        // About the number of products, each of which takes its share of the wishes.
+        let lines = 2 * self.block.rows.len() + work_per_pair(call.problem()) / 2;
+        let prefetcher =
+            &mut wishlist.spread_over(keys.len() * lines / call.plan.panel_keys / strip::<S>(S::PANEL_VECTORS));
+        for mut panel in Panel::all(call.problem(), keys.clone(), self.panels) {
+            let rows = intersect(&job.rows_seeing(&panel.keys), &self.block.rows);
+            if !rows.is_empty() && self.tile.differentiate(head, &self.block, &rows, &panel, prefetcher) {
+                self.tile.accumulate(head, &mut self.block, &rows, &mut panel, prefetcher);
+            }
+        }
+    }
+}
+
+fn add<S: Simd>(simd: S, mut sums: Vec<S::Vector>, more: &[S::Vector]) -> Vec<S::Vector> {
+    simd.enter(
+        #[inline(always)]
+        || {
+            for (sum, &more) in sums.iter_mut().zip(more) {
+                *sum = simd.add(*sum, more);
+            }
+        },
+    );
+    sums
+}
+
+fn copy<V: Copy>(sums: &[V]) -> Result<Vec<V>> {
+    let mut copy = try_with_capacity("the sums for dq", sums.len())?;
+    copy.extend_from_slice(sums);
+    Ok(copy)
+}
