@@ -1,6 +1,6 @@
 //! Tensors that the command owns, with their axes in the order of the file that they come from or go to.
 
-use heedful::{DType, View, ViewMut, bf16, f16};
+use heedful::{DType, Scalar, View, ViewMut, bf16, f16};
 use heedful_core::try_filled;
 
 /// A tensor's memory.
@@ -50,12 +50,31 @@ pub(crate) struct Axes(pub [Option<usize>; 4]);
 impl Axes {
     pub(crate) const BLHD: Self = Self([Some(0), Some(1), Some(2), Some(3)]);
 
+    /// Those of an array that stands for the last `rank` of four axes.
+    pub(crate) fn last(rank: usize) -> Self {
+        Self([0, 1, 2, 3].map(|axis: usize| (axis + rank).checked_sub(4)))
+    }
+
+    /// These, with a batch axis in front if they lack one and `shape` needs it.
+    pub(crate) fn holding(self, shape: [usize; 4]) -> Self {
+        let [batch, length, heads, width] = self.0;
+        let [length, heads, width] = [length, heads, width].map(|axis| axis.map(|axis| axis + 1));
+        if batch.is_none() && shape[0] != 1 { Self([Some(0), length, heads, width]) } else { self }
+    }
+
+    /// The shape that these read as `blhd`.
+    pub(crate) fn arrange(self, blhd: [usize; 4]) -> Vec<usize> {
+        let mut present: Vec<_> = self.0.into_iter().zip(blhd).filter(|(axis, _)| axis.is_some()).collect();
+        present.sort_unstable();
+        present.into_iter().map(|(_, size)| size).collect()
+    }
+
     /// `shape` as `[batch, length, heads, head_dim]`.
     pub(crate) fn shape(self, shape: &[usize]) -> [usize; 4] {
         self.0.map(|axis| axis.map_or(1, |axis| shape[axis]))
     }
 
-    fn strides(self, strides: &[usize]) -> [isize; 4] {
+    pub(crate) fn strides(self, strides: &[usize]) -> [isize; 4] {
         self.0.map(|axis| axis.map_or(0, |axis| strides[axis].cast_signed()))
     }
 }
@@ -91,6 +110,19 @@ impl Array {
     /// The memory, in this machine's byte order.
     pub(crate) fn bytes(&self) -> &[u8] {
         with_values!(&self.elements, values => bytemuck::cast_slice(values))
+    }
+}
+
+/// Integers or booleans, of any rank.
+pub(crate) struct Table<T> {
+    pub values: Vec<T>,
+    pub shape: Vec<usize>,
+    pub strides: Vec<usize>,
+}
+
+impl<T: Scalar> Table<T> {
+    pub(crate) fn view(&self, axes: Axes) -> heedful::Result<View<'_>> {
+        View::strided(&self.values, axes.shape(&self.shape), axes.strides(&self.strides), 0)
     }
 }
 

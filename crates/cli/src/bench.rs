@@ -4,21 +4,22 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::Args;
-use heedful::check::{Report, check_queries};
-use heedful::{Attention, DType, Device, Element, Layout, Options, Problem, Progress};
+use heedful::check::{check_gradients_at, check_queries};
+use heedful::{Attention, Backward, DType, Device, Element, Layout, Options, Output, Problem, Progress, View};
 use rand::SeedableRng;
 use rand::rngs::Xoshiro256PlusPlus;
 use rand_distr::{Distribution, StandardNormal};
 use rayon::ThreadPool;
 use rayon::prelude::*;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::array::{Array, Axes, with_values};
 use crate::case::Window;
 use crate::console::with_progress;
 use crate::error::{Error, Status};
+use crate::gradients::GradientArrays;
 use crate::json::{self, Audience};
-use crate::measure::{DeviceFlags, Outputs, Timing, gpu_ordinal, measure, spread};
+use crate::measure::{DeviceFlags, Outputs, Timing, gpu_ordinal, measure, measure_backward, spread};
 use crate::memory::ensure_room;
 use crate::units::{ByteRate, FlopRate, Seconds};
 
@@ -29,7 +30,25 @@ const CHECKED_QUERIES: usize = 3;
 /// A name, `[batch, heads, kv_heads, q_len, kv_len, head_dim]`, and whether it is causal.
 type Workload = (&'static str, [usize; 6], bool);
 
-type NamedProblem = (&'static str, Problem);
+type NamedProblem = (&'static str, Problem, Pass);
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Pass {
+    Forward,
+    Backward,
+}
+
+impl Pass {
+    fn name(self) -> &'static str {
+        match self {
+            Self::Forward => "forward",
+            Self::Backward => "backward",
+        }
+    }
+}
+
+/// The workloads whose backward pass is timed too.
+const TRAINED: [&str; 4] = ["gpt2", "d64", "d128", "llama"];
 
 const CPU_WORKLOADS: [Workload; 5] = [
     ("bert", [8, 12, 12, 128, 128, 64], false),
@@ -99,6 +118,10 @@ struct ShapeFlags {
     /// See only L keys before and R after each query's position; -1 or nothing is no limit
     #[arg(long, value_name = "L,R", allow_hyphen_values = true)]
     window: Option<Window>,
+
+    /// Time the backward pass too
+    #[arg(long)]
+    backward: bool,
 }
 
 impl Bench {
@@ -106,23 +129,26 @@ impl Bench {
         let audience = Audience::new(self.json.as_deref(), &[])?;
         let ((device, problems), pool) = (self.problems(&self.device.open()?)?, self.device.pool()?);
         audience.tell(format_args!("{} on {device}\n", problems[0].1.dtype()))?;
-        let heading = ["shape", "batch", "heads", "queries", "keys", "dim", "mask", "time", "rate", "traffic", "check"];
+        let heading =
+            ["shape", "pass", "batch", "heads", "queries", "keys", "dim", "mask", "time", "rate", "traffic", "check"];
         audience.tell(row(heading.map(String::from)))?;
 
         let (mut status, mut rows) = (Status::Fine, Vec::new());
-        for (name, problem) in &problems {
-            let (timing, report) = time_and_check(&device, &pool, problem)?;
-            if !report.passed() {
+        for &(name, ref problem, pass) in &problems {
+            let (timing, check) = time_and_check(&device, &pool, problem, pass)?;
+            let passed = check["passed"] == true;
+            if !passed {
                 status = Status::Wrong;
             }
-            audience.tell(row(cells(name, problem, &timing, &report)))?;
+            audience.tell(row(cells(name, problem, pass, &timing, passed)))?;
             rows.push(json!({
                 "name": name,
+                "pass": pass.name(),
                 "problem": json::problem(problem),
                 "kernel": timing.kernel,
                 "time": timing.json(),
-                "bytes_per_second": byte_rate(problem, &timing),
-                "check": json::check(&report),
+                "bytes_per_second": byte_rate(problem, pass, &timing),
+                "check": check,
             }));
         }
         let device = json!({"name": device.name(), "description": device.to_string()});
@@ -135,10 +161,15 @@ impl Bench {
         let with = |workloads: &[Workload], dtype| -> Result<Vec<_>, Error> {
             let dtype = self.dtype.unwrap_or(dtype);
             if let Some(shape) = &self.shape {
-                return Ok(vec![("given", shape.problem(dtype)?)]);
+                let passes = [Pass::Forward].into_iter().chain(shape.backward.then_some(Pass::Backward));
+                return passes.map(|pass| Ok(("given", shape.problem(dtype)?, pass))).collect();
             }
-            let named = |&(name, sizes, causal)| Ok((name, problem(sizes, dtype, Options::new().causal(causal))?));
-            workloads.iter().map(named).collect()
+            let trained = workloads.iter().filter(|(name, ..)| TRAINED.contains(name));
+            let rows = workloads.iter().map(|it| (it, Pass::Forward)).chain(trained.map(|it| (it, Pass::Backward)));
+            rows.map(|(&(name, sizes, causal), pass)| {
+                Ok((name, problem(sizes, dtype, Options::new().causal(causal))?, pass))
+            })
+            .collect()
         };
         let for_gpu = with(&GPU_WORKLOADS, DType::BF16)?;
         let device = device.chosen_for(&for_gpu[0].1);
@@ -170,26 +201,43 @@ fn input_shapes(problem: &Problem) -> [[usize; 4]; 3] {
 }
 
 /// The bytes of the inputs and outputs.
-fn footprint(problem: &Problem) -> u128 {
+fn footprint(problem: &Problem, pass: Pass) -> u128 {
     let elements = input_shapes(problem).map(|shape| shape.iter().product::<usize>() as u128);
-    elements.iter().sum::<u128>() * problem.dtype().size() as u128 + Outputs::footprint(problem)
+    let forward = elements.iter().sum::<u128>() * problem.dtype().size() as u128 + Outputs::footprint(problem);
+    // Each tensor has a gradient of its size.
+    if pass == Pass::Backward { 2 * forward } else { forward }
 }
 
-fn byte_rate(problem: &Problem, timing: &Timing) -> f64 {
-    if timing.seconds > 0.0 { footprint(problem) as f64 / timing.seconds } else { 0.0 }
+fn byte_rate(problem: &Problem, pass: Pass, timing: &Timing) -> f64 {
+    if timing.seconds > 0.0 { footprint(problem, pass) as f64 / timing.seconds } else { 0.0 }
 }
 
-fn time_and_check(device: &Device, pool: &ThreadPool, problem: &Problem) -> Result<(Timing, Report), Error> {
-    ensure_room(footprint(problem))?;
-    let [q, k, v] =
-        pool.install(|| [0, 1, 2].map(|input| normal(problem.dtype(), input_shapes(problem)[input], input as u64)));
+/// The time, and the check as the JSON report has it.
+fn time_and_check(device: &Device, pool: &ThreadPool, problem: &Problem, pass: Pass) -> Result<(Timing, Value), Error> {
+    ensure_room(footprint(problem, pass))?;
+    let random = |shape, seed| pool.install(|| normal(problem.dtype(), shape, seed));
+    let [q, k, v] = [0, 1, 2].map(|input| random(input_shapes(problem)[input], input as u64));
     let (q, k, v) = (q?, k?, v?);
     let attention = Attention::new(q.view(Axes::BLHD)?, k.view(Axes::BLHD)?, v.view(Axes::BLHD)?, problem.options())?;
     let mut outputs = Outputs::new(problem, problem.out_shape().into(), Axes::BLHD)?;
-    let timing = measure(device, &attention, &mut outputs, TIMING_BUDGET)?;
-    let (out, queries) = (outputs.view()?, spread(problem.q_len(), CHECKED_QUERIES));
-    let check = |progress: Progress<'_>| check_queries(&attention, out, Some(&outputs.lse), queries, progress);
-    Ok((timing, pool.install(|| with_progress("checking", check))?))
+    let queries = spread(problem.q_len(), CHECKED_QUERIES);
+    if pass == Pass::Forward {
+        let timing = measure(device, &attention, &mut outputs, TIMING_BUDGET)?;
+        let out = outputs.view()?;
+        let check = |progress: Progress<'_>| check_queries(&attention, out, Some(&outputs.lse), queries, progress);
+        return Ok((timing, json::check(&pool.install(|| with_progress("checking", check))?)));
+    }
+
+    device.forward(&attention, outputs.out.view_mut(Axes::BLHD)?, Some(&mut outputs.lse))?;
+    let (dout, output) =
+        (random(problem.out_shape(), 3)?, Output { out: outputs.view()?, lse: View::vector(&outputs.lse) });
+    let backward = Backward::new(attention, output, dout.view(Axes::BLHD)?, None)?;
+    let mut gradients = GradientArrays::new(&attention, [Axes::BLHD; 3], |_| 0)?;
+    let timing = measure_backward(device, &backward, &mut gradients, TIMING_BUDGET)?;
+    let (gradients, positions) = (gradients.views()?, queries.collect::<Vec<_>>());
+    let check =
+        |progress: Progress<'_>| check_gradients_at(&backward, &gradients, |at| positions.contains(&at), progress);
+    Ok((timing, json::gradient_check(&pool.install(|| with_progress("checking", check))?)))
 }
 
 /// Standard normal values. Zeros would flatter a GPU, which draws less power on them and so clocks higher.
@@ -202,7 +250,7 @@ fn normal(dtype: DType, shape: [usize; 4], seed: u64) -> heedful::Result<Array> 
     Ok(array)
 }
 
-fn cells(name: &str, problem: &Problem, timing: &Timing, report: &Report) -> [String; 11] {
+fn cells(name: &str, problem: &Problem, pass: Pass, timing: &Timing, passed: bool) -> [String; 12] {
     let heads = match (problem.heads(), problem.kv_heads()) {
         (heads, kv_heads) if heads == kv_heads => heads.to_string(),
         (heads, kv_heads) => format!("{heads}/{kv_heads}"),
@@ -215,6 +263,7 @@ fn cells(name: &str, problem: &Problem, timing: &Timing, report: &Report) -> [St
     };
     [
         name.into(),
+        pass.name().into(),
         problem.batch().to_string(),
         heads,
         problem.q_len().to_string(),
@@ -223,13 +272,13 @@ fn cells(name: &str, problem: &Problem, timing: &Timing, report: &Report) -> [St
         mask,
         Seconds(timing.seconds).to_string(),
         FlopRate(timing.flop_rate()).to_string(),
-        ByteRate(byte_rate(problem, timing)).to_string(),
-        if report.passed() { "ok" } else { "WRONG" }.into(),
+        ByteRate(byte_rate(problem, pass, timing)).to_string(),
+        if passed { "ok" } else { "WRONG" }.into(),
     ]
 }
 
 /// Widths are fixed, so that each row can be printed as soon as it is measured.
-fn row([name, cells @ ..]: [String; 11]) -> String {
+fn row([name, pass, cells @ ..]: [String; 12]) -> String {
     const WIDTHS: [usize; 10] = [5, 6, 8, 7, 4, 7, 8, 13, 10, 6];
-    cells.iter().zip(WIDTHS).fold(format!("{name:7}"), |row, (cell, width)| format!("{row} {cell:>width$}"))
+    cells.iter().zip(WIDTHS).fold(format!("{name:7} {pass:8}"), |row, (cell, width)| format!("{row} {cell:>width$}"))
 }

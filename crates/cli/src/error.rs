@@ -21,6 +21,13 @@ pub(crate) enum Status {
     Unable = 3,
 }
 
+impl Status {
+    /// That of two checks together: a wrong result outweighs an undecided one.
+    pub(crate) fn or_worse(self, other: Self) -> Self {
+        if other == Self::Wrong || self == Self::Fine { other } else { self }
+    }
+}
+
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum Error {
     #[error(transparent)]
@@ -70,10 +77,8 @@ pub(crate) enum Error {
     #[error("{0}")]
     Misfit(String),
 
-    #[error(
-        "the files ask for a mask, a bias, a soft cap, ALiBi or cache lengths, which only run's reference computes"
-    )]
-    OnlyTheReference,
+    #[error("heedful {command} cannot take a call with {what}; heedful run --check can")]
+    NotFor { command: &'static str, what: String },
 
     #[error("no tensor is named {sought} (found {held}); say which is {role} with --tensor {role}=NAME")]
     NoSuchTensor { role: Role, sought: String, held: String },
@@ -140,7 +145,7 @@ impl Error {
                 Status::Unable
             }
             Self::Program(heedful_emu_cuda::Error::System | heedful_emu_cuda::Error::Folder { .. }) => Status::Unable,
-            Self::Doctor(heedful_doctor::Error::Stopped(_)) | Self::OnlyTheReference => Status::Unable,
+            Self::Doctor(heedful_doctor::Error::Stopped(_)) | Self::NotFor { .. } => Status::Unable,
             _ => Status::BadInput,
         }
     }

@@ -4,7 +4,7 @@ use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use heedful::Problem;
-use heedful::check::{Report, Tally};
+use heedful::check::{GradientReport, Report, Tally};
 use serde_json::{Value, json};
 
 use crate::console;
@@ -70,11 +70,27 @@ pub(crate) fn problem(problem: &Problem) -> Value {
         "causal": options.causal,
         "window": [options.window.0, options.window.1],
         "anchor": options.anchor.to_string(),
+        "sequences": problem.sequences(),
+        "softcap": options.softcap,
+        "dropout": options.dropout,
+        "seed": options.seed,
+        "deterministic": options.deterministic,
     })
 }
 
 pub(crate) fn check(report: &Report) -> Value {
     json!({"passed": report.passed(), "out": tally(&report.out), "lse": tally(&report.lse)})
+}
+
+pub(crate) fn gradient_check(report: &GradientReport) -> Value {
+    let mut check = json!({"passed": report.passed()});
+    gradient_tallies(report).iter().for_each(|(name, gradient)| check[name] = tally(gradient));
+    check
+}
+
+/// Each with the name of its tensor in a file.
+pub(crate) fn gradient_tallies(report: &GradientReport) -> [(&'static str, Tally); 5] {
+    [("dq", report.q), ("dk", report.k), ("dv", report.v), ("dbias", report.bias), ("dsinks", report.sinks)]
 }
 
 fn tally(tally: &Tally) -> Value {

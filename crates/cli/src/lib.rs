@@ -12,6 +12,7 @@ mod doctor;
 mod emulate;
 mod error;
 mod files;
+mod gradients;
 mod json;
 mod layout;
 mod measure;

@@ -5,7 +5,7 @@ use std::num::NonZeroUsize;
 use std::time::{Duration, Instant};
 
 use clap::Args;
-use heedful::{Attention, Device, Problem, Progress, View};
+use heedful::{Attention, Backward, Device, Problem, Progress, View};
 use heedful_core::try_filled;
 use heedful_cuda::{Gpu, Staged, Variant, survey};
 use rayon::{ThreadPool, ThreadPoolBuilder};
@@ -14,8 +14,11 @@ use serde_json::{Value, json};
 use crate::array::{Array, Axes};
 use crate::console::with_progress;
 use crate::error::Error;
+use crate::gradients::GradientArrays;
 use crate::units::{FlopRate, Seconds};
 
+/// A backward pass has five products for the forward's two.
+const BACKWARD_WORK: f64 = 2.5;
 const MAX_WARM_RUNS: usize = 200;
 /// A GPU's short kernels are timed about this long at a stretch, so that the wait for the first launch is a small part.
 const GPU_STRETCH: Duration = Duration::from_millis(2);
@@ -115,14 +118,45 @@ pub(crate) fn measure(
     if let Some(ordinal) = gpu_ordinal(device) {
         return measure_on_gpu(&Gpu::open(ordinal)?, attention, outputs, budget);
     }
+    time_on_host(flops(attention), budget, |progress| {
+        device.forward_with_progress(attention, outputs.out.view_mut(outputs.axes)?, Some(&mut outputs.lse), progress)
+    })
+}
+
+/// Likewise, for `gradients`.
+pub(crate) fn measure_backward(
+    device: &Device,
+    backward: &Backward<View<'_>>,
+    gradients: &mut GradientArrays,
+    budget: Duration,
+) -> Result<Timing, Error> {
+    let flops = BACKWARD_WORK * flops(backward.attention());
+    time_on_host(flops, budget, |progress| device.backward_with_progress(backward, gradients.views_mut()?, progress))
+}
+
+/// The operations of the two products, over the keys in each sequence's band.
+fn flops(attention: &Attention<View<'_>>) -> f64 {
+    let problem = attention.problem();
+    if problem.is_plain() {
+        return problem.flops();
+    }
+    let pairs: f64 = attention.sequences().map(|sequence| sequence.band.pairs(sequence.rows.len()) as f64).sum();
+    pairs * (2 * problem.heads() * (problem.head_dim() + problem.v_head_dim())) as f64
+}
+
+fn time_on_host(
+    flops: f64,
+    budget: Duration,
+    mut work: impl FnMut(Progress<'_>) -> heedful::Result<()>,
+) -> Result<Timing, Error> {
     let mut run = |progress: Progress<'_>| {
-        let (out, start) = (outputs.out.view_mut(outputs.axes)?, Instant::now());
-        device.forward_with_progress(attention, out, Some(&mut outputs.lse), progress)?;
+        let start = Instant::now();
+        work(progress)?;
         Ok(start.elapsed())
     };
     let first = with_progress("computing", &mut run)?;
     let (time, warm_runs) = warm_median(first, budget, || run(Progress::NONE))?;
-    Ok(Timing { seconds: time.as_secs_f64(), flops: attention.problem().flops(), warm_runs, kernel: None })
+    Ok(Timing { seconds: time.as_secs_f64(), flops, warm_runs, kernel: None })
 }
 
 fn measure_on_gpu(
@@ -140,7 +174,7 @@ fn measure_on_gpu(
     let (time, warm_runs) = warm_median(first, budget / launches, || Ok(staged.run(launches)?))?;
     staged.read(outputs.out.view_mut(outputs.axes)?, Some(&mut outputs.lse))?;
     let kernel = staged.plan().kernels().find(|kernel| *kernel != Variant::Copy).map(|kernel| kernel.to_string());
-    Ok(Timing { seconds: time.as_secs_f64(), flops: attention.problem().flops(), warm_runs, kernel })
+    Ok(Timing { seconds: time.as_secs_f64(), flops: flops(attention), warm_runs, kernel })
 }
 
 pub(crate) fn gpu_ordinal(device: &Device) -> Option<usize> {

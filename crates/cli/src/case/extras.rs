@@ -1,24 +1,31 @@
-//! What a file may ask for beyond [`Options`](heedful::Options): a mask, a bias, a soft cap, ALiBi and cache lengths.
-//! Only the doctor's reference computes these.
+//! The tensors that files add to q, k and v: lengths, page tables, and what changes the scores.
 
 use std::str::FromStr;
 
-use heedful::{DType, Tensor as _, View};
-use heedful_doctor::{Call, Tensor};
+use heedful::{DType, Extra, Extras, Layout, View};
 
-use super::settings::{self, FORMAT_KEY, FORMAT_VERSION};
-use super::{Case, Inputs, Names, Role};
-use crate::array::Axes;
+use super::{Names, Role, settings};
+use crate::array::{Array, Axes, Elements, Table};
 use crate::error::{Error, Expected};
-use crate::files::{Listed, Metadata};
+use crate::files::{Float, Listed};
 
-const SCORE_ROLES: [Role; 2] = [Role::Mask, Role::Bias];
+/// The metadata that lists ALiBi's slopes, as the doctor's reproducers do.
+pub(crate) const ALIBI_KEY: &str = "alibi";
 
-pub(crate) struct Extras<'a> {
-    names: Names<'a>,
-    softcap: Option<f64>,
-    alibi: Option<Vec<f32>>,
-    kv_lengths: Option<Vec<usize>>,
+/// Where an extra comes from.
+#[derive(Clone)]
+pub(crate) enum Given<'a> {
+    Tensor(Listed<'a>, Vec<usize>),
+    /// Numbers in the metadata.
+    Slopes(Vec<f32>),
+    Lengths(Vec<i32>),
+}
+
+/// An extra in memory.
+pub(super) enum Held {
+    Floats(Array),
+    Integers(Table<i32>),
+    Booleans(Table<bool>),
 }
 
 /// Numbers with commas between.
@@ -33,118 +40,113 @@ impl<T: FromStr> FromStr for Numbers<T> {
     }
 }
 
-impl<'a> Extras<'a> {
-    pub(super) fn find(names: Names<'a>) -> Result<Self, Error> {
-        Ok(Self {
-            names,
-            softcap: settings::stated::<f64>(names.catalog, "softcap")?.filter(|&cap| cap > 0.0),
-            alibi: settings::stated(names.catalog, "alibi")?.map(|Numbers(slopes)| slopes),
-            kv_lengths: settings::stated(names.catalog, "kv_lengths")?.map(|Numbers(lengths)| lengths),
-        })
-    }
-
-    /// Whether a flag or the metadata asks for any. A tensor that is merely named `mask` or `bias` does not.
-    pub(crate) fn are_stated(&self) -> bool {
-        self.softcap.is_some()
-            || self.alibi.is_some()
-            || self.kv_lengths.is_some()
-            || SCORE_ROLES.iter().any(|&role| self.states(role))
-    }
-
-    fn states(&self, role: Role) -> bool {
-        self.names.assigned(role).is_some()
-            || self.names.catalog.files().any(|(_, metadata)| metadata.contains_key(&role.to_string()))
-    }
-
-    /// What a file must say of `call` for these to be found again.
-    pub(crate) fn metadata(call: &Call) -> Metadata {
-        fn joined<T: ToString>(numbers: &[T]) -> String {
-            numbers.iter().map(T::to_string).collect::<Vec<_>>().join(",")
-        }
-        let entries = [
-            (FORMAT_KEY, Some(FORMAT_VERSION.into())),
-            ("softcap", call.softcap.map(|cap| cap.to_string())),
-            ("alibi", call.alibi.as_deref().map(joined)),
-            ("kv_lengths", call.kv_lengths.as_deref().map(joined)),
-            ("mask", call.mask.as_ref().map(|_| "mask".into())),
-            ("bias", call.bias.as_ref().map(|_| "bias".into())),
-        ];
-        entries.into_iter().filter_map(|(key, value)| Some((key.into(), value?))).collect()
-    }
-}
-
-impl Case<'_> {
-    /// The whole call. `trusts_names` also takes a mask or a bias that nothing but its name and its shape speaks for.
-    pub(crate) fn call(&self, inputs: &Inputs, trusts_names: bool) -> Result<Call, Error> {
-        let (attention, extras) = (inputs.attention(&self.reading)?, &self.extras);
-        let problem = attention.problem();
-        let mut call =
-            Call::new(problem.dtype(), [attention.q(), attention.k(), attention.v()].map(copy), problem.options());
-        let shape = call.shape();
-        for role in SCORE_ROLES.into_iter().filter(|&role| trusts_names || extras.states(role)) {
-            let find = || -> Result<_, Error> {
-                let Some(listed) = extras.names.result(role)? else { return Ok(None) };
-                Ok(Some((listed, like_scores(role, listed, shape.scores(), true)?)))
-            };
-            let found = if extras.states(role) { find()? } else { find().unwrap_or(None) };
-            match found {
-                // As in PyTorch, a mask of floats is added.
-                Some((listed, tensor)) if listed.floats().is_ok() => call.bias = Some(tensor),
-                Some((_, tensor)) => call.mask = Some(tensor),
-                None if extras.states(role) => drop(extras.names.input(role)?),
-                None => {}
-            }
-        }
-        let misfit = |key, given: usize, what, due| {
-            Error::Misfit(format!("the metadata's {key} has {given} numbers, where there are {due} {what}"))
+/// `matrices` drops the last axis of a mask or a bias of shape `[q_len, kv_len, 1]`, as of the inputs.
+pub(super) fn find(names: Names<'_>, matrices: bool) -> Result<Extras<Given<'_>>, Error> {
+    let mut extras = Extras::new()
+        .alibi_slopes(settings::stated(names.catalog, ALIBI_KEY)?.map(|Numbers(slopes)| Given::Slopes(slopes)))
+        .kv_lengths(settings::stated(names.catalog, "kv_lengths")?.map(|Numbers(lengths)| Given::Lengths(lengths)));
+    for (role, extra) in Role::EXTRAS {
+        let is_score_term = matches!(extra, Extra::Bias | Extra::Mask);
+        let found = match is_score_term {
+            true if !is_stated(names, role) => None,
+            true => Some(names.result(role)?.map_or_else(|| names.input(role), Ok)?),
+            false => names.result(role)?,
         };
-        match (&extras.alibi, &extras.kv_lengths) {
-            (Some(slopes), _) if slopes.len() != shape.heads => {
-                return Err(misfit("alibi", slopes.len(), "heads", shape.heads));
-            }
-            (_, Some(lengths)) if lengths.len() != shape.batch => {
-                return Err(misfit("kv_lengths", lengths.len(), "sequences", shape.batch));
-            }
-            (_, Some(lengths)) if lengths.iter().any(|&length| length > shape.kv_len) => {
-                return Err(Error::Misfit(format!(
-                    "the metadata's kv_lengths {lengths:?} exceed the {} keys of k",
-                    shape.kv_len
-                )));
-            }
-            _ => {}
+        let Some(tensor) = found else { continue };
+        let stored = tensor.numbers()?;
+        // As in PyTorch, a mask of floats is added, and a bias of booleans hides.
+        let extra = match (is_score_term, stored.float.is_float()) {
+            (true, true) => Extra::Bias,
+            (true, false) => Extra::Mask,
+            (false, _) => extra,
+        };
+        if is_score_term && extras.get(extra).is_some() {
+            return Err(Error::Misfit(format!("the mask and the bias are both a {extra}; give one of each kind")));
         }
-        (call.softcap, call.alibi, call.kv_lengths) = (extras.softcap, extras.alibi.clone(), extras.kv_lengths.clone());
-        Ok(call)
+        let rank = stored.shape.len() - usize::from(is_score_term && matrices && matches!(stored.shape[..], [_, _, 1]));
+        check_kind(extra, tensor, stored.float, rank)?;
+        extras = extras.with(extra, Some(Given::Tensor(tensor, stored.shape[..rank].into())));
+    }
+    Ok(extras)
+}
+
+/// Whether a flag or the metadata asks for it. Models have many tensors that are merely named `mask` or `bias`.
+pub(super) fn is_stated(names: Names<'_>, role: Role) -> bool {
+    match names.assigned(role) {
+        Some(name) => !name.is_empty(),
+        None => names.catalog.files().any(|(_, metadata)| metadata.contains_key(&role.to_string())),
     }
 }
 
-fn copy(view: &View<'_>) -> Tensor {
-    Tensor::from_fn(view.layout().shape(), |at| view.get(at))
+fn check_kind(extra: Extra, tensor: Listed<'_>, float: Float, rank: usize) -> Result<(), Error> {
+    let problem = match dtype(extra, float, DType::F32) {
+        DType::I32 if !matches!(float, Float::I32 | Float::I64) => format!("is {float}, and must be i32 or i64"),
+        DType::F32 if !float.is_float() => format!("is {float}, and must hold floats"),
+        _ if rank > 4 => format!("has {rank} axes, and may have at most 4"),
+        _ => return Ok(()),
+    };
+    Err(Error::Misfit(format!("{extra} ('{}') {problem}; if it is not meant, give --tensor {extra}=", tensor.name)))
 }
 
-/// A file's tensor, with its axes read as `axes` says.
-pub(crate) fn dense(tensor: Listed<'_>, axes: Axes) -> Result<Tensor, Error> {
-    let rank = tensor.numbers()?.shape.len();
-    let axes = Axes(axes.0.map(|axis| axis.filter(|&axis| axis < rank)));
-    Ok(copy(&tensor.load(DType::F32)?.view(axes)?))
+/// What an extra that is stored as `float` is loaded as, beside inputs of `inputs`.
+fn dtype(extra: Extra, float: Float, inputs: DType) -> DType {
+    match extra {
+        Extra::Mask => DType::Bool,
+        Extra::Bias if float.dtype() == inputs => inputs,
+        Extra::Bias | Extra::AlibiSlopes | Extra::Sinks => DType::F32,
+        _ => DType::I32,
+    }
 }
 
-/// A tensor of the scores' shape, `[batch, heads, q_len, kv_len]`, less any leading axes. If it `broadcasts`, any of
-/// its axes may have size 1.
-pub(crate) fn like_scores(role: Role, tensor: Listed<'_>, due: [usize; 4], broadcasts: bool) -> Result<Tensor, Error> {
-    let shape = &tensor.numbers()?.shape;
-    let ranks = [shape.len(), shape.len().saturating_sub(usize::from(matches!(shape[..], [_, _, 1])))];
-    let readings = ranks
-        .into_iter()
-        .filter(|rank| (2..=4).contains(rank))
-        .map(|rank| Axes([0, 1, 2, 3].map(|axis: usize| (axis + rank).checked_sub(4))));
-    let fits =
-        |axes: &Axes| axes.shape(shape).into_iter().zip(due).all(|(size, due)| size == due || broadcasts && size == 1);
-    match readings.into_iter().find(fits) {
-        Some(axes) => dense(tensor, axes),
-        None => Err(Error::Misfit(format!(
-            "{role} ('{}') has shape {shape:?}, where [batch, heads, q_len, kv_len] is {due:?}",
-            tensor.name
-        ))),
+impl Given<'_> {
+    pub(crate) fn shape(&self) -> Vec<usize> {
+        match self {
+            Self::Tensor(_, shape) => shape.clone(),
+            Self::Slopes(slopes) => vec![slopes.len()],
+            Self::Lengths(lengths) => vec![lengths.len()],
+        }
+    }
+
+    pub(super) fn layout(&self, extra: Extra, inputs: DType) -> heedful::Result<Layout> {
+        let shape = self.shape();
+        Layout::contiguous(self.dtype(extra, inputs), Axes::last(shape.len()).shape(&shape))
+    }
+
+    pub(super) fn footprint(&self, extra: Extra, inputs: DType) -> u128 {
+        match self {
+            Self::Tensor(tensor, _) => tensor.footprint(self.dtype(extra, inputs)),
+            Self::Slopes(_) | Self::Lengths(_) => 0,
+        }
+    }
+
+    /// The elements, and how to read their axes.
+    pub(super) fn load(&self, extra: Extra, inputs: DType) -> Result<(Held, Axes), Error> {
+        let (shape, strides) = (self.shape(), vec![1]);
+        let axes = Axes::last(shape.len());
+        let held = match (self, self.dtype(extra, inputs)) {
+            (Self::Tensor(tensor, _), DType::I32) => Held::Integers(tensor.load_integers()?),
+            (Self::Tensor(tensor, _), DType::Bool) => Held::Booleans(tensor.load_booleans()?),
+            (Self::Tensor(tensor, _), dtype) => Held::Floats(tensor.load(dtype)?),
+            (Self::Slopes(slopes), _) => {
+                Held::Floats(Array { elements: Elements::F32(slopes.clone()), shape, strides, overflow: None })
+            }
+            (Self::Lengths(lengths), _) => Held::Integers(Table { values: lengths.clone(), shape, strides }),
+        };
+        Ok((held, axes))
+    }
+
+    fn dtype(&self, extra: Extra, inputs: DType) -> DType {
+        let stored = if let Self::Tensor(tensor, _) = self { tensor.numbers().ok() } else { None };
+        dtype(extra, stored.map_or(Float::F32, |stored| stored.float), inputs)
+    }
+}
+
+impl Held {
+    pub(super) fn view(&self, axes: Axes) -> heedful::Result<View<'_>> {
+        match self {
+            Self::Floats(array) => array.view(axes),
+            Self::Integers(table) => table.view(axes),
+            Self::Booleans(table) => table.view(axes),
+        }
     }
 }

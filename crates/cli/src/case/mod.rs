@@ -1,30 +1,31 @@
 //! From files to one attention problem: which tensors, which options, which axis order.
 
+mod call;
 mod extras;
+mod inputs;
 mod names;
 mod reading;
 mod settings;
 mod stored;
 mod verdict;
 
-use std::rc::Rc;
-
 use clap::Args;
-use heedful::{Anchor, Attention, DType, View};
+use heedful::{Anchor, DType, Extras};
 
-pub(crate) use self::extras::{Extras, dense, like_scores};
+pub(crate) use self::call::{dense, like_scores};
+pub(crate) use self::extras::{ALIBI_KEY, Given};
+pub(crate) use self::inputs::Inputs;
 use self::names::Assignment;
 pub(crate) use self::names::{Names, Role};
 use self::reading::Shapes;
 pub(crate) use self::reading::{Basis, Order, Reading, axes};
 use self::settings::OptionFlags;
-pub(crate) use self::settings::Window;
-pub(crate) use self::stored::{StoredResult, Unfit};
-pub(crate) use self::verdict::Verdict;
+pub(crate) use self::settings::{FORMAT_KEY, FORMAT_VERSION, Window};
+pub(crate) use self::stored::{StoredResult, Unfit, load_dense};
+pub(crate) use self::verdict::{NonFinite, Verdict};
 use crate::array::Array;
 use crate::error::Error;
 use crate::files::{Catalog, Listed, Metadata};
-use crate::memory::ensure_room;
 
 pub(crate) const INPUT_ROLES: [Role; 3] = [Role::Q, Role::K, Role::V];
 
@@ -38,7 +39,10 @@ pub(crate) struct CaseFlags {
     #[arg(long, value_name = "ORDER")]
     layout: Option<Order>,
 
-    /// Take a tensor from another name, as in v=kv; ROLE is q, k, v, out, lse, scores, weights, mask or bias
+    /// Take a tensor from another name, as in v=kv, or with no NAME leave it out
+    ///
+    /// ROLE is q, k, v, out, lse, dout, dlse, mask, bias, alibi_slopes, sinks, cu_seqlens_q, cu_seqlens_k, kv_lengths,
+    /// left_padding, page_table, scores or weights.
     #[arg(long = "tensor", value_name = "ROLE=NAME")]
     tensors: Vec<Assignment>,
 
@@ -78,7 +82,8 @@ pub(crate) struct Case<'a> {
     /// The options that came from metadata.
     pub from_metadata: Vec<&'static str>,
     pub stored: Option<Result<StoredResult<'a>, Unfit>>,
-    pub extras: Extras<'a>,
+    pub extras: Extras<Given<'a>>,
+    pub names: Names<'a>,
 }
 
 impl<'a> Case<'a> {
@@ -95,13 +100,17 @@ impl<'a> Case<'a> {
 
         let (options, from_metadata) = settings::options(&flags.options, catalog)?;
         let shapes = Shapes::new(inputs.map(|input| input.shape.as_slice()))?;
+        let extras = extras::find(names, shapes.are_matrices())?;
+        let shapes = shapes.with_extras(extras.try_map(|extra, given| given.layout(extra, dtype))?);
         let stated = match flags.layout {
             Some(order) => Some((order, Basis::Flag)),
             None => settings::stated_order(catalog)?.map(|order| (order, Basis::Metadata)),
         };
         let (reading, basis) = match (stated, &out) {
             (Some((order, basis)), _) => (shapes.read_as(order, dtype, options)?, basis),
-            (None, Some(Ok(out))) => shapes.infer(dtype, options, |both| reading_that_explains(*out, tensors, both))?,
+            (None, Some(Ok(out))) => {
+                shapes.infer(dtype, options, |both| reading_that_explains(*out, tensors, &extras, both))?
+            }
             (None, _) => shapes.infer(dtype, options, |_| Ok(None))?,
         };
 
@@ -110,26 +119,22 @@ impl<'a> Case<'a> {
             None => names.result(Role::Lse).ok().flatten(),
         };
         let stored = out.map(|out| StoredResult::new(out?, lse, &reading, converted.is_some()));
-        Ok(Self { tensors, reading, basis, from_metadata, stored, extras: Extras::find(names)? })
+        Ok(Self { tensors, reading, basis, from_metadata, stored, extras, names })
     }
 
-    /// Loads q, k and v, unless they would leave no room for `more` bytes, or do not fit the range of the dtype.
+    /// Loads the inputs, unless they would leave no room for `more` bytes, or do not fit the range of the dtype.
     pub(crate) fn load(&self, more: u128) -> Result<Inputs, Error> {
-        let dtype = self.reading.problem.dtype();
-        let inputs = Inputs::load(self.tensors, dtype, more)?;
-        for (tensor, array) in self.tensors.iter().zip(&inputs.0) {
-            if let Some(value) = array.overflow {
-                let remedy = if (value as f32).is_finite() { "use --dtype f32" } else { "scale the tensor down" };
-                return Err(Error::Overflow {
-                    name: tensor.name.into(),
-                    path: tensor.path().into(),
-                    value,
-                    dtype,
-                    remedy,
-                });
-            }
-        }
+        let inputs = Inputs::load(self.tensors, &self.extras, self.reading.problem.dtype(), more)?;
+        self.tensors.iter().zip(&inputs.arrays).try_for_each(|(tensor, array)| self.check_range(*tensor, array))?;
         Ok(inputs)
+    }
+
+    /// Fails if loading `tensor` as `array` has made a finite value infinite.
+    pub(crate) fn check_range(&self, tensor: Listed<'_>, array: &Array) -> Result<(), Error> {
+        let Some(value) = array.overflow else { return Ok(()) };
+        let remedy = if (value as f32).is_finite() { "use --dtype f32" } else { "scale the tensor down" };
+        let dtype = self.reading.problem.dtype();
+        Err(Error::Overflow { name: tensor.name.into(), path: tensor.path().into(), value, dtype, remedy })
     }
 
     /// The output's shape, in the axis order and rank of q.
@@ -143,7 +148,7 @@ impl<'a> Case<'a> {
 
     /// What to save beside a result, so that it can be read back with no flags.
     pub(crate) fn metadata(&self) -> Metadata {
-        settings::metadata(&self.reading.problem, self.reading.order)
+        settings::metadata(&self.reading.problem, self.reading.order, self.names.catalog)
     }
 }
 
@@ -151,6 +156,7 @@ impl<'a> Case<'a> {
 fn reading_that_explains(
     out: Listed<'_>,
     tensors: [Listed<'_>; 3],
+    extras: &Extras<Given<'_>>,
     both: [Reading; 2],
 ) -> Result<Option<Reading>, Error> {
     let stored = out.floats()?;
@@ -160,32 +166,8 @@ fn reading_that_explains(
     // The result was made from the inputs as they are in the file, unless it has the dtype that --dtype asks for.
     let dtype = stored.float.dtype();
     let input_dtype = if dtype == both[0].problem.dtype() { dtype } else { tensors[0].floats()?.float.dtype() };
-    let (inputs, out) = (Inputs::load(tensors, input_dtype, out.footprint(dtype))?, out.load(dtype)?);
-    let is_right = |reading| stored::seems_right(&inputs.attention(reading)?, reading, &out);
+    let (inputs, out) = (Inputs::load(tensors, extras, input_dtype, out.footprint(dtype))?, out.load(dtype)?);
+    // Under the wrong order, lengths may point outside the tensors.
+    let is_right = |reading| inputs.attention(reading).map_or(Ok(false), |it| stored::seems_right(&it, reading, &out));
     Ok(reading::only(both, [is_right(&both[0])?, is_right(&both[1])?]))
-}
-
-/// q, k and v in memory. A tensor that has two roles is there once.
-pub(crate) struct Inputs([Rc<Array>; 3]);
-
-impl Inputs {
-    fn load(tensors: [Listed<'_>; 3], dtype: DType, more: u128) -> Result<Self, Error> {
-        let alias = |input: usize| (0..input).find(|&earlier| tensors[input].is_alias_of(tensors[earlier]));
-        let distinct = (0..3).filter(|&input| alias(input).is_none());
-        ensure_room(distinct.map(|input| tensors[input].footprint(dtype)).sum::<u128>() + more)?;
-
-        let load = |input: usize, earlier: &[&Rc<Array>]| match alias(input) {
-            Some(same) => Ok(Rc::clone(earlier[same])),
-            None => tensors[input].load(dtype).map(Rc::new),
-        };
-        let q = load(0, &[])?;
-        let k = load(1, &[&q])?;
-        let v = load(2, &[&q, &k])?;
-        Ok(Self([q, k, v]))
-    }
-
-    pub(crate) fn attention(&self, reading: &Reading) -> Result<Attention<View<'_>>, Error> {
-        let [q, k, v] = [0, 1, 2].map(|input| self.0[input].view(reading.axes[input]));
-        Ok(Attention::new(q?, k?, v?, reading.problem.options())?)
-    }
 }

@@ -4,6 +4,7 @@ use std::fmt;
 use std::str::FromStr;
 
 use clap::ValueEnum;
+use heedful::Extra;
 
 use super::CaseFlags;
 use crate::error::{Error, Expected};
@@ -24,9 +25,30 @@ pub(crate) enum Role {
     Weights,
     Mask,
     Bias,
+    AlibiSlopes,
+    Sinks,
+    CuSeqlensQ,
+    CuSeqlensK,
+    KvLengths,
+    LeftPadding,
+    PageTable,
+    Dout,
+    Dlse,
 }
 
 impl Role {
+    pub(super) const EXTRAS: [(Self, Extra); 9] = [
+        (Self::Mask, Extra::Mask),
+        (Self::Bias, Extra::Bias),
+        (Self::AlibiSlopes, Extra::AlibiSlopes),
+        (Self::Sinks, Extra::Sinks),
+        (Self::CuSeqlensQ, Extra::CuSeqlensQ),
+        (Self::CuSeqlensK, Extra::CuSeqlensK),
+        (Self::KvLengths, Extra::KvLengths),
+        (Self::LeftPadding, Extra::LeftPadding),
+        (Self::PageTable, Extra::PageTable),
+    ];
+
     /// The names that it goes by, our own first.
     fn names(self) -> &'static [&'static str] {
         match self {
@@ -39,6 +61,15 @@ impl Role {
             Self::Weights => &["weights", "p", "probs", "attn_weights"],
             Self::Mask => &["mask", "attn_mask"],
             Self::Bias => &["bias", "attn_bias"],
+            Self::AlibiSlopes => &["alibi_slopes"],
+            Self::Sinks => &["sinks", "s_aux"],
+            Self::CuSeqlensQ => &["cu_seqlens_q", "cu_seqlens"],
+            Self::CuSeqlensK => &["cu_seqlens_k", "cu_seqlens"],
+            Self::KvLengths => &["kv_lengths", "cache_seqlens", "seqused_k"],
+            Self::LeftPadding => &["left_padding", "cache_leftpad"],
+            Self::PageTable => &["page_table", "block_table"],
+            Self::Dout => &["dout", "do", "grad_out", "grad_output"],
+            Self::Dlse => &["dlse"],
         }
     }
 
@@ -53,7 +84,7 @@ impl fmt::Display for Role {
     }
 }
 
-/// `--tensor ROLE=NAME`.
+/// `--tensor ROLE=NAME`. With no name, nothing has that role.
 #[derive(Clone, Debug)]
 pub(crate) struct Assignment {
     role: Role,
@@ -74,7 +105,7 @@ impl FromStr for Assignment {
             let role = *Role::value_variants().iter().find(|known| known.goes_by(role))?;
             Some(Self { role, name: name.into() })
         });
-        parsed.ok_or(Expected("ROLE=NAME, where ROLE is q, k, v, out, lse, scores, weights, mask or bias"))
+        parsed.ok_or(Expected("ROLE=NAME, where ROLE is q, k, v or another that --help lists"))
     }
 }
 
@@ -100,7 +131,7 @@ impl<'a> Names<'a> {
     pub(crate) fn result(self, role: Role) -> Result<Option<Listed<'a>>, Error> {
         let mut candidates = self.candidates(role);
         let last_file = candidates.last().map(|tensor| tensor.file);
-        if last_file.is_none() && self.assigned(role).is_none() {
+        if last_file.is_none() && self.assigned(role).is_none_or(str::is_empty) {
             return Ok(None);
         }
         candidates.retain(|tensor| Some(tensor.file) == last_file);
@@ -115,6 +146,7 @@ impl<'a> Names<'a> {
         let matching = |test: &dyn Fn(&Listed<'_>) -> bool| self.catalog.tensors().filter(test).collect::<Vec<_>>();
         let mut found = match self.assigned(role) {
             None => matching(&|tensor| role.goes_by(last_part(tensor.name))),
+            Some("") => Vec::new(),
             Some(name) => match matching(&|tensor| tensor.name == name || qualified(tensor) == name) {
                 exact if !exact.is_empty() => exact,
                 _ => matching(&|tensor| ends_with_parts(tensor.name, name)),

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::str::FromStr;
 
-use heedful::{DType, Layout, Options, Problem};
+use heedful::{DType, Extra, Extras, Layout, Options, Problem};
 
 use super::Role;
 use crate::array::Axes;
@@ -77,24 +77,32 @@ impl fmt::Display for Basis {
     }
 }
 
-/// The shapes of q, k and v as their files have them, each of a rank that we know.
+/// The shapes of q, k and v as their files have them, each of a rank that we know, and the extras' layouts.
 #[derive(Clone, Copy)]
-pub(super) struct Shapes<'a>([&'a [usize]; 3]);
+pub(super) struct Shapes<'a>([&'a [usize]; 3], Extras<Layout>);
 
 impl<'a> Shapes<'a> {
     pub(super) fn new(shapes: [&'a [usize]; 3]) -> Result<Self, Error> {
         match [Role::Q, Role::K, Role::V].into_iter().zip(shapes).find(|(_, shape)| !(2..=4).contains(&shape.len())) {
             Some((role, shape)) => Err(Error::Rank { role, shape: shape.into() }),
-            None => Ok(Self(shapes)),
+            None => Ok(Self(shapes, Extras::new())),
         }
     }
 
+    pub(super) fn with_extras(self, extras: Extras<Layout>) -> Self {
+        Self(self.0, extras)
+    }
+
+    /// `[length, head_dim, 1]` is a matrix, unless another input shows that the last axis is a head_dim.
+    pub(super) fn are_matrices(&self) -> bool {
+        self.0.iter().all(|shape| matches!(shape, [_, _] | [_, _, 1]))
+    }
+
     fn read(self, order: Order, dtype: DType, options: Options) -> heedful::Result<Reading> {
-        // `[length, head_dim, 1]` is a matrix, unless another input shows that the last axis is a head_dim.
-        let matrices = self.0.iter().all(|shape| matches!(shape, [_, _] | [_, _, 1]));
+        let matrices = self.are_matrices();
         let axes = self.0.map(|shape| axes(shape, order, matrices).unwrap_or(Axes::BLHD));
         let [q, k, v] = [0, 1, 2].map(|input| Layout::contiguous(dtype, axes[input].shape(self.0[input])));
-        Ok(Reading { order, matrices, axes, problem: Problem::new(&q?, &k?, &v?, options)? })
+        Ok(Reading { order, matrices, axes, problem: Problem::with_extras(&q?, &k?, &v?, options, &self.1)? })
     }
 
     /// Reads the shapes in an order that the user or the file has stated.
@@ -112,9 +120,7 @@ impl<'a> Shapes<'a> {
         let both = match [Order::Blhd, Order::Bhld].map(|order| self.read(order, dtype, options)) {
             [Ok(blhd), Ok(bhld)] => [blhd, bhld],
             [Ok(only), Err(_)] | [Err(_), Ok(only)] => return Ok((only, Basis::Shapes)),
-            [Err(scale @ heedful::Error::Scale(_)), _] | [_, Err(scale @ heedful::Error::Scale(_))] => {
-                return Err(scale.into());
-            }
+            [Err(error), _] | [_, Err(error)] if is_about_a_number(&error) => return Err(error.into()),
             [Err(blhd), Err(bhld)] if blhd == bhld => return Err(self.misfit("blhd or bhld", blhd)),
             [Err(blhd), Err(bhld)] => {
                 return Err(Error::NeitherOrder { shapes: self.to_string(), blhd: blhd.into(), bhld: bhld.into() });
@@ -134,10 +140,14 @@ impl<'a> Shapes<'a> {
 
     fn misfit(self, order: &'static str, cause: heedful::Error) -> Error {
         match cause {
-            heedful::Error::Scale(_) => cause.into(),
+            _ if is_about_a_number(&cause) => cause.into(),
             _ => Error::Shapes { shapes: self.to_string(), order, cause: cause.into() },
         }
     }
+}
+
+fn is_about_a_number(error: &heedful::Error) -> bool {
+    matches!(error, heedful::Error::Scale(_) | heedful::Error::Softcap(_) | heedful::Error::Dropout(_))
 }
 
 impl fmt::Display for Shapes<'_> {
@@ -177,7 +187,7 @@ pub(crate) struct Reading {
 
 impl Reading {
     /// The axes under which a stored tensor has the output's shape.
-    pub(super) fn axes_as_out(&self, shape: &[usize]) -> Option<Axes> {
+    pub(crate) fn axes_as_out(&self, shape: &[usize]) -> Option<Axes> {
         axes(shape, self.order, self.matrices).filter(|axes| axes.shape(shape) == self.problem.out_shape())
     }
 
@@ -211,7 +221,11 @@ impl Reading {
 impl fmt::Display for Reading {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let problem = &self.problem;
-        write!(f, "batch {}, {}, head_dim {}", problem.batch(), self.lengths(), problem.head_dim())?;
+        match problem.has(Extra::CuSeqlensQ) {
+            true => write!(f, "{}", Count(problem.sequences(), "packed sequence", "packed sequences"))?,
+            false => write!(f, "batch {}", problem.batch())?,
+        }
+        write!(f, ", {}, head_dim {}", self.lengths(), problem.head_dim())?;
         if problem.v_head_dim() != problem.head_dim() {
             write!(f, " ({} in v)", problem.v_head_dim())?;
         }

@@ -11,11 +11,11 @@ use super::Order;
 use crate::error::{Error, Expected};
 use crate::files::{Catalog, Metadata};
 
-pub(super) const FORMAT_KEY: &str = "heedful_format";
+pub(crate) const FORMAT_KEY: &str = "heedful_format";
 /// Rises when a reader that ignored a new key would compute the wrong thing.
-pub(super) const FORMAT_VERSION: &str = "1";
+pub(crate) const FORMAT_VERSION: &str = "1";
 
-/// The flags that choose the mask and the scale.
+/// The flags that choose the options.
 #[derive(Args, Clone, Debug, Default)]
 pub(crate) struct OptionFlags {
     /// Hide the keys after each query's position
@@ -37,18 +37,38 @@ pub(crate) struct OptionFlags {
     /// The factor on q·k [default: 1/√head_dim]
     #[arg(long, value_name = "S", allow_hyphen_values = true)]
     scale: Option<f64>,
+
+    /// Turn each scaled score s into C·tanh(s/C); 0 is no cap
+    #[arg(long, value_name = "C", allow_hyphen_values = true)]
+    softcap: Option<f64>,
+
+    /// Drop each weight with this probability
+    #[arg(long, value_name = "P", allow_hyphen_values = true)]
+    dropout: Option<f64>,
+
+    /// Decides which weights are dropped [default: 0]
+    #[arg(long, value_name = "N")]
+    seed: Option<u64>,
+
+    /// Make gradients repeat their bits, and no sequence depend on the others
+    #[arg(long)]
+    deterministic: bool,
 }
 
 impl OptionFlags {
     /// Each flag, and whether it was given.
-    pub(super) fn given(&self) -> [(&'static str, bool); 5] {
-        let Self { causal, no_causal, window, anchor, scale } = *self;
+    pub(super) fn given(&self) -> [(&'static str, bool); 9] {
+        let Self { causal, no_causal, window, anchor, scale, softcap, dropout, seed, deterministic } = *self;
         [
             ("--causal", causal),
             ("--no-causal", no_causal),
             ("--window", window.is_some()),
             ("--anchor", anchor.is_some()),
             ("--scale", scale.is_some()),
+            ("--softcap", softcap.is_some()),
+            ("--dropout", dropout.is_some()),
+            ("--seed", seed.is_some()),
+            ("--deterministic", deterministic),
         ]
     }
 }
@@ -111,7 +131,12 @@ pub(super) fn options(flags: &OptionFlags, catalog: &Catalog) -> Result<(Options
     let Window(left, right) = fallback.or("window", flags.window)?.unwrap_or_default();
     let anchor = fallback.or("anchor", flags.anchor)?.unwrap_or_default();
     let scale = fallback.or("scale", flags.scale)?;
-    Ok((Options::new().causal(causal).window(left, right).anchor(anchor).scale(scale), fallback.used))
+    let softcap = fallback.or("softcap", flags.softcap)?.filter(|&cap| cap != 0.0);
+    let (dropout, seed) = (fallback.or("dropout", flags.dropout)?, fallback.or("seed", flags.seed)?);
+    let deterministic = fallback.or("deterministic", flags.deterministic.then_some(Switch(true)))?;
+    let options = Options::new().causal(causal).window(left, right).anchor(anchor).scale(scale).softcap(softcap);
+    let options = options.dropout(dropout.unwrap_or(0.0), seed.unwrap_or(0));
+    Ok((options.deterministic(deterministic.is_some_and(|Switch(on)| on)), fallback.used))
 }
 
 /// What the last file to have `key` says.
@@ -134,8 +159,8 @@ pub(super) fn stated_order(catalog: &Catalog) -> Result<Option<Order>, Error> {
     Ok(stated.map(|(_, order)| order))
 }
 
-/// What a file must say for `problem` to be computed again.
-pub(super) fn metadata(problem: &Problem, order: Order) -> Metadata {
+/// What a file must say for `problem` to be computed again, after `catalog`'s files.
+pub(super) fn metadata(problem: &Problem, order: Order, catalog: &Catalog) -> Metadata {
     let options = problem.options();
     let entries = [
         (FORMAT_KEY, FORMAT_VERSION.into()),
@@ -145,7 +170,16 @@ pub(super) fn metadata(problem: &Problem, order: Order) -> Metadata {
         ("anchor", options.anchor.to_string()),
         ("scale", format!("{:?}", problem.scale())),
     ];
-    entries.into_iter().map(|(key, value)| (key.into(), value)).collect()
+    let rare = [
+        ("softcap", options.softcap.is_some(), format!("{:?}", options.softcap.unwrap_or(0.0))),
+        ("dropout", options.dropout > 0.0, format!("{:?}", options.dropout)),
+        ("seed", options.dropout > 0.0, options.seed.to_string()),
+        ("deterministic", options.deterministic, options.deterministic.to_string()),
+    ];
+    // One that a flag has turned off must override the input's metadata.
+    let is_stated = |key: &str| catalog.files().any(|(_, metadata)| metadata.contains_key(key));
+    let rare = rare.into_iter().filter(|(key, is_on, _)| *is_on || is_stated(key)).map(|(key, _, value)| (key, value));
+    entries.into_iter().chain(rare).map(|(key, value)| (key.into(), value)).collect()
 }
 
 struct Fallback<'a> {

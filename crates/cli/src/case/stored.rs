@@ -86,11 +86,11 @@ impl<'a> StoredResult<'a> {
 }
 
 /// A tensor of up to 3 axes, in row-major order.
-fn load_dense(tensor: Listed<'_>) -> Result<Vec<f32>, Error> {
+pub(crate) fn load_dense(tensor: Listed<'_>) -> Result<Vec<f32>, Error> {
     let array = tensor.load(DType::F32)?;
     let axes = Axes([0, 1, 2, 3].map(|axis| (axis < array.shape.len()).then_some(axis)));
     let (view, [first, second, third, _]) = (array.view(axes)?, axes.shape(&array.shape));
-    let mut dense = try_filled("the stored lse", 0.0, first * second * third)?;
+    let mut dense = try_filled("a log-sum-exp", 0.0, first * second * third)?;
     for (index, value) in dense.iter_mut().enumerate() {
         *value = view.get([index / third / second, index / third % second, index % third, 0]);
     }

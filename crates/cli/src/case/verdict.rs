@@ -6,6 +6,7 @@ use std::sync::{Mutex, PoisonError};
 
 use heedful::check::{Comparison, Report};
 use heedful::{Attention, Progress, Tensor, View};
+use heedful_core::Sequence;
 use heedful_core::check::check_noting_failures;
 
 use super::Role;
@@ -30,21 +31,20 @@ impl Verdict {
         lse: Option<&[f32]>,
         progress: Progress<'_>,
     ) -> heedful::Result<Self> {
-        let problem = attention.problem();
+        let (problem, sequences) = (attention.problem(), attention.sequences().collect::<Vec<_>>());
         let failures = Mutex::new(BTreeSet::new());
         let note = |Comparison { row, given, .. }| {
-            let group = [row.batch, row.head / problem.group_size()];
+            let is_before = |sequence: &Sequence| (sequence.batch, sequence.rows.end) <= (row.batch, row.query);
+            let group = [sequences.partition_point(is_before), row.head / problem.group_size()];
             failures.lock().unwrap_or_else(PoisonError::into_inner).insert((group, given.is_finite()));
         };
         let report = check_noting_failures(attention, out, lse, 0..problem.q_len(), progress, &note)?;
         if report.passed() {
             return Ok(Self { report, suspect: None, explained: false });
         }
-        let mut groups = (0..problem.batch()).flat_map(|batch| (0..problem.kv_heads()).map(move |head| [batch, head]));
-        let suspect = groups.find_map(|group| NonFinite::first(attention, group));
         let mut failures = failures.into_inner().unwrap_or_else(PoisonError::into_inner).into_iter();
-        let explained = failures.all(|(group, finite)| !finite && NonFinite::first(attention, group).is_some());
-        Ok(Self { report, suspect, explained })
+        let explained = failures.all(|(group, finite)| !finite && NonFinite::first_in(attention, group).is_some());
+        Ok(Self { report, suspect: NonFinite::first(attention), explained })
     }
 
     pub(crate) fn status(&self) -> Status {
@@ -66,10 +66,19 @@ pub(crate) struct NonFinite {
 }
 
 impl NonFinite {
-    fn first(attention: &Attention<View<'_>>, [batch, kv_head]: Group) -> Option<Self> {
+    /// The first in a slot that some sequence uses.
+    pub(crate) fn first(attention: &Attention<View<'_>>) -> Option<Self> {
+        let problem = attention.problem();
+        let mut groups = (0..problem.sequences()).flat_map(|at| (0..problem.kv_heads()).map(move |head| [at, head]));
+        groups.find_map(|group| Self::first_in(attention, group))
+    }
+
+    fn first_in(attention: &Attention<View<'_>>, [sequence, kv_head]: Group) -> Option<Self> {
+        let sequence = attention.sequence(sequence);
         [(Role::K, attention.k()), (Role::V, attention.v())].into_iter().find_map(|(role, view)| {
-            let [_, keys, _, channels] = view.layout().shape();
-            let indices = (0..keys).flat_map(|key| (0..channels).map(move |channel| [batch, key, kv_head, channel]));
+            let places = sequence.slots.clone().filter_map(|slot| attention.locate(&sequence, slot));
+            let channels = view.layout().shape()[3];
+            let indices = places.flat_map(|[batch, key]| (0..channels).map(move |at| [batch, key, kv_head, at]));
             indices.map(|index| Self { role, index, value: view.get(index) }).find(|found| !found.value.is_finite())
         })
     }

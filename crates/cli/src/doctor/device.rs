@@ -1,9 +1,14 @@
 //! One of Heedful's own devices, as a kernel for the doctor.
 
-use heedful::{Attention, DType, Device, Element, ErrorKind, View, ViewMut, bf16, f16};
-use heedful_doctor::{Answer, Cell, Contract, Error, Failure, Feature, Greeting, Kernel, Order, Request};
+use heedful::{
+    Attention, Backward, DType, Device, Element, ErrorKind, Extras, Gradients, Output, Scalar, Tensor, View, ViewMut,
+    bf16, f16,
+};
+use heedful_doctor::{Answer, Cell, Contract, Error, Failure, Feature, Greeting, Kernel, Order, Request, Strided};
 
-/// Elements on each side of the output, which must stay as they are.
+use crate::array::Axes;
+
+/// Elements on each side of a result, which must stay as they are.
 const GUARD: usize = 1024;
 
 pub(super) struct Own {
@@ -17,34 +22,35 @@ impl Own {
         Self { device, contract }
     }
 
-    fn forward<T: Element>(&self, request: &Request) -> heedful::Result<Answer> {
-        let narrow = |values: &[f32]| values.iter().copied().map(T::from_f32).collect::<Vec<_>>();
-        let tensors = ["q", "k", "v"].map(|name| &request.tensors[name]);
-        let buffers = tensors.map(|tensor| narrow(&request.buffers[tensor.buffer].values));
-        let is_transposed = self.contract.order() == Order::Bhld;
-        let [q, k, v] = [0, 1, 2].map(|input| {
-            let tensor = tensors[input];
-            let (shape, strides) = (
-                std::array::from_fn(|axis| tensor.shape[axis]),
-                std::array::from_fn(|axis| tensor.strides[axis].cast_signed()),
-            );
-            View::strided(&buffers[input], shape, strides, tensor.offset)
-                .map(|view| if is_transposed { view.transposed() } else { view })
-        });
-        let attention = Attention::new(q?, k?, v?, request.options.anchor(self.contract.anchor()))?;
+    fn answer<T: Element>(&self, request: &Request) -> heedful::Result<Answer> {
+        let order = self.contract.order();
+        let [q, k, v, dout, bias] = ["q", "k", "v", "dout", "bias"].map(|name| Input::new(request, name, T::from_f32));
+        let [lengths, pages] = ["lengths", "pages"].map(|name| Input::new(request, name, |value| value as i32));
+        let mask = Input::new(request, "mask", |value| (value != 0.0) != self.contract.true_hides());
+        let slopes = Input::new(request, "alibi", |value| value);
 
-        let shape = std::array::from_fn(|axis| tensors[if axis < 3 { 0 } else { 2 }].shape[axis]);
-        let len = shape.iter().product::<usize>();
-        let (mut out, mut lse) = (vec![T::zeroed(); len + 2 * GUARD], vec![0.0; attention.problem().rows()]);
-        bytemuck::cast_slice_mut(&mut out).fill(request.heap);
-        let view = ViewMut::new(&mut out[GUARD..GUARD + len], shape)?;
-        let view = if is_transposed { view.transposed() } else { view };
-        self.device.forward(&attention, view, request.wants_lse.then_some(&mut lse))?;
+        let [q, k, v] = [&q, &k, &v].map(|input| input.tokens(order).map(|view| view.expect("every call has it")));
+        let (q, k, v) = (q?, k?, v?);
+        // Every call has lengths. Those that change nothing are left out, so that the plain kernels are examined too.
+        let is_full = pages.values.is_empty() && lengths.values.iter().all(|&it| it as usize == k.layout().shape()[1]);
+        let extras = Extras::new().bias(bias.view()?).mask(mask.view()?).alibi_slopes(slopes.view()?);
+        let extras = extras.kv_lengths(lengths.view()?.filter(|_| !is_full)).page_table(pages.view()?);
+        let options = request.options.anchor(self.contract.anchor()).softcap(request.softcap);
+        let attention = Attention::with_extras(q, k, v, options, extras)?;
 
-        let is_intact = |guard: &[T]| bytemuck::cast_slice::<T, u8>(guard).iter().all(|&byte| byte == request.heap);
-        let changed = (!is_intact(&out[..GUARD]) || !is_intact(&out[GUARD + len..])).then(|| ("out".into(), 0));
-        let mut answer = Answer { changed, ..Answer::default() };
-        answer.results.insert("out".into(), out[GUARD..GUARD + len].iter().map(|value| value.to_f32()).collect());
+        let (problem, mut answer) = (attention.problem(), Answer::default());
+        let new = |shape| Guarded::<T>::new(shape, order, request.heap);
+        let (mut out, mut lse) = (new(problem.out_shape()), vec![0.0; problem.rows()]);
+        let dout = dout.tokens(order)?;
+        self.device.forward(&attention, out.view_mut()?, (request.wants_lse || dout.is_some()).then_some(&mut lse))?;
+
+        if let Some(dout) = dout {
+            let backward = Backward::new(attention, Output { out: out.view()?, lse: View::vector(&lse) }, dout, None)?;
+            let [mut dq, mut dk, mut dv] = [q.layout().shape(), problem.dk_shape(), problem.dv_shape()].map(new);
+            self.device.backward(&backward, Gradients::new(dq.view_mut()?, dk.view_mut()?, dv.view_mut()?))?;
+            [("dq", dq), ("dk", dk), ("dv", dv)].iter().for_each(|(name, result)| result.add_to(&mut answer, name));
+        }
+        out.add_to(&mut answer, "out");
         answer.results.extend(request.wants_lse.then(|| ("lse".into(), lse)));
         Ok(answer)
     }
@@ -57,18 +63,80 @@ impl Kernel for Own {
 
     fn greet(&mut self) -> Result<Greeting, Error> {
         use Feature::*;
-        Ok(Greeting { features: [Causal, Window, Scale, Lse, Strides, Heap, Watch].into(), ..Greeting::default() })
+        let options = [Causal, Window, Scale, Softcap, Alibi, Mask, Bias, Lse, Backward, Lengths, Pages];
+        Ok(Greeting { features: options.into_iter().chain([Strides, Heap, Watch]).collect(), ..Greeting::default() })
     }
 
     fn call(&mut self, request: &Request) -> Result<Answer, Failure> {
         let answer = match request.buffers["q"].cell {
-            Cell::Float(DType::F16) => self.forward::<f16>(request),
-            Cell::Float(DType::BF16) => self.forward::<bf16>(request),
-            _ => self.forward::<f32>(request),
+            Cell::Float(DType::F16) => self.answer::<f16>(request),
+            Cell::Float(DType::BF16) => self.answer::<bf16>(request),
+            _ => self.answer::<f32>(request),
         };
         answer.map_err(|error| match error.kind() {
             ErrorKind::InvalidInput | ErrorKind::Unsupported => Failure::Refused(error.to_string()),
             _ => Failure::Failed(error.to_string()),
         })
+    }
+}
+
+/// A tensor that a request may have, with its buffer converted to the type that it stands for.
+struct Input<'a, T> {
+    tensor: Option<&'a Strided>,
+    values: Vec<T>,
+}
+
+impl<'a, T: Scalar> Input<'a, T> {
+    fn new(request: &'a Request, name: &str, convert: impl Fn(f32) -> T) -> Self {
+        let tensor = request.tensors.get(name);
+        let values = tensor.iter().flat_map(|tensor| &request.buffers[tensor.buffer].values);
+        Self { tensor, values: values.copied().map(convert).collect() }
+    }
+
+    fn view(&self) -> heedful::Result<Option<View<'_>>> {
+        let Some(tensor) = self.tensor else { return Ok(None) };
+        let axes = Axes::last(tensor.shape.len());
+        View::strided(&self.values, axes.shape(&tensor.shape), axes.strides(&tensor.strides), tensor.offset).map(Some)
+    }
+
+    /// As `blhd`, for a tensor whose axes are in `order`.
+    fn tokens(&self, order: Order) -> heedful::Result<Option<View<'_>>> {
+        Ok(self.view()?.map(|view| if order == Order::Bhld { view.transposed() } else { view }))
+    }
+}
+
+/// A result that is dense in the contract's order, amid memory that holds only the byte `heap`, as it does at first.
+struct Guarded<T> {
+    values: Vec<T>,
+    shape: [usize; 4],
+    strides: [isize; 4],
+    heap: u8,
+}
+
+impl<T: Element> Guarded<T> {
+    fn new(shape: [usize; 4], order: Order, heap: u8) -> Self {
+        let [_, length, heads, width] = shape.map(usize::cast_signed);
+        let (row, head) = if order == Order::Bhld { (width, length * width) } else { (heads * width, width) };
+        let mut values = vec![T::zeroed(); shape.iter().product::<usize>() + 2 * GUARD];
+        bytemuck::cast_slice_mut(&mut values).fill(heap);
+        Self { values, shape, strides: [length * heads * width, row, head, 1], heap }
+    }
+
+    fn view(&self) -> heedful::Result<View<'_>> {
+        View::strided(&self.values, self.shape, self.strides, GUARD)
+    }
+
+    fn view_mut(&mut self) -> heedful::Result<ViewMut<'_>> {
+        ViewMut::strided(&mut self.values, self.shape, self.strides, GUARD)
+    }
+
+    fn add_to(&self, answer: &mut Answer, name: &str) {
+        let (before, rest) = self.values.split_at(GUARD);
+        let (result, after) = rest.split_at(rest.len() - GUARD);
+        let is_intact = |guard: &[T]| bytemuck::cast_slice::<T, u8>(guard).iter().all(|&byte| byte == self.heap);
+        if !is_intact(before) || !is_intact(after) {
+            answer.changed = Some((name.into(), 0));
+        }
+        answer.results.insert(name.into(), result.iter().map(|value| value.to_f32()).collect());
     }
 }

@@ -34,7 +34,7 @@ pub(super) fn saved(catalog: &Catalog, flags: &CaseFlags, contract: Option<Contr
     let is_first_product = has_q && has_k && !has_v && (has(Role::Scores)? || has(Role::Out)?);
     let flags = &if is_first_product { flags.with(Role::V, names.input(Role::K)?) } else { flags.clone() };
     let case = Case::find(catalog, flags)?;
-    let mut saved = Saved::new(name, case.call(&case.load(0)?, true)?, None);
+    let mut saved = Saved::new(name, case.call(&case.load(0)?)?, None);
     let shape = saved.call.shape();
     let whole = |role, tensor: Listed<'_>| like_scores(role, tensor, shape.scores(), false);
     // A model's files have other tensors by these names. Only one that the user has named has to fit.

@@ -7,7 +7,7 @@ use heedful::{DType, Element};
 use heedful_doctor::{Finding, Order, Report, Reproducer, Tensor};
 
 use crate::array::{Elements, with_values};
-use crate::case::{Extras, Window};
+use crate::case::{ALIBI_KEY, FORMAT_KEY, FORMAT_VERSION, Window};
 use crate::error::Error;
 use crate::files::{Cell, Dense, Destination, Format, Metadata};
 
@@ -105,17 +105,26 @@ fn write(path: &Path, finding: &Finding, Reproducer { call, output }: &Reproduce
         ("window", Some(Window::of(options).to_string())),
         ("anchor", Some(options.anchor.to_string())),
         ("scale", options.scale.map(|scale| format!("{scale:?}"))),
+        ("softcap", call.softcap.map(|cap| cap.to_string())),
+        (ALIBI_KEY, call.alibi.as_deref().map(joined)),
+        ("kv_lengths", call.kv_lengths.as_deref().map(joined)),
+        ("mask", call.mask.as_ref().map(|_| "mask".into())),
+        ("bias", call.bias.as_ref().map(|_| "bias".into())),
+        (FORMAT_KEY, Some(FORMAT_VERSION.into())),
         ("source", Some(format!("a reproducer of {}, saved by heedful doctor", finding.kind))),
         (KIND_KEY, Some(finding.kind.to_string())),
         (ALSO_FITS_KEY, Some(finding.also_fits.iter().map(|kind| kind.name()).collect::<Vec<_>>().join(","))),
         (EVIDENCE_KEY, Some(finding.evidence.clone())),
         (MEMORY_KEY, serde_json::to_string(&call.memory).ok()),
     ];
-    let mut metadata: Metadata = entries.into_iter().filter_map(|(key, value)| Some((key.into(), value?))).collect();
-    metadata.extend(Extras::metadata(call));
+    let metadata: Metadata = entries.into_iter().filter_map(|(key, value)| Some((key.into(), value?))).collect();
     let dense: Vec<_> =
         tensors.iter().map(|(name, dtype, shape, bytes)| Dense { name, dtype: *dtype, shape, bytes }).collect();
     Destination::new(path, &[])?.draft(|file| Format::Safetensors.write(file, &dense, &metadata))?.commit()
+}
+
+fn joined<T: ToString>(numbers: &[T]) -> String {
+    numbers.iter().map(T::to_string).collect::<Vec<_>>().join(",")
 }
 
 fn bytes(values: &[f32], dtype: DType) -> Result<Vec<u8>, Error> {

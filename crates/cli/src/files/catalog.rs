@@ -7,9 +7,9 @@ use heedful::DType;
 
 use super::archive::Archive;
 use super::entry::{Content, Listing};
-use super::gather::{self, Runs, Seeking, Streaming};
-use super::{Defect, Float, Metadata, Source, Stored, numpy, safetensors, torch};
-use crate::array::{Array, Elements};
+use super::gather::{self, Runs, Seeking, Skip, Streaming};
+use super::{Defect, Metadata, Source, Stored, numpy, safetensors, torch};
+use crate::array::{Array, Elements, Table};
 use crate::error::Error;
 
 pub(crate) struct Catalog {
@@ -77,12 +77,13 @@ impl<'a> Listed<'a> {
 
     /// Its shape and type, or an error if it is not a floating-point tensor.
     pub(crate) fn floats(self) -> Result<&'a Stored, Error> {
-        let not_floats =
-            || Error::NotFloats { name: self.name.into(), path: self.path().into(), kind: "boolean".into() };
-        Some(self.numbers()?).filter(|stored| stored.float != Float::Bool).ok_or_else(not_floats)
+        let stored = self.numbers()?;
+        let kind = || format!("of dtype '{}'", stored.float);
+        let not_floats = || Error::NotFloats { name: self.name.into(), path: self.path().into(), kind: kind() };
+        stored.float.is_float().then_some(stored).ok_or_else(not_floats)
     }
 
-    /// As [`floats`](Self::floats), with booleans too.
+    /// As [`floats`](Self::floats), with booleans and integers too.
     pub(crate) fn numbers(self) -> Result<&'a Stored, Error> {
         let pickled = |what, remedy| Error::Pickled { name: self.name.into(), path: self.path().into(), what, remedy };
         let kind = match self.content {
@@ -106,23 +107,39 @@ impl<'a> Listed<'a> {
 
     /// The bytes of memory that [`load`](Self::load) takes.
     pub(crate) fn footprint(self, dtype: DType) -> u128 {
-        self.floats().map_or(0, |stored| Runs::of(stored).len() as u128 * dtype.size() as u128)
+        self.numbers().map_or(0, |stored| Runs::of(stored).len() as u128 * dtype.size() as u128)
     }
 
     /// Reads the tensor, converted to `dtype`.
     pub(crate) fn load(self, dtype: DType) -> Result<Array, Error> {
-        let (stored, elements) = (self.numbers()?, Elements::new(dtype)?);
-        let load = || {
+        let elements = Elements::new(dtype)?;
+        self.read(|stored, reader| gather::load(self.name, stored, reader, elements))
+    }
+
+    /// Reads a tensor of integers. One that is too large becomes the largest, not some other that looks right.
+    pub(crate) fn load_integers(self) -> Result<Table<i32>, Error> {
+        let narrow = |number: i64| number.clamp(i32::MIN.into(), i32::MAX.into()) as i32;
+        self.read(|stored, reader| gather::load_table(self.name, stored, reader, narrow))
+    }
+
+    /// Reads a tensor of booleans or integers.
+    pub(crate) fn load_booleans(self) -> Result<Table<bool>, Error> {
+        self.read(|stored, reader| gather::load_table(self.name, stored, reader, |number| number != 0))
+    }
+
+    fn read<T>(self, gather: impl FnOnce(&Stored, &mut dyn Skip) -> Result<T, Defect>) -> Result<T, Error> {
+        let stored = self.numbers()?;
+        let read = || {
             let Some(index) = stored.place.member else {
-                return gather::load(self.name, stored, &mut Seeking(self.source.reader()?), elements);
+                return gather(stored, &mut Seeking(self.source.reader()?));
             };
             let mut archive = Archive::open(self.source)?;
             let mut member = Streaming(archive.member(index)?);
-            let array = gather::load(self.name, stored, &mut member, elements)?;
+            let gathered = gather(stored, &mut member)?;
             // A member's checksum is verified by the read that finds its end.
             member.take(1).read_to_end(&mut Vec::new())?;
-            Ok(array)
+            Ok(gathered)
         };
-        load().map_err(|defect| self.source.blame(defect))
+        read().map_err(|defect| self.source.blame(defect))
     }
 }

@@ -37,11 +37,14 @@ pub(super) enum Content {
     PickledObjects,
 }
 
-/// A type that files hold, and that is read as floats.
+/// A type that files hold, and that can be read as floats.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Float {
     /// As 0 and 1, and only for a mask.
     Bool,
+    /// Only for lengths, page numbers and masks.
+    I32,
+    I64,
     F64,
     F32,
     F16,
@@ -52,16 +55,20 @@ impl Float {
     pub(super) fn size(self) -> usize {
         match self {
             Self::Bool => 1,
-            Self::F64 => 8,
-            Self::F32 => 4,
+            Self::F64 | Self::I64 => 8,
+            Self::F32 | Self::I32 => 4,
             Self::F16 | Self::BF16 => 2,
         }
+    }
+
+    pub(crate) fn is_float(self) -> bool {
+        !matches!(self, Self::Bool | Self::I32 | Self::I64)
     }
 
     /// The dtype that it is computed in.
     pub(crate) fn dtype(self) -> DType {
         match self {
-            Self::Bool | Self::F64 | Self::F32 => DType::F32,
+            Self::Bool | Self::I32 | Self::I64 | Self::F64 | Self::F32 => DType::F32,
             Self::F16 => DType::F16,
             Self::BF16 => DType::BF16,
         }
@@ -72,13 +79,15 @@ impl fmt::Display for Float {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Bool => f.pad("bool"),
+            Self::I32 => f.pad("i32"),
+            Self::I64 => f.pad("i64"),
             Self::F64 => f.pad("f64"),
             other => other.dtype().fmt(f),
         }
     }
 }
 
-/// A floating-point tensor that is known to lie within its file.
+/// A tensor of numbers that is known to lie within its file.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Stored {
     pub float: Float,

@@ -8,7 +8,7 @@ use heedful::{Element, bf16, f16};
 
 use super::defect::reserve;
 use super::{Defect, Float, Stored};
-use crate::array::{Array, Elements, with_values};
+use crate::array::{Array, Elements, Table, with_values};
 
 const CHUNK_BYTES: usize = 1 << 16;
 
@@ -102,14 +102,35 @@ impl Runs {
 pub(super) fn load(
     name: &str,
     stored: &Stored,
-    reader: &mut impl Skip,
+    reader: &mut dyn Skip,
     mut elements: Elements,
 ) -> Result<Array, Defect> {
-    let (runs, size) = (Runs::of(stored), stored.float.size());
+    let (runs, mut overflow) = (Runs::of(stored), None);
     with_values!(&mut elements, values => reserve(values, runs.len(), &format!("'{name}'"))?);
-    let mut buffer = vec![0; CHUNK_BYTES];
+    read(stored, &runs, reader, |chunk| {
+        with_values!(&mut elements, values => decode(stored.float, chunk, values));
+        overflow = overflow.or_else(|| with_values!(&elements, values => overflowed(stored.float, chunk, values)));
+    })?;
+    Ok(Array { elements, shape: stored.shape.clone(), strides: runs.packed_strides, overflow })
+}
+
+/// Likewise, for a tensor of integers or booleans.
+pub(super) fn load_table<T>(
+    name: &str,
+    stored: &Stored,
+    reader: &mut dyn Skip,
+    convert: fn(i64) -> T,
+) -> Result<Table<T>, Defect> {
+    let (runs, mut values) = (Runs::of(stored), Vec::new());
+    reserve(&mut values, runs.len(), &format!("'{name}'"))?;
+    read(stored, &runs, reader, |chunk| values.extend(integers(stored.float, chunk).map(convert)))?;
+    Ok(Table { values, shape: stored.shape.clone(), strides: runs.packed_strides })
+}
+
+/// Gives `consume` all the elements of `runs`, little-endian, some at a time.
+fn read(stored: &Stored, runs: &Runs, reader: &mut dyn Skip, mut consume: impl FnMut(&[u8])) -> io::Result<()> {
+    let (size, mut buffer, mut position) = (stored.float.size(), vec![0; CHUNK_BYTES], 0);
     reader.skip(stored.place.offset)?;
-    let (mut position, mut overflow) = (0, None);
     for start in (0..runs.count()).map(|run| runs.start(run)) {
         reader.skip(((start - position) * size) as u64)?;
         position = start + runs.run_len;
@@ -120,11 +141,18 @@ pub(super) fn load(
             if stored.big_endian {
                 chunk.chunks_exact_mut(size).for_each(<[u8]>::reverse);
             }
-            with_values!(&mut elements, values => decode(stored.float, chunk, values));
-            overflow = overflow.or_else(|| with_values!(&elements, values => overflowed(stored.float, chunk, values)));
+            consume(chunk);
         }
     }
-    Ok(Array { elements, shape: stored.shape.clone(), strides: runs.packed_strides, overflow })
+    Ok(())
+}
+
+fn integers(float: Float, bytes: &[u8]) -> impl Iterator<Item = i64> {
+    bytes.chunks_exact(float.size()).map(move |bytes| match float {
+        Float::I64 => i64::from_le(bytemuck::pod_read_unaligned(bytes)),
+        Float::I32 => i32::from_le(bytemuck::pod_read_unaligned(bytes)).into(),
+        _ => (bytes[0] != 0).into(),
+    })
 }
 
 /// Appends little-endian numbers, each rounded once.
@@ -133,7 +161,7 @@ fn decode<T: Element>(float: Float, bytes: &[u8], values: &mut Vec<T>) {
         bytes.as_chunks().0.iter().copied()
     }
     match float {
-        Float::Bool => values.extend(bytes.iter().map(|&byte| T::from_f32(f32::from(byte != 0)))),
+        Float::Bool | Float::I32 | Float::I64 => values.extend(integers(float, bytes).map(|it| T::from_f64(it as f64))),
         Float::F64 => values.extend(each(bytes).map(|bytes| T::from_f64(f64::from_le_bytes(bytes)))),
         _ if float.dtype() == T::DTYPE && cfg!(target_endian = "little") => {
             let start = values.len();
@@ -153,8 +181,8 @@ fn overflowed<T: Element>(float: Float, bytes: &[u8], values: &[T]) -> Option<f6
         _ if float.dtype() == T::DTYPE => return None,
         Float::F32 => |bytes| f32::from_bits(u32::from_le(bytemuck::pod_read_unaligned(bytes))).into(),
         Float::BF16 => |bytes| bf16::from_le_bytes([bytes[0], bytes[1]]).into(),
-        // No dtype has a narrower range.
-        Float::F16 | Float::Bool => return None,
+        // No dtype has a narrower range than f16, and integers are never inputs.
+        Float::F16 | Float::Bool | Float::I32 | Float::I64 => return None,
     };
     let sources = bytes.chunks_exact(float.size());
     let infinite =

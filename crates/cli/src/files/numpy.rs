@@ -17,8 +17,15 @@ pub(super) const MAGIC: &[u8; 6] = b"\x93NUMPY";
 /// Only a record type with thousands of fields comes near it.
 const MAX_HEADER: usize = 1 << 20;
 /// NumPy has no bf16, and saves that of `ml_dtypes` as two raw bytes.
-const FLOATS: [(&str, Float); 5] =
-    [("f4", Float::F32), ("f2", Float::F16), ("V2", Float::BF16), ("f8", Float::F64), ("b1", Float::Bool)];
+const FLOATS: [(&str, Float); 7] = [
+    ("f4", Float::F32),
+    ("f2", Float::F16),
+    ("V2", Float::BF16),
+    ("f8", Float::F64),
+    ("b1", Float::Bool),
+    ("i4", Float::I32),
+    ("i8", Float::I64),
+];
 
 pub(super) fn list_npy(source: &Source) -> Result<Listing, Defect> {
     let entry = read_entry(source.stem(), &mut source.reader()?, source.len(), None)?;

@@ -17,8 +17,15 @@ use crate::array::row_major_strides;
 /// The format's own limit.
 const MAX_HEADER: usize = 100_000_000;
 const METADATA: &str = "__metadata__";
-const FLOATS: [(&str, Float); 5] =
-    [("F32", Float::F32), ("F16", Float::F16), ("BF16", Float::BF16), ("F64", Float::F64), ("BOOL", Float::Bool)];
+const FLOATS: [(&str, Float); 7] = [
+    ("F32", Float::F32),
+    ("F16", Float::F16),
+    ("BF16", Float::BF16),
+    ("F64", Float::F64),
+    ("BOOL", Float::Bool),
+    ("I32", Float::I32),
+    ("I64", Float::I64),
+];
 
 #[derive(Deserialize, Serialize)]
 struct Description {

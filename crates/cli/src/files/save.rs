@@ -7,6 +7,7 @@ use std::path::Path;
 use heedful::DType;
 
 use super::{Metadata, numpy, safetensors};
+use crate::array::Array;
 use crate::error::Error;
 
 /// The type of a saved tensor's elements.
@@ -51,7 +52,12 @@ pub(crate) struct Dense<'a> {
     pub bytes: &'a [u8],
 }
 
-impl Dense<'_> {
+impl<'a> Dense<'a> {
+    /// `array` must be row-major.
+    pub(crate) fn of(name: &'a str, array: &'a Array) -> Self {
+        Self { name, dtype: array.elements.dtype().into(), shape: &array.shape, bytes: array.bytes() }
+    }
+
     pub(super) fn write_little_endian(&self, writer: &mut impl Write) -> io::Result<()> {
         if cfg!(target_endian = "little") {
             return writer.write_all(self.bytes);

@@ -215,6 +215,8 @@ impl View<'_> {
         let Self { storage, offset, shape, strides } = self;
         let float = match storage.class {
             "Bool" => Float::Bool,
+            "Int" => Float::I32,
+            "Long" => Float::I64,
             "Double" => Float::F64,
             "Float" => Float::F32,
             "Half" => Float::F16,

@@ -1,6 +1,6 @@
 //! `heedful run`: attention on the tensors in some files.
 
-mod extended;
+mod backward;
 mod report;
 
 use std::path::PathBuf;
@@ -9,11 +9,13 @@ use std::time::Duration;
 use clap::Args;
 use heedful::{Attention, DType, View};
 
+use self::backward::Upstream;
 pub(crate) use self::report::Reporter;
 use crate::case::{Case, CaseFlags, Verdict};
 use crate::console::with_progress;
 use crate::error::{Error, Status};
 use crate::files::{Catalog, Dense, Destination, Format, Source};
+use crate::gradients::GradientArrays;
 use crate::json::Audience;
 use crate::measure::{DeviceFlags, Outputs, measure, why_not_the_gpu};
 
@@ -33,7 +35,7 @@ pub(crate) struct Run {
     #[arg(long, conflicts_with = "files")]
     pub sample: bool,
 
-    /// Save out and lse, as .safetensors or .npz
+    /// Save out and lse, and the gradients if the files hold dout, as .safetensors or .npz
     #[arg(short, long, value_name = "OUT")]
     output: Option<PathBuf>,
 
@@ -61,35 +63,33 @@ impl Run {
         let (device, pool) = (self.device.open()?, self.device.pool()?);
         let case = pool.install(|| Case::find(&catalog, &self.case))?;
         let problem = &case.reading.problem;
-        let inputs = case.load(Outputs::footprint(problem))?;
+        let upstream = Upstream::find(&case)?;
+        let for_gradients =
+            upstream.as_ref().map_or(0, |_| Outputs::footprint(problem) + GradientArrays::footprint(problem));
+        let inputs = case.load(Outputs::footprint(problem) + for_gradients)?;
         let mut outputs = Outputs::new(problem, case.out_shape()?, case.reading.axes[0])?;
         let attention = inputs.attention(&case.reading)?;
 
         let mut reporter = Reporter::new(&audience);
         reporter.case(&catalog, &case)?;
-        let status = if case.extras.are_stated() {
-            extended::compute(&case, &inputs, &self.device.device, &mut outputs, &mut reporter)?;
-            if self.check {
-                reporter.line("check", "this is the reference's own result; heedful doctor judges a stored one")?;
-            }
-            Status::Fine
-        } else {
-            let (device, passed_over) = (device.chosen_for(problem), why_not_the_gpu(&device, problem));
-            reporter.device(&device, passed_over)?;
-            reporter.timing(&measure(&device, &attention, &mut outputs, TIMING_BUDGET)?)?;
-            match self.check || self.sample {
-                true => pool.install(|| check_results(&case, &attention, &outputs, &mut reporter))?,
-                false => Status::Fine,
-            }
+        let (device, passed_over) = (device.chosen_for(problem), why_not_the_gpu(&device, problem));
+        reporter.device(&device, passed_over)?;
+        reporter.timing(&measure(&device, &attention, &mut outputs, TIMING_BUDGET)?)?;
+        let checkers = (self.check || self.sample).then_some(&pool);
+        let status = match checkers {
+            Some(pool) => pool.install(|| check_results(&case, &attention, &outputs, &mut reporter))?,
+            None => Status::Fine,
         };
+        let backward = upstream.map(|it| it.run(&case, (&attention, &outputs), &device, checkers, &mut reporter));
+        let (gradients, of_gradients) = backward.transpose()?.unzip();
+        let status = of_gradients.map_or(status, |other| status.or_worse(other));
 
         // The output replaces its predecessor last, so that any failure leaves that as it was.
         let Some((destination, format)) = output else { return reporter.finish("run", None).map(|()| status) };
         let (Outputs { out, lse, .. }, lse_shape) = (&outputs, case.reading.lse_shape());
-        let tensors = [
-            Dense { name: "out", dtype: out.elements.dtype().into(), shape: &out.shape, bytes: out.bytes() },
-            Dense { name: "lse", dtype: DType::F32.into(), shape: &lse_shape, bytes: bytemuck::cast_slice(lse) },
-        ];
+        let lse = Dense { name: "lse", dtype: DType::F32.into(), shape: &lse_shape, bytes: bytemuck::cast_slice(lse) };
+        let gradients = gradients.iter().flat_map(GradientArrays::named).map(|(name, array)| Dense::of(name, array));
+        let tensors: Vec<_> = [Dense::of("out", out), lse].into_iter().chain(gradients).collect();
         let draft = destination.draft(|file| format.write(file, &tensors, &case.metadata()))?;
         reporter.finish("run", Some((destination.path(), &tensors)))?;
         draft.commit()?;

@@ -3,10 +3,11 @@
 use std::fmt::Display;
 use std::path::Path;
 
-use heedful::{Device, Problem};
+use heedful::check::GradientReport;
+use heedful::{Device, Extra, Problem};
 use serde_json::{Value, json};
 
-use crate::case::{Case, INPUT_ROLES, StoredResult, Unfit, Verdict, Window};
+use crate::case::{Case, Given, INPUT_ROLES, NonFinite, StoredResult, Unfit, Verdict, Window};
 use crate::console::one_line;
 use crate::error::{Error, Status};
 use crate::files::{Catalog, Dense};
@@ -54,6 +55,23 @@ impl<'a> Reporter<'a> {
         if dtypes != computed {
             dtypes = format!("{dtypes}, computed as {computed}");
         }
+        let mut extras = Vec::new();
+        for (extra, given) in case.extras.iter() {
+            let (tensor, shape) =
+                (if let Given::Tensor(tensor, _) = given { Some(tensor) } else { None }, given.shape());
+            extras.push(match tensor {
+                Some(tensor) if tensor.name == extra.name() => format!("{extra} {shape:?}"),
+                Some(tensor) => format!("{extra} = '{}' {shape:?}", tensor.name),
+                None => format!("{extra} {shape:?} from the metadata"),
+            });
+            let stored = tensor.map(|tensor| tensor.numbers()).transpose()?;
+            self.json["inputs"][extra.name()] = json!({
+                "file": tensor.map(|tensor| tensor.path().to_string_lossy()),
+                "name": tensor.map(|tensor| tensor.name),
+                "dtype": stored.map(|stored| stored.float.to_string()),
+                "shape": stored.map_or(&shape, |stored| &stored.shape),
+            });
+        }
         self.json["layout"] = json!({"order": reading.order.name(), "basis": case.basis.key()});
         self.json["problem"] = json::problem(problem);
 
@@ -61,6 +79,9 @@ impl<'a> Reporter<'a> {
         self.line("read", files.join(", "))?;
         catalog.files().filter_map(|(_, metadata)| metadata.get("source")).try_for_each(|note| self.line("", note))?;
         self.line("", format_args!("{}; {dtypes}", shapes.join(", ")))?;
+        if !extras.is_empty() {
+            self.line("", extras.join(", "))?;
+        }
         self.line("layout", format_args!("{} ({}){exception}", reading.order.name(), case.basis))?;
         self.line("", reading)?;
         match case.from_metadata.join(", ").as_str() {
@@ -80,10 +101,30 @@ impl<'a> Reporter<'a> {
     pub(super) fn timing(&mut self, timing: &Timing) -> Result<(), Error> {
         self.json["time"] = timing.json();
         self.json["kernel"] = json!(timing.kernel);
+        self.json["backward"] = Value::Null;
         if let Some(kernel) = &timing.kernel {
             self.line("kernel", kernel)?;
         }
         self.line("time", timing)
+    }
+
+    pub(super) fn backward(&mut self, timing: &Timing) -> Result<(), Error> {
+        self.json["backward"] = json!({"time": timing.json(), "kernel": timing.kernel, "check": null});
+        self.line("backward", timing)
+    }
+
+    pub(super) fn gradient_check(&mut self, report: &GradientReport, suspect: Option<NonFinite>) -> Result<(), Error> {
+        self.json["backward"]["check"] = json::gradient_check(report);
+        let verdict = match (report.passed(), suspect) {
+            (true, _) => "passed: Heedful's gradients match the f64 reference",
+            (false, None) => "FAILED: Heedful's gradients differ from the f64 reference",
+            (false, Some(suspect)) => {
+                &format!("could not tell: the gradients differ from the reference, but {suspect}")
+            }
+        };
+        self.line("check", verdict)?;
+        let mut compared = json::gradient_tallies(report).into_iter().filter(|(_, tally)| tally.compared > 0);
+        compared.try_for_each(|(name, tally)| self.line("", format_args!("{name}: {tally}")))
     }
 
     pub(crate) fn check(&mut self, ours: &Verdict) -> Result<(), Error> {
@@ -167,11 +208,16 @@ fn options(problem: &Problem) -> String {
     if Window::of(options) != Window::default() {
         parts.push(format!("window {}", Window::of(options)));
     }
-    if parts.is_empty() {
+    let is_placed = !parts.is_empty() || problem.has(Extra::AlibiSlopes);
+    if parts.is_empty() && !problem.has(Extra::Mask) {
         parts.push("no mask".into());
-    } else if problem.q_len() != problem.kv_len() {
+    }
+    if is_placed && (problem.q_len() != problem.kv_len() || problem.has_own_key_lengths()) {
         parts.push(format!("anchored {}", options.anchor));
     }
     parts.push(format!("scale {:?}", problem.scale() as f32));
+    parts.extend(options.softcap.map(|cap| format!("soft cap {cap}")));
+    parts.extend((options.dropout > 0.0).then(|| format!("dropout {} with seed {}", options.dropout, options.seed)));
+    parts.extend(options.deterministic.then(|| "deterministic".into()));
     parts.join(", ")
 }

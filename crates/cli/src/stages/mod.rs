@@ -36,10 +36,12 @@ impl Stages {
         let output = flags.output(&audience)?;
         let (device, pool) = (flags.device.open()?, flags.device.pool()?);
         let case = pool.install(|| Case::find(&catalog, &flags.case))?;
-        if case.extras.are_stated() {
-            return Err(Error::OnlyTheReference);
-        }
         let problem = &case.reading.problem;
+        if !problem.is_plain() {
+            let option = if problem.options().softcap.is_some() { "a soft cap" } else { "dropout" };
+            let what = case.extras.iter().next().map_or(option, |(extra, _)| extra.name());
+            return Err(Error::NotFor { command: "stages", what: what.into() });
+        }
         let inputs = case.load(room_for_stages(problem)?)?;
         let attention = inputs.attention(&case.reading)?;
 
@@ -63,10 +65,7 @@ impl Stages {
 
         let (mut status, out) = (status(stages.outcomes()), stages.result(Stage::GemmPv)?.transposed());
         if flags.check || flags.sample {
-            let whole = pool.install(|| check_whole(&case, &attention, out, &mut reporter))?;
-            if whole == Status::Wrong || status == Status::Fine {
-                status = whole;
-            }
+            status = status.or_worse(pool.install(|| check_whole(&case, &attention, out, &mut reporter))?);
         }
 
         let Some((destination, format)) = output else { return reporter.finish("stages", None).map(|()| status) };

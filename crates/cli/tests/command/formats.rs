@@ -111,7 +111,7 @@ fn a_tensor_that_is_not_floats_matters_only_when_asked_for() {
     );
     assert_snapshot!(
         sandbox.refuses("stored.npz --tensor q=ids"),
-        @"'ids' in stored.npz is of dtype '<i8'; save it as a dense tensor of f32, f16, bf16 or f64"
+        @"'ids' in stored.npz is of dtype 'i64'; save it as a dense tensor of f32, f16, bf16 or f64"
     );
     assert_snapshot!(
         sandbox.refuses("nested.pt --tensor q=sparse"),

@@ -9,6 +9,7 @@ mod gpu;
 mod layout;
 mod mutation;
 mod non_finite;
+mod options;
 mod output;
 mod run;
 mod sandbox;

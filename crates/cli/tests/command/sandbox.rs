@@ -81,7 +81,7 @@ impl Sandbox {
 /// Runs `test` with whatever depends on the machine hidden from its snapshots.
 pub(crate) fn redacted(test: impl FnOnce()) {
     let mut settings = insta::Settings::clone_current();
-    settings.add_filter(r"(?m)^(device|time)( +).*$", "$1$2…");
+    settings.add_filter(r"(?m)^(device|time|backward)( +).*$", "$1$2…");
     settings.add_filter(r"(?m)^kernel .*\n", "");
     settings.add_filter(r"at most \d+%", "at most …");
     settings.add_filter(r"reference has .*", "reference has …");

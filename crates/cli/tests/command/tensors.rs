@@ -1,4 +1,4 @@
-//! f32 tensors, saved and read by the `safetensors` crate and not by our own code.
+//! Tensors, saved and read by the `safetensors` crate and not by our own code.
 
 use std::collections::HashMap;
 
@@ -47,7 +47,25 @@ impl Tensor {
     }
 }
 
+/// Integers, with their shape.
+pub(crate) enum Table<'a> {
+    I32(&'a [usize], &'a [i32]),
+    I64(&'a [usize], &'a [i64]),
+}
+
 impl Sandbox {
+    pub(crate) fn save_tables(&self, file: &str, tables: &[(&str, Table<'_>)]) {
+        let views = tables.iter().map(|(name, table)| match *table {
+            Table::I32(shape, values) => {
+                (name, TensorView::new(Dtype::I32, shape.into(), bytemuck::cast_slice(values)))
+            }
+            Table::I64(shape, values) => {
+                (name, TensorView::new(Dtype::I64, shape.into(), bytemuck::cast_slice(values)))
+            }
+        });
+        self.write(file, safetensors::serialize(views.map(|(name, view)| (name, view.unwrap())), None).unwrap());
+    }
+
     pub(crate) fn save(&self, file: &str, tensors: &[(&str, &Tensor)], metadata: &[(&str, &str)]) {
         let views = tensors.iter().map(|&(name, tensor)| {
             (name, TensorView::new(Dtype::F32, tensor.shape.clone(), bytemuck::cast_slice(&tensor.values)).unwrap())

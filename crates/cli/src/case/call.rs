@@ -1,0 +1,75 @@
+//! A case in the doctor's terms.
+
+use heedful::{DType, Extra, Tensor as _, View};
+use heedful_doctor::{Call, Tensor};
+
+use super::extras::is_stated;
+use super::{Case, Inputs, Role};
+use crate::array::Axes;
+use crate::error::Error;
+use crate::files::Listed;
+
+impl Case<'_> {
+    /// The whole call. It also takes a mask or a bias that nothing but its name and its shape speaks for.
+    pub(crate) fn call(&self, inputs: &Inputs) -> Result<Call, Error> {
+        let attention = inputs.attention(&self.reading)?;
+        let (problem, options) = (attention.problem(), attention.problem().options());
+        let lacks = |what: &str| Err(Error::NotFor { command: "doctor", what: what.into() });
+        if options.dropout > 0.0 {
+            return lacks("dropout");
+        }
+        let tensors = [attention.q(), attention.k(), attention.v()].map(copy);
+        let mut call = Call::new(problem.dtype(), tensors, options.softcap(None).dropout(0.0, 0).deterministic(false));
+        call.softcap = options.softcap;
+
+        for role in [Role::Mask, Role::Bias].into_iter().filter(|&role| !is_stated(self.names, role)) {
+            let Ok(Some(listed)) = self.names.result(role) else { continue };
+            let Ok(tensor) = like_scores(role, listed, call.shape().scores(), true) else { continue };
+            *(if listed.floats().is_ok() { &mut call.bias } else { &mut call.mask }) = Some(tensor);
+        }
+        for (extra, view) in attention.extras().iter() {
+            match extra {
+                Extra::Mask => call.mask = Some(copy(view)),
+                Extra::Bias => call.bias = Some(copy(view)),
+                Extra::AlibiSlopes if view.layout().shape()[2] == 1 => call.alibi = Some(copy(view).values().into()),
+                Extra::AlibiSlopes => return lacks("ALiBi slopes for each sequence"),
+                Extra::KvLengths => {
+                    call.kv_lengths = Some((0..problem.batch()).map(|batch| view.integer(0, batch) as usize).collect());
+                }
+                _ => return lacks(extra.name()),
+            }
+        }
+        Ok(call)
+    }
+}
+
+fn copy(view: &View<'_>) -> Tensor {
+    Tensor::from_fn(view.layout().shape(), |at| view.get(at))
+}
+
+/// A file's tensor, with its axes read as `axes` says.
+pub(crate) fn dense(tensor: Listed<'_>, axes: Axes) -> Result<Tensor, Error> {
+    let rank = tensor.numbers()?.shape.len();
+    let axes = Axes(axes.0.map(|axis| axis.filter(|&axis| axis < rank)));
+    Ok(copy(&tensor.load(DType::F32)?.view(axes)?))
+}
+
+/// A tensor of the scores' shape, `[batch, heads, q_len, kv_len]`, less any leading axes. If it `broadcasts`, any of
+/// its axes may have size 1.
+pub(crate) fn like_scores(role: Role, tensor: Listed<'_>, due: [usize; 4], broadcasts: bool) -> Result<Tensor, Error> {
+    let shape = &tensor.numbers()?.shape;
+    let ranks = [shape.len(), shape.len().saturating_sub(usize::from(matches!(shape[..], [_, _, 1])))];
+    let readings = ranks
+        .into_iter()
+        .filter(|rank| (2..=4).contains(rank))
+        .map(|rank| Axes([0, 1, 2, 3].map(|axis: usize| (axis + rank).checked_sub(4))));
+    let fits =
+        |axes: &Axes| axes.shape(shape).into_iter().zip(due).all(|(size, due)| size == due || broadcasts && size == 1);
+    match readings.into_iter().find(fits) {
+        Some(axes) => dense(tensor, axes),
+        None => Err(Error::Misfit(format!(
+            "{role} ('{}') has shape {shape:?}, where [batch, heads, q_len, kv_len] is {due:?}",
+            tensor.name
+        ))),
+    }
+}
