@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use clap::Args;
 use heedful::{Attention, Backward, Device, Problem, Progress, View};
 use heedful_core::try_filled;
-use heedful_cuda::{Gpu, Staged, Variant, survey};
+use heedful_cuda::{Gpu, Launcher, Staged, Variant, survey};
 use rayon::{ThreadPool, ThreadPoolBuilder};
 use serde_json::{Value, json};
 
@@ -38,11 +38,16 @@ pub(crate) struct DeviceFlags {
 
 impl DeviceFlags {
     pub(crate) fn open(&self) -> Result<Device, Error> {
-        let device = Device::open(&self.device)?;
-        Ok(match self.threads {
-            Some(threads) => device.with_threads(threads),
-            None => device,
-        })
+        self.open_named(&self.device)
+    }
+
+    /// What takes the work that the chosen device turns out to have no kernel for.
+    pub(crate) fn fallback(&self) -> Result<Option<Device>, Error> {
+        (self.device == "auto").then(|| self.open_named("cpu")).transpose()
+    }
+
+    fn open_named(&self, name: &str) -> Result<Device, Error> {
+        Ok(self.threads.into_iter().fold(Device::open(name)?, Device::with_threads))
     }
 
     /// Threads for the reference. Rayon's global pool would ignore `--threads`, and panics if it cannot start.
@@ -82,7 +87,7 @@ pub(crate) struct Timing {
     pub flops: f64,
     /// How many runs after the first this is the median of. With none it is the first.
     pub warm_runs: usize,
-    /// The GPU kernel that ran. The time is then that kernel's alone.
+    /// The GPU kernels that ran. The time is then theirs alone.
     pub kernel: Option<String>,
 }
 
@@ -116,7 +121,10 @@ pub(crate) fn measure(
     budget: Duration,
 ) -> Result<Timing, Error> {
     if let Some(ordinal) = gpu_ordinal(device) {
-        return measure_on_gpu(&Gpu::open(ordinal)?, attention, outputs, budget);
+        let staged = Staged::new(&Gpu::open(ordinal)?, attention)?;
+        let timing = time_on_gpu(flops(attention), budget, staged.launcher())?;
+        staged.read(outputs.out.view_mut(outputs.axes)?, Some(&mut outputs.lse))?;
+        return Ok(timing);
     }
     time_on_host(flops(attention), budget, |progress| {
         device.forward_with_progress(attention, outputs.out.view_mut(outputs.axes)?, Some(&mut outputs.lse), progress)
@@ -131,6 +139,10 @@ pub(crate) fn measure_backward(
     budget: Duration,
 ) -> Result<Timing, Error> {
     let flops = BACKWARD_WORK * flops(backward.attention());
+    if let Some(ordinal) = gpu_ordinal(device) {
+        let time = |launcher: &Launcher| time_on_gpu(flops, budget, launcher);
+        return Ok(Gpu::open(ordinal)?.backward_staged_with(backward, &mut gradients.views_mut()?, time)?);
+    }
     time_on_host(flops, budget, |progress| device.backward_with_progress(backward, gradients.views_mut()?, progress))
 }
 
@@ -159,22 +171,16 @@ fn time_on_host(
     Ok(Timing { seconds: time.as_secs_f64(), flops, warm_runs, kernel: None })
 }
 
-fn measure_on_gpu(
-    gpu: &Gpu,
-    attention: &Attention<View<'_>>,
-    outputs: &mut Outputs,
-    budget: Duration,
-) -> Result<Timing, Error> {
-    let mut staged = Staged::new(gpu, attention)?;
-    let mut first = staged.run(1)?;
+fn time_on_gpu(flops: f64, budget: Duration, launcher: &Launcher) -> heedful::Result<Timing> {
+    let mut first = launcher.run(1)?;
     if first < GPU_STRETCH {
-        first = staged.run(1)?;
+        first = launcher.run(1)?;
     }
     let launches = (GPU_STRETCH.div_duration_f64(first) as u32).clamp(1, MAX_LAUNCHES_IN_A_STRETCH);
-    let (time, warm_runs) = warm_median(first, budget / launches, || Ok(staged.run(launches)?))?;
-    staged.read(outputs.out.view_mut(outputs.axes)?, Some(&mut outputs.lse))?;
-    let kernel = staged.plan().kernels().find(|kernel| *kernel != Variant::Copy).map(|kernel| kernel.to_string());
-    Ok(Timing { seconds: time.as_secs_f64(), flops: flops(attention), warm_runs, kernel })
+    let (time, warm_runs) = warm_median(first, budget / launches, || launcher.run(launches))?;
+    let kernels = launcher.plan().kernels().filter(|kernel| *kernel != Variant::Copy).map(|kernel| kernel.to_string());
+    let kernel = kernels.reduce(|earlier, next| format!("{earlier}, {next}"));
+    Ok(Timing { seconds: time.as_secs_f64(), flops, warm_runs, kernel })
 }
 
 pub(crate) fn gpu_ordinal(device: &Device) -> Option<usize> {
@@ -190,8 +196,8 @@ pub(crate) fn why_not_the_gpu(device: &Device, problem: &Problem) -> Option<heed
 fn warm_median(
     first: Duration,
     budget: Duration,
-    mut run: impl FnMut() -> Result<Duration, Error>,
-) -> Result<(Duration, usize), Error> {
+    mut run: impl FnMut() -> heedful::Result<Duration>,
+) -> heedful::Result<(Duration, usize)> {
     let (mut times, mut spent) = (Vec::new(), Duration::ZERO);
     while first < budget && spent < budget && times.len() < MAX_WARM_RUNS {
         let time = run()?;

@@ -21,5 +21,5 @@ pub use kernels::stages::StageKernel;
 pub use kernels::{Features, QueryTiles, Variant, hopper};
 pub use plan::{Plan, Step};
 pub use resources::{Buffer, Event, OwnedStream};
-pub use staged::Staged;
+pub use staged::{Launcher, Staged};
 pub use survey::{Survey, survey};

@@ -1,7 +1,7 @@
 //! The backward pass of `run`, where the files hold the output's gradient.
 
 use heedful::check::check_gradients;
-use heedful::{Attention, Backward, Device, Output, View};
+use heedful::{Attention, Backward, Device, ErrorKind, Output, View};
 use rayon::ThreadPool;
 
 use super::{Reporter, TIMING_BUDGET};
@@ -46,7 +46,7 @@ impl<'a> Upstream<'a> {
         &self,
         case: &Case<'_>,
         (attention, outputs): (&Attention<View<'_>>, &Outputs),
-        device: &Device,
+        (device, fallback): (&Device, Option<Device>),
         checkers: Option<&ThreadPool>,
         reporter: &mut Reporter<'_>,
     ) -> Result<(GradientArrays, Status), Error> {
@@ -57,7 +57,15 @@ impl<'a> Upstream<'a> {
         let backward = Backward::new(*attention, output, dout.view(self.axes)?, dlse.as_deref().map(View::vector))?;
         let rank = |extra| case.extras.get(extra).map_or(0, |given| given.shape().len());
         let mut gradients = GradientArrays::new(attention, case.reading.axes, rank)?;
-        reporter.backward(&measure_backward(device, &backward, &mut gradients, TIMING_BUDGET)?)?;
+        let mut measure = |device| measure_backward(device, &backward, &mut gradients, TIMING_BUDGET);
+        let (timing, device) = match (measure(device), &fallback) {
+            (Err(Error::Library(reason)), Some(cpu)) if reason.kind() == ErrorKind::Unsupported => {
+                reporter.line("device", format_args!("{cpu} for the backward pass; {reason}"))?;
+                (measure(cpu)?, cpu)
+            }
+            (timing, _) => (timing?, device),
+        };
+        reporter.backward(device, &timing)?;
 
         let Some(pool) = checkers else { return Ok((gradients, Status::Fine)) };
         let views = gradients.views()?;

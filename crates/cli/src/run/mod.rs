@@ -80,7 +80,8 @@ impl Run {
             Some(pool) => pool.install(|| check_results(&case, &attention, &outputs, &mut reporter))?,
             None => Status::Fine,
         };
-        let backward = upstream.map(|it| it.run(&case, (&attention, &outputs), &device, checkers, &mut reporter));
+        let devices = (&device, self.device.fallback()?);
+        let backward = upstream.map(|it| it.run(&case, (&attention, &outputs), devices, checkers, &mut reporter));
         let (gradients, of_gradients) = backward.transpose()?.unzip();
         let status = of_gradients.map_or(status, |other| status.or_worse(other));
 

@@ -108,8 +108,9 @@ impl<'a> Reporter<'a> {
         self.line("time", timing)
     }
 
-    pub(super) fn backward(&mut self, timing: &Timing) -> Result<(), Error> {
-        self.json["backward"] = json!({"time": timing.json(), "kernel": timing.kernel, "check": null});
+    pub(super) fn backward(&mut self, device: &Device, timing: &Timing) -> Result<(), Error> {
+        self.json["backward"] =
+            json!({"device": device.name(), "time": timing.json(), "kernel": timing.kernel, "check": null});
         self.line("backward", timing)
     }
 

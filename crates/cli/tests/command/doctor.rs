@@ -54,6 +54,11 @@ fn our_devices_are_correct() {
     for [device, dtype, contract] in cases {
         let (status, report) = doctor(&Sandbox::new(), &["--device", device, "--dtype", dtype, "--contract", contract]);
         assert_eq!(status, 0, "{device}: {report:#}");
+        for name in ["boolean mask", "bias", "ALiBi", "soft cap", "log-sum-exp", "cache lengths", "pages", "gradients"]
+        {
+            let check = report["checks"].as_array().unwrap().iter().find(|check| check["name"] == name).unwrap();
+            assert_eq!(check["status"], "passed", "{device}, {contract}: {check:#}");
+        }
     }
 }
 

@@ -16,13 +16,42 @@ use crate::{Buffer, Gpu, OwnedStream, Plan, Workspace};
 /// A forward call whose tensors are on the GPU and whose kernels are compiled, ready to run any number of times.
 #[derive(Debug)]
 pub struct Staged<'a> {
-    gpu: Gpu,
     attention: Attention<View<'a>>,
+    launcher: Launcher,
+    output: Output<StandIn>,
+    _inputs: Uploads,
+}
+
+/// A plan whose kernels are compiled, with a stream and a workspace of its own. Its owner holds its tensors.
+#[derive(Debug)]
+pub struct Launcher {
+    gpu: Gpu,
     plan: Plan,
     stream: OwnedStream,
-    output: Output<StandIn>,
     workspace: Buffer,
-    _inputs: Uploads,
+}
+
+impl Launcher {
+    fn new(gpu: &Gpu, plan: Plan) -> Result<Self> {
+        plan.kernels().try_for_each(|variant| gpu.function(variant).map(drop))?;
+        Ok(Self { gpu: gpu.clone(), stream: gpu.stream()?, workspace: gpu.alloc(plan.workspace_bytes())?, plan })
+    }
+
+    /// What will run.
+    pub fn plan(&self) -> &Plan {
+        &self.plan
+    }
+
+    /// Runs the plan `times` times in a row, waits, and returns how long the GPU took for each on average.
+    pub fn run(&self, times: u32) -> Result<Duration> {
+        let workspace = Workspace { address: self.workspace.address(), bytes: self.workspace.bytes() };
+        let start = self.stream.event()?;
+        for _ in 0..times {
+            // SAFETY: we own the stream, our owner every buffer, and freeing one waits for the GPU.
+            unsafe { self.gpu.launch(&self.plan, self.stream.as_stream(), Some(workspace)) }?;
+        }
+        Ok(self.stream.event()?.since(&start)? / times.max(1))
+    }
 }
 
 impl<'a> Staged<'a> {
@@ -32,25 +61,17 @@ impl<'a> Staged<'a> {
         gpu.card().check_supports(problem)?;
         let output = blank_output(gpu, problem.dtype(), problem.out_shape())?;
         let plan = gpu.plan(&inputs.attention(attention)?, output.out.view, Some(output.lse.view.address()))?;
-        plan.kernels().try_for_each(|variant| gpu.function(variant).map(drop))?;
-        let (stream, workspace) = (gpu.stream()?, gpu.alloc(plan.workspace_bytes())?);
-        Ok(Self { gpu: gpu.clone(), attention: *attention, plan, stream, output, workspace, _inputs: inputs })
+        Ok(Self { attention: *attention, launcher: Launcher::new(gpu, plan)?, output, _inputs: inputs })
     }
 
-    /// What will run.
-    pub fn plan(&self) -> &Plan {
-        &self.plan
+    /// What runs the call.
+    pub fn launcher(&self) -> &Launcher {
+        &self.launcher
     }
 
-    /// Runs the call `times` times in a row, waits, and returns how long the GPU took for each on average.
+    /// [`Launcher::run`].
     pub fn run(&mut self, times: u32) -> Result<Duration> {
-        let workspace = Workspace { address: self.workspace.address(), bytes: self.workspace.bytes() };
-        let start = self.stream.event()?;
-        for _ in 0..times {
-            // SAFETY: we own the stream and every buffer, and freeing one waits for the GPU.
-            unsafe { self.gpu.launch(&self.plan, self.stream.as_stream(), Some(workspace)) }?;
-        }
-        Ok(self.stream.event()?.since(&start)? / times.max(1))
+        self.launcher.run(times)
     }
 
     /// Copies the result of the last [`run`](Self::run) to the host.
@@ -63,6 +84,16 @@ impl<'a> Staged<'a> {
 impl Gpu {
     /// Computes the gradients of host tensors, and waits for them.
     pub fn backward_staged(&self, backward: &Backward<View<'_>>, gradients: &mut Gradients<ViewMut<'_>>) -> Result<()> {
+        self.backward_staged_with(backward, gradients, |launcher| launcher.run(1)).map(drop)
+    }
+
+    /// [`backward_staged`](Self::backward_staged), where `run` launches it, as often as it likes but at least once.
+    pub fn backward_staged_with<T>(
+        &self,
+        backward: &Backward<View<'_>>,
+        gradients: &mut Gradients<ViewMut<'_>>,
+        run: impl FnOnce(&Launcher) -> Result<T>,
+    ) -> Result<T> {
         backward.check_outputs(gradients)?;
         let mut inputs = Uploads::new(self);
         let on_gpu = Backward::new(
@@ -76,9 +107,8 @@ impl Gpu {
         let mut outputs = Downloads::new(self);
         let stand_ins = Gradients::new(q, k, v).bias(bias.as_mut()).sinks(sinks.as_mut());
         let stand_ins = stand_ins.try_map(|gradient| outputs.blank(gradient))?;
-        // SAFETY: the plan names only `inputs` and `outputs`.
-        unsafe { self.run_and_wait(&Plan::backward(self.card(), &on_gpu, &stand_ins)?) }?;
-        outputs.finish()
+        let ran = run(&Launcher::new(self, Plan::backward(self.card(), &on_gpu, &stand_ins)?)?)?;
+        outputs.finish().map(|()| ran)
     }
 
     /// Appends to a cache on the host, all of which makes the journey, and waits.
