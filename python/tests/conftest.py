@@ -3,6 +3,9 @@ import random
 
 import pytest
 import torch
+from calls import Maker
+
+FULL = os.environ.get("HEEDFUL_FULL") == "1"
 
 
 def pytest_runtest_setup(item):
@@ -15,7 +18,7 @@ def pytest_runtest_setup(item):
 
 def sample(cases, count):
     """All of some slow cases under `HEEDFUL_FULL=1`, and otherwise always the same few."""
-    return list(cases) if os.environ.get("HEEDFUL_FULL") == "1" else random.Random(1).sample(list(cases), count)
+    return list(cases) if FULL else random.Random(1).sample(list(cases), count)
 
 
 def on_cuda(*values, **options):
@@ -39,6 +42,12 @@ def device(request):
 def kind(request):
     """Each device with each dtype that it computes, as keywords for `inputs` or `Tensor.to`."""
     return dict(zip(("device", "dtype"), request.param, strict=True))
+
+
+@pytest.fixture
+def make(device):
+    """Makes tensors in one dtype that the device computes."""
+    return Maker(device, torch.float32 if device == "cpu" else torch.bfloat16)
 
 
 @pytest.fixture(autouse=True)

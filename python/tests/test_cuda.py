@@ -1,14 +1,20 @@
 """Streams, graphs and memory on a GPU."""
 
+import contextlib
+
 import pytest
 import torch
+from calls import Maker, leaves_of
+from formula import assert_gradients, assert_near, formula, rotate
 from textbook import assert_attention, inputs
 
 import heedful
+from heedful.compat.flash_attn import flash_attn_with_kvcache
 
 pytestmark = pytest.mark.cuda
 
 MIB = 2**20
+BF16 = Maker("cuda", torch.bfloat16)
 
 
 def occupy_stream():
@@ -137,7 +143,137 @@ def test_devices_are_never_mixed_or_replaced(tensors):
             heedful.attention(q, k, v, device=device)
 
 
-@pytest.mark.parametrize("options", [{"dtype": torch.float32}, {"head_dim": 264}], ids=str)
-def test_what_has_no_kernel_raises(options):
+def test_what_has_no_kernel_raises():
     with pytest.raises(NotImplementedError, match="cannot run this"):
-        heedful.attention(*inputs(device="cuda", **options))
+        heedful.attention(*inputs(device="cuda", dtype=torch.float32))
+    q, k, v = inputs(device="cuda", head_dim=512)
+    out = heedful.attention(q.requires_grad_(), k, v)
+    with pytest.raises(NotImplementedError, match="cannot run this"):
+        out.sum().backward()
+
+
+def test_a_graph_replays_append_and_paged_decode_with_new_lengths():
+    sequences, page_size, pages = 4, 16, 80
+    table = torch.randperm(sequences * pages, device="cuda").view(sequences, pages).int()
+    call = BF16.tensors((sequences, 1), (sequences * pages, page_size), 128, page_table=table)
+    new, lengths = BF16.normal(2, sequences, 1, 2, 128), BF16.integers([0] * sequences)
+    rotary = heedful.Rotary(*BF16.angles(pages * page_size, 64))
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        out = heedful.attention(**call, kv_lengths=lengths, append=heedful.Append(*new, rotary))
+        lengths += 1
+
+    for restart in ([0, 15, 127, 1200], None, None, [1279, 3, 0, 640]):
+        if restart:
+            lengths.copy_(torch.tensor(restart))
+        call["q"].normal_()
+        new.normal_()
+        slots, caches = lengths[:, None].long(), {name: call[name].clone() for name in "kv"}
+        q, k = (rotate(tokens, rotary.cos, rotary.sin, slots, False) for tokens in (call["q"], new[0]))
+        places = table.gather(1, slots // page_size).long(), slots % page_size
+        caches["k"][places], caches["v"][places] = k, new[1]
+        graph.replay()
+        assert_near(out, formula(**call | caches | {"q": q}, kv_lengths=lengths)[0], torch.bfloat16)
+        assert_near(call["k"][places], k, torch.bfloat16)
+        assert torch.equal(call["v"], caches["v"])
+
+
+def test_dropout_changes_on_each_replay_and_its_backward_pass_follows():
+    q, k, _ = BF16.tensors((1, 64), (1, 64)).values()
+    identity = torch.eye(64, device="cuda", dtype=q.dtype)[None, :, None].repeat(1, 1, 2, 1).requires_grad_()
+
+    def step():
+        out = heedful.attention(q, k, identity, dropout=0.5)
+        return out.detach(), torch.autograd.grad(out.sum(), identity)[0]
+
+    with torch.cuda.stream(torch.cuda.Stream()):
+        step()
+    torch.cuda.synchronize()
+    graph, outs = torch.cuda.CUDAGraph(), []
+    with torch.cuda.graph(graph):
+        weights, dv = step()
+    for _ in range(2):
+        graph.replay()
+        outs.append(weights.clone())
+        assert_near(dv[0, :, :, 0], weights[0].double().unflatten(1, (2, 2)).sum((0, 2)).T, torch.bfloat16)
+    assert not torch.equal(*outs)
+
+
+@contextlib.contextmanager
+def never_waiting():
+    """Fails if the block waits for the stream, whether through PyTorch or not."""
+    occupy_stream()
+    busy = torch.cuda.current_stream().record_event()
+    yield
+    assert not busy.query()
+
+
+def test_no_option_waits_for_the_gpu():
+    call = BF16.paged(16, sinks=BF16.normal(4), bias=BF16.normal(5, 48), mask=BF16.floats(48) > -1, dropout=0.1)
+    call |= {"kv_lengths": call["kv_lengths"].long(), "left_padding": [1, 0, 0], "alibi_slopes": [0.5] * 4}
+    leaves, cache = leaves_of(call).values(), BF16.tensors((2, 3))
+    new = (*BF16.normal(2, 2, 3, 2, 64), *BF16.angles(53, 16))
+
+    def step():
+        part = heedful.attention(**call, return_lse=True)
+        torch.autograd.grad(heedful.merge([part, part]).sum(), leaves)
+        flash_attn_with_kvcache(*cache.values(), *new, cache_seqlens=7, return_softmax_lse=True)
+
+    # Loading a kernel, and the allocator's first blocks, may wait.
+    step()
+    torch.cuda.synchronize()
+    with never_waiting():
+        step()
+
+
+def test_memory_is_linear_forward_and_backward_at_128k_tokens():
+    def train(length):
+        call = BF16.tensors((1, length), (1, length), 128, causal=True)
+        leaves, dout = leaves_of(call), torch.randn_like(call["q"])
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        gradients = torch.autograd.grad(heedful.attention(**call), leaves.values(), dout)
+        return leaves, dout, gradients, torch.cuda.max_memory_allocated() - before
+
+    quarter = train(2**15)[-1]
+    leaves, dout, gradients, peak = train(2**17)
+    assert peak <= 4 * quarter + 16 * MIB
+    # The results are 3 times q's bytes, and sums of the gradients in f32 at most 6 more.
+    assert peak <= 10 * dout.nbytes
+
+    # The last queries' gradients, and the last keys', depend on no other query.
+    expected, _ = formula(leaves["q"][:, -8:], leaves["k"], leaves["v"], causal=True)
+    for given, exact in zip(
+        gradients, torch.autograd.grad(expected, leaves.values(), dout[:, -8:].double()), strict=True
+    ):
+        assert_near(given[:, -8:], exact[:, -8:], torch.bfloat16)
+
+
+@pytest.mark.parametrize("page_size", [1, 16, 256])
+def test_a_page_more_than_two_to_the_31_elements_into_its_pool(page_size):
+    # K and V are halves of one pool, of which only the last pages are ever touched.
+    columns, first = 256 // page_size, 2**31 // (page_size * 2 * 2 * 128) + 1
+    pool = torch.empty(first + columns, page_size, 2, 2, 128, device="cuda", dtype=torch.bfloat16)
+    pool[first:].normal_()
+    table, lengths = torch.randperm(columns, device="cuda").int()[None], BF16.integers([200])
+    q, new, near = BF16.normal(1, 1, 4, 128), BF16.normal(2, 1, 1, 2, 128), pool[first:].clone()
+    outs = [
+        heedful.attention(q, *pages.unbind(2), page_table=own, kv_lengths=lengths, append=heedful.Append(*new))
+        for pages, own in [(pool, table + first), (near, table)]
+    ]
+    assert torch.equal(pool[first:], near)
+    for out in outs:
+        assert_near(out, formula(q, *near.unbind(2), page_table=table, kv_lengths=lengths + 1)[0], torch.bfloat16)
+
+
+def test_lengths_and_pages_that_point_outside_spoil_no_other_sequence():
+    call = BF16.paged(16, lengths=(40, 30, 21))
+    expected, _ = formula(**call)
+    call["kv_lengths"][1], call["page_table"][1] = 2**31 - 1, BF16.integers([2**30, -7, 11])
+    assert_near(heedful.attention(**call)[::2], expected[::2], torch.bfloat16)
+
+
+def test_gradients_over_many_tiles():
+    call = BF16.tensors((2, 700), (2, 900), 128, causal=True)
+    leaves = leaves_of(call)
+    assert_gradients(heedful.attention(**call, return_lse=True), formula(**call), leaves, torch.bfloat16)

@@ -1,0 +1,206 @@
+"""The operators: autograd's corners, dropout's randomness, and the compiler."""
+
+import pytest
+import torch
+from calls import CALLS, Maker, leaves_of
+from conftest import FULL, sample
+from formula import assert_gradients, assert_near, assert_results, formula
+from textbook import run_python
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
+
+import heedful
+
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
+
+
+class Recorder(TorchDispatchMode):
+    """Notes the operators that are called, with their arguments."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        self.calls.append((operator, args))
+        return operator(*args, **kwargs or {})
+
+    def names(self):
+        return [operator.name() for operator, _ in self.calls if not operator.is_view]
+
+
+def test_a_call_that_needs_no_gradient_uses_no_operator(make):
+    call = make.tensors()
+    with Recorder() as recorder:
+        heedful.attention(**call)
+    assert recorder.names() == ["aten::new_empty"]
+
+
+def test_the_backward_pass_is_one_operator_and_nothing_else(make):
+    call = make.tensors(causal=True, sinks=make.floats(4))
+    leaves = leaves_of(call)
+    out = heedful.attention(**call)
+    dout = torch.randn_like(out.transpose(1, 2).contiguous()).transpose(1, 2)
+    with Recorder() as recorder:
+        torch.autograd.grad(out, leaves.values(), dout)
+    assert recorder.names() == ["heedful::backward"]
+
+
+@pytest.mark.parametrize("used", [0, 1], ids=["out", "lse"])
+def test_the_sum_of_one_result(make, used):
+    call = make.tensors()
+    leaves = list(leaves_of(call).values())[:2]
+    given = torch.autograd.grad(heedful.attention(**call, return_lse=True)[used].sum(), leaves)
+    for ours, exact in zip(given, torch.autograd.grad(formula(**call)[used].sum(), leaves), strict=True):
+        assert_near(ours, exact, make.dtype)
+
+
+@pytest.mark.parametrize("name", ["q", "v", "bias", "sinks"])
+def test_one_input_alone_needs_a_gradient(make, name):
+    call = make.paged(16, bias=make.floats(5, 48), sinks=make.floats(4))
+    leaves = {name: call[name].requires_grad_()}
+    assert_gradients([heedful.attention(**call)], formula(**call)[:1], leaves, make.dtype)
+
+
+def test_what_has_no_derivative_says_so(make):
+    call = make.tensors()
+    with pytest.raises(NotImplementedError, match=r"^alibi_slopes requires a gradient"):
+        heedful.attention(**call, alibi_slopes=make.floats(4).requires_grad_())
+    q = call["q"].requires_grad_()
+    (dq,) = torch.autograd.grad(heedful.attention(**call).sum(), q, create_graph=True)
+    with pytest.raises(NotImplementedError, match="no second derivative"):
+        dq.sum().backward()
+
+
+def test_deterministic_algorithms_are_honoured(make):
+    # Many tiles of keys add to each query's gradient, and many of queries to each key's.
+    length = 160 if make.device == "cpu" else 2048
+    call = make.tensors((1, length), (1, length))
+    leaves, dout = leaves_of(call).values(), torch.randn_like(call["q"])
+    expected = torch.autograd.grad(heedful.attention(**call, deterministic=True), leaves, dout)
+    out = heedful.attention(**call, deterministic=True), heedful.attention(**call)
+    torch.use_deterministic_algorithms(True)
+    try:
+        runs = [[torch.autograd.grad(each, leaves, dout, retain_graph=True) for _ in range(3)] for each in out]
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert all(map(torch.equal, runs[0][0], expected))
+    assert all(torch.equal(a, b) for first, *others in runs for run in others for a, b in zip(first, run, strict=True))
+
+
+def kept_by(call, seed):
+    """Which weights dropout keeps, read from the reference's output for equal scores and an identity as v."""
+    (batch, q_len, heads, _), slots = call["q"].shape, call["k"].shape[1]
+    eye, zeros = torch.eye(slots)[None, :, None].expand(batch, -1, -1, -1), torch.zeros(batch, q_len, heads, slots)
+    out = heedful.attention(zeros, eye, eye, dropout=call["dropout"], seed=seed, device="reference")
+    return (out != 0).transpose(1, 2).to(call["q"].device)
+
+
+@pytest.mark.parametrize("seed", [7, 2**64 - 5])
+def test_dropout_forward_and_backward(make, seed):
+    call = make.tensors(dropout=0.3, causal=True, sinks=make.floats(4))
+    kept, leaves = kept_by(call, seed), leaves_of(call)
+    assert abs(kept.float().mean() - 0.7) < 0.02
+    results, expected = heedful.attention(**call, seed=seed, return_lse=True), formula(**call, kept=kept)
+    assert_results(results, expected, make.dtype)
+    assert_gradients(results, expected, leaves, make.dtype)
+
+
+def test_a_seed_may_be_an_array(make):
+    call = make.tensors(dropout=0.3)
+    expected = heedful.attention(**call, seed=(3 << 32) + 2**32 - 1)
+    assert torch.equal(heedful.attention(**call, seed=make.integers([-1, 3])), expected)
+
+
+def test_dropout_follows_manual_seed_with_or_without_gradients(make):
+    call, outs = make.tensors(dropout=0.3), []
+    for needs_gradient in (False, True):
+        call["q"].requires_grad_(needs_gradient)
+        torch.manual_seed(5)
+        outs += [heedful.attention(**call), heedful.attention(**call)]
+    assert not torch.equal(outs[0], outs[1])
+    assert all(map(torch.equal, outs[:2], outs[2:]))
+
+
+def test_dropout_on_numpy_arrays_differs_from_call_to_call():
+    arrays = [tensor.numpy() for tensor in Maker("cpu", torch.float32).tensors().values()]
+    assert (heedful.attention(*arrays, dropout=0.3) != heedful.attention(*arrays, dropout=0.3)).any()
+
+
+@pytest.mark.parametrize("use_reentrant", [False, True])
+def test_dropout_repeats_under_checkpointing(make, use_reentrant):
+    def layer(q, k, v):
+        return heedful.attention(q, k, v, dropout=0.3, deterministic=True).square()
+
+    leaves, gradients = leaves_of(make.tensors()).values(), []
+    for run in (layer, lambda *tensors: checkpoint(layer, *tensors, use_reentrant=use_reentrant)):
+        torch.manual_seed(5)
+        run(*leaves).sum().backward()
+        gradients.append([leaf.grad for leaf in leaves])
+        for leaf in leaves:
+            leaf.grad = None
+    assert all(map(torch.equal, *gradients))
+
+
+def opcheck(recorder):
+    ours = [(operator, args) for operator, args in recorder.calls if operator.namespace == "heedful"]
+    assert ours
+    for operator, args in ours:
+        is_backward = operator.name() == "heedful::backward"
+        torch.library.opcheck(operator, [x.detach() if is_backward and torch.is_tensor(x) else x for x in args])
+
+
+@pytest.mark.parametrize("name", sample(["all scores", "packed", "prefill and decode"], 2))
+def test_opcheck_of_attention(make, name):
+    call = CALLS[name](make) | {"deterministic": True}
+    leaves = leaves_of(call)
+    with Recorder() as recorder:
+        torch.autograd.grad(heedful.attention(**call).square().sum(), leaves.values())
+    opcheck(recorder)
+
+
+def test_opcheck_of_merge_and_append(make):
+    parts = [(make.normal(2, 5, 4, 64).requires_grad_(), make.floats(2, 4, 5).requires_grad_()) for _ in range(2)]
+    with Recorder() as recorder:
+        heedful.merge(parts)
+    opcheck(recorder)
+    q, k, v = make.tensors((2, 3)).values()
+    new, tables = (make.normal(2, 3, 2, 64), make.normal(2, 3, 2, 64)), (make.integers([4, 9]), None, None)
+    arguments = (q, k, v, *new, *tables, *make.angles(53, 16), False, "blhd", "auto", None)
+    torch.library.opcheck(torch.ops.heedful.append.default, arguments)
+
+
+def test_one_compiled_graph_serves_every_length(make):
+    def layer(q, k, v, lengths):
+        return heedful.attention(q, k, v, kv_lengths=lengths, causal=True, window=(30, None), softcap=4.0)
+
+    compiled = torch.compile(layer, backend="aot_eager", fullgraph=True, dynamic=True)
+    for stance, q_len in [("default", 37), ("fail_on_recompile", 11)]:
+        call = make.tensors((2, q_len), (2, q_len + 16))
+        leaves, lengths = leaves_of(call), make.integers([q_len, q_len + 9])
+        with torch.compiler.set_stance(stance):
+            out = compiled(*call.values(), lengths.long())
+        expected, _ = formula(**call, kv_lengths=lengths, causal=True, window=(30, None), softcap=4.0)
+        assert_near(out, expected, make.dtype)
+        assert_gradients([out], [expected], leaves, make.dtype)
+
+
+def test_a_compiled_decode_step_appends(make):
+    def step(q, k, v, new, lengths, angles):
+        return heedful.attention(q, k, v, kv_lengths=lengths, append=heedful.Append(*new, heedful.Rotary(*angles)))
+
+    q, k, v = make.tensors((2, 1)).values()
+    others = (make.normal(2, 2, 1, 2, 64).unbind(), make.integers([4, 9]), make.angles(53, 16))
+    caches = k.clone(), v.clone()
+    out = torch.compile(step, backend="aot_eager", fullgraph=True)(q, *caches, *others)
+    assert all(map(torch.equal, (out, *caches), (step(q, k, v, *others), k, v)))
+
+
+@pytest.mark.skipif(not FULL, reason="a new interpreter is slow to load the compiler; set HEEDFUL_FULL=1")
+def test_the_first_call_may_be_a_compiled_one():
+    printed = run_python("""
+        import heedful, torch
+        q = torch.ones(1, 2, 1, 4)
+        print(torch.compile(lambda q: heedful.attention(q, q, q), backend="eager", fullgraph=True)(q).sum().item())
+    """)
+    assert printed == "8.0"
