@@ -17,6 +17,8 @@ mod unfused;
 
 pub use driver::{Card, Driver, Stream};
 pub use gpu::{Gpu, Workspace};
+pub use kernels::append::AppendKernel;
+pub use kernels::merge::MergeKernel;
 pub use kernels::stages::StageKernel;
 pub use kernels::{Features, QueryTiles, Variant, hopper};
 pub use plan::{Plan, Step};

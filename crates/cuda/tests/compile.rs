@@ -3,7 +3,7 @@
 use std::process::Command;
 
 use heedful_cuda::hopper::{Backward, Forward};
-use heedful_cuda::{Features, Gpu, StageKernel, Variant};
+use heedful_cuda::{AppendKernel, Features, Gpu, MergeKernel, StageKernel, Variant};
 use heedful_ptx::instruction::Half;
 use itertools::Itertools;
 use libtest_mimic::{Arguments, Failed, Trial};
@@ -60,6 +60,8 @@ fn variants() -> impl Iterator<Item = (Variant, bool)> {
         .into_iter()
         .chain([false, true].map(|by_blocks| Variant::Sum { by_blocks }))
         .chain([1, 2, 4].map(|element_bytes| Variant::Summary { element_bytes }))
+        .chain(AppendKernel::all().map(Variant::Append))
+        .chain(MergeKernel::all().map(Variant::Merge))
         .chain(StageKernel::all().map(Variant::Stage));
     forward.chain(backward).chain(small.map(|variant| (variant, true))).unique_by(|&(variant, _)| variant)
 }

@@ -1,5 +1,6 @@
 //! The kernels. Masks, softmax and scheduling are written once, here; a chip's folder has what is its alone.
 
+pub(crate) mod append;
 mod combine;
 pub(crate) mod copy;
 mod features;
@@ -7,6 +8,8 @@ pub(crate) mod gradient;
 pub mod hopper;
 mod integer;
 mod mask;
+pub(crate) mod merge;
+mod piece;
 mod queue;
 pub(crate) mod schedule;
 mod scoring;
@@ -49,6 +52,10 @@ pub enum Variant {
     TidyStarts,
     /// A copy between any two layouts of 16-bit or 32-bit elements.
     Copy,
+    /// Stores new tokens in a cache.
+    Append(append::AppendKernel),
+    /// Merges results by their log-sum-exp.
+    Merge(merge::MergeKernel),
     /// A stage of unfused attention.
     Stage(stages::StageKernel),
 }
@@ -66,6 +73,8 @@ impl Variant {
             Self::Summary { element_bytes } => scoring::summary::module(*element_bytes),
             Self::TidyStarts => sequences::tidy::module(),
             Self::Copy => copy::module(),
+            Self::Append(append) => append.module(),
+            Self::Merge(merge) => merge.module(),
             Self::Stage(stage) => stage.module(),
         }
     }
@@ -83,6 +92,8 @@ impl fmt::Display for Variant {
             Self::Summary { element_bytes } => write!(f, "summary_{element_bytes}"),
             Self::TidyStarts => f.write_str("tidy_starts"),
             Self::Copy => f.write_str("copy"),
+            Self::Append(append) => append.fmt(f),
+            Self::Merge(merge) => merge.fmt(f),
             Self::Stage(stage) => stage.fmt(f),
         }
     }

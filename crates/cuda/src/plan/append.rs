@@ -1,14 +1,22 @@
 //! The plan of an append.
 
-use heedful_core::{Append, Appended, DeviceView, Error, Result};
+use heedful_core::{Append, Appended, DeviceView, Error, MAX_LENGTH, Result};
 
-use super::Plan;
+use super::{Draft, Plan};
 use crate::Card;
+use crate::kernels::append;
 
 impl Plan {
-    /// Plans an append on `card`.
+    /// Plans an append on `card`: one launch, with no workspace.
     pub fn append(card: &Card, append: &Append<DeviceView>, outputs: &Appended<DeviceView>) -> Result<Self> {
         append.check_layouts(outputs)?;
-        Err(Error::Unsupported { device: card.device_name(), reason: "it has no kernel for an append".into() })
+        card.check_usable()?;
+        if append.sequences() > MAX_LENGTH {
+            let (tensor, axis, given) = ("kv_lengths", "sequence count", append.sequences());
+            return Err(Error::Limit { tensor, axis, given, least: 0, most: MAX_LENGTH });
+        }
+        let mut draft = Draft::new(card);
+        append::step(card, append, outputs).into_iter().for_each(|step| draft.push(step));
+        Ok(draft.finish())
     }
 }

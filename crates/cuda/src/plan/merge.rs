@@ -1,14 +1,18 @@
 //! The plan of a merge.
 
-use heedful_core::{DeviceView, Error, Merge, Result};
+use heedful_core::{DeviceView, Merge, Result};
 
-use super::Plan;
+use super::{Draft, Plan};
 use crate::Card;
+use crate::kernels::merge;
 
 impl Plan {
-    /// Plans a merge on `card`.
+    /// Plans a merge on `card`. Up to eight parts take one launch, and no workspace.
     pub fn merge(card: &Card, merge: &Merge<'_, DeviceView>, out: DeviceView, lse: Option<u64>) -> Result<Self> {
         merge.check_outputs(&out, lse)?;
-        Err(Error::Unsupported { device: card.device_name(), reason: "it has no kernel for a merge".into() })
+        card.check_usable()?;
+        let mut draft = Draft::new(card);
+        merge::plan(&mut draft, merge, &out, lse)?;
+        Ok(draft.finish())
     }
 }

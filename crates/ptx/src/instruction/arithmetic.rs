@@ -30,6 +30,12 @@ impl Half {
         high.binary(format_args!("cvt.rn.{self}x2.f32"), low)
     }
 
+    /// Rounds one float to nearest.
+    #[track_caller]
+    pub fn narrow(self, value: Val<'_, f32>) -> Val<'_, u16> {
+        value.kernel().compute(format_args!("cvt.rn.{self}.f32"), value)
+    }
+
     /// The float that these bits stand for, exactly.
     #[track_caller]
     pub fn widen(self, bits: Val<'_, u16>) -> Val<'_, f32> {

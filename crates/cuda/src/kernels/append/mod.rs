@@ -1,0 +1,203 @@
+//! One launch that stores new keys and values in a cache, rotates keys and queries, and counts the filled slots.
+//!
+//! A warp finds where one token goes, and then moves its heads. Each lane takes two [`Piece`]s of a row, which hold
+//! whole pairs of the rotation. A decode step has too few tokens to fill the GPU, so there several warps share each.
+
+mod cache;
+
+use std::fmt;
+
+use cache::{Cache, Route};
+use heedful_core::{Append, Appended, DType, DeviceView, Tensor};
+use heedful_ptx::instruction::{Global, WARP_THREADS};
+use heedful_ptx::{Kernel, Module, Target, Val, arguments};
+
+use super::copy::Side;
+use super::piece::{FLOATS, Piece};
+use crate::{Card, Step, Variant};
+
+const WARPS: usize = 4;
+const LANES: usize = WARP_THREADS as usize;
+
+/// As many as a multiprocessor holds at once.
+const WARPS_PER_MULTIPROCESSOR: usize = 64;
+
+/// A kernel that appends to a cache.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct AppendKernel {
+    dtype: DType,
+    angles: DType,
+    interleaved: bool,
+    piece: Piece,
+}
+
+arguments! {
+    /// The new keys, values or queries, and where they go.
+    struct Tokens => TokensInKernel {
+        from: Side,
+        to: Side,
+        length: i64,
+        heads: i64,
+        width: i64,
+        /// The warps that share a token.
+        sharers: i64,
+        /// Those of all tokens.
+        warps: i64,
+    }
+}
+
+arguments! {
+    struct Rotation => RotationInKernel {
+        cos: Side,
+        sin: Side,
+        pairs: i64,
+        last_position: i64,
+    }
+}
+
+arguments! {
+    struct Call => CallInKernel {
+        /// In the order of [`Kind`].
+        tokens: [Tokens; 3],
+        cache: Cache,
+        rotation: Rotation,
+        new_lengths: Side,
+        /// Those of the tokens, and then one for every 32 new lengths.
+        warps: i64,
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Kind {
+    Keys,
+    Values,
+    Queries,
+}
+
+const ABSENT: Side = Side { first: Global(0), byte_strides: [0; 4] };
+
+/// The launch, unless there is nothing to write. There are fewer than 2^31 sequences.
+pub(crate) fn step(card: &Card, append: &Append<DeviceView>, outputs: &Appended<DeviceView>) -> Option<Step> {
+    let moves = [Some((append.k, outputs.k_cache)), append.v.zip(outputs.v_cache), append.q.zip(outputs.q)];
+    let [.., positions, pairs] = append.rotary.map_or([0; 4], |rotary| rotary.cos.layout().shape());
+    let tensors = moves.iter().flatten().flat_map(|(from, to)| [from, to]);
+    let piece = Piece::of(tensors.chain(append.rotary.iter().flat_map(|rotary| [&rotary.cos, &rotary.sin])));
+    let kernel = AppendKernel {
+        dtype: append.k.layout().dtype(),
+        angles: append.rotary.map_or(DType::F32, |rotary| rotary.cos.layout().dtype()),
+        interleaved: append.rotary.is_some_and(|rotary| rotary.interleaved),
+        piece,
+    };
+
+    let resident = card.multiprocessors as usize * WARPS_PER_MULTIPROCESSOR;
+    let tokens = moves.map(|tensors| {
+        let [batch, length, heads, width] = tensors.map_or([0; 4], |(from, _)| from.layout().shape());
+        let turns = (heads * width.div_ceil(2 * piece as usize)).div_ceil(LANES);
+        let sharers = resident.div_ceil((batch * length).max(1)).min(turns);
+        let (from, to) = tensors.map_or((ABSENT, ABSENT), |(from, to)| ((&from).into(), (&to).into()));
+        let [length, heads, width, sharers, warps] =
+            [length, heads, width, sharers, batch * length * sharers].map(|size| size as i64);
+        Tokens { from, to, length, heads, width, sharers, warps }
+    });
+    let (cos, sin) = append.rotary.map_or((ABSENT, ABSENT), |rotary| ((&rotary.cos).into(), (&rotary.sin).into()));
+    let rotation = Rotation { cos, sin, pairs: pairs as i64, last_position: positions as i64 - 1 };
+
+    let counters = outputs.kv_lengths.map_or(0, |_| append.sequences().div_ceil(LANES));
+    let warps = tokens.iter().map(|tokens| tokens.warps as usize).sum::<usize>() + counters;
+    let new_lengths = outputs.kv_lengths.as_ref().map_or(ABSENT, Side::from);
+    let call = Call { tokens, cache: Cache::new(append, &outputs.k_cache), rotation, new_lengths, warps: warps as i64 };
+    (warps > 0).then(|| Step::launch(Variant::Append(kernel), warps.min(4 * resident).div_ceil(WARPS) as u32, &call))
+}
+
+impl AppendKernel {
+    /// Every one.
+    pub fn all() -> impl Iterator<Item = Self> {
+        let dtypes =
+            FLOATS.into_iter().map(|dtype| (dtype, dtype)).chain([DType::F16, DType::BF16].map(|it| (it, DType::F32)));
+        dtypes.flat_map(|(dtype, angles)| {
+            Piece::ALL
+                .into_iter()
+                .flat_map(move |piece| [false, true].map(|interleaved| Self { dtype, angles, interleaved, piece }))
+        })
+    }
+
+    pub(super) fn module(self) -> Module {
+        let k = &Kernel::new(format!("heedful_{self}"), Target::Sm90a, (WARPS * LANES) as u32);
+        let CallInKernel { tokens, cache, rotation, new_lengths, warps } = k.argument::<Call>("call");
+        let own = k.block() * WARPS as i32 + k.thread() / LANES as i32;
+        k.for_(own.widen()..warps, (k.blocks() * WARPS as i32).widen(), |mut warp| {
+            for (kind, tokens) in [Kind::Keys, Kind::Values, Kind::Queries].into_iter().zip(&tokens) {
+                k.if_((warp.ge(0) & warp.lt(tokens.warps)).uniform(), || {
+                    let route = cache.route(kind, warp / tokens.sharers, tokens.length);
+                    let rotation = (kind != Kind::Values).then_some(&rotation);
+                    k.if_(route.writes.uniform(), || self.move_token(tokens, &route, warp % tokens.sharers, rotation));
+                });
+                warp = warp - tokens.warps;
+            }
+            let (sequence, zero) = (warp * LANES as i64 + k.lane().widen(), k.value(0));
+            k.if_(warp.ge(0) & sequence.lt(cache.sequences), || {
+                let length = cache.new_length(sequence, tokens[Kind::Keys as usize].length);
+                new_lengths.element([zero, zero, zero, sequence]).store(length);
+            });
+        });
+        k.finish()
+    }
+
+    fn move_token<'k>(
+        self,
+        tokens: &TokensInKernel<'k>,
+        route: &Route<'k>,
+        sharer: Val<'k, i64>,
+        rotation: Option<&RotationInKernel<'k>>,
+    ) {
+        let (k, Self { dtype, piece, .. }, len) = (sharer.kernel(), self, self.piece as i64);
+        let per_head = (tokens.width + (2 * len - 1)) / (2 * len);
+        let first = sharer * LANES as i64 + k.lane().widen();
+        k.for_(first..tokens.heads * per_head, tokens.sharers * LANES as i64, |couple| {
+            let (head, pair) = (couple / per_head, couple % per_head * len);
+            let neighbours = [pair * 2, pair * 2 + len];
+            let channels = rotation.filter(|_| !self.interleaved).map_or(neighbours, |rotation| {
+                let turns = pair.lt(rotation.pairs);
+                [turns.select(pair, neighbours[0]), turns.select(pair + rotation.pairs, neighbours[1])]
+            });
+            let load = |channel: Val<'k, i64>| {
+                let from = tokens.from.element([route.from[0], route.from[1], head, channel]);
+                piece.load(dtype, from, route.reads & channel.lt(tokens.width))
+            };
+            let mut values = channels.map(load).concat();
+            rotation.inspect(|rotation| self.rotate(&mut values, rotation, route.position, pair, route.reads));
+            for (channel, values) in channels.into_iter().zip(values.chunks(piece as usize)) {
+                let to = tokens.to.element([route.to[0], route.to[1], head, channel]);
+                piece.store(dtype, to, channel.lt(tokens.width), values);
+            }
+        });
+    }
+
+    /// Turns the pairs from `pair` on, if the rotation has them. A position past the last takes the last's angles.
+    fn rotate<'k>(
+        self,
+        values: &mut [Val<'k, f32>],
+        rotation: &RotationInKernel<'k>,
+        position: Val<'k, i64>,
+        pair: Val<'k, i64>,
+        wanted: Val<'k, bool>,
+    ) {
+        let (turns, zero) = (wanted & pair.lt(rotation.pairs), pair.kernel().value(0));
+        let index = [zero, zero, position.min(rotation.last_position), pair];
+        let [cos, sin] =
+            [rotation.cos, rotation.sin].map(|table| self.piece.load(self.angles, table.element(index), turns));
+        for (nth, (cos, sin)) in cos.into_iter().zip(sin).enumerate() {
+            let at = if self.interleaved { [2 * nth, 2 * nth + 1] } else { [nth, nth + self.piece as usize] };
+            let [x, y] = at.map(|at| values[at]);
+            values[at[0]] = turns.select(x.mul_add(cos, -(y * sin)), x);
+            values[at[1]] = turns.select(x.mul_add(sin, y * cos), y);
+        }
+    }
+}
+
+impl fmt::Display for AppendKernel {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let pairs = if self.interleaved { "interleaved" } else { "halves" };
+        write!(f, "append_{}_by_{}_{pairs}_{}", self.dtype, self.piece as usize, self.angles)
+    }
+}
