@@ -1,5 +1,5 @@
 //! At 128k tokens, the CPU needs under 64 MiB beyond its inputs and outputs in the forward pass, and no more than
-//! f32 copies of the gradients besides in the backward pass.
+//! f32 copies of the gradients besides in the backward pass. A GPU's workspace is linear in the lengths too.
 //!
 //! The whole heap of this process is counted, so that buffers kept from an earlier call count too. That is why these
 //! tests have a binary of their own, and run one at a time.
@@ -91,6 +91,8 @@ fn main() -> ExitCode {
                 .with_ignored_flag(!full),
         ]);
     }
+    #[cfg(feature = "emu")]
+    trials.push(Trial::test("workspace_on_a_gpu", workspace_stays_small));
     let arguments = Arguments { test_threads: Some(1), ..Arguments::from_args() };
     if !full && !arguments.list {
         eprintln!("the slowest tests are skipped: set HEEDFUL_FULL=1 to run them");
@@ -147,6 +149,37 @@ fn within(tensors: usize, limit: usize, call: impl FnOnce() -> heedful::Result<(
     call()?;
     let beyond = PEAK.load(Relaxed) - tensors;
     if beyond < limit { Ok(()) } else { Err(format!("{} MiB beyond the inputs and outputs", beyond >> 20).into()) }
+}
+
+/// A plan states its workspace, so nothing is allocated or run.
+#[cfg(feature = "emu")]
+fn workspace_stays_small() -> Result<(), Failed> {
+    use heedful::cuda::DeviceView;
+    use heedful::{DType, Layout};
+    use heedful_cuda::{Gpu, Plan};
+
+    let gpu = Gpu::emulated("sm_90a")?;
+    let at = |nth: u64, dtype, shape| DeviceView::new(nth << 40, Layout::contiguous(dtype, shape)?);
+    for (q_len, has_extras, deterministic) in itertools::iproduct!([TOKENS, 1], [false, true], [false, true]) {
+        let [q, out, dq] = [1, 2, 3].map(|nth| at(nth, DType::BF16, [1, q_len, 8, 128]).unwrap());
+        let [k, v, dk, dv] = [4, 5, 6, 7].map(|nth| at(nth, DType::BF16, [1, TOKENS, 2, 128]).unwrap());
+        let (lse, starts) = (at(8, DType::F32, [1, 1, 1, 8 * q_len])?, at(9, DType::I32, [1, 1, 1, 100])?);
+        let [bias, dbias] = [10, 11].map(|nth| has_extras.then(|| at(nth, DType::F32, [1, 1, 1, TOKENS]).unwrap()));
+        let (mask, starts) = (has_extras.then_some(at(12, DType::Bool, [1, 1, 1, TOKENS])?), has_extras.then_some(starts));
+        let extras = Extras::new().bias(bias).mask(mask).cu_seqlens_q(starts).cu_seqlens_k(starts);
+        let attention = Attention::with_extras(q, k, v, Options::new().causal(true).deterministic(deterministic), extras)?;
+
+        let backward = Backward::new(attention, Output { out, lse }, out, None)?;
+        let plans = [
+            ("forward", gpu.plan(&attention, out, Some(8 << 40))?),
+            ("backward", Plan::backward(gpu.card(), &backward, &Gradients::new(dq, dk, dv).bias(dbias))?),
+        ];
+        let limit = LIMIT + (q_len * 8 + 2 * TOKENS * 2) * 128 * size_of::<f32>();
+        if let Some((pass, plan)) = plans.iter().find(|(_, plan)| plan.workspace_bytes() >= limit) {
+            return Err(format!("{} MiB in {pass} for {:?}", plan.workspace_bytes() >> 20, attention.problem()).into());
+        }
+    }
+    Ok(())
 }
 
 /// Uniform in −2..2.
