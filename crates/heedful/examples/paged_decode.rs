@@ -30,14 +30,16 @@ fn main() -> Result<(), Box<dyn Error>> {
 
     for starts in [[0, 31, 36], [0, 1, 2], [0, 1, 2]] {
         let shape = |heads| [1, starts[2] as usize, heads, HEAD_DIM];
-        let model = |heads, step: f32| (0..shape(heads).iter().product()).map(|n: usize| (n as f32 * step).sin()).collect();
+        let model =
+            |heads, step: f32| (0..shape(heads).iter().product()).map(|n: usize| (n as f32 * step).sin()).collect();
         let [q, k, v]: [Vec<_>; 3] = [model(HEADS, 0.37), model(KV_HEADS, 0.11), model(KV_HEADS, 0.73)];
 
-        let append = Append::new(View::new(&k, shape(KV_HEADS))?, View::new(&v, shape(KV_HEADS))?, View::vector(&lengths))
-            .cu_seqlens(View::vector(&starts))
-            .page_table(page_table)
-            .rotary(rotary)
-            .q(View::new(&q, shape(HEADS))?);
+        let append =
+            Append::new(View::new(&k, shape(KV_HEADS))?, View::new(&v, shape(KV_HEADS))?, View::vector(&lengths))
+                .cu_seqlens(View::vector(&starts))
+                .page_table(page_table)
+                .rotary(rotary)
+                .q(View::new(&q, shape(HEADS))?);
         let (mut rotated, mut new_lengths) = (vec![0.0f32; q.len()], [0; 2]);
         let appended = Appended::new(ViewMut::new(&mut k_cache, POOL)?, ViewMut::new(&mut v_cache, POOL)?)
             .q(ViewMut::new(&mut rotated, shape(HEADS))?)

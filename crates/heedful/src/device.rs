@@ -123,20 +123,15 @@ impl Device {
         gradients: Gradients<ViewMut<'_>>,
         progress: Progress<'_>,
     ) -> Result<()> {
-        match self.backend_for(backward.attention().problem()) {
+        match self.backend_if(|backend| backend.supports_backward(backward.attention().problem())) {
             Backend::Reference => reference::backward(backward, gradients, progress),
             #[cfg(feature = "cpu")]
             Backend::Cpu(cpu) => cpu.backward(backward, gradients, progress),
             #[cfg(feature = "cuda")]
             Backend::Cuda(gpu) => {
-                let mut gradients = gradients;
                 progress.report(0, 1)?;
-                match (gpu.backward_staged(backward, &mut gradients), self.fallback.clone()) {
-                    (Err(Error::Unsupported { .. }), Some(backend)) => {
-                        Self { backend, fallback: None }.backward_with_progress(backward, gradients, progress)
-                    }
-                    (result, _) => result.and_then(|()| progress.report(1, 1)),
-                }
+                gpu.backward_staged(backward, &mut { gradients })?;
+                progress.report(1, 1)
             }
         }
     }
@@ -169,7 +164,11 @@ impl Device {
     }
 
     fn backend_for(&self, problem: &Problem) -> &Backend {
-        self.fallback.as_ref().filter(|_| !self.backend.supports(problem)).unwrap_or(&self.backend)
+        self.backend_if(|backend| backend.supports(problem))
+    }
+
+    fn backend_if(&self, supports: impl Fn(&Backend) -> bool) -> &Backend {
+        self.fallback.as_ref().filter(|_| !supports(&self.backend)).unwrap_or(&self.backend)
     }
 }
 
@@ -213,6 +212,14 @@ impl Backend {
         match self {
             #[cfg(feature = "cuda")]
             Self::Cuda(gpu) => gpu.card().check_supports(problem).is_ok(),
+            _ => true,
+        }
+    }
+
+    fn supports_backward(&self, problem: &Problem) -> bool {
+        match self {
+            #[cfg(feature = "cuda")]
+            Self::Cuda(gpu) => gpu.card().check_supports_backward(problem).is_ok(),
             _ => true,
         }
     }

@@ -165,10 +165,14 @@ fn workspace_stays_small() -> Result<(), Failed> {
         let [k, v, dk, dv] = [4, 5, 6, 7].map(|nth| at(nth, DType::BF16, [1, TOKENS, 2, 128]).unwrap());
         let (lse, starts) = (at(8, DType::F32, [1, 1, 1, 8 * q_len])?, at(9, DType::I32, [1, 1, 1, 100])?);
         let [bias, dbias] = [10, 11].map(|nth| has_extras.then(|| at(nth, DType::F32, [1, 1, 1, TOKENS]).unwrap()));
-        let (mask, starts) = (has_extras.then_some(at(12, DType::Bool, [1, 1, 1, TOKENS])?), has_extras.then_some(starts));
+        let (mask, starts) =
+            (has_extras.then_some(at(12, DType::Bool, [1, 1, 1, TOKENS])?), has_extras.then_some(starts));
         let extras = Extras::new().bias(bias).mask(mask).cu_seqlens_q(starts).cu_seqlens_k(starts);
-        let attention = Attention::with_extras(q, k, v, Options::new().causal(true).deterministic(deterministic), extras)?;
+        let attention =
+            Attention::with_extras(q, k, v, Options::new().causal(true).deterministic(deterministic), extras)?;
 
+        // To sum a broadcast bias's gradient in a fixed order, a GPU keeps a term for every score.
+        let dbias = dbias.filter(|_| !deterministic);
         let backward = Backward::new(attention, Output { out, lse }, out, None)?;
         let plans = [
             ("forward", gpu.plan(&attention, out, Some(8 << 40))?),

@@ -95,6 +95,7 @@ impl Gpu {
         run: impl FnOnce(&Launcher) -> Result<T>,
     ) -> Result<T> {
         backward.check_outputs(gradients)?;
+        self.card().check_supports_backward(backward.attention().problem())?;
         let mut inputs = Uploads::new(self);
         let on_gpu = Backward::new(
             inputs.attention(backward.attention())?,

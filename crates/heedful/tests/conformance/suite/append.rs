@@ -14,7 +14,7 @@ use crate::rig::{Angles, AppendCase, Axis, Errand, Placement, Verdict};
 use crate::subjects::{Limits, Subject};
 
 tests!("append":
-    shapes, strides, decode_step, long_prefill, many_sequences, latent_cache, zero_length, lengths_are_clamped,
+    shapes, strides, decode_step, long_prefill, a_large_batch, latent_cache, zero_length, lengths_are_clamped,
     a_token_with_no_page_is_dropped, late_positions_take_the_last_angle, starts_that_fall_stay_inside,
     overlapping_output_is_refused
 );
@@ -76,7 +76,7 @@ fn long_prefill(subject: &dyn Subject) -> Verdict {
     AppendCase { page_size: Some(16), queries: Some((7, 0)), ..case }.rotated(Angles::halves(32)).run(subject)
 }
 
-fn many_sequences(subject: &dyn Subject) -> Verdict {
+fn a_large_batch(subject: &dyn Subject) -> Verdict {
     let count = if subject.limits().emulated { 300 } else { 70_000 };
     for new in [|_| 1, |nth: usize| nth % 3] {
         let case = AppendCase::new(DType::F16, &(0..count).map(|nth| (nth % 2, new(nth))).collect::<Vec<_>>());
