@@ -66,7 +66,7 @@ struct State {
     shared_bytes: u32,
     named_barriers: u32,
     product_groups: u32,
-    fills_multiprocessor: bool,
+    resident_blocks: Option<u32>,
     files: Vec<&'static str>,
     line: Option<(usize, u32)>,
 }
@@ -172,8 +172,9 @@ impl Kernel {
         take(&mut self.state.borrow_mut().product_groups, added) + added
     }
 
-    pub(crate) fn fill_multiprocessor(&self) {
-        self.state.borrow_mut().fills_multiprocessor = true;
+    /// Gives each thread the registers with which a multiprocessor holds `blocks`, in place of the assembler's guess.
+    pub fn fit_blocks(&self, blocks: u32) {
+        self.state.borrow_mut().resident_blocks = Some(blocks);
     }
 }
 
@@ -201,8 +202,8 @@ impl fmt::Display for Kernel {
         }
         writeln!(f, "\n.visible .entry {}(\n    {}\n)", self.name, state.parameters.join(",\n    "))?;
         writeln!(f, ".maxntid {}, 1, 1", self.threads)?;
-        if state.fills_multiprocessor {
-            writeln!(f, ".minnctapersm 1")?;
+        if let Some(blocks) = state.resident_blocks {
+            writeln!(f, ".minnctapersm {blocks}")?;
         }
         writeln!(f, "{{")?;
         for (class, count) in RegisterClass::ALL.into_iter().zip(state.registers).filter(|&(_, count)| count > 0) {

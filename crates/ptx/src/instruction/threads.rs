@@ -88,7 +88,7 @@ impl Kernel {
     #[track_caller]
     fn set_registers(&self, direction: &str, registers: u32) {
         // The assembler ignores the instruction unless it knows how many registers a thread starts with.
-        self.fill_multiprocessor();
+        self.fit_blocks(1);
         emit!(self, "setmaxnreg.{direction}.sync.aligned.u32 {registers}");
     }
 }

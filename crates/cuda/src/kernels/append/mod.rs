@@ -19,8 +19,8 @@ use crate::{Card, Step, Variant};
 const WARPS: usize = 4;
 const LANES: usize = WARP_THREADS as usize;
 
-/// As many as a multiprocessor holds at once.
-const WARPS_PER_MULTIPROCESSOR: usize = 64;
+/// With more, the widest kernels spill registers.
+const BLOCKS_PER_MULTIPROCESSOR: u32 = 8;
 
 /// A kernel that appends to a cache.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -89,7 +89,7 @@ pub(crate) fn step(card: &Card, append: &Append<DeviceView>, outputs: &Appended<
         piece,
     };
 
-    let resident = card.multiprocessors as usize * WARPS_PER_MULTIPROCESSOR;
+    let resident = (card.multiprocessors * BLOCKS_PER_MULTIPROCESSOR) as usize * WARPS;
     let tokens = moves.map(|tensors| {
         let [batch, length, heads, width] = tensors.map_or([0; 4], |(from, _)| from.layout().shape());
         let turns = (heads * width.div_ceil(2 * piece as usize)).div_ceil(LANES);
@@ -123,6 +123,7 @@ impl AppendKernel {
 
     pub(super) fn module(self) -> Module {
         let k = &Kernel::new(format!("heedful_{self}"), Target::Sm90a, (WARPS * LANES) as u32);
+        k.fit_blocks(BLOCKS_PER_MULTIPROCESSOR);
         let CallInKernel { tokens, cache, rotation, new_lengths, warps } = k.argument::<Call>("call");
         let own = k.block() * WARPS as i32 + k.thread() / LANES as i32;
         k.for_(own.widen()..warps, (k.blocks() * WARPS as i32).widen(), |mut warp| {
