@@ -1,45 +1,53 @@
 //! The mutants that change nothing, each with the rule of the PTX specification that makes it so.
 
 use crate::mutation::Mutant;
+use crate::pass::Pass;
 
-/// The start of a mutant's name, its end, and the rule.
-const HARMLESS: &[(&str, &str, &str)] = &[
-    (
-        "no fence",
-        "`k.publish_barriers();`",
-        "bar.sync orders the block's own accesses; the fence only widens that to a cluster",
-    ),
-    ("no barrier wait", "`tiles.send(tile.into_array());`", TRANSITIVE),
-    ("no barrier wait", "`tiles.send([k.value(NO_MORE_TILES); TILE_FIELDS]);`", TRANSITIVE),
-    ("no barrier wait", "queries.load(call.q, &corner));`", TRANSITIVE),
-    ("no warp barrier #2", "receiver.receive());`", TRANSITIVE),
-    (
-        "no product fence #1",
-        "values.next());`",
-        "wgmma.fence need only follow the last access to the registers, as the scores' does",
-    ),
-    (
-        "no arrival #3",
-        "`summed.wait();`",
-        "an mbarrier orders only those who wait for its phase, and nobody does for the last",
-    ),
-    ("no warp barrier", "`staging.drain();`", "bar.warp.sync orders later accesses, and the warp makes none"),
-    ("descriptor leading offset", "keys.transposed())`", "a swizzled K-major operand has no leading offset"),
-];
+/// The start of a mutant's name, a part of its line of Rust, and the rule.
+type Entry = (&'static str, &'static str, &'static str);
 
 /// These follow from this tiling's depths, and not from every tiling's.
 const TRANSITIVE: &str = "causality order is transitive: a wait on a shallower ring already follows the same reads";
+const FENCED: &str = "wgmma.fence need only follow the last access to the registers, as an earlier product's does";
+const K_MAJOR: &str = "a swizzled K-major operand has no leading offset";
+const NOTHING_LATER: &str = "bar.warp.sync orders later accesses, and the warp makes none";
+const OWN_BLOCK: &str = "bar.sync orders the block's own accesses; the fence only widens that to a cluster";
 
-fn matches(mutant: &Mutant, (start, end, _): &(&str, &str, &str)) -> bool {
-    mutant.name.starts_with(start) && mutant.name.ends_with(end)
+const FORWARD: &[Entry] = &[
+    ("no fence", "k.publish_barriers()", OWN_BLOCK),
+    ("no barrier wait", "sender.send(", TRANSITIVE),
+    ("no barrier wait", "queries.next().load(", TRANSITIVE),
+    ("no warp barrier #2", "receiver.receive()", TRANSITIVE),
+    ("no product fence #1", "next_values());", FENCED),
+    (
+        "no arrival #3",
+        "summed.wait()",
+        "an mbarrier orders only those who wait for its phase, and nobody does for the last",
+    ),
+    ("no warp barrier", "staging.drain()", NOTHING_LATER),
+    ("descriptor leading offset", "keys.transposed())", K_MAJOR),
+];
+
+const BACKWARD: &[Entry] = &[
+    ("no fence", "k.publish_barriers()", OWN_BLOCK),
+    ("no warp barrier", "adder.drain()", NOTHING_LATER),
+    ("descriptor leading offset", ".tile().transposed())", K_MAJOR),
+];
+
+fn entries(pass: Pass) -> impl Iterator<Item = &'static Entry> {
+    if pass == Pass::Forward { FORWARD } else { BACKWARD }.iter()
 }
 
-pub(crate) fn rule(mutant: &Mutant) -> Option<&'static str> {
-    HARMLESS.iter().find(|entry| matches(mutant, entry)).map(|&(_, _, rule)| rule)
+fn matches(mutant: &Mutant, (start, part, _): &Entry) -> bool {
+    mutant.name.starts_with(start) && mutant.name.contains(part)
+}
+
+pub(crate) fn rule(pass: Pass, mutant: &Mutant) -> Option<&'static str> {
+    entries(pass).find(|entry| matches(mutant, entry)).map(|&(_, _, rule)| rule)
 }
 
 /// The entries that name no mutant.
-pub(crate) fn unmatched(mutants: &[Mutant]) -> Vec<String> {
-    let stale = HARMLESS.iter().filter(|entry| !mutants.iter().any(|mutant| matches(mutant, entry)));
-    stale.map(|(start, end, _)| format!("{start} … {end}")).collect()
+pub(crate) fn unmatched(pass: Pass, mutants: &[Mutant]) -> Vec<String> {
+    let stale = entries(pass).filter(|entry| !mutants.iter().any(|mutant| matches(mutant, entry)));
+    stale.map(|(start, part, _)| format!("{start} … {part}")).collect()
 }

@@ -9,6 +9,8 @@ const DESCRIPTOR: &str = "0x40000040";
 pub(crate) struct Mutant {
     /// What was done, to which occurrence of it, in which line of Rust. It outlasts edits elsewhere in the kernel.
     pub name: String,
+    /// How many like it come from that line, up to and with this one.
+    pub occurrence: usize,
     /// Whether wrong numbers are enough to expose it. Those of synchronisation must be findings.
     pub is_descriptor: bool,
     line: usize,
@@ -36,9 +38,9 @@ pub(crate) fn mutants(ptx: &str) -> Vec<Mutant> {
             _ => {}
         }
         for (what, replacement) in changes(text.trim()) {
-            let nth = seen.entry((what, statement.clone())).and_modify(|count| *count += 1).or_insert(1);
-            let name = format!("{what} #{nth} in `{statement}`");
-            mutants.push(Mutant { name, is_descriptor: what.starts_with("descriptor"), line, replacement });
+            let occurrence = *seen.entry((what, statement.clone())).and_modify(|count| *count += 1).or_insert(1);
+            let name = format!("{what} #{occurrence} in `{statement}`");
+            mutants.push(Mutant { name, occurrence, is_descriptor: what.starts_with("descriptor"), line, replacement });
         }
     }
     mutants

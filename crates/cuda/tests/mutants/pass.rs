@@ -1,0 +1,85 @@
+//! Running a kernel, or a mutant in its place, on the emulator.
+
+use heedful_core::check::{check, check_gradients};
+use heedful_core::{
+    Attention, Backward, DType, Gradients, Layout, Options, Output, Problem, Progress, View, ViewMut, bf16, reference,
+};
+use heedful_cuda::{Gpu, Staged, Variant, hopper};
+use libtest_mimic::Failed;
+use rand::rngs::SmallRng;
+use rand::{RngExt, SeedableRng};
+
+/// Two panels wide. The forward kernel then has queries both in registers and in a ring, and stages its output.
+const HEAD_DIM: usize = 128;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Pass {
+    Forward,
+    Backward,
+}
+
+pub(crate) enum Outcome {
+    Right,
+    WrongNumbers,
+    Finding(String),
+}
+
+impl Pass {
+    pub(crate) fn variant(self) -> Variant {
+        let head = Layout::contiguous(DType::BF16, [1, 1024, 64, HEAD_DIM]).unwrap();
+        let (problem, gpu) =
+            (Problem::new(&head, &head, &head, Options::new()).unwrap(), Gpu::emulated("sm_90a").unwrap());
+        match self {
+            Self::Forward => Variant::HopperForward(hopper::Forward::for_problem(gpu.card(), &problem).unwrap()),
+            Self::Backward => Variant::HopperBackward(hopper::Backward::for_problem(gpu.card(), &problem).unwrap()),
+        }
+    }
+
+    /// Every ring goes round, as each of the emulator's blocks takes several tiles: first of several steps, then of one.
+    pub(crate) fn run(self, image: Option<&[u8]>) -> Result<Outcome, Failed> {
+        let [long, short] = match self {
+            Self::Forward => [[384, 5], [128, 15]],
+            Self::Backward => [[256, 3], [64, 15]],
+        };
+        match self.run_on(long, image)? {
+            Outcome::Right => self.run_on(short, image),
+            exposed => Ok(exposed),
+        }
+    }
+
+    fn run_on(self, [length, heads]: [usize; 2], image: Option<&[u8]>) -> Result<Outcome, Failed> {
+        let (shape, mut random) = ([1, length, heads, HEAD_DIM], SmallRng::seed_from_u64(1));
+        let mut tensor = |spread: f32| {
+            let normal = |_| bf16::from_f32(spread * random.sample::<f32, _>(rand_distr::StandardNormal));
+            (0..shape.iter().product()).map(normal).collect::<Vec<_>>()
+        };
+        // Scores spread so widely that later blocks move the softmax's base.
+        let (q, k, v, dout) = (tensor(4.0), tensor(1.0), tensor(1.0), tensor(1.0));
+        let view = |data| View::new::<bf16>(data, shape);
+        let attention = Attention::new(view(&q)?, view(&k)?, view(&v)?, Options::new().causal(true))?;
+
+        let gpu = Gpu::emulated("sm_90a")?;
+        // SAFETY: the image ends in NUL, and the emulator runs any PTX safely.
+        unsafe { gpu.function_from(self.variant(), image) }?;
+        let [mut out, mut dq, mut dk, mut dv] = [(); 4].map(|()| vec![bf16::ZERO; q.len()]);
+        let passed = if self == Self::Forward {
+            let mut staged = Staged::new(&gpu, &attention)?;
+            if let Err(finding) = staged.run(1) {
+                return Ok(Outcome::Finding(finding.to_string()));
+            }
+            staged.read(ViewMut::new(&mut out, shape)?, None)?;
+            check(&attention, view(&out)?, None, Progress::NONE)?.passed()
+        } else {
+            let mut lse = vec![0.0; length * heads];
+            reference::forward(&attention, ViewMut::new(&mut out, shape)?, Some(&mut lse), Progress::NONE)?;
+            let backward =
+                Backward::new(attention, Output { out: view(&out)?, lse: View::vector(&lse) }, view(&dout)?, None)?;
+            let mut gradients = Gradients::new(&mut dq, &mut dk, &mut dv).try_map(|data| ViewMut::new(data, shape))?;
+            if let Err(finding) = gpu.backward_staged(&backward, &mut gradients) {
+                return Ok(Outcome::Finding(finding.to_string()));
+            }
+            check_gradients(&backward, &Gradients::new(view(&dq)?, view(&dk)?, view(&dv)?), Progress::NONE)?.passed()
+        };
+        Ok(if passed { Outcome::Right } else { Outcome::WrongNumbers })
+    }
+}
