@@ -16,6 +16,9 @@ const CELL: usize = 1 << CELL_LOG2;
 const SHOWS_SOME: u32 = 1;
 const HIDES_SOME: u32 = 2;
 
+/// Rows that a warp loads before it looks at any.
+const ROWS_AT_ONCE: i32 = 4;
+
 const WARPS: u32 = 8;
 const BLOCKS_PER_MULTIPROCESSOR: u32 = 8;
 
@@ -35,6 +38,8 @@ arguments! {
         lengths: [i32; 2],
         /// The bits of an element that hides its key.
         hidden: u32,
+        /// The bits after which the rest of a cell does not matter. A bias is read whether or not it hides some.
+        decisive: u32,
         cells: [i64; 4],
         summary: Global,
     }
@@ -77,6 +82,7 @@ impl Summary {
             byte_strides: strides,
             lengths: [rows as i32, slots as i32],
             hidden,
+            decisive: if dtype == DType::Bool { SHOWS_SOME | HIDES_SOME } else { SHOWS_SOME },
             cells: cells.shape().map(|size| size as i64),
             summary: Global(summary.address()),
         };
@@ -121,24 +127,30 @@ pub(crate) fn module(element_bytes: u32) -> Module {
         let (line, matrix) = (cell / cell_slots, cell / cell_slots / cell_rows);
         let [batch, head] = [matrix / heads, matrix % heads].map(|index| index.narrow());
         let [top, left] = [line % cell_rows, cell % cell_slots].map(|index| index.narrow() << CELL_LOG2);
-        let (shows, hides) = (k.var(false), k.var(false));
-        k.for_(top..top + (call.lengths[0] - top).min(CELL as i32), 1, |row| {
-            for further in (0..CELL as i32).step_by(WARP_THREADS as usize) {
-                let slot = left + (k.lane() + further).min(call.lengths[1] - left - 1);
-                let element = address(call.tensor, [batch, head, row, slot], &call.byte_strides);
-                let is_hidden = match element_bytes {
-                    1 => element.load_byte_if(k.value(true)),
-                    2 => element.load::<u16>().widen(),
-                    _ => element.load(),
+        let (row, end, seen) = (k.var(top), top + (call.lengths[0] - top).min(CELL as i32), k.var(0u32));
+        k.while_(
+            || (row.get().lt(end) & (seen.get() & call.decisive).ne(call.decisive)).uniform(),
+            || {
+                let mut are_hidden = Vec::new();
+                for (down, right) in (0..ROWS_AT_ONCE).flat_map(|down| [(down, 0), (down, WARP_THREADS as i32)]) {
+                    let row = row.get() + (end - row.get() - 1).min(down);
+                    let slot = left + (k.lane() + right).min(call.lengths[1] - left - 1);
+                    let element = address(call.tensor, [batch, head, row, slot], &call.byte_strides);
+                    let bits = match element_bytes {
+                        1 => element.load_byte_if(k.value(true)),
+                        2 => element.load::<u16>().widen(),
+                        _ => element.load(),
+                    };
+                    are_hidden.push(bits.eq(call.hidden));
                 }
-                .eq(call.hidden);
-                shows.set(shows.get() | !is_hidden);
-                hides.set(hides.get() | is_hidden);
-            }
-        });
-        let bit = |holds: Val<'_, bool>, bit: u32| k.value(holds.in_any_lane().select(bit, 0u32));
-        let word = bit(shows.get(), SHOWS_SOME) | bit(hides.get(), HIDES_SOME);
-        k.one_lane(|| call.summary.offset(cell * 4).store(word));
+                let all_hidden = are_hidden.iter().fold(are_hidden[0], |all, &is_hidden| all & is_hidden);
+                let any_hidden = are_hidden.iter().fold(are_hidden[0], |any, &is_hidden| any | is_hidden);
+                let shows = (!all_hidden).in_any_lane().select(SHOWS_SOME, 0);
+                seen.set(seen.get() | shows | any_hidden.in_any_lane().select(HIDES_SOME, 0));
+                row.set(row.get() + (end - row.get()).min(ROWS_AT_ONCE));
+            },
+        );
+        k.one_lane(|| call.summary.offset(cell * 4).store(seen.get()));
     });
     k.finish()
 }
