@@ -113,18 +113,34 @@ pub(crate) struct Places<'a> {
     kv_head: usize,
 }
 
-impl Iterator for Places<'_> {
-    type Item = RowIndex;
-
+impl Places<'_> {
+    /// The next key, and how many lie side by side from it on.
     #[inline(always)]
-    fn next(&mut self) -> Option<RowIndex> {
+    pub(crate) fn peek_run(&mut self) -> Option<(RowIndex, usize)> {
         if self.run.is_empty() {
             let (table, sequence, page_size) = self.pages.filter(|_| !self.rest.is_empty())?;
             let (column, first) = (self.rest.start / page_size, self.rest.start % page_size);
             (self.batch, self.run) = (page(table, sequence, column), first..page_size.min(first + self.rest.len()));
             self.rest.start += self.run.len();
         }
-        self.run.next().map(|position| [self.batch, position, self.kv_head])
+        Some(([self.batch, self.run.start, self.kv_head], self.run.len()))
+    }
+
+    /// Steps over some keys of that run.
+    #[inline(always)]
+    pub(crate) fn advance(&mut self, keys: usize) {
+        self.run.start += keys;
+    }
+}
+
+impl Iterator for Places<'_> {
+    type Item = RowIndex;
+
+    #[inline(always)]
+    fn next(&mut self) -> Option<RowIndex> {
+        let (at, _) = self.peek_run()?;
+        self.advance(1);
+        Some(at)
     }
 }
 

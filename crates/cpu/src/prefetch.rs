@@ -64,6 +64,16 @@ impl<'a> Prefetcher<'a> {
     }
 }
 
+/// Asks for some rows at once, where no product comes first to hide them behind. Their misses then overlap.
+#[inline(always)]
+pub(crate) fn fetch_now<S: Simd>(simd: S, rows: impl Iterator<Item = Range<usize>>) {
+    for row in rows {
+        for line in row.start / CACHE_LINE..row.end.div_ceil(CACHE_LINE) {
+            simd.prefetch(line * CACHE_LINE);
+        }
+    }
+}
+
 #[inline(always)]
 pub(crate) fn fetch<S: Simd>(simd: S, entry: usize) {
     simd.prefetch(entry);

@@ -8,7 +8,7 @@ use crate::head::Head;
 use crate::plan::{Machine, even_part, intersect};
 use crate::product::MAX_STRIP;
 
-// The constants below were measured on Zen 4, with AVX-512 and with AVX2.
+// The constants below were chosen on Zen 4 with AVX-512, where a third more or less changes little.
 
 /// The most f32 numbers in a chunk's keys, values and gradients, and in a block's rows. Together they stay in L2.
 const CHUNK_FLOATS: usize = 96 << 10;

@@ -5,9 +5,14 @@ use std::ops::Range;
 use super::Call;
 use super::tile::{Block, Matrix, Panel, groups};
 use crate::head::{Head, lse_index};
+use crate::prefetch::fetch_now;
 use crate::product::MAX_STRIP;
 use crate::simd::{MAX_LANES, Simd};
 use crate::softmax::TOP_WEIGHT;
+
+/// With so few rows the time goes into cache misses on keys, and asking for a whole panel's at once nearly halves it.
+/// With many, that costs a few percent. Measured on Zen 4.
+const FEW_ROWS: usize = 16;
 
 impl<S: Simd> Call<'_, S> {
     /// Loads a panel's keys and values, and clears its gradients. Lanes past its last key are never read back.
@@ -19,6 +24,9 @@ impl<S: Simd> Call<'_, S> {
             || {
                 for (source, to, factor, is_key) in sides {
                     let vectors = to.len() / width / S::LANES;
+                    if self.is_bound_by_keys(head) {
+                        fetch_now(simd, head.places(self.attention, panel.keys.clone()).map(|at| source.addresses(at)));
+                    }
                     let staged = &mut staged[..width * S::LANES * vectors];
                     for (at, row) in
                         head.places(self.attention, panel.keys.clone()).zip(staged.chunks_exact_mut(vectors))
@@ -65,6 +73,12 @@ impl<S: Simd> Call<'_, S> {
             || {
                 for (target, from, factor) in sides {
                     let (vectors, mut slots) = (from.len() / width / S::LANES, head.slots_of(&panel.keys));
+                    if self.is_bound_by_keys(head) {
+                        fetch_now(
+                            simd,
+                            slots.clone().map(|slot| target.addresses([head.sequence.kv_batch, slot, head.kv_head])),
+                        );
+                    }
                     for column in 0..width {
                         for (vector, from) in from.chunks_exact(S::LANES * width).enumerate() {
                             let mut square = [simd.zero(); MAX_LANES];
@@ -129,6 +143,11 @@ impl<S: Simd> Call<'_, S> {
                 }
             },
         );
+    }
+
+    #[inline(always)]
+    fn is_bound_by_keys(&self, head: &Head) -> bool {
+        head.sequence.rows.len() * self.problem().group_size() <= FEW_ROWS
     }
 
     /// What the sums for dq and dk lack.

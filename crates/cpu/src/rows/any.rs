@@ -58,6 +58,11 @@ impl<'a> AnySource<'a> {
         with_typed!(self, source => source.addresses(at))
     }
 
+    #[inline(always)]
+    pub(crate) fn addresses_of_part(&self, at: RowIndex, part: Range<usize>) -> Range<usize> {
+        with_typed!(self, source => source.part(part).addresses(at))
+    }
+
     /// As [`Source::widen`], into adjacent vectors.
     #[inline(always)]
     pub(crate) fn widen<S: Simd>(&self, simd: S, at: RowIndex, to: &mut [S::Vector]) {
@@ -74,6 +79,11 @@ impl<'a> AnySource<'a> {
 impl<'a> AnyTarget<'a> {
     pub(crate) fn new(view: ViewMut<'a>) -> Self {
         of_dtype!(view, Target::new(view))
+    }
+
+    #[inline(always)]
+    pub(crate) fn addresses(&self, at: RowIndex) -> Range<usize> {
+        with_typed!(self, target => target.addresses(at))
     }
 
     /// Some of the channels of every row.

@@ -91,6 +91,13 @@ impl<'a, T: Stored> Source<'a, T> {
         Self(self.0.part(channels), PhantomData)
     }
 
+    /// So many positions and heads from `first` on, as a tensor of one batch entry.
+    #[inline(always)]
+    pub(crate) fn patch(&self, first @ [_, position, head]: RowIndex, positions: usize, heads: usize) -> Self {
+        assert!(position + positions <= self.0.shape[1] && head + heads <= self.0.shape[2]);
+        Self(Grid { first: self.0.row(first), shape: [1, positions, heads, self.width()], ..self.0 }, PhantomData)
+    }
+
     #[inline(always)]
     pub(crate) fn width(&self) -> usize {
         self.0.shape[3]
@@ -140,11 +147,16 @@ impl<'a> Mask<'a> {
         Self(Grid::new(view.as_ptr(), view.layout()).broadcast(), PhantomData)
     }
 
+    #[inline(always)]
+    pub(crate) fn addresses(&self, at: RowIndex, part: Range<usize>) -> Range<usize> {
+        self.0.part(part).addresses(at)
+    }
+
     /// Puts `value` in each lane of `to` whose element, in a part of a row, is false.
     #[inline(always)]
     pub(crate) fn replace_false<S: Simd>(
         &self,
-        _: S,
+        simd: S,
         at: RowIndex,
         part: Range<usize>,
         to: &mut [S::Vector],
@@ -156,11 +168,7 @@ impl<'a> Mask<'a> {
         // SAFETY: `row` checks the index, and these are adjacent elements of the borrowed view.
         let whole = unsafe { slice::from_raw_parts(first, part.vector_channels::<S>()) };
         for (bytes, vector) in whole.chunks_exact(S::LANES).zip(to.iter_mut()) {
-            let mut masked = [*vector];
-            for (lane, &byte) in lanes_mut(&mut masked).iter_mut().zip(bytes) {
-                *lane = if byte == 0 { value } else { *lane };
-            }
-            *vector = masked[0];
+            *vector = simd.if_less(simd.zero(), simd.load_bytes(bytes), *vector, simd.splat(value));
         }
         for (column, lane) in lanes_mut(to)[..part.shape[3]].iter_mut().enumerate().skip(whole.len()) {
             // SAFETY: the column is below the part's width, so this is an element of the borrowed view.

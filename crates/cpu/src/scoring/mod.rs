@@ -14,6 +14,7 @@ pub(crate) use self::cap::Cap;
 pub(crate) use self::dropout::Dropper;
 use crate::head::Head;
 use crate::plan::intersect;
+use crate::prefetch::fetch_now;
 use crate::rows::{AnySource, Mask, RowIndex};
 use crate::simd::{Simd, lanes, lanes_mut};
 use crate::softmax::Softmax;
@@ -88,6 +89,14 @@ impl<'a> Scoring<'a> {
         simd.enter(
             #[inline(always)]
             || {
+                let places =
+                    || head.locate(rows.clone()).map(|[batch, position, query_head]| [batch, query_head, position]);
+                if let Some(bias) = &self.bias {
+                    fetch_now(simd, places().map(|at| bias.addresses_of_part(at, head.slots_of(keys))));
+                }
+                if let Some(mask) = &self.mask {
+                    fetch_now(simd, places().map(|at| mask.addresses(at, head.slots_of(keys))));
+                }
                 for (at, offsets) in head.locate(rows.clone()).zip(offsets.chunks_mut(pitch)) {
                     self.write_row(simd, head, at, keys, &mut offsets[..keys.len().div_ceil(S::LANES)]);
                 }

@@ -108,6 +108,8 @@ impl Simd for Avx2 {
             write(to, _mm_packus_epi32(_mm256_castsi256_si128(upper), _mm256_extracti128_si256::<1>(upper)));
         }
 
+        fn load_bytes(from: &[u8]) -> __m256 { _mm256_cvtepi32_ps(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(read(from)))) }
+
         fn prefetch(address: usize) { _mm_prefetch::<_MM_HINT_T1>(std::ptr::without_provenance(address)) }
     }
 }

@@ -89,6 +89,8 @@ impl Simd for Avx512 {
             write(to, _mm512_cvtepi32_epi16(upper));
         }
 
+        fn load_bytes(from: &[u8]) -> __m512 { _mm512_cvtepi32_ps(_mm512_cvtepu8_epi32(read(from))) }
+
         fn prefetch(address: usize) { _mm_prefetch::<_MM_HINT_T1>(std::ptr::without_provenance(address)) }
     }
 }

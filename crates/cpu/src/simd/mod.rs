@@ -67,6 +67,9 @@ pub(crate) trait Simd: Copy + Send + Sync {
     fn store_f16(self, to: &mut [f16], vector: Self::Vector);
     fn store_bf16(self, to: &mut [bf16], vector: Self::Vector);
 
+    /// The first [`Self::LANES`] bytes of a slice, as numbers.
+    fn load_bytes(self, from: &[u8]) -> Self::Vector;
+
     /// Asks for a cache line to be brought into L2. It is a hint that reads nothing, so any address will do.
     fn prefetch(self, address: usize);
 

@@ -78,6 +78,10 @@ impl Simd for Neon {
             write(to, vshrn_n_u32::<16>(vornq_u32(rounded, vceqq_f32(vector, vector))));
         }
 
+        fn load_bytes(from: &[u8]) -> float32x4_t {
+            vcvtq_f32_u32(vmovl_u16(vget_low_u16(vmovl_u8(vcreate_u8(read::<_, u32>(from).into())))))
+        }
+
         fn prefetch(address: usize) {
             asm!("prfm pldl2keep, [{}]", in(reg) address, options(nomem, nostack, preserves_flags));
         }

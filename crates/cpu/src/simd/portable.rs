@@ -111,5 +111,10 @@ impl Simd for Portable {
     }
 
     #[inline(always)]
+    fn load_bytes(self, from: &[u8]) -> Vector {
+        read::<_, [u8; 4]>(from).map(f32::from)
+    }
+
+    #[inline(always)]
     fn prefetch(self, _address: usize) {}
 }

@@ -41,6 +41,12 @@ test_each_isa! {
         converts_like_half::<S, bf16>(simd);
     }
 
+    fn bytes_convert_exactly<S>(simd) {
+        for bytes in from_fn::<_, 256, _>(|byte| byte as u8).chunks(S::LANES) {
+            assert_eq!(lanes(&[simd.load_bytes(bytes)]), lanes(&[vector(simd, |lane| f32::from(bytes[0]) + lane as f32)]));
+        }
+    }
+
     fn a_square_is_transposed<S>(simd) {
         let mut square = from_fn(|row| vector(simd, |lane| (100 * row + lane) as f32));
         simd.transpose(&mut square);

@@ -3,12 +3,14 @@
 //! A block of keys is read as four quarters side by side, each in the order of its addresses: one key of each head,
 //! then the next key. Hardware prefetchers follow such streams faster than a core can issue prefetches itself.
 
+use std::array::from_fn;
 use std::ops::Range;
 
 use heedful_core::{Attention, MAX_HEAD_DIM, View};
 
+use crate::head::Places;
 use crate::plan::Task;
-use crate::rows::Source;
+use crate::rows::{RowIndex, Source};
 use crate::simd::{Simd, Stored, lanes};
 
 /// Keys that are read side by side.
@@ -28,45 +30,67 @@ pub(super) fn sweep<S: Simd, T: Stored>(
     staged: &mut [S::Vector],
     mut pass: impl Pass<S>,
 ) {
-    let (heads, rows, keys) = (task.heads, task.cut.rows, keys.clone());
-    let vectors = source.width().div_ceil(S::LANES);
     let quarter = keys.len().div_ceil(QUAD);
+    let mut streams: [_; QUAD] =
+        from_fn(|key| task.head.places(attention, keys.end.min(keys.start + key * quarter)..keys.end));
     simd.enter(
         #[inline(always)]
         move || {
-            let mut streams: [_; QUAD] = std::array::from_fn(|key| {
-                task.head.places(attention, keys.end.min(keys.start + key * quarter)..keys.end)
-            });
-            for first in 0..quarter {
-                let columns: [_; QUAD] = std::array::from_fn(|key| first + key * quarter);
-                let mut places = [None; QUAD];
+            let mut done = 0;
+            // Each turn lasts until a stream comes to the end of a page, or of the block.
+            while done < quarter {
+                let runs = streams.each_mut().map(Places::peek_run);
+                let steps = runs.iter().flatten().fold(quarter - done, |steps, &(_, length)| steps.min(length));
+                let (first, _) = runs[0].expect("the first quarter is whole");
+                let mut sources = [source.patch(first, steps, task.heads); QUAD];
                 for key in 0..QUAD {
-                    places[key] = streams[key].next();
+                    sources[key] = source.patch(runs[key].map_or(first, |(at, _)| at), steps, task.heads);
+                    streams[key].advance(steps);
                 }
-                for index in 0..heads {
-                    let rows = index * rows..(index + 1) * rows;
-                    if source.is_vectors::<S>() {
-                        let mut quad = Quad::<T>::zeros(columns, vectors);
-                        for key in 0..QUAD {
-                            if let Some([batch, position, head]) = places[key] {
-                                quad.keys[key] = source.vectors::<S>([batch, position, head + index]);
-                            }
-                        }
-                        pass.apply_to_all(simd, quad, rows);
-                    } else {
-                        let mut quad = Quad::<f32>::zeros(columns, vectors);
-                        for (key, copy) in staged.chunks_exact_mut(vectors).take(QUAD).enumerate() {
-                            if let Some([batch, position, head]) = places[key] {
-                                source.widen(simd, [batch, position, head + index], copy, 1);
-                                quad.keys[key] = lanes(copy);
-                            }
-                        }
-                        pass.apply_to_all(simd, quad, rows);
+                let live = runs.iter().flatten().count();
+                for step in 0..steps {
+                    let columns = from_fn(|key| done + step + key * quarter);
+                    for head in 0..task.heads {
+                        let rows = head * task.cut.rows..(head + 1) * task.cut.rows;
+                        show(simd, (&sources, live), [0, step, head], columns, rows, staged, &mut pass);
                     }
                 }
+                done += steps;
             }
         },
     );
+}
+
+/// Shows `pass` the quad that is at `at` in the first few of `sources`.
+#[inline(always)]
+fn show<S: Simd, T: Stored>(
+    simd: S,
+    (sources, live): (&[Source<'_, T>; QUAD], usize),
+    at: RowIndex,
+    columns: [usize; QUAD],
+    rows: Range<usize>,
+    staged: &mut [S::Vector],
+    pass: &mut impl Pass<S>,
+) {
+    let vectors = sources[0].width().div_ceil(S::LANES);
+    if sources[0].is_vectors::<S>() {
+        let mut quad = Quad::<T>::zeros(columns, vectors);
+        for key in 0..QUAD {
+            if key < live {
+                quad.keys[key] = sources[key].vectors::<S>(at);
+            }
+        }
+        pass.apply_to_all(simd, quad, rows);
+    } else {
+        let (mut quad, mut copies) = (Quad::<f32>::zeros(columns, vectors), staged.chunks_exact_mut(vectors));
+        for key in 0..QUAD {
+            if let Some(copy) = copies.next().filter(|_| key < live) {
+                sources[key].widen(simd, at, copy, 1);
+                quad.keys[key] = lanes(copy);
+            }
+        }
+        pass.apply_to_all(simd, quad, rows);
+    }
 }
 
 /// Four keys or values of one head.
@@ -129,7 +153,7 @@ pub(super) struct Score<'a, V> {
 impl<S: Simd> Pass<S> for Score<'_, S::Vector> {
     #[inline(always)]
     fn apply<T: Stored, const ROWS: usize>(&mut self, simd: S, quad: Quad<'_, T>, first_row: usize) {
-        let q: [_; ROWS] = std::array::from_fn(|row| &self.q[(first_row + row) * quad.vectors..][..quad.vectors]);
+        let q: [_; ROWS] = from_fn(|row| &self.q[(first_row + row) * quad.vectors..][..quad.vectors]);
         let mut sums = [[simd.zero(); QUAD]; ROWS];
         for vector in 0..quad.vectors {
             let keys = quad.load(simd, vector);
@@ -165,7 +189,7 @@ impl<S: Simd> Pass<S> for AddValues<'_, S::Vector> {
             }
         }
         let mut rest = &mut self.out[first_row * quad.vectors..];
-        let out: [_; ROWS] = std::array::from_fn(|_| rest.split_off_mut(..quad.vectors).expect("each row has sums"));
+        let out: [_; ROWS] = from_fn(|_| rest.split_off_mut(..quad.vectors).expect("each row has sums"));
         for vector in 0..quad.vectors {
             let values = quad.load(simd, vector);
             for row in 0..ROWS {

@@ -15,8 +15,8 @@ pub(crate) fn threads(count: usize) -> Cpu {
 pub(crate) struct Case {
     pub q: Vec<f32>,
     pub kv: Vec<f32>,
-    q_shape: [usize; 4],
-    kv_shape: [usize; 4],
+    pub q_shape: [usize; 4],
+    pub kv_shape: [usize; 4],
 }
 
 impl Case {
