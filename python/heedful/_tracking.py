@@ -5,7 +5,7 @@ from typing import Any
 
 
 def is_tracked(first: Any, *others: Any) -> bool:
-    """Whether these are tensors that are being compiled, or of which one needs a gradient."""
+    """Whether these are tensors that are being traced, or of which one needs a gradient."""
     torch: Any = sys.modules.get("torch")
     if not isinstance(first, getattr(torch, "Tensor", ())):
         return False
@@ -13,7 +13,15 @@ def is_tracked(first: Any, *others: Any) -> bool:
         for array in (first, *others):
             if getattr(array, "requires_grad", False):
                 return True
-    return bool(torch.compiler.is_compiling())
+    return is_recorded(torch)
+
+
+def is_recorded(torch: Any) -> bool:
+    """Whether the compiler or `make_fx` is making a graph, from which a kernel that it did not see would be missing."""
+    if torch.compiler.is_compiling():
+        return True
+    core = torch._C
+    return core._len_torch_dispatch_stack() > 0 and bool(core._get_dispatch_mode(core._TorchDispatchModeKey.PROXY))
 
 
 def refuse_gradients(reason: str, arrays: dict[str, Any]) -> None:

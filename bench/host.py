@@ -1,0 +1,146 @@
+#!/usr/bin/env python3
+"""Times what an attention call costs the host, beside PyTorch's `scaled_dot_product_attention`.
+
+    python host.py [--device cuda|cpu] [--json FILE]
+
+Method: one step of decoding, so small that the GPU keeps up. The candidates take turns, each round starting with the
+next one. A turn is a run of calls between two readings of the clock, with the GPU idle at the first and not waited for
+at the second. The median turn is reported. On the CPU a call includes its arithmetic.
+"""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention as sdpa
+
+import heedful
+from heedful import _operators  # noqa: F401  (registers torch.ops.heedful)
+from heedful.compat.flash_attn import flash_attn_func
+from heedful.compat.sdpa import scaled_dot_product_attention as drop_in
+
+ROUNDS, CALLS = 31, 100
+# A peer may plan for a tenth of a second at each new length.
+NEW_LENGTHS = 20
+KV_LEN, HEADS, HEAD_DIM = 64, 8, 128
+
+Inputs: TypeAlias = Sequence[Tensor]
+# A function of q, k and v, and whether it wants heads before length.
+Candidate: TypeAlias = tuple[Callable[..., Any], bool]
+
+_OPERATOR = torch.ops.heedful.attention.default
+_OPERATOR_OPTIONS = (*[None] * 10, False, None, None, None, "top-left", None, 0.0, 0, False, "bhld", "auto", None)
+
+CANDIDATES: dict[str, Candidate] = {
+    "sdpa": (lambda q, k, v: sdpa(q, k, v), True),
+    "compat.sdpa": (lambda q, k, v: drop_in(q, k, v), True),
+    "compat.flash_attn": (lambda q, k, v: flash_attn_func(q, k, v), False),
+    "heedful.attention": (lambda q, k, v: heedful.attention(q, k, v), False),
+    "operator": (lambda q, k, v: _OPERATOR(q, k, v, *_OPERATOR_OPTIONS)[0], True),
+}
+
+FIRST_CALL = """
+import time, torch
+q = torch.ones(1, 8, 1024, 128, device="{device}", dtype=torch.bfloat16)
+q.sum().item()
+start = time.perf_counter()
+from heedful.compat.sdpa import scaled_dot_product_attention
+out = scaled_dot_product_attention(q, q, q, is_causal=True)
+assert out[0, 0, -1, 0].item() == 1
+print(time.perf_counter() - start)
+"""
+
+
+def inputs(device: str, q_len: int = 1, kv_len: int = KV_LEN, needs_gradient: bool = False) -> Inputs:
+    """`[batch, length, heads, head_dim]`, as a model's projections leave them."""
+    kind: dict[str, Any] = {"device": device, "dtype": torch.bfloat16, "requires_grad": needs_gradient}
+    return [torch.randn(1, length, HEADS, HEAD_DIM, **kind) for length in (q_len, kv_len, kv_len)]
+
+
+def arranged(tensors: Inputs, is_heads_first: bool) -> Inputs:
+    return [tensor.transpose(1, 2) for tensor in tensors] if is_heads_first else tensors
+
+
+def turn(candidate: Candidate, calls: Sequence[Inputs]) -> float:
+    """Microseconds for each call."""
+    function, is_heads_first = candidate
+    calls = [arranged(call, is_heads_first) for call in calls]
+    if calls[0][0].is_cuda:
+        torch.cuda.synchronize()
+    start = time.perf_counter()
+    for call in calls:
+        function(*call)
+    return 1e6 * (time.perf_counter() - start) / len(calls)
+
+
+def in_turns(rounds: Sequence[Sequence[Inputs]]) -> dict[str, float]:
+    names = list(CANDIDATES)
+    times: dict[str, list[float]] = {name: [] for name in names}
+    for index, calls in enumerate(rounds):
+        for name in names[index % len(names) :] + names[: index % len(names)]:
+            times[name].append(turn(CANDIDATES[name], calls))
+    return {name: statistics.median(turns) for name, turns in times.items()}
+
+
+def check(tensors: Inputs) -> None:
+    """Also has every kernel loaded before it is timed."""
+    expected = sdpa(*arranged([tensor.double() for tensor in tensors], True))
+    for name, (function, is_heads_first) in CANDIDATES.items():
+        out = function(*arranged(tensors, is_heads_first))
+        error = (out if is_heads_first else out.transpose(1, 2)) - expected
+        if not error.norm() < 0.02 * expected.norm():
+            sys.exit(f"{name} is wrong")
+
+
+def repeated(tensors: Inputs) -> dict[str, float]:
+    check(tensors)
+    return in_turns([[tensors] * CALLS] * ROUNDS)
+
+
+def first_call(device: str) -> float:
+    """Seconds to import Heedful, have its kernel compiled and get a result, in a process where PyTorch is ready."""
+    environment = os.environ | {"CUDA_CACHE_DISABLE": "1", "HEEDFUL_STRICT": "1"}
+    command = [sys.executable, "-c", FIRST_CALL.format(device=device)]
+    return float(subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True).stdout)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--json", type=Path, help="also write the results here")
+    arguments = parser.parse_args()
+    device = arguments.device
+    os.environ["HEEDFUL_STRICT"] = "1"
+
+    # A lone call finds the processor's caches cold, so new lengths are compared with lone calls of the same ones.
+    lengths = [[inputs(device, kv_len=KV_LEN + 1 + step)] for step in range(NEW_LENGTHS)]
+    columns = {
+        "1 query": repeated(inputs(device)),
+        "16 queries": repeated(inputs(device, q_len=16)),
+        "with autograd": repeated(inputs(device, q_len=16, needs_gradient=True)),
+        "new length": in_turns(lengths),
+        "same again": in_turns(lengths),
+    }
+    machine = torch.cuda.get_device_name() if device == "cuda" else "the CPU"
+    print(f"Microseconds of the host for a call on {machine}, with PyTorch {torch.__version__}\n")
+    print(f"{'':18}" + "".join(f"{title:>15}" for title in columns))
+    for name in CANDIDATES:
+        print(f"{name:18}" + "".join(f"{column[name]:15.1f}" for column in columns.values()))
+    seconds = first_call(device)
+    print(f"\nThe first call in a new process, with the driver's cache off: {seconds:.2f} s")
+    if arguments.json:
+        results = {"machine": machine, "torch": torch.__version__, "microseconds": columns, "first_call_s": seconds}
+        arguments.json.write_text(json.dumps(results, indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,113 @@
+"""Which tensors Heedful has no kernel for, and handing those to PyTorch. Importing this imports PyTorch."""
+
+import functools
+import os
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
+
+from heedful import _native
+from heedful._settings import placement
+from heedful._tracking import is_recorded
+
+# Not the name in `torch.nn.functional`, which people point at the drop-in.
+pytorch_attention = torch._C._nn.scaled_dot_product_attention
+
+# The compiler cannot catch a kernel's refusal, nor can anyone that of a backward pass, so the limits are stated here.
+_WIDEST = 576
+_WIDEST_VALUES_ON_GPU = 512
+_WIDEST_BACKWARD_ON_GPU = 256
+
+_warned: set[str] = set()
+
+
+def run(ours: Callable[..., Any], theirs: Callable[..., Any], arrays: Sequence[Any], options: Sequence[Any]) -> Any:
+    """Calls one of two functions of q, k, v, a mask and `options`."""
+    reason = _refusal(*arrays)
+    if reason is None:
+        try:
+            return ours(*arrays, *options)
+        except NotImplementedError as error:
+            reason = f"this call ({error})"
+    _announce(reason)
+    return theirs(*arrays, *options)
+
+
+def _refusal(q: Tensor, k: Any, v: Any, mask: Any) -> str | None:
+    """What it is that Heedful cannot run. Calls that are simply wrong are left for it to explain."""
+    if not (isinstance(k, Tensor) and isinstance(v, Tensor)):
+        return None
+    tensors = (q, k, v, mask) if isinstance(mask, Tensor) else (q, k, v)
+    for tensor in tensors:
+        if tensor.is_nested:
+            return "nested tensors"
+        if type(tensor) is not Tensor and _runs_own_operations(type(tensor)):
+            return f"a {type(tensor).__name__}"
+    if torch._C._are_functorch_transforms_active():
+        return "a call under torch.func's transforms"
+    if torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
+        return "a call under torch.jit.trace"
+    if not (q.is_cuda or q.device.type == "cpu"):
+        return f"tensors on {q.device.type}"
+    if q.dtype == torch.float64:
+        return "float64"
+    if q.ndim == 0 or v.ndim == 0:
+        return None
+
+    head_dim, v_head_dim = q.shape[-1], v.shape[-1]
+    if not (0 < head_dim <= _WIDEST and 0 < v_head_dim <= _WIDEST):
+        return f"a head_dim outside 1 to {_WIDEST}"
+    if not q.is_cuda:
+        return None
+    if q.dtype == k.dtype == v.dtype == torch.float32:
+        return "float32 on a GPU"
+    if v_head_dim > _WIDEST_VALUES_ON_GPU:
+        return f"values wider than {_WIDEST_VALUES_ON_GPU} on a GPU"
+    is_wide = head_dim > _WIDEST_BACKWARD_ON_GPU or v_head_dim > _WIDEST_BACKWARD_ON_GPU
+    if is_wide and torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
+        return f"a backward pass wider than {_WIDEST_BACKWARD_ON_GPU} on a GPU"
+    return _gpu_refusal(q.device.index)
+
+
+def _runs_own_operations(kind: type[Tensor]) -> bool:
+    # A tracer's stand-ins for plain tensors do too, and the operators take those.
+    if is_recorded(torch):
+        return hasattr(kind, "__tensor_flatten__")
+    return kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
+def _run_while_compiling(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`torch.compiler.assume_constant_result`, without the second that importing the compiler takes."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+@_run_while_compiling
+def _gpu_refusal(ordinal: int) -> str | None:
+    return _try_gpu(ordinal)
+
+
+@functools.cache
+def _try_gpu(ordinal: int) -> str | None:
+    """An empty call launches nothing, but has the card and its driver checked."""
+    with _disable_current_modes():  # type: ignore[no-untyped-call]
+        empty = torch.empty((0, 1, 1, 64), dtype=torch.float16, device=f"cuda:{ordinal}")
+        try:
+            _native.attention(empty, empty, empty, {}, placement("blhd", "auto", None), False, None)
+        except RuntimeError as error:
+            return f"this GPU ({error})"
+    return None
+
+
+@_run_while_compiling
+def _announce(reason: str) -> None:
+    if os.environ.get("HEEDFUL_STRICT", "0") not in ("", "0"):
+        raise NotImplementedError(f"Heedful cannot run {reason}, and HEEDFUL_STRICT forbids leaving it to PyTorch")
+    if reason not in _warned:
+        _warned.add(reason)
+        message = f"Heedful cannot run {reason}, so PyTorch does; set HEEDFUL_STRICT=1 to make this an error"
+        warnings.warn(message, RuntimeWarning, stacklevel=4)

@@ -1,0 +1,118 @@
+"""PyTorch's interface: `from heedful.compat.sdpa import scaled_dot_product_attention`."""
+
+import sys
+from typing import Any
+
+from heedful import _native
+from heedful._arrays import dtype_name, torch_of
+from heedful._tracking import is_tracked
+from heedful.compat import _heads_first
+
+__all__ = ["scaled_dot_product_attention"]
+
+
+def scaled_dot_product_attention(
+    query: Any,
+    key: Any,
+    value: Any,
+    attn_mask: Any = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Any:
+    """`heedful.attention` with the arguments and result of `torch.nn.functional.scaled_dot_product_attention`.
+
+    Tensors that Heedful has no kernel for go to that function, with one warning for each reason. Where the environment
+    has `HEEDFUL_STRICT=1` they raise `NotImplementedError` instead.
+
+    Args:
+        query: `[..., heads, q_len, head_dim]`. All axes but the last two are optional, and broadcast.
+        key: `[..., kv_heads, kv_len, head_dim]`.
+        value: `[..., kv_heads, kv_len, v_head_dim]`.
+        attn_mask: Booleans, true to attend, or floats to add to the scores, which broadcast to
+            `[..., heads, q_len, kv_len]`. Or a `torch.nn.attention.bias.CausalBias`.
+        dropout_p: The probability that a weight is dropped.
+        is_causal: Hides later keys. The first query stands at the first key.
+        scale: The factor on the scores; by default `1 / sqrt(head_dim)`.
+        enable_gqa: Lets `kv_heads` be any divisor of `heads`.
+
+    Returns:
+        `[..., heads, q_len, v_head_dim]`. A query that sees no key gives zeros.
+    """
+    torch = torch_of(query)
+    # A step of decoding takes the host longer than the GPU, so the plainest calls are tried with no preparation.
+    if torch and attn_mask is None and not (is_tracked(query, key, value) or torch._C._is_any_autocast_enabled()):
+        try:
+            if not dropout_p and query.ndim == 4 and (enable_gqa or query.shape[1] == key.shape[1]):
+                settings = (is_causal, None, scale, "top-left", None, 0.0, None, False, "bhld", "auto", None)
+                out = None if query.is_contiguous() else torch.empty_like(query)
+                return _native.attention(query, key, value, {}, settings, False, out)
+        except (AttributeError, LookupError, RuntimeError, TypeError, ValueError):
+            # What follows broadcasts, falls back, or says what is wrong.
+            pass
+
+    arrays, options = (query, key, value, attn_mask), (dropout_p, is_causal, scale, enable_gqa)
+    if not torch:
+        return _attend(*arrays, *options)
+
+    from heedful.compat import _fallback
+
+    return _fallback.run(_attend, _original, _autocast(torch, arrays), options)
+
+
+def _attend(q: Any, k: Any, v: Any, attn_mask: Any, dropout: Any, causal: bool, scale: Any, enable_gqa: bool) -> Any:
+    _heads_first.check_arrays(query=q, key=k, value=v)
+    options = {"causal": causal, "anchor": "top-left", "dropout": _number(dropout), "scale": _number(scale)}
+    if _is_causal_bias(attn_mask):
+        if causal:
+            raise ValueError("attn_mask is a CausalBias and is_causal is set; give only one of them")
+        options |= {"causal": True, "anchor": _anchor(attn_mask, q, k)}
+    elif attn_mask is not None:
+        _heads_first.check_arrays(attn_mask=attn_mask)
+        dtype = dtype_name(attn_mask)
+        if not dtype.startswith(("bool", "float", "bfloat")):
+            raise TypeError(f"attn_mask is {attn_mask.dtype}; give booleans, true to attend, or floats to add")
+        options["mask" if dtype == "bool" else "bias"] = attn_mask
+    return _heads_first.attend_broadcast(q, k, v, enable_gqa, options)
+
+
+def _original(q: Any, k: Any, v: Any, attn_mask: Any, dropout: Any, causal: bool, scale: Any, enable_gqa: bool) -> Any:
+    from heedful.compat._fallback import pytorch_attention
+
+    return pytorch_attention(q, k, v, attn_mask, dropout, causal, scale=scale, enable_gqa=enable_gqa)
+
+
+def _autocast(torch: Any, arrays: tuple[Any, ...]) -> tuple[Any, ...]:
+    """The original has every float but float64 converted, its mask's too."""
+    if not torch._C._is_any_autocast_enabled():
+        return arrays
+    kind = "cuda" if arrays[0].is_cuda else "cpu"
+    if not torch.is_autocast_enabled(kind):
+        return arrays
+
+    def is_converted(array: Any) -> bool:
+        is_tensor = isinstance(array, torch.Tensor) and not _is_causal_bias(array)
+        return is_tensor and array.device.type == kind and array.is_floating_point() and array.dtype != torch.float64
+
+    return tuple(array.to(torch.get_autocast_dtype(kind)) if is_converted(array) else array for array in arrays)
+
+
+def _number(value: Any) -> Any:
+    """The original reads a number out of a tensor with no axes and no gradient."""
+    return value.item() if torch_of(value) and value.ndim == 0 and not value.requires_grad else value
+
+
+def _is_causal_bias(mask: Any) -> bool:
+    return isinstance(mask, getattr(sys.modules.get("torch.nn.attention.bias"), "CausalBias", ()))
+
+
+def _anchor(bias: Any, q: Any, k: Any) -> str:
+    # As in the original, a square bias is `is_causal`, whatever the lengths.
+    if bias.variant.name == "UPPER_LEFT" or bias.seq_len_q == bias.seq_len_kv:
+        return "top-left"
+    lengths = (*q.shape[-2:-1], *k.shape[-2:-1])
+    if (bias.seq_len_q, bias.seq_len_kv) != lengths:
+        raise ValueError(f"attn_mask is for the lengths {bias.seq_len_q, bias.seq_len_kv}; give one for {lengths}")
+    return "bottom-right"
