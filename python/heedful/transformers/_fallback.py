@@ -1,0 +1,69 @@
+"""The same attention by PyTorch, for the calls that Heedful has no kernel for."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from heedful.transformers._mask import Hiding, visible
+
+
+def foreseen(q: Tensor, v: Tensor) -> str | None:
+    """Why Heedful would refuse, if that is plain beforehand. In a compiled graph its refusal could not be caught."""
+    if q.dtype == torch.float64:
+        return "there is no kernel for float64"
+    if q.is_cpu:
+        return None
+    if not q.is_cuda:
+        return f"there is no kernel for tensors on {q.device.type}"
+    if torch.version.hip or torch.cuda.get_device_capability(q.device) != (9, 0):
+        return "the GPU kernels need a Hopper card"
+    if q.dtype == torch.float32:
+        return "the GPU kernels take float16 and bfloat16, not float32"
+    return "the GPU kernels take a head_dim of at most 256" if max(q.shape[-1], v.shape[-1]) > 256 else None
+
+
+def attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    hiding: Hiding,
+    scale: float | None,
+    softcap: float | None,
+    bias: Tensor | None,
+    sinks: Tensor | None,
+    dropout: float,
+) -> Tensor:
+    """Takes and returns `[batch, length, heads, head_dim]`."""
+    (batch, q_len, heads, head_dim), (kv_len, kv_heads) = q.shape, k.shape[1:3]
+    if heads != kv_heads:
+        # SDPA's own grouping would rule out its one fused kernel for float32.
+        k, v = (tensor.repeat_interleave(heads // kv_heads, dim=2) for tensor in (k, v))
+    q, k, v = (tensor.transpose(1, 2) for tensor in (q, k, v))
+
+    def sdpa(mask: Tensor | None, causal: bool = False) -> Tensor:
+        return functional.scaled_dot_product_attention(q, k, v, mask, dropout, causal, scale=scale)
+
+    is_plain = softcap is None and sinks is None
+    if is_plain and bias is None and (not hiding or (list(hiding) == ["causal"] and q_len == kv_len)):
+        out = sdpa(None, causal=bool(hiding))
+    else:
+        seen = visible(hiding, batch, q_len, kv_len, q.device)
+        if is_plain:
+            out = sdpa(seen if bias is None else torch.where(seen, bias.to(q.dtype), -torch.inf))
+        else:
+            scores = q @ k.mT * (head_dim**-0.5 if scale is None else scale)
+            weights = _weights(scores.to(torch.promote_types(q.dtype, torch.float32)), seen, softcap, bias, sinks)
+            out = functional.dropout(weights, dropout).to(v.dtype) @ v
+    return out.transpose(1, 2).contiguous()
+
+
+def _weights(scores: Tensor, seen: Tensor, softcap: float | None, bias: Tensor | None, sinks: Tensor | None) -> Tensor:
+    """The softmax with what SDPA lacks."""
+    if softcap is not None:
+        scores = softcap * torch.tanh(scores / softcap)
+    if bias is not None:
+        scores = scores + bias
+    scores = scores.masked_fill(~seen, -torch.inf)
+    # With no sinks, the least number takes all the weight of a row that sees no key, and none of another's.
+    sink = scores.new_full((1,), torch.finfo(scores.dtype).min) if sinks is None else sinks.to(scores.dtype)
+    return torch.cat((scores, sink.view(1, -1, 1, 1).expand(*scores.shape[:3], 1)), dim=-1).softmax(dim=-1)[..., :-1]
