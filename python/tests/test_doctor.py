@@ -16,7 +16,7 @@ from patients.planted.tiled import Tiled, blocks_transposed
 from safetensors.numpy import load_file
 
 import heedful
-from heedful.compat.flash_attn import flash_attn_func
+from heedful.compat.flash_attn import flash_attn_func, flash_attn_with_kvcache
 from heedful.testing import assert_attention
 
 ROOT = Path(__file__).parents[2]
@@ -265,17 +265,19 @@ def test_bad_arguments_are_explained(kernel, options, error, message):
 
 
 @pytest.mark.parametrize(
-    ("kernel", "arrays", "dtype"),
+    ("kernel", "contract", "arrays", "dtype", "checks"),
     [
-        (heedful.attention, "numpy", "f32"),
-        (flash_attn_func, "torch", "bf16"),
-        on_cuda(heedful.attention, "torch:cuda", "bf16"),
-        on_cuda(flash_attn_func, "torch:cuda", "f16"),
+        (heedful.attention, "flash_attn", "numpy", "f32", ["bias", "boolean mask"]),
+        (flash_attn_func, "flash_attn", "torch", "bf16", ["gradients"]),
+        (flash_attn_with_kvcache, "flash_attn_kvcache", "numpy", "f16", ["cache lengths", "pages"]),
+        on_cuda(heedful.attention, "flash_attn", "torch:cuda", "bf16", ["bias", "boolean mask", "gradients"]),
+        on_cuda(flash_attn_func, "flash_attn", "torch:cuda", "f16", ["gradients"]),
+        on_cuda(flash_attn_with_kvcache, "flash_attn_kvcache", "torch:cuda", "bf16", ["cache lengths", "pages"]),
     ],
 )
-def test_our_own_functions_are_correct(kernel, arrays, dtype):
-    report = assert_attention(kernel, arrays=arrays, dtype=dtype)
-    assert {status(report, name) for name in ["window", "log-sum-exp", "strides"]} == {"passed"}
+def test_our_own_functions_are_correct(kernel, contract, arrays, dtype, checks):
+    report = assert_attention(kernel, contract=contract, arrays=arrays, dtype=dtype)
+    assert {status(report, name) for name in ["window", "log-sum-exp", "strides", "ALiBi", "soft cap", *checks]} == {"passed"}
 
 
 @pytest.mark.parametrize(
