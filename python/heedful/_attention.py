@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING, Any, Literal, TypedDict, overload
 from heedful import _native
 from heedful._append import Append, store
 from heedful._arrays import Array
+from heedful._autocast import autocast_inputs
 from heedful._extras import Extras, convert, split_seed
 from heedful._settings import Anchor, Device, Layout, Window
-from heedful._tracking import deliver, is_tracked, refuse_gradients
+from heedful._tracking import deliver, is_plain, is_tracked, refuse_gradients
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -94,9 +95,11 @@ def attention(
     float32, float16 or bfloat16. They may have any strides, and are read in place. On a GPU they must be PyTorch's;
     the work is queued on its current stream, and the call neither waits for it nor reads any array on the host.
 
-    Tensors get gradients for q, k, v, `bias` and `sinks`, through the output and the log-sum-exp. Lengths, tables and
-    the other small arrays may also be lists, or of another width of integer or float. A *slot* is a position along
-    the length of k and v, or along a sequence's pages.
+    Tensors get gradients for q, k, v, `bias` and `sinks`, through the output and the log-sum-exp. Autocast converts
+    q, k and v, unless they share a 16-bit dtype or the call has `out` or `append`.
+
+    Lengths, tables and the other small arrays may also be lists, or of another width of integer or float. A *slot* is
+    a position along the length of k and v, or along a sequence's pages.
 
     Args:
         q: Queries, `[batch, q_len, heads, head_dim]`.
@@ -146,6 +149,10 @@ def attention(
         MemoryError: The host's memory ran out. A GPU's raises `torch.OutOfMemoryError`.
         RuntimeError: The device is missing, or failed.
     """
+    is_direct = is_plain(q, k, v)
+    if not is_direct and None is out is append:
+        q, k, v = autocast_inputs(q, k, v)
+
     extras: Extras = {}
     # Most calls have none of these, and should not pay for looking at each.
     if not (
@@ -171,7 +178,8 @@ def attention(
     if append is not None:
         refuse_gradients("a call that appends has none", extras)
         q, extras["kv_lengths"] = store(append, q, k, v, extras, settings)
-    if not is_tracked(q, k, v, out, *extras.values()):
+    is_direct = is_direct and None is out is bias is sinks is alibi_slopes
+    if is_direct or not is_tracked(q, k, v, out, *extras.values()):
         return _native.attention(q, k, v, extras, settings, return_lse, out)
 
     from heedful import _operators

@@ -4,6 +4,20 @@ import sys
 from typing import Any
 
 
+def is_plain(q: Any, k: Any, v: Any) -> bool:
+    """A quick way to know of most calls that they are neither tracked nor under autocast. A no proves nothing."""
+    torch: Any = sys.modules.get("torch")
+    tensor: Any = getattr(torch, "Tensor", ())
+    if not isinstance(q, tensor):
+        return True
+    if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() or torch._C._is_any_autocast_enabled():
+        return False
+    try:
+        return not ((q.requires_grad or k.requires_grad or v.requires_grad) and torch.is_grad_enabled())
+    except AttributeError:
+        return False
+
+
 def is_tracked(first: Any, *others: Any) -> bool:
     """Whether these are tensors that are being traced, or of which one needs a gradient."""
     torch: Any = sys.modules.get("torch")

@@ -7,6 +7,8 @@ from calls import Maker
 
 FULL = os.environ.get("HEEDFUL_FULL") == "1"
 
+slow = pytest.mark.skipif(not FULL, reason="it is slow; set HEEDFUL_FULL=1")
+
 
 def pytest_runtest_setup(item):
     # PyTorch is asked, not Heedful, so that a fault in finding the GPU is a failure.
@@ -48,6 +50,12 @@ def kind(request):
 def make(device):
     """Makes tensors in one dtype that the device computes."""
     return Maker(device, torch.float32 if device == "cpu" else torch.bfloat16)
+
+
+@pytest.fixture
+def strict(monkeypatch):
+    """The drop-ins may not fall back, or PyTorch might be tested in Heedful's place."""
+    monkeypatch.setenv("HEEDFUL_STRICT", "1")
 
 
 @pytest.fixture(autouse=True)

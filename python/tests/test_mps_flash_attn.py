@@ -5,15 +5,13 @@ import inspect
 import pytest
 import torch
 from calls import leaves_of
+from conftest import slow
 from formula import assert_gradients, assert_near, formula
 
 import heedful
 from heedful.compat.mps_flash_attn import flash_attention
 
-
-@pytest.fixture(autouse=True)
-def strict(monkeypatch):
-    monkeypatch.setenv("HEEDFUL_STRICT", "1")
+pytestmark = pytest.mark.usefixtures("strict")
 
 
 def test_the_signature_is_that_of_version_0_6():
@@ -80,6 +78,7 @@ def test_what_the_original_refuses():
         flash_attention(q, q, q, attn_mask=torch.zeros(5) > 0)
 
 
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=[pytest.mark.cuda, slow])])
 def test_the_doctor_finds_nothing(device):
     arrays = "torch" if device == "cpu" else "torch:cuda"
     report = heedful.doctor(flash_attention, contract="mps_flash_attn", arrays=arrays, dtype="f16")

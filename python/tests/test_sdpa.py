@@ -6,6 +6,7 @@ import math
 import numpy as np
 import pytest
 import torch
+from conftest import slow
 from formula import assert_gradients, assert_near
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.bias import causal_lower_right, causal_upper_left
@@ -14,11 +15,7 @@ from torch.nn.functional import scaled_dot_product_attention as original
 import heedful
 from heedful.compat.sdpa import scaled_dot_product_attention as drop_in
 
-
-@pytest.fixture(autouse=True)
-def strict(monkeypatch):
-    """Else PyTorch might be compared with itself."""
-    monkeypatch.setenv("HEEDFUL_STRICT", "1")
+pytestmark = pytest.mark.usefixtures("strict")
 
 
 def exact(*tensors, **options):
@@ -174,6 +171,7 @@ def test_what_is_wrong_is_explained(call, error, message):
         call(torch.randn(3, 4, 5, 8))
 
 
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=[pytest.mark.cuda, slow])])
 def test_the_doctor_finds_nothing(device):
     report = heedful.doctor(drop_in, contract="sdpa", arrays="torch" if device == "cpu" else "torch:cuda", dtype="bf16")
     assert report.verdict == "correct", str(report)

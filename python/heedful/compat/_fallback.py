@@ -4,7 +4,7 @@ import functools
 import os
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -21,6 +21,8 @@ pytorch_attention = torch._C._nn.scaled_dot_product_attention
 _WIDEST = 576
 _WIDEST_VALUES_ON_GPU = 512
 _WIDEST_BACKWARD_ON_GPU = 256
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 _warned: set[str] = set()
 
@@ -80,7 +82,7 @@ def _runs_own_operations(kind: type[Tensor]) -> bool:
     return kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
 
 
-def _run_while_compiling(function: Callable[..., Any]) -> Callable[..., Any]:
+def _run_while_compiling(function: _Function) -> _Function:
     """`torch.compiler.assume_constant_result`, without the second that importing the compiler takes."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
@@ -94,7 +96,7 @@ def _gpu_refusal(ordinal: int) -> str | None:
 @functools.cache
 def _try_gpu(ordinal: int) -> str | None:
     """An empty call launches nothing, but has the card and its driver checked."""
-    with _disable_current_modes():  # type: ignore[no-untyped-call]
+    with _disable_current_modes():
         empty = torch.empty((0, 1, 1, 64), dtype=torch.float16, device=f"cuda:{ordinal}")
         try:
             _native.attention(empty, empty, empty, {}, placement("blhd", "auto", None), False, None)

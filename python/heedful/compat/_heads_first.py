@@ -36,7 +36,7 @@ def attend_broadcast(q: Any, k: Any, v: Any, is_grouped: bool, options: dict[str
     kv_heads = k_heads if k_heads == v_heads else heads
     q, k, v = (_fold(_repeat_heads(x, count), batch) for x, count in ((q, heads), (k, kv_heads), (v, kv_heads)))
     terms = {name: _fold_term(options[name], batch) for name in ("mask", "bias") if name in options}
-    out = attention(q, k, v, layout="bhld", **{**options, **terms})
+    out = attention(q, k, v, layout="bhld", **(options | terms))
     return out.reshape((*batch, *out.shape[1:])[-rank:])
 
 

@@ -4,6 +4,7 @@ from typing import Any
 
 from heedful._arrays import dtype_name, torch_of
 from heedful._attention import attention
+from heedful._autocast import autocast_inputs
 from heedful.compat import _heads_first
 
 __all__ = ["flash_attention"]
@@ -45,7 +46,7 @@ def flash_attention(
     if scale is not None and scale <= 0:
         raise ValueError(f"scale is {scale}; give one above 0, or None")
 
-    arrays = (query, key, value, None if attn_mask is None else _visible(attn_mask))
+    arrays = (*autocast_inputs(query, key, value), None if attn_mask is None else _visible(attn_mask))
     options = (is_causal, scale, window_size if window_size > 0 else None)
     if not torch_of(query):
         return _attend(*arrays, *options)

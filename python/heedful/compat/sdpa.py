@@ -5,7 +5,8 @@ from typing import Any
 
 from heedful import _native
 from heedful._arrays import dtype_name, torch_of
-from heedful._tracking import is_tracked
+from heedful._autocast import autocast_dtype, lower
+from heedful._tracking import is_plain
 from heedful.compat import _heads_first
 
 __all__ = ["scaled_dot_product_attention"]
@@ -43,12 +44,14 @@ def scaled_dot_product_attention(
     """
     torch = torch_of(query)
     # A step of decoding takes the host longer than the GPU, so the plainest calls are tried with no preparation.
-    if torch and attn_mask is None and not (is_tracked(query, key, value) or torch._C._is_any_autocast_enabled()):
+    if torch and not dropout_p and is_plain(query, key, value):
         try:
-            if not dropout_p and query.ndim == 4 and (enable_gqa or query.shape[1] == key.shape[1]):
+            is_constant = attn_mask is None or (type(attn_mask) is torch.Tensor and not attn_mask.requires_grad)
+            if is_constant and (enable_gqa or query.shape[1] == key.shape[1]):
+                extras = {} if attn_mask is None else {"mask" if attn_mask.dtype is torch.bool else "bias": attn_mask}
                 settings = (is_causal, None, scale, "top-left", None, 0.0, None, False, "bhld", "auto", None)
                 out = None if query.is_contiguous() else torch.empty_like(query)
-                return _native.attention(query, key, value, {}, settings, False, out)
+                return _native.attention(query, key, value, extras, settings, False, out)
         except (AttributeError, LookupError, RuntimeError, TypeError, ValueError):
             # What follows broadcasts, falls back, or says what is wrong.
             pass
@@ -59,7 +62,7 @@ def scaled_dot_product_attention(
 
     from heedful.compat import _fallback
 
-    return _fallback.run(_attend, _original, _autocast(torch, arrays), options)
+    return _fallback.run(_attend, _original, _autocast(arrays), options)
 
 
 def _attend(q: Any, k: Any, v: Any, attn_mask: Any, dropout: Any, causal: bool, scale: Any, enable_gqa: bool) -> Any:
@@ -84,19 +87,10 @@ def _original(q: Any, k: Any, v: Any, attn_mask: Any, dropout: Any, causal: bool
     return pytorch_attention(q, k, v, attn_mask, dropout, causal, scale=scale, enable_gqa=enable_gqa)
 
 
-def _autocast(torch: Any, arrays: tuple[Any, ...]) -> tuple[Any, ...]:
-    """The original has every float but float64 converted, its mask's too."""
-    if not torch._C._is_any_autocast_enabled():
-        return arrays
-    kind = "cuda" if arrays[0].is_cuda else "cpu"
-    if not torch.is_autocast_enabled(kind):
-        return arrays
-
-    def is_converted(array: Any) -> bool:
-        is_tensor = isinstance(array, torch.Tensor) and not _is_causal_bias(array)
-        return is_tensor and array.device.type == kind and array.is_floating_point() and array.dtype != torch.float64
-
-    return tuple(array.to(torch.get_autocast_dtype(kind)) if is_converted(array) else array for array in arrays)
+def _autocast(arrays: tuple[Any, ...]) -> tuple[Any, ...]:
+    """The original has them all converted, its mask too."""
+    dtype = autocast_dtype(arrays[0])
+    return arrays if dtype is None else tuple(each if _is_causal_bias(each) else lower(each, dtype) for each in arrays)
 
 
 def _number(value: Any) -> Any:

@@ -17,7 +17,7 @@ def score_options(
     return {
         "scale": softmax_scale,
         "causal": bool(causal),
-        "window": _window(window_size),
+        "window": our_window(window_size),
         "softcap": None if softcap is None or softcap <= 0 else softcap,
         "alibi_slopes": constant(alibi_slopes),
     }
@@ -42,7 +42,7 @@ def their_lse(lse: Any) -> Any:
     return namespace(lse).where(lse == -math.inf, -lse, lse)
 
 
-def _window(window_size: Sequence[int]) -> Window:
+def our_window(window_size: Sequence[int]) -> Window:
     # Integer tensors have no gradient, and the original takes them.
     try:
         left, right = window_size

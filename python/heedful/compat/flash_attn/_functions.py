@@ -3,11 +3,15 @@
 from collections.abc import Sequence
 from typing import Any
 
+from heedful import _native
 from heedful._arrays import namespace, torch_of
 from heedful._attention import attention
 from heedful._extras import convert_one, split_seed
-from heedful.compat.flash_attn._conventions import check_scalars, score_options, their_lse
+from heedful._tracking import is_plain
+from heedful.compat.flash_attn._conventions import check_scalars, our_window, score_options, their_lse
 from heedful.compat.flash_attn._probs import signed_probs
+
+_NO_WINDOW = (-1, -1)
 
 
 def flash_attn_func(
@@ -17,7 +21,7 @@ def flash_attn_func(
     dropout_p: float = 0.0,
     softmax_scale: float | None = None,
     causal: bool = False,
-    window_size: Sequence[int] = (-1, -1),
+    window_size: Sequence[int] = _NO_WINDOW,
     softcap: float = 0.0,
     alibi_slopes: Any = None,
     deterministic: bool = False,
@@ -39,6 +43,17 @@ def flash_attn_func(
         return_attn_probs: Returns `(out, lse, probs)`, for tests. `lse` is `+inf` for a query that sees no key. Without
             dropout `probs` is empty. With it, it has the weights, negative where dropped and scaled as the original's.
     """
+    # A step of decoding takes the host longer than the GPU, so the plainest calls are tried with no preparation.
+    is_simple = type(dropout_p) is type(softcap) is float and not (dropout_p or softcap) and alibi_slopes is None
+    if is_simple and return_attn_probs is False and is_plain(q, k, v):
+        window = None if window_size is _NO_WINDOW else our_window(window_size)
+        settings = (causal, window, softmax_scale, "bottom-right", None, 0.0, None, deterministic, "blhd", "auto", None)
+        try:
+            return _native.attention(q, k, v, {}, settings, False, None)
+        except TypeError:
+            # What follows takes more kinds of flag, and names what is wrong as the caller does.
+            pass
+
     options = score_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
     return _attend(q, k, v, options, dropout_p, deterministic, return_attn_probs)
 
@@ -49,7 +64,7 @@ def flash_attn_kvpacked_func(
     dropout_p: float = 0.0,
     softmax_scale: float | None = None,
     causal: bool = False,
-    window_size: Sequence[int] = (-1, -1),
+    window_size: Sequence[int] = _NO_WINDOW,
     softcap: float = 0.0,
     alibi_slopes: Any = None,
     deterministic: bool = False,
@@ -66,7 +81,7 @@ def flash_attn_qkvpacked_func(
     dropout_p: float = 0.0,
     softmax_scale: float | None = None,
     causal: bool = False,
-    window_size: Sequence[int] = (-1, -1),
+    window_size: Sequence[int] = _NO_WINDOW,
     softcap: float = 0.0,
     alibi_slopes: Any = None,
     deterministic: bool = False,
@@ -89,7 +104,7 @@ def flash_attn_varlen_func(
     dropout_p: float = 0.0,
     softmax_scale: float | None = None,
     causal: bool = False,
-    window_size: Sequence[int] = (-1, -1),
+    window_size: Sequence[int] = _NO_WINDOW,
     softcap: float = 0.0,
     alibi_slopes: Any = None,
     deterministic: bool = False,
@@ -124,7 +139,7 @@ def flash_attn_varlen_kvpacked_func(
     dropout_p: float = 0.0,
     softmax_scale: float | None = None,
     causal: bool = False,
-    window_size: Sequence[int] = (-1, -1),
+    window_size: Sequence[int] = _NO_WINDOW,
     softcap: float = 0.0,
     alibi_slopes: Any = None,
     deterministic: bool = False,
@@ -144,7 +159,7 @@ def flash_attn_varlen_qkvpacked_func(
     dropout_p: float = 0.0,
     softmax_scale: float | None = None,
     causal: bool = False,
-    window_size: Sequence[int] = (-1, -1),
+    window_size: Sequence[int] = _NO_WINDOW,
     softcap: float = 0.0,
     alibi_slopes: Any = None,
     deterministic: bool = False,

@@ -1,0 +1,29 @@
+"""`torch.autocast`."""
+
+from typing import Any
+
+from heedful._arrays import torch_of
+
+
+def autocast_dtype(q: Any) -> Any:
+    """What autocast converts to on q's device, or `None` if it is off."""
+    torch = torch_of(q)
+    if torch is None or not torch._C._is_any_autocast_enabled():
+        return None
+    kind = q.device.type
+    is_on = kind in ("cpu", "cuda") and torch.is_autocast_enabled(kind)
+    return torch.get_autocast_dtype(kind) if is_on else None
+
+
+def lower(array: Any, dtype: Any) -> Any:
+    """As autocast does, it converts every float tensor but those of float64."""
+    torch = torch_of(array)
+    return array.to(dtype) if torch and array.is_floating_point() and array.dtype != torch.float64 else array
+
+
+def autocast_inputs(q: Any, k: Any, v: Any) -> tuple[Any, Any, Any]:
+    """Inputs that share a 16-bit dtype keep it: converting them would only lose bits, and might copy a whole cache."""
+    dtype = autocast_dtype(q)
+    if dtype is None or (q.dtype.itemsize == 2 and q.dtype == getattr(k, "dtype", None) == getattr(v, "dtype", None)):
+        return q, k, v
+    return lower(q, dtype), lower(k, dtype), lower(v, dtype)
