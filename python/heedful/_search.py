@@ -1,7 +1,10 @@
 """`heedful.argmax` and `heedful.argmin`: their signatures and documentation. The work is in `crates/python`."""
 
+from typing import Any
+
 from heedful import _native
-from heedful._arrays import Array
+from heedful._arrays import Array, torch_of
+from heedful._tracking import is_recorded
 
 
 def argmax(values: Array, /, axis: int | None = None) -> Array:
@@ -22,11 +25,21 @@ def argmax(values: Array, /, axis: int | None = None) -> Array:
         TypeError: `values` is of the wrong kind or dtype.
         ValueError: There is no such axis, or it is empty.
     """
-    indices: Array = _native.search(values, axis, True)
+    indices: Array = _search(values, axis, True)
     return indices
 
 
 def argmin(values: Array, /, axis: int | None = None) -> Array:
     """Like `argmax`, for the smallest value. The first NaN wins here too."""
-    indices: Array = _native.search(values, axis, False)
+    indices: Array = _search(values, axis, False)
     return indices
+
+
+def _search(values: Any, axis: int | None, largest: bool) -> Any:
+    torch = torch_of(values)
+    if torch is None or not is_recorded(torch):
+        return _native.search(values, axis, largest)
+
+    from heedful import _operators
+
+    return _operators.search(values, axis, largest)

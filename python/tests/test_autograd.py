@@ -1,32 +1,15 @@
-"""The operators: autograd's corners, dropout's randomness, and the compiler."""
+"""Autograd's corners, dropout's randomness, and activation checkpointing."""
 
 import pytest
 import torch
-from calls import CALLS, Maker, leaves_of
-from conftest import FULL, sample
+from calls import Maker, leaves_of
 from formula import assert_gradients, assert_near, assert_results, formula
-from textbook import run_python
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils.checkpoint import checkpoint
+from recorder import Recorder
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import heedful
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
-
-
-class Recorder(TorchDispatchMode):
-    """Notes the operators that are called, with their arguments."""
-
-    def __init__(self):
-        super().__init__()
-        self.calls = []
-
-    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        self.calls.append((operator, args))
-        return operator(*args, **kwargs or {})
-
-    def names(self):
-        return [operator.name() for operator, _ in self.calls if not operator.is_view]
 
 
 def test_a_call_that_needs_no_gradient_uses_no_operator(make):
@@ -142,65 +125,20 @@ def test_dropout_repeats_under_checkpointing(make, use_reentrant):
     assert all(map(torch.equal, *gradients))
 
 
-def opcheck(recorder):
-    ours = [(operator, args) for operator, args in recorder.calls if operator.namespace == "heedful"]
-    assert ours
-    for operator, args in ours:
-        is_backward = operator.name() == "heedful::backward"
-        torch.library.opcheck(operator, [x.detach() if is_backward and torch.is_tensor(x) else x for x in args])
+def test_selective_checkpointing_may_keep_the_result(make):
+    def layer(q, k, v):
+        return heedful.attention(q.sin(), k, v, dropout=0.3, deterministic=True).square()
 
+    def contexts():
+        return create_selective_checkpoint_contexts([torch.ops.heedful.attention.default])
 
-@pytest.mark.parametrize("name", sample(["all scores", "packed", "prefill and decode"], 2))
-def test_opcheck_of_attention(make, name):
-    call = CALLS[name](make) | {"deterministic": True}
-    leaves = leaves_of(call)
+    leaves = leaves_of(make.tensors()).values()
+    torch.manual_seed(5)
+    expected = torch.autograd.grad(layer(*leaves).sum(), leaves)
+    torch.manual_seed(5)
+    loss = checkpoint(layer, *leaves, use_reentrant=False, context_fn=contexts).sum()
     with Recorder() as recorder:
-        torch.autograd.grad(heedful.attention(**call).square().sum(), leaves.values())
-    opcheck(recorder)
-
-
-def test_opcheck_of_merge_and_append(make):
-    parts = [(make.normal(2, 5, 4, 64).requires_grad_(), make.floats(2, 4, 5).requires_grad_()) for _ in range(2)]
-    with Recorder() as recorder:
-        heedful.merge(parts)
-    opcheck(recorder)
-    q, k, v = make.tensors((2, 3)).values()
-    new, tables = (make.normal(2, 3, 2, 64), make.normal(2, 3, 2, 64)), (make.integers([4, 9]), None, None)
-    arguments = (q, k, v, *new, *tables, *make.angles(53, 16), False, "blhd", "auto", None)
-    torch.library.opcheck(torch.ops.heedful.append.default, arguments)
-
-
-def test_one_compiled_graph_serves_every_length(make):
-    def layer(q, k, v, lengths):
-        return heedful.attention(q, k, v, kv_lengths=lengths, causal=True, window=(30, None), softcap=4.0)
-
-    compiled = torch.compile(layer, backend="aot_eager", fullgraph=True, dynamic=True)
-    for stance, q_len in [("default", 37), ("fail_on_recompile", 11)]:
-        call = make.tensors((2, q_len), (2, q_len + 16))
-        leaves, lengths = leaves_of(call), make.integers([q_len, q_len + 9])
-        with torch.compiler.set_stance(stance):
-            out = compiled(*call.values(), lengths.long())
-        expected, _ = formula(**call, kv_lengths=lengths, causal=True, window=(30, None), softcap=4.0)
-        assert_near(out, expected, make.dtype)
-        assert_gradients([out], [expected], leaves, make.dtype)
-
-
-def test_a_compiled_decode_step_appends(make):
-    def step(q, k, v, new, lengths, angles):
-        return heedful.attention(q, k, v, kv_lengths=lengths, append=heedful.Append(*new, heedful.Rotary(*angles)))
-
-    q, k, v = make.tensors((2, 1)).values()
-    others = (make.normal(2, 2, 1, 2, 64).unbind(), make.integers([4, 9]), make.angles(53, 16))
-    caches = k.clone(), v.clone()
-    out = torch.compile(step, backend="aot_eager", fullgraph=True)(q, *caches, *others)
-    assert all(map(torch.equal, (out, *caches), (step(q, k, v, *others), k, v)))
-
-
-@pytest.mark.skipif(not FULL, reason="a new interpreter is slow to load the compiler; set HEEDFUL_FULL=1")
-def test_the_first_call_may_be_a_compiled_one():
-    printed = run_python("""
-        import heedful, torch
-        q = torch.ones(1, 2, 1, 4)
-        print(torch.compile(lambda q: heedful.attention(q, q, q), backend="eager", fullgraph=True)(q).sum().item())
-    """)
-    assert printed == "8.0"
+        gradients = torch.autograd.grad(loss, leaves)
+    assert all(map(torch.equal, gradients, expected))
+    assert "aten::sin" in recorder.names()
+    assert "heedful::attention" not in recorder.names()

@@ -118,6 +118,20 @@ def test_memory_beyond_inputs_and_outputs_at_128k_tokens():
     assert_attention(out[:, -8:], q[:, -8:], k, v, causal=True)
 
 
+def test_the_workspace_comes_from_pytorchs_allocator_and_goes_back():
+    def bytes_so_far():
+        counts = torch.cuda.memory_stats()
+        return counts["allocated_bytes.all.allocated"], counts["allocated_bytes.all.freed"]
+
+    # They start at odd addresses, so they are copied through the workspace.
+    q, k, v = (x[..., 1:65] for x in inputs(q_len=300, kv_len=500, head_dim=72, device="cuda"))
+    out, before = q.new_empty(q.shape), bytes_so_far()
+    heedful.attention(q, k, v, causal=True, out=out)
+    taken, returned = (now - then for now, then in zip(bytes_so_far(), before, strict=True))
+    assert k.nbytes + v.nbytes <= taken <= returned
+    assert_attention(out, q, k, v, causal=True)
+
+
 def test_work_goes_to_the_tensors_gpu():
     if torch.cuda.device_count() < 2:
         pytest.skip("there is one GPU")
@@ -192,11 +206,14 @@ def test_dropout_changes_on_each_replay_and_its_backward_pass_follows():
     graph, outs = torch.cuda.CUDAGraph(), []
     with torch.cuda.graph(graph):
         weights, dv = step()
-    for _ in range(2):
+    for seed in (5, None, 5):
+        if seed:
+            torch.manual_seed(seed)
         graph.replay()
         outs.append(weights.clone())
         assert_near(dv[0, :, :, 0], weights[0].double().unflatten(1, (2, 2)).sum((0, 2)).T, torch.bfloat16)
-    assert not torch.equal(*outs)
+    assert not torch.equal(outs[0], outs[1])
+    assert torch.equal(outs[0], outs[2])
 
 
 @contextlib.contextmanager

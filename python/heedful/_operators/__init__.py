@@ -3,5 +3,6 @@
 from heedful._operators.appending import append
 from heedful._operators.attending import attention, backward
 from heedful._operators.merging import merge
+from heedful._operators.searching import search
 
-__all__ = ["append", "attention", "backward", "merge"]
+__all__ = ["append", "attention", "backward", "merge", "search"]

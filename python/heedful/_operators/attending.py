@@ -8,7 +8,7 @@ from torch import Tensor
 
 from heedful import _native
 from heedful._extras import Extras
-from heedful._operators.registry import SETTINGS, define, flatten, lse_like, unflatten
+from heedful._operators.registry import LIBRARY, SETTINGS, define, flatten, lse_like, unflatten
 from heedful._pages import add_to_pool
 from heedful._settings import Settings
 from heedful._tracking import refuse_gradients
@@ -20,6 +20,7 @@ _EXTRAS = (
 )
 _TENSORS = 3 + len(_EXTRAS)
 _ARGUMENTS = ", ".join(["Tensor q, Tensor k, Tensor v", *(f"Tensor? {name}" for name in _EXTRAS), SETTINGS])
+_DEVICE_KEYS = (torch.DispatchKey.CUDA, torch.DispatchKey.CPU)
 
 
 def attention(q: Any, k: Any, v: Any, extras: Extras, settings: Settings) -> tuple[Tensor, Tensor]:
@@ -84,13 +85,6 @@ def _fake_backward(
     return [out.new_empty(shape) for shape in shapes] + [lse.new_empty(tensor.shape) for tensor in wanted]
 
 
-def _remember(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
-    ctx.save_for_backward(*output, *inputs[:_TENSORS])
-    ctx.settings = inputs[_TENSORS:]
-    # Else an unused log-sum-exp would cost a kernel that fills its gradient with zeros.
-    ctx.set_materialize_grads(False)
-
-
 def _differentiate(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Tensor | None, ...]:
     out, lse, *tensors = ctx.saved_tensors
     dout = torch.zeros_like(out) if dout is None else dout
@@ -106,13 +100,42 @@ def _differentiate(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[
     return gradients + (None,) * (len(ctx.needs_input_grad) - len(gradients))
 
 
+class _Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *arguments_and_keys: Any) -> Any:
+        arguments = arguments_and_keys[:-1]
+        results = _below_autograd(arguments_and_keys[-1], arguments)
+        ctx.save_for_backward(*results, *arguments[:_TENSORS])
+        ctx.settings = arguments[_TENSORS:]
+        # Else an unused log-sum-exp would cost a kernel that fills its gradient with zeros.
+        ctx.set_materialize_grads(False)
+        return results
+
+    backward = staticmethod(_differentiate)
+
+
+def _record(keys: Any, *arguments: Any) -> Any:
+    """In place of `register_autograd`, whose cost grows with the square of the arguments: to 0.4 ms for these."""
+    if torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments[:_TENSORS]):
+        return _Attention.apply(*arguments, keys)  # type: ignore[no-untyped-call]
+    return _below_autograd(keys, arguments)
+
+
+def _below_autograd(keys: Any, arguments: Sequence[Any]) -> Any:
+    keys = keys & torch._C._after_autograd_keyset
+    # Each trip through the dispatcher converts all the arguments twice, so one that would only come back is left out.
+    if keys.highestPriorityTypeId() in _DEVICE_KEYS:
+        return _run_attention(*arguments)
+    with torch._C._AutoDispatchBelowAutograd():
+        return _attention.redispatch(keys, *arguments)
+
+
 def _refuse_second_derivative(ctx: Any, *gradients: Any) -> None:
     raise NotImplementedError("Heedful has no second derivative of attention")
 
 
-_attention = define(
-    f"attention({_ARGUMENTS}) -> (Tensor, Tensor)", _run_attention, _fake_attention, _differentiate, _remember
-)
+_attention = define(f"attention({_ARGUMENTS}) -> (Tensor, Tensor)", _run_attention, _fake_attention)
+LIBRARY.impl(_attention, _record, "Autograd", with_keyset=True)  # type: ignore[no-untyped-call]
 _backward = define(
     f"backward(Tensor out, Tensor lse, Tensor dout, Tensor? dlse, bool dbias, bool dsinks, {_ARGUMENTS}) -> Tensor[]",
     _run_backward,

@@ -15,7 +15,7 @@ SETTINGS = (
 )
 
 # Its registrations last as long as it does.
-_LIBRARY = torch.library.Library("heedful", "DEF")  # type: ignore[no-untyped-call]
+LIBRARY = torch.library.Library("heedful", "DEF")  # type: ignore[no-untyped-call]
 
 
 def define(
@@ -27,12 +27,12 @@ def define(
 ) -> Any:
     """Registers an operator for every device, and returns it."""
     name = schema.partition("(")[0]
-    _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))  # type: ignore[no-untyped-call]
-    _LIBRARY.impl(name, run, "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
+    LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))  # type: ignore[no-untyped-call]
+    LIBRARY.impl(name, run, "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
     operator = getattr(torch.ops.heedful, name).default
-    torch.library.register_fake(operator, fake, lib=_LIBRARY)
+    torch.library.register_fake(operator, fake, lib=LIBRARY)
     if differentiate is not None:
-        torch.library.register_autograd(operator, differentiate, setup_context=remember, lib=_LIBRARY)
+        torch.library.register_autograd(operator, differentiate, setup_context=remember, lib=LIBRARY)
     return operator
 
 
