@@ -277,7 +277,9 @@ def test_bad_arguments_are_explained(kernel, options, error, message):
 )
 def test_our_own_functions_are_correct(kernel, contract, arrays, dtype, checks):
     report = assert_attention(kernel, contract=contract, arrays=arrays, dtype=dtype)
-    assert {status(report, name) for name in ["window", "log-sum-exp", "strides", "ALiBi", "soft cap", *checks]} == {"passed"}
+    assert {status(report, name) for name in ["window", "log-sum-exp", "strides", "ALiBi", "soft cap", *checks]} == {
+        "passed"
+    }
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ import heedful
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
-# `endless` is 4e13 operations, which take any CPU seconds, in little memory.
+# Each endless call is 4e13 operations, which take any CPU seconds, in little memory.
 PRELUDE = """
         import os, signal, threading
         import numpy as np
@@ -23,6 +23,10 @@ PRELUDE = """
 
         def endless(**options):
             heedful.attention(ones(2**22, 4), ones(2**14), ones(2**14)[..., :1], **options)
+
+        def endless_backward():
+            q, k, lse = ones(2**18), ones(2**18), np.full((1, 1, 2**18), 20, np.float32)
+            heedful.backward(q, k, k, q, lse, q, threads=2)
 """
 
 
@@ -66,6 +70,18 @@ def test_calls_from_many_threads_at_once(device):
         assert all(torch.equal(out, outs[0]) for out in outs)
 
 
+def test_training_steps_from_many_threads_at_once(device):
+    def gradients(case):
+        leaves = [tensor.detach().requires_grad_() for tensor in case]
+        return torch.autograd.grad(heedful.attention(*leaves, deterministic=True).square().sum(), leaves)
+
+    cases = [inputs(q_len=100 + 20 * index, kv_len=200, device=device, dtype=torch.bfloat16) for index in range(8)]
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(gradients, cases))
+    for case, given in zip(cases, results, strict=True):
+        assert all(map(torch.equal, given, gradients(case)))
+
+
 @pytest.mark.parametrize("threads", [1, 3, 2**40])
 def test_any_thread_count_is_right(threads):
     q, k, v = inputs(q_len=200, kv_len=200)
@@ -81,11 +97,13 @@ def test_the_thread_count_follows_pytorch_unless_it_is_given():
 
         def threads_started(**options):
             before = len(os.listdir("/proc/self/task"))
-            heedful.attention(x, x, x, **options)
+            heedful.attention(x, x, x, **options).backward(x.detach())
             return len(os.listdir("/proc/self/task")) - before
 
         torch.set_num_threads(1)
-        x = torch.ones(1, 512, 8, 64)
+        x = torch.ones(1, 512, 8, 64, requires_grad=True)
+        # Autograd starts threads of its own on first use.
+        x.sum().backward()
         print(threads_started(), threads_started(threads=2) > 0)
     """
     assert run_python(PRELUDE + source) == "0 True"
@@ -96,7 +114,12 @@ def test_the_thread_count_follows_pytorch_unless_it_is_given():
 def test_a_forked_child_computes_though_its_threads_are_gone(name):
     source = f"""
         x = np.random.default_rng(0).standard_normal((1, 512, 2, 64), np.float32)
-        attend = lambda: heedful.attention(x, x, x, device="{name}", threads=2)
+        options = {{"device": "{name}", "threads": 2, "deterministic": True}}
+
+        def attend():
+            out, lse = heedful.attention(x, x, x, return_lse=True, **options)
+            return out, heedful.backward(x, x, x, out, lse, x, **options).q
+
         expected = attend()
         if os.fork() == 0:
             signal.alarm(60)
@@ -119,6 +142,20 @@ def test_ctrl_c_ends_a_long_call_while_other_threads_run(options):
             print("finished" if out.all() else "stopped", heedful.attention(ones(1), ones(1), ones(1)).min())
     """
     assert run_python(PRELUDE + source) == "stopped 1.0"
+
+
+def test_ctrl_c_ends_a_long_backward_pass():
+    source = """
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        threading.Timer(0.3, signal.raise_signal, [signal.SIGINT]).start()
+        # A call that ran to its end would be interrupted too, but only after this has killed the process.
+        signal.alarm(30)
+        try:
+            endless_backward()
+        except KeyboardInterrupt:
+            print("stopped")
+    """
+    assert run_python(PRELUDE + source) == "stopped"
 
 
 def test_python_exits_during_a_call_on_a_daemon_thread():

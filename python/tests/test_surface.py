@@ -1,0 +1,48 @@
+"""What editors and type checkers see of the installed package agrees with what runs."""
+
+import ast
+import inspect
+import re
+from importlib.resources import files
+
+import pytest
+
+import heedful
+from heedful import _attention, _native, testing
+from heedful.compat import flash_attn, mps_flash_attn, sdpa
+
+MODULES = (heedful, testing, flash_attn, mps_flash_attn, sdpa)
+PUBLIC = {f"{module.__name__}.{name}": getattr(module, name) for module in MODULES for name in module.__all__}
+
+
+def test_the_package_says_that_it_is_typed():
+    assert (files(heedful) / "py.typed").is_file()
+
+
+def test_the_stub_has_each_native_function_with_its_parameters():
+    stub = ast.parse((files(heedful) / "_native.pyi").read_text())
+    functions = [node for node in stub.body if isinstance(node, ast.FunctionDef)]
+    stated = {each.name: [argument.arg for argument in each.args.posonlyargs + each.args.args] for each in functions}
+    native = inspect.getmembers(_native, inspect.isbuiltin)
+    assert stated == {name: list(inspect.signature(function).parameters) for name, function in native}
+
+
+def test_the_overloads_of_attention_take_all_its_keywords():
+    keywords = set(inspect.signature(heedful.attention).parameters) - {"q", "k", "v", "return_lse", "out"}
+    assert set(_attention._Options.__annotations__) == keywords
+
+
+@pytest.mark.parametrize("name", PUBLIC)
+def test_every_public_name_has_a_docstring(name):
+    # A dataclass that has none is given its signature as one.
+    assert PUBLIC[name].__doc__
+    assert not PUBLIC[name].__doc__.startswith(f"{PUBLIC[name].__name__}(")
+
+
+MAIN = ("attention", "merge", "flash_attn_func", "flash_attention", "scaled_dot_product_attention")
+
+
+@pytest.mark.parametrize("function", [each for each in PUBLIC.values() if each.__name__ in MAIN])
+def test_the_main_functions_describe_each_argument(function):
+    described = re.findall(r"^    ([a-z]\w*): ", inspect.getdoc(function), re.MULTILINE)
+    assert described == list(inspect.signature(function).parameters)
