@@ -6,6 +6,8 @@
 Method: one step of decoding, so small that the GPU keeps up. The candidates take turns, each round starting with the
 next one. A turn is a run of calls between two readings of the clock, with the GPU idle at the first and not waited for
 at the second. The median turn is reported. On the CPU a call includes its arithmetic.
+
+The breakdown times parts of the call in the same way, and PyTorch's profiler then lists what the driver was asked for.
 """
 
 import argparse
@@ -24,7 +26,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 import heedful
-from heedful import _operators  # noqa: F401  (registers torch.ops.heedful)
+from heedful import _native, _operators  # noqa: F401  (registers torch.ops.heedful)
 from heedful.compat.flash_attn import flash_attn_func
 from heedful.compat.sdpa import scaled_dot_product_attention as drop_in
 
@@ -39,6 +41,7 @@ Candidate: TypeAlias = tuple[Callable[..., Any], bool]
 
 _OPERATOR = torch.ops.heedful.attention.default
 _OPERATOR_OPTIONS = (*[None] * 10, False, None, None, None, "top-left", None, 0.0, 0, False, "bhld", "auto", None)
+_SETTINGS = (False, None, None, "bottom-right", None, 0.0, None, False, "blhd", "auto", None)
 
 CANDIDATES: dict[str, Candidate] = {
     "sdpa": (lambda q, k, v: sdpa(q, k, v), True),
@@ -82,18 +85,27 @@ def turn(candidate: Candidate, calls: Sequence[Inputs]) -> float:
     return 1e6 * (time.perf_counter() - start) / len(calls)
 
 
-def in_turns(rounds: Sequence[Sequence[Inputs]]) -> dict[str, float]:
-    names = list(CANDIDATES)
+def in_turns(
+    rounds: Sequence[Sequence[Inputs]], candidates: dict[str, Candidate] = CANDIDATES
+) -> dict[str, list[float]]:
+    names = list(candidates)
     times: dict[str, list[float]] = {name: [] for name in names}
     for index, calls in enumerate(rounds):
         for name in names[index % len(names) :] + names[: index % len(names)]:
-            times[name].append(turn(CANDIDATES[name], calls))
-    return {name: statistics.median(turns) for name, turns in times.items()}
+            times[name].append(turn(candidates[name], calls))
+    return times
+
+
+def summary(
+    times: dict[str, list[float]], statistic: Callable[[list[float]], float] = statistics.median
+) -> dict[str, float]:
+    return {name: statistic(turns) for name, turns in times.items()}
 
 
 def check(tensors: Inputs) -> None:
     """Also has every kernel loaded before it is timed."""
-    expected = sdpa(*arranged([tensor.double() for tensor in tensors], True))
+    q, k, v = arranged([tensor.double() for tensor in tensors], True)
+    expected = sdpa(q, k, v)
     for name, (function, is_heads_first) in CANDIDATES.items():
         out = function(*arranged(tensors, is_heads_first))
         error = (out if is_heads_first else out.transpose(1, 2)) - expected
@@ -103,7 +115,44 @@ def check(tensors: Inputs) -> None:
 
 def repeated(tensors: Inputs) -> dict[str, float]:
     check(tensors)
-    return in_turns([[tensors] * CALLS] * ROUNDS)
+    return summary(in_turns([[tensors] * CALLS] * ROUNDS))
+
+
+def breakdown(tensors: Inputs) -> dict[str, float]:
+    """Of `heedful.attention`. A call with no sequence reads its arguments like any other, but launches nothing."""
+    shape, (no_q, no_k, no_v) = tuple(tensors[0].shape), (tensor[:0] for tensor in tensors)
+    no_shape, scratch = tuple(no_q.shape), tensors[0].clone()
+    parts: dict[str, Callable[..., Any]] = {
+        "loop": lambda q, k, v: None,
+        "whole": lambda q, k, v: heedful.attention(q, k, v),
+        "native": lambda q, k, v: _native.attention(q, k, v, {}, _SETTINGS, False, None),
+        "native, empty": lambda q, k, v: _native.attention(no_q, no_k, no_v, {}, _SETTINGS, False, None),
+        "result": lambda q, k, v: q.new_empty(*shape),
+        "result, empty": lambda q, k, v: q.new_empty(*no_shape),
+        "smallest kernel": lambda q, k, v: scratch.neg_(),
+    }
+    cost = summary(in_turns([[tensors] * CALLS] * ROUNDS, {name: (part, False) for name, part in parts.items()}))
+    reading, allocating = cost["native, empty"] - cost["result, empty"], cost["result"] - cost["loop"]
+    return {
+        "this benchmark's loop": cost["loop"],
+        "Python: keywords, and asking whether PyTorch must see the call": cost["whole"] - cost["native"],
+        "reading and checking the tensors and options": reading,
+        "allocating the result": allocating,
+        "planning, any workspace, and launching": cost["native"] - cost["loop"] - reading - allocating,
+        "(for comparison, all of an in-place operation of PyTorch's)": cost["smallest kernel"] - cost["loop"],
+    }
+
+
+def print_driver_calls(name: str, tensors: Inputs) -> None:
+    """The profiler slows the host's side, so those times are only a guide."""
+    with torch.profiler.profile() as profile:
+        turn(CANDIDATES[name], [tensors] * CALLS)
+        torch.cuda.synchronize()
+    for event in profile.key_averages():
+        is_on_gpu = event.device_type.name == "CUDA"
+        if event.count >= CALLS // 2 and (is_on_gpu or event.key.startswith(("cu", "aten::empty"))):
+            side, total = ("GPU", event.self_device_time_total) if is_on_gpu else ("host", event.self_cpu_time_total)
+            print(f"{name:18}{side:5}{event.count / CALLS:4.1f} × {total / event.count:5.1f}  {event.key[:70]}")
 
 
 def first_call(device: str) -> float:
@@ -122,24 +171,33 @@ def main() -> None:
     os.environ["HEEDFUL_STRICT"] = "1"
 
     # A lone call finds the processor's caches cold, so new lengths are compared with lone calls of the same ones.
-    lengths = [[inputs(device, kv_len=KV_LEN + 1 + step)] for step in range(NEW_LENGTHS)]
+    lengths = [[inputs(device, kv_len=KV_LEN + 1 + 7 * step)] for step in range(NEW_LENGTHS)]
     columns = {
         "1 query": repeated(inputs(device)),
         "16 queries": repeated(inputs(device, q_len=16)),
         "with autograd": repeated(inputs(device, q_len=16, needs_gradient=True)),
-        "new length": in_turns(lengths),
-        "same again": in_turns(lengths),
+        "new length": summary(new := in_turns(lengths)),
+        "same again": summary(in_turns(lengths)),
+        "slowest new": summary(new, max),
     }
     machine = torch.cuda.get_device_name() if device == "cuda" else "the CPU"
     print(f"Microseconds of the host for a call on {machine}, with PyTorch {torch.__version__}\n")
     print(f"{'':18}" + "".join(f"{title:>15}" for title in columns))
     for name in CANDIDATES:
         print(f"{name:18}" + "".join(f"{column[name]:15.1f}" for column in columns.values()))
+    parts = breakdown(inputs(device))
+    print("\nWhere those of heedful.attention go, for 1 query\n")
+    for part, microseconds in parts.items():
+        print(f"{microseconds:6.1f}  {part}")
     seconds = first_call(device)
     print(f"\nThe first call in a new process, with the driver's cache off: {seconds:.2f} s")
     if arguments.json:
         results = {"machine": machine, "torch": torch.__version__, "microseconds": columns, "first_call_s": seconds}
-        arguments.json.write_text(json.dumps(results, indent=1) + "\n")
+        arguments.json.write_text(json.dumps(results | {"breakdown": parts}, indent=1) + "\n")
+    if device == "cuda":
+        print("\nIn each call for 1 query, under the profiler: how many, and the microseconds of each\n", flush=True)
+        for name in ("sdpa", "heedful.attention"):
+            print_driver_calls(name, inputs(device))
 
 
 if __name__ == "__main__":
