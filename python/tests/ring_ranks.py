@@ -70,6 +70,11 @@ def from_a_fused_projection(q, k, v, **options):
     return ring_attention(*torch.cat([q, k, v], 2).split([4, 2, 2], 2), **options)
 
 
+def under_autocast(q, k, v, **options):
+    with torch.autocast(q.device.type, v.dtype):
+        return ring_attention(q.float(), k.float(), v, **options)
+
+
 def compiled(q, k, v, **options):
     return torch.compile(lambda q: ring_attention(q.clone(), k, v, **options), backend="aot_eager")(q)
 
@@ -210,6 +215,7 @@ CHECKS = {
     **{name: partial(equals_one_process, build) for name, build in CALLS.items()},
     "f16": lambda make: equals_one_process(causal, Maker(make.device, torch.float16)),
     "bf16": lambda make: equals_one_process(causal, Maker(make.device, torch.bfloat16)),
+    "autocast": lambda make: equals_one_process(causal, Maker(make.device, torch.bfloat16), under_autocast),
     "loss of out": partial(equals_one_process, causal, used=["out"]),
     "loss of lse": partial(equals_one_process, causal, used=["lse"]),
     "heads first": partial(equals_one_process, causal, attend=heads_first),

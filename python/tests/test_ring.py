@@ -10,12 +10,11 @@ import pytest
 import ring_failures
 import ring_ranks
 import torch
-from conftest import FULL, on_cuda
+from conftest import on_cuda, slow
 
 from heedful.distributed._blocks import blocks, chunks_of
 
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
-slow = pytest.mark.skipif(not FULL, reason="four processes run only under HEEDFUL_FULL=1")
 
 
 def python(*arguments):

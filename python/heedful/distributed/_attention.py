@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 import heedful
+from heedful._autocast import autocast_inputs
 from heedful._settings import Layout, Window
 from heedful.distributed import _passes
 from heedful.distributed._ring import Facts, Ring
@@ -78,6 +79,8 @@ def ring_attention(
         NotImplementedError: An option of `heedful.attention` that is not listed here was given.
         RuntimeError: Another rank died or failed.
     """
+    # Before they travel, and so that both passes see the same values.
+    q, k, v = autocast_inputs(q, k, v)
     shared = {"scale": scale, "softcap": softcap, "deterministic": deterministic}
     options: dict[str, Any] = {"causal": causal, "window": window, "sinks": sinks, "layout": layout, **shared}
 
