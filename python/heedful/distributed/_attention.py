@@ -88,7 +88,8 @@ def ring_attention(
         ring = Ring(group)
         facts = ring.agree(lambda: _describe(q, k, v, options, return_lse, unsupported))
         if ring.size == 1:
-            return heedful.attention(q, k, v, return_lse=True, **options)
+            alone: tuple[Tensor, Tensor] = heedful.attention(q, k, v, return_lse=True, **options)
+            return alone
         inputs = (x if layout == "blhd" else x.transpose(1, 2) for x in (q, k, v))
         call = _passes.Call(ring, _band(causal, window), shared)
         out, lse = _RingAttention.apply(call, facts, *inputs, sinks)  # type: ignore[no-untyped-call]
