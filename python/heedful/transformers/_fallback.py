@@ -1,39 +1,25 @@
 """The same attention by PyTorch, for the calls that Heedful has no kernel for."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from heedful.compat._fallback import pytorch_attention
 from heedful.transformers._mask import Hiding, visible
-
-
-def foreseen(q: Tensor, v: Tensor) -> str | None:
-    """Why Heedful would refuse, if that is plain beforehand. In a compiled graph its refusal could not be caught."""
-    if q.dtype == torch.float64:
-        return "there is no kernel for float64"
-    if q.is_cpu:
-        return None
-    if not q.is_cuda:
-        return f"there is no kernel for tensors on {q.device.type}"
-    if torch.version.hip or torch.cuda.get_device_capability(q.device) != (9, 0):
-        return "the GPU kernels need a Hopper card"
-    if q.dtype == torch.float32:
-        return "the GPU kernels take float16 and bfloat16, not float32"
-    return "the GPU kernels take a head_dim of at most 256" if max(q.shape[-1], v.shape[-1]) > 256 else None
 
 
 def attend(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    hiding: Hiding,
-    scale: float | None,
-    softcap: float | None,
     bias: Tensor | None,
-    sinks: Tensor | None,
-    dropout: float,
+    hiding: Hiding,
+    options: dict[str, Any],
 ) -> Tensor:
     """Takes and returns `[batch, length, heads, head_dim]`."""
+    scale, softcap, sinks, dropout = (options[name] for name in ("scale", "softcap", "sinks", "dropout"))
     (batch, q_len, heads, head_dim), (kv_len, kv_heads) = q.shape, k.shape[1:3]
     if heads != kv_heads:
         # SDPA's own grouping would rule out its one fused kernel for float32.
@@ -41,7 +27,7 @@ def attend(
     q, k, v = (tensor.transpose(1, 2) for tensor in (q, k, v))
 
     def sdpa(mask: Tensor | None, causal: bool = False) -> Tensor:
-        return functional.scaled_dot_product_attention(q, k, v, mask, dropout, causal, scale=scale)
+        return pytorch_attention(q, k, v, mask, dropout, causal, scale=scale)
 
     is_plain = softcap is None and sinks is None
     if is_plain and bias is None and (not hiding or (list(hiding) == ["causal"] and q_len == kv_len)):

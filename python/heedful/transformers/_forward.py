@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from heedful._attention import attention
+from heedful.compat._fallback import run
 from heedful.transformers import _fallback
 from heedful.transformers._mask import Hiding, Mask, moved, visible
 from heedful.transformers._notice import warn_once
@@ -53,16 +54,9 @@ def attention_forward(
             bias = dense if bias is None else bias + dense
     hiding = _with_stated_documents(hiding, others.get("cu_seq_lens_q"), q, k)
 
-    scores = {"scale": scaling, "softcap": softcap, "bias": bias, "sinks": s_aux, "dropout": dropout}
-    reason = _fallback.foreseen(q, v)
-    if reason is None:
-        try:
-            deterministic = bool(others.get("deterministic")) or torch.are_deterministic_algorithms_enabled()
-            return _attend(q, k, v, hiding, {**scores, "deterministic": deterministic}), None
-        except NotImplementedError as error:
-            reason = str(error)
-    warn_once(f"PyTorch computes this attention instead: {reason}")
-    return _fallback.attend(q, k, v, hiding, **scores), None  # type: ignore[arg-type]
+    deterministic = bool(others.get("deterministic"))
+    options = {"scale": scaling, "softcap": softcap, "sinks": s_aux, "dropout": dropout, "deterministic": deterministic}
+    return run(_attend, _fallback.attend, (q, k, v, bias), (hiding, options)), None
 
 
 def _refuse_the_unknown(mask: Mask | Tensor | None, others: dict[str, Any]) -> None:
@@ -115,12 +109,12 @@ def _with_stated_documents(hiding: Hiding, bounds: Tensor | None, q: Tensor, k: 
     return {**hiding, "cu_seqlens_q": bounds, "cu_seqlens_k": bounds}
 
 
-def _attend(q: Tensor, k: Tensor, v: Tensor, hiding: Hiding, options: dict[str, Any]) -> Tensor:
+def _attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, hiding: Hiding, options: dict[str, Any]) -> Tensor:
     if "cu_seqlens_q" not in hiding:
-        return attention(q, k, v, **hiding, **options)
+        return attention(q, k, v, bias=bias, **hiding, **options)
     batch, length = q.shape[:2]
-    if options["bias"] is not None or "mask" in hiding or "kv_lengths" in hiding or "left_padding" in hiding:
+    if bias is not None or "mask" in hiding or "kv_lengths" in hiding or "left_padding" in hiding:
         # These are laid out by the batch's rows, which packing does away with.
-        return attention(q, k, v, mask=visible(hiding, batch, length, length, q.device), **options)
+        return attention(q, k, v, bias=bias, mask=visible(hiding, batch, length, length, q.device), **options)
     out: Tensor = attention(q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), **hiding, **options)
     return out.view(batch, length, *out.shape[1:])

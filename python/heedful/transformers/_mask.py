@@ -52,6 +52,28 @@ class Mask:
     def dim(self) -> int:
         return self.ndim
 
+    def size(self, dim: int | None = None) -> Any:
+        return torch.Size(self.shape) if dim is None else self.shape[dim]
+
+    def contiguous(self) -> "Mask":
+        return self
+
+    def __getitem__(self, index: Any) -> "Mask | Tensor":
+        """Stays a description when cut to its last queries, or to as many keys as it has."""
+        is_box = isinstance(index, tuple) and len(index) == self.ndim and all(isinstance(cut, slice) for cut in index)
+        if is_box and self.stored is None:
+            shape = tuple(_tail_length(cut, size) for cut, size in zip(index, self.shape, strict=True))
+            if shape == self.shape:
+                return self
+            batch, _, _, kv_len = self.shape
+            if shape[2] and shape == (batch, 1, shape[2], kv_len) and self._follows_the_last_query():
+                return Mask(self.hiding, shape, self.dtype, self.device)
+        return self.tensor()[index]
+
+    def _follows_the_last_query(self) -> bool:
+        is_dense = "mask" in self.hiding and self.hiding["mask"].shape[2] != 1
+        return not (is_dense or "anchor" in self.hiding or "cu_seqlens_q" in self.hiding)
+
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or not hasattr(Tensor, name):
             raise AttributeError(f"a mask has no attribute {name!r}")
@@ -63,13 +85,19 @@ class Mask:
         return function(*arguments, **keywords)
 
 
+def _tail_length(cut: slice, size: int) -> int:
+    """How many elements a slice takes if they are the last ones, and otherwise 0."""
+    start, stop, step = cut.indices(size)
+    return stop - start if (stop, step) == (size, 1) else 0
+
+
 def _delegate(name: str) -> Callable[..., Any]:
     return lambda mask, *arguments: getattr(mask.tensor(), name)(*arguments)
 
 
 # Python looks for operators on the class, never through `__getattr__`.
 for _name in (
-    *("getitem", "setitem", "eq", "ne", "lt", "le", "gt", "ge", "neg"),
+    *("setitem", "eq", "ne", "lt", "le", "gt", "ge", "neg"),
     *("add", "radd", "sub", "rsub", "mul", "rmul", "truediv"),
 ):
     setattr(Mask, f"__{_name}__", _delegate(f"__{_name}__"))

@@ -17,7 +17,9 @@ _AND = masking_utils.and_masks().__code__
 _WINDOW = masking_utils.sliding_window_overlay(1).__code__
 _TWO_SIDED_WINDOW = masking_utils.sliding_window_bidirectional_overlay(1).__code__
 _SAME_DOCUMENT = masking_utils.packed_sequence_mask_function(None).__code__
-_ON_POSITIONS = masking_utils.remap_positions_for_packed_sequence(None, None).__code__
+# Older releases lay the documents over the plain function.
+_remap = getattr(masking_utils, "remap_positions_for_packed_sequence", None)
+_ON_POSITIONS = _remap(None, None).__code__ if _remap else object()
 
 
 @dataclass(frozen=True)
@@ -27,7 +29,7 @@ class Pattern:
     Attributes:
         left: How many keys before its own it sees, if there is a limit.
         right: Likewise, after. A causal mask has 0.
-        documents: `[batch, length]`, rising by one at the start of each packed document.
+        documents: `[batch, length]`, the number of each token's packed document.
     """
 
     left: int | None = None
@@ -57,11 +59,12 @@ def recognise(function: MaskFunction) -> Pattern | None:
         return None
 
     parts = _cell(function, "mask_functions")
-    if [getattr(part, "__code__", None) for part in parts] == [_ON_POSITIONS, _SAME_DOCUMENT]:
-        # A document is a run of consecutive positions, so within one they are as far apart as the indices are.
-        band = _intersect([_cell(parts[0], "mask_function")])
-        return band and replace(band, documents=_cell(parts[1], "packed_sequence_mask"))
-    return _intersect(parts)
+    codes = [getattr(part, "__code__", None) for part in parts]
+    if codes[1:] != [_SAME_DOCUMENT]:
+        return _intersect(parts)
+    # A document is a run of consecutive positions, so within one they are as far apart as the indices are.
+    band = _intersect([_cell(parts[0], "mask_function") if codes[0] is _ON_POSITIONS else parts[0]])
+    return band and replace(band, documents=_cell(parts[1], "packed_sequence_mask"))
 
 
 def promised_window(hints: dict[str, Any]) -> Pattern | None:

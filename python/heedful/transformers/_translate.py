@@ -88,8 +88,8 @@ def _describe(
     if pattern.documents is not None:
         if keys is not None or "kv_lengths" in hiding or q_length != kv_length or is_tracing(pattern.documents):
             return None
-        bounds = _document_bounds(pattern.documents)
-        return {**hiding, "cu_seqlens_q": bounds, "cu_seqlens_k": bounds}
+        bounds = _document_bounds(pattern.documents) if pattern.documents.shape == (batch, q_length) else None
+        return None if bounds is None else {**hiding, "cu_seqlens_q": bounds, "cu_seqlens_k": bounds}
 
     if keys is None:
         return hiding
@@ -105,9 +105,12 @@ def _band(pattern: Pattern) -> Hiding:
     return {} if pattern.left is None and pattern.right is None else {"window": (pattern.left, pattern.right)}
 
 
-def _document_bounds(documents: Tensor) -> Tensor:
-    """Cumulative lengths, over the rows laid end to end. Counting them waits for the device."""
-    starts = documents.diff(prepend=documents[:, :1] - 1).flatten() != 0
+def _document_bounds(documents: Tensor) -> Tensor | None:
+    """Cumulative lengths over the rows laid end to end, if no document comes in pieces. This waits for the device."""
+    steps = documents.long().diff(prepend=documents[:, :1].long() - 1)
+    if (steps < 0).any():
+        return None
+    starts = steps.flatten() != 0
     return torch.cat((starts, starts.new_ones(1))).nonzero().flatten().int()
 
 
