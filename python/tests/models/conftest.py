@@ -2,6 +2,7 @@ import pytest
 
 pytest.importorskip("transformers")
 
+from heedful.compat import _fallback
 from heedful.transformers import _forward, _notice
 
 
@@ -22,3 +23,4 @@ def calls(monkeypatch):
 @pytest.fixture(autouse=True)
 def no_warning_given_yet():
     _notice.given.clear()
+    _fallback._warned.clear()

@@ -1,11 +1,14 @@
-"""Ways to run a language model. Each gives its logits at the unpadded positions."""
+"""Ways to run a language model, whose results leave out the padded positions, and how to compare them."""
 
+import inspect
 import itertools
 
 import torch
-from transformers import DynamicCache, StaticCache
+from transformers import DynamicCache, LlamaModel, StaticCache
 
 PADDINGS = ["none", "left", "right", "holes"]
+# transformers has renamed it.
+CACHE = "cache" if "cache" in inspect.signature(LlamaModel.forward).parameters else "past_key_values"
 
 
 def padding(kind, length):
@@ -25,7 +28,7 @@ def in_steps(model, ids, mask, static):
     length = ids.shape[1]
     cache = StaticCache(config=model.config, max_cache_len=length + 5) if static else DynamicCache(config=model.config)
     logits = [
-        model(ids[:, start:stop], attention_mask=mask[:, :stop], cache=cache, use_cache=True).logits
+        model(ids[:, start:stop], attention_mask=mask[:, :stop], use_cache=True, **{CACHE: cache}).logits
         for start, stop in itertools.pairwise([0, 4, 5, length - 2, length - 1, length])
     ]
     return torch.cat(logits, dim=1)[mask.bool()]
@@ -39,6 +42,15 @@ def packed_positions(length):
 def packed(model, ids):
     positions = packed_positions(ids.shape[1]).to(model.device)
     return model(ids.to(model.device), position_ids=positions, use_cache=False).logits
+
+
+@torch.enable_grad()
+def gradients(model, ids, mask):
+    """Those of every attention layer's parameters. With no mask, the rows are packed."""
+    logits = packed(model, ids) if mask is None else whole(model, ids, mask)
+    wanted = [parameter for name, parameter in model.named_parameters() if "self_attn" in name]
+    found = torch.autograd.grad(logits.float().logsumexp(-1).sum(), wanted)
+    return torch.cat([gradient.flatten() for gradient in found])
 
 
 def greedy(model, ids, mask, cache, tokens=6):

@@ -9,7 +9,7 @@ from transformers.masking_utils import create_masks_for_generate
 from heedful.transformers import _forward, attention_forward
 
 from . import scenes, small
-from .scenes import assert_nothing_dense, assert_same, both, padding, run
+from .scenes import CACHE, assert_nothing_dense, assert_same, both, padding, run
 
 pytestmark = pytest.mark.filterwarnings("error:Heedful")
 
@@ -104,7 +104,7 @@ def test_dropout_repeats_under_checkpointing(calls):
         torch.manual_seed(1)
         loss = model(ids, attention_mask=padding("right", 14), labels=ids, use_cache=False).loss
         gradients += torch.autograd.grad(loss, model.model.embed_tokens.weight)
-        model.activation_checkpointing_enable()
+        model.gradient_checkpointing_enable()
     assert [call["dropout"] for call in calls] == [0.5] * 3 * small.LAYERS
     assert_same(*gradients)
 
@@ -125,7 +125,7 @@ def test_a_prompt_waits_for_the_device_once_and_a_token_never(family):
     cache = StaticCache(config=model.config, max_cache_len=20)
     for start, stop, expected in [(0, 13, 1), (13, 14, 0)]:
         with torch.no_grad(), Reads() as reads:
-            model(ids[:, start:stop], attention_mask=mask[:, :stop], cache=cache)
+            model(ids[:, start:stop], attention_mask=mask[:, :stop], **{CACHE: cache})
         assert reads.count == expected
 
 
@@ -166,11 +166,11 @@ def test_one_compiled_graph_decodes_every_token():
     expected = run(model, "eager", lambda model: model(ids, attention_mask=mask).logits)
     step, graphs = compiled(model)
     cache = StaticCache(config=model.config, max_cache_len=20)
-    model(ids[:, :10], attention_mask=mask[:, :10], cache=cache)
+    model(ids[:, :10], attention_mask=mask[:, :10], **{CACHE: cache})
     for index in range(10, 14):
         # As `generate` does, the mask is made outside the graph.
         made = create_masks_for_generate(model.config, torch.empty(2, 1, 0), mask[:, : index + 1], cache)
-        logits = step(ids[:, index : index + 1].clone(), attention_mask=made, cache=cache).logits
+        logits = step(ids[:, index : index + 1].clone(), attention_mask=made, **{CACHE: cache}).logits
         assert_same(logits[:, 0], expected[:, index])
     assert [len(graph) for graph in graphs] == [1]
 
@@ -189,7 +189,8 @@ def test_what_heedful_refuses_goes_to_pytorch_whole_with_one_warning(family, mon
         assert_same(*both(model, scenes.whole, ids, padding("none", 14)))
         assert_same(*both(model, scenes.in_steps, ids, padding("left", 14), True))
         assert_same(*both(model, scenes.packed, ids))
-    assert heedful_warnings(recwarn) == ["Heedful: PyTorch computes this attention instead: there is no such kernel"]
+    [message] = heedful_warnings(recwarn)
+    assert "there is no such kernel" in message
 
 
 @pytest.mark.parametrize(
@@ -202,6 +203,12 @@ def test_a_dtype_with_no_kernel_falls_back_even_when_compiled(device, dtype, rec
     assert_same(scenes.whole(compiled(model)[0], ids, padding("right", 14)), expected)
     [message] = heedful_warnings(recwarn)
     assert str(dtype).removeprefix("torch.") in message
+
+
+def test_the_strict_switch_forbids_falling_back(monkeypatch):
+    monkeypatch.setenv("HEEDFUL_STRICT", "1")
+    with pytest.raises(NotImplementedError, match="float64"):
+        small.build("llama").double()(small.tokens())
 
 
 def test_asking_for_the_weights_warns():

@@ -78,12 +78,18 @@ def test_a_prompts_padding_becomes_lengths(kind, options):
 @pytest.mark.parametrize("name", [*KNOWN, *UNKNOWN])
 def test_packed_documents(name, calls):
     positions = packed_positions(12)
-    function = masks.and_masks(
-        masks.remap_positions_for_packed_sequence({**KNOWN, **UNKNOWN}[name], positions),
-        masks.packed_sequence_mask_function(masks.find_packed_sequence_indices(positions)),
-    )
-    check(function, (12, 12, 0, 0), None)
-    assert ("cu_seqlens_q" in calls[0]) == (name in KNOWN)
+    documents = masks.packed_sequence_mask_function(masks.find_packed_sequence_indices(positions))
+    functions = [{**KNOWN, **UNKNOWN}[name]]
+    if hasattr(masks, "remap_positions_for_packed_sequence"):
+        functions.append(masks.remap_positions_for_packed_sequence(functions[0], positions))
+    for function in functions:
+        check(masks.and_masks(function, documents), (12, 12, 0, 0), None)
+    assert ["cu_seqlens_q" in call for call in calls] == [name in KNOWN] * len(functions)
+
+
+def test_a_document_in_pieces_stays_one_document():
+    documents = masks.packed_sequence_mask_function(torch.tensor([[0, 0, 1, 1, 0, 0, 2, 1]] * 2))
+    check(masks.and_masks(masks.causal_mask_function, documents), GEOMETRIES["prompt"], None)
 
 
 def test_a_function_that_only_looks_like_a_known_one_is_evaluated():
@@ -115,6 +121,22 @@ def test_a_model_may_use_the_mask_as_a_tensor():
         lambda m: m.to(torch.bool),
     ):
         assert torch.equal(use(mask), use(eager))
+
+
+@pytest.mark.parametrize("kind", PADDINGS)
+@pytest.mark.parametrize("name", ["window", "two-sided window", "union"])
+@pytest.mark.parametrize(("queries", "keys"), [((-3, None), 8), ((0, 8), 20), ((2, 5), 8), ((-3, None), 7)])
+def test_a_model_may_slice_the_mask(name, kind, queries, keys):
+    arguments = (2, 8, 8, 0, 0, {**KNOWN, **UNKNOWN}[name], padding(kind, 8).bool())
+    index = (slice(None), slice(None), slice(*queries), slice(keys))
+    mask, expected = make_mask(*arguments), masks.sdpa_mask(*arguments, allow_is_causal_skip=False)[index]
+    part = mask[index]
+    if isinstance(part, torch.Tensor):
+        # Eager attention's mask is finite, so a query that may see no key sees them all.
+        expected = expected | ~expected.any(dim=-1, keepdim=True)
+    assert torch.equal(seen_keys(part, *expected.shape[2:]), expected)
+    if name == "window" and kind != "right":
+        assert (mask.stored is None) == (queries != (2, 5) and keys != 7)
 
 
 def test_what_a_model_writes_into_the_mask_counts():

@@ -1,19 +1,17 @@
 """Published models against their eager attention, in float32 on the CPU. They are downloaded: about 1.8 GB."""
 
 import functools
-import os
 
 import pytest
 import torch
 import transformers
+from conftest import FULL
 
 from . import scenes
 from .scenes import assert_nothing_dense, assert_same, both, padding
 
 pytestmark = [
-    pytest.mark.skipif(
-        os.environ.get("HEEDFUL_FULL") != "1", reason="real models are downloaded only by HEEDFUL_FULL=1"
-    ),
+    pytest.mark.skipif(not FULL, reason="real models are downloaded only by HEEDFUL_FULL=1"),
     pytest.mark.filterwarnings("error:Heedful"),
 ]
 
@@ -35,7 +33,7 @@ def encode(name):
     return torch.tensor([row[:LENGTH] for row in tokenizer(TEXTS).input_ids])
 
 
-@pytest.fixture(scope="module", params=["HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"])
+@pytest.fixture(scope="module", params=["HuggingFaceTB/SmolLM2-135M", "openai-community/gpt2"])
 def decoder(request):
     return load("AutoModelForCausalLM", request.param), encode(request.param)
 
@@ -63,10 +61,11 @@ def test_decoder_packed(decoder, calls):
     assert ["cu_seqlens_q" in call for call in calls] == [True] * model.config.num_hidden_layers
 
 
+@SIDES
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
-def test_decoder_greedy(decoder, cache, calls):
+def test_decoder_greedy(decoder, side, cache, calls):
     model, ids = decoder
-    ours, eager = both(model, scenes.greedy, ids, padding("left", LENGTH), cache)
+    ours, eager = both(model, scenes.greedy, ids, padding(side, LENGTH), cache)
     assert ours.tolist() == eager.tolist()
     assert len(calls) == 6 * model.config.num_hidden_layers
 
@@ -74,7 +73,7 @@ def test_decoder_greedy(decoder, cache, calls):
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
 def test_sliding_cache(cache, calls):
     """None of these models has a window, but Mistral is Llama with one, and takes SmolLM2's weights."""
-    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    name = "HuggingFaceTB/SmolLM2-135M"
     settings = transformers.AutoConfig.from_pretrained(name).to_dict()
     config = transformers.MistralConfig.from_dict({**settings, "model_type": "mistral", "sliding_window": 6})
     model = transformers.MistralForCausalLM.from_pretrained(name, config=config, dtype=torch.float32)
