@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Times a Llama-shaped model's prefill and training step, with SDPA and with Heedful.
 
-    python bench/model.py [--tokens 8192] [--layers 4] [--device cuda] [--json FILE]
+    python bench/model.py [--tokens 8192] [--layers 4] [--heads 32] [--device cuda] [--json FILE]
 
 The layers are those of Llama 3 8B in transformers, with random weights, in bf16. Nothing is downloaded. The vocabulary
 is cut down as the layers are, so that the head keeps its share of the work. Prefill fills a cache and gives the last
@@ -23,18 +23,18 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 
 import heedful.transformers  # noqa: F401
 
-ROUNDS = 8
+ROUNDS = 20
 CANDIDATES = ("sdpa", "heedful")
 # Relative L2. Rounding to bf16 in every layer gives a few per cent, and a wrong mask about 1.
 AGREEMENT = 0.1
 
 
-def build(layers: int, tokens: int, device: str) -> Any:
+def build(layers: int, heads: int, tokens: int, device: str) -> Any:
     config = LlamaConfig(
-        hidden_size=4096,
-        intermediate_size=14336,
-        num_attention_heads=32,
-        num_key_value_heads=8,
+        hidden_size=128 * heads,
+        intermediate_size=448 * heads,
+        num_attention_heads=heads,
+        num_key_value_heads=heads // 4,
         num_hidden_layers=layers,
         vocab_size=4096 * layers,
         max_position_embeddings=tokens,
@@ -80,20 +80,21 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--tokens", type=int, default=8192)
     parser.add_argument("--layers", type=int, default=4)
+    parser.add_argument("--heads", type=int, default=32, choices=(4, 8, 16, 32, 64), help="the widths follow it")
     parser.add_argument("--device", default="cuda")
     parser.add_argument("--json", type=Path)
     args = parser.parse_args()
     on_gpu = torch.device(args.device).type == "cuda"
     if on_gpu and not torch.cuda.is_available():
-        parser.error("there is no GPU; try --device cpu --layers 1 --tokens 64")
+        parser.error("there is no GPU; try --device cpu --heads 4 --tokens 64")
     # Falling back would time PyTorch against itself.
     warnings.filterwarnings("error", "Heedful")
 
     torch.manual_seed(0)
-    model = build(args.layers, args.tokens, args.device)
+    model = build(args.layers, args.heads, args.tokens, args.device)
     ids = torch.randint(model.config.vocab_size, (1, args.tokens), device=args.device)
     where = torch.cuda.get_device_name(args.device) if on_gpu else args.device
-    print(f"torch {torch.__version__}, {where}, {args.layers} layers, {args.tokens} tokens")
+    print(f"torch {torch.__version__}, {where}, {args.layers} layers, {args.heads} heads, {args.tokens} tokens")
     rows = {}
     for step in (prefill, training_step):
         row = rows[step.__name__] = measure(step, model, ids)
