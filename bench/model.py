@@ -86,7 +86,7 @@ def main() -> None:
     args = parser.parse_args()
     on_gpu = torch.device(args.device).type == "cuda"
     if on_gpu and not torch.cuda.is_available():
-        parser.error("there is no GPU; try --device cpu --heads 4 --tokens 64")
+        parser.error("there is no GPU; try --device cpu --heads 4 --layers 1 --tokens 8")
     # Falling back would time PyTorch against itself.
     warnings.filterwarnings("error", "Heedful")
 

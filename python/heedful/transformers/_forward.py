@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from heedful._attention import attention
+from heedful._autocast import autocast_inputs
 from heedful.compat._fallback import run
 from heedful.transformers import _fallback
 from heedful.transformers._mask import Hiding, Mask, moved, visible
@@ -69,17 +70,14 @@ def _refuse_the_unknown(mask: Mask | Tensor | None, others: dict[str, Any]) -> N
             raise NotImplementedError(f'Heedful cannot apply the {name} of this model; use attn_implementation="eager"')
 
 
-def _inputs(*tensors: Tensor) -> list[Tensor]:
+def _inputs(*tensors: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Views with length before heads, which gives the output the order that models want."""
-    views = [tensor.transpose(1, 2) for tensor in tensors]
-    kind = views[0].device.type
-    if kind != "meta" and torch.is_autocast_enabled(kind):
-        # Rotary embeddings leave q and k in float32.
-        views = [view if view.dtype == torch.float64 else view.to(torch.get_autocast_dtype(kind)) for view in views]
-    if views[0].shape[0] == 1 and views[1].shape[0] != 1:
+    # Rotary embeddings leave q and k in float32 under autocast, which would pass for a call with no kernel.
+    q, k, v = autocast_inputs(*(tensor.transpose(1, 2) for tensor in tensors))
+    if q.shape[0] == 1 and k.shape[0] != 1:
         # Learned queries, which the whole batch shares.
-        views[0] = views[0].expand(views[1].shape[0], -1, -1, -1)
-    return views
+        q = q.expand(k.shape[0], -1, -1, -1)
+    return q, k, v
 
 
 def _without_mask(causal: bool, window: int | tuple[int, int] | None) -> Hiding:

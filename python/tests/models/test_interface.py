@@ -89,6 +89,12 @@ def test_with_no_mask_the_keywords_decide():
         assert torch.equal(out[0, :, 0] > 0, expected)
 
 
+def test_a_batch_may_share_its_queries():
+    q, (k, v) = torch.randn(1, 2, 3, 8), torch.randn(2, 4, 2, 5, 8)
+    out, _ = attention_forward(torch.nn.Module(), q, k, v, None, scaling=1.0)
+    assert_same(out.transpose(1, 2), (q @ k.mT).softmax(dim=-1) @ v)
+
+
 def test_autocast_unites_the_dtypes(calls):
     model, ids = small.build("llama"), small.tokens()
     exact = run(model, "eager", scenes.whole, ids, padding("left", 14))
