@@ -108,11 +108,12 @@ def _with_stated_documents(hiding: Hiding, bounds: Tensor | None, q: Tensor, k: 
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, hiding: Hiding, options: dict[str, Any]) -> Tensor:
-    if "cu_seqlens_q" not in hiding:
-        return attention(q, k, v, bias=bias, **hiding, **options)
     batch, length = q.shape[:2]
-    if bias is not None or "mask" in hiding or "kv_lengths" in hiding or "left_padding" in hiding:
+    is_packed = "cu_seqlens_q" in hiding
+    if is_packed and (bias is not None or "mask" in hiding or "kv_lengths" in hiding or "left_padding" in hiding):
         # These are laid out by the batch's rows, which packing does away with.
-        return attention(q, k, v, bias=bias, mask=visible(hiding, batch, length, length, q.device), **options)
-    out: Tensor = attention(q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), **hiding, **options)
-    return out.view(batch, length, *out.shape[1:])
+        hiding, is_packed = {"mask": visible(hiding, batch, length, length, q.device)}, False
+    if is_packed:
+        q, k, v = q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1)
+    out: Tensor = attention(q, k, v, bias=bias, **hiding, **options)
+    return out.view(batch, length, *out.shape[1:]) if is_packed else out

@@ -67,12 +67,14 @@ def test_the_users_own_dense_mask_replaces_causality_and_the_window(dtype, calls
     assert len(calls) == small.LAYERS
 
 
-def test_a_collators_boundaries_separate_documents_though_there_is_a_cache():
+@pytest.mark.parametrize("kind", scenes.PADDINGS)
+def test_a_collators_boundaries_separate_documents_though_there_is_a_cache(kind):
     model, ids, bounds = small.build("mistral"), small.tokens()[:1], torch.tensor([0, 9, 14], dtype=torch.int32)
     stated = {"position_ids": scenes.packed_positions(14)[1:], "cu_seq_lens_q": bounds, "cu_seq_lens_k": bounds}
-    ours = run(model, "heedful", lambda model: model(ids, use_cache=True, **stated).logits)
-    apart = [run(model, "eager", lambda model, part: model(part).logits, part) for part in ids.split([9, 5], dim=1)]
-    assert_same(ours, torch.cat(apart, dim=1))
+    mask = padding(kind, 14)[1:]
+    ours = run(model, "heedful", lambda model: model(ids, mask, use_cache=True, **stated).logits[mask.bool()])
+    apart = [run(model, "eager", scenes.whole, ids[:, part], mask[:, part]) for part in (slice(9), slice(9, 14))]
+    assert_same(ours, torch.cat(apart))
 
 
 def test_with_no_mask_the_keywords_decide():
