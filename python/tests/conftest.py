@@ -8,6 +8,7 @@ from calls import Maker
 FULL = os.environ.get("HEEDFUL_FULL") == "1"
 
 slow = pytest.mark.skipif(not FULL, reason="it is slow; set HEEDFUL_FULL=1")
+needs_jit_trace = pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this PyTorch has no torch.jit.trace")
 
 
 def pytest_runtest_setup(item):

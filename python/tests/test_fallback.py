@@ -4,7 +4,7 @@ import warnings
 
 import pytest
 import torch
-from conftest import on_cuda
+from conftest import needs_jit_trace, on_cuda
 from torch.autograd import forward_ad
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention as original
@@ -78,7 +78,7 @@ CASES = [
     pytest.param("tensors on meta", meta),
     pytest.param("torch.func", mapped),
     pytest.param("carries a tangent", with_tangent),
-    pytest.param("torch.jit.trace", traced),
+    pytest.param("torch.jit.trace", traced, marks=needs_jit_trace),
     on_cuda("float32 on a GPU", lambda: on(normal(device="cuda"))),
     on_cuda("values wider than 512", lambda: on(half_on_gpu(576))),
     on_cuda("a backward pass wider than 256", lambda: on(half_on_gpu(320, requires_grad=True))),

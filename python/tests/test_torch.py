@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from conftest import needs_jit_trace
 from textbook import assert_attention, inputs
 from torch._subclasses import FakeTensorMode
 from torch.autograd import forward_ad
@@ -86,7 +87,12 @@ def test_what_would_record_the_call_without_its_kernel_is_refused():
     q, k, v = inputs()
     with pytest.raises(TypeError, match=r"outside torch\.func"):
         torch.vmap(lambda q: heedful.attention(q, k, v))(q[None])
-    with pytest.raises(NotImplementedError, match=r"torch\.jit\.trace"):
-        torch.jit.trace(lambda q: heedful.attention(q, k, v), q)
     with FakeTensorMode(allow_non_fake_inputs=True), pytest.raises(TypeError, match="FakeTensor"):
         heedful.attention(q, k, v)
+
+
+@needs_jit_trace
+def test_a_jit_trace_is_refused():
+    q, k, v = inputs()
+    with pytest.raises(NotImplementedError, match=r"torch\.jit\.trace"):
+        torch.jit.trace(lambda q: heedful.attention(q, k, v), q)
