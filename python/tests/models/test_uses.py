@@ -84,7 +84,7 @@ def gradient(model, ids, **inputs):
 
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_checkpointing_packed_documents(reentrant, calls):
-    model = small.build("gpt_oss").train()
+    model = small.build("gemma2").train()
     model.gradient_checkpointing_enable({"use_reentrant": reentrant})
     assert_same(*both(model, gradient, small.tokens(), position_ids=scenes.packed_positions(14)))
     assert ["cu_seqlens_q" in call for call in calls] == [True] * 2 * small.LAYERS
