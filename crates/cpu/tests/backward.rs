@@ -32,7 +32,7 @@ impl Trained {
     }
 
     fn bits(&self, cpu: &Cpu, progress: Progress<'_>) -> Result<Vec<u32>> {
-        let (Case { q_shape, kv_shape, .. }, attention) = (self.case, attention(&self.case, self.options));
+        let (&Case { q_shape, kv_shape, .. }, attention) = (&self.case, attention(&self.case, self.options));
         let output = Output { out: View::new(&self.out, q_shape)?, lse: View::vector(&self.lse) };
         let mut all = [q_shape, kv_shape, kv_shape].map(|shape| (vec![f32::NAN; shape.iter().product()], shape));
         let [dq, dk, dv] = all.each_mut().map(|(data, shape)| ViewMut::new(data, *shape).unwrap());
