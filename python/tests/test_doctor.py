@@ -264,10 +264,17 @@ def test_bad_arguments_are_explained(kernel, options, error, message):
         heedful.doctor(kernel, **options)
 
 
+def test_a_paged_kernel_that_takes_no_lengths_gets_only_its_own_pages():
+    def paged(q, k, v, page_table=None):
+        return heedful.attention(q, k, v, page_table=page_table)
+
+    assert status(assert_attention(paged, contract="flash_attn", arrays="numpy", dtype="f32"), "pages") == "passed"
+
+
 @pytest.mark.parametrize(
     ("kernel", "contract", "arrays", "dtype", "checks"),
     [
-        (heedful.attention, "flash_attn", "numpy", "f32", ["bias", "boolean mask"]),
+        (heedful.attention, "flash_attn", "numpy", "f32", ["bias", "boolean mask", "cache lengths", "pages"]),
         (flash_attn_func, "flash_attn", "torch", "bf16", ["gradients"]),
         (flash_attn_with_kvcache, "flash_attn_kvcache", "numpy", "f16", ["cache lengths", "pages"]),
         on_cuda(heedful.attention, "flash_attn", "torch:cuda", "bf16", ["bias", "boolean mask", "gradients"]),

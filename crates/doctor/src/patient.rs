@@ -68,6 +68,10 @@ impl<'a> Patient<'a> {
     }
 
     pub(crate) fn call(&mut self, call: &Call) -> Result<Response, Failure> {
+        let ends_in_page = self.pages(call).is_some_and(|pages| !call.shape().kv_len.is_multiple_of(pages.size));
+        if ends_in_page && !self.takes(Feature::Lengths) {
+            return Err(Failure::Refused("it takes no lengths, so its keys must fill their pages".into()));
+        }
         let request = self.request(call);
         let mut answer = self.kernel.call(&request)?;
         let shape = call.shape();
@@ -90,6 +94,11 @@ impl<'a> Patient<'a> {
         Ok(Response { output: Output { out, lse, gradients }, trespass, overwrote: answer.overwrote, transposed })
     }
 
+    fn pages(&self, call: &Call) -> Option<Pages> {
+        let always = self.takes(Feature::NeedsPages).then_some(Pages { size: self.page_size, shuffled: false });
+        call.memory.pages.or(always)
+    }
+
     fn request(&self, call: &Call) -> Request {
         let (shape, memory, float) = (call.shape(), call.memory, Cell::Float(call.dtype));
         let axis = |axis: usize| if self.order == Order::Bhld { [0, 2, 1][axis] } else { axis };
@@ -102,8 +111,7 @@ impl<'a> Patient<'a> {
             arrays: self.arrays.clone(),
             ..Request::default()
         };
-        let always = self.takes(Feature::NeedsPages).then_some(Pages { size: self.page_size, shuffled: false });
-        let pages = memory.pages.or(always);
+        let pages = self.pages(call);
         for (input, tensor) in [&call.q, &call.k, &call.v].into_iter().enumerate() {
             if memory.shared && input > 0 {
                 request.tensors.insert(INPUTS[input], request.tensors["q"].clone());
@@ -134,8 +142,11 @@ impl<'a> Patient<'a> {
             add("lengths", Cell::I32, &[shape.batch], (0..shape.batch).map(|b| call.kv_length(b) as f32).collect());
         }
         if let Some(pages) = pages {
-            let table = pages.table(shape.batch, shape.kv_len).concat().into_iter().map(|page| page as f32);
-            add("pages", Cell::I32, &[shape.batch, shape.kv_len.div_ceil(pages.size) + 1], table.collect());
+            // With no lengths, the table's own is the sequence's, so it cannot have the spare entry.
+            let columns = shape.kv_len.div_ceil(pages.size) + usize::from(self.takes(Feature::Lengths));
+            let rows = pages.table(shape.batch, shape.kv_len);
+            let table = rows.iter().flat_map(|row| &row[..columns]).map(|&page| page as f32);
+            add("pages", Cell::I32, &[shape.batch, columns], table.collect());
         }
         request
     }

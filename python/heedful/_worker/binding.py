@@ -29,7 +29,7 @@ _ALIASES = {
     "mask": ("attn_mask", "mask"),
     "bias": ("attn_bias", "bias"),
     "lse": ("return_attn_probs", "return_softmax_lse", "return_lse"),
-    "lengths": ("cache_seqlens",),
+    "lengths": ("cache_seqlens", "kv_lengths"),
     "pages": ("block_table", "page_table"),
     "groups": ("enable_gqa",),
     "dropout": ("dropout_p",),
