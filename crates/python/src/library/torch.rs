@@ -1,4 +1,4 @@
-//! PyTorch's tensors, read through their attributes, which is quicker than `__dlpack__`.
+//! PyTorch's tensors, read through DLPack's table of C functions, or else through their attributes.
 //!
 //! Writing through a pointer is invisible to PyTorch, so whatever relies on seeing each operation (tracing, tangents,
 //! tensors that only stand for values) is refused here. The package sends what autograd must see through operators.
@@ -6,6 +6,8 @@
 use std::ffi::c_void;
 use std::num::NonZeroUsize;
 
+use dlpark::ffi::DLDeviceType;
+use dlpark::python::consumer::exchange::ExchangeApi;
 use heedful::{DType, Error};
 use pyo3::exceptions::{PyMemoryError, PyNotImplementedError, PyRuntimeError, PyTypeError, PyValueError};
 use pyo3::intern;
@@ -13,6 +15,7 @@ use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::{IntoPyDict, PyDict, PyTuple};
 
+use super::export::DTYPES;
 use super::{AnyRank, Argument, Array, Library, Place, once_imported};
 use crate::error::type_name;
 
@@ -23,6 +26,7 @@ pub(crate) struct Torch {
     dtypes: [(DType, Py<PyAny>); 5],
     forward_ad: Py<PyAny>,
     is_tracing: Py<PyAny>,
+    increment_version: Py<PyAny>,
     /// Private, and absent from builds without CUDA. It saves making a `torch.cuda.Stream`, which takes microseconds.
     raw_stream: Option<Py<PyAny>>,
     /// ROCm builds call AMD's GPUs "cuda".
@@ -53,6 +57,7 @@ impl Torch {
                 ],
                 forward_ad: keep("autograd.forward_ad")?,
                 is_tracing: keep("_C._is_tracing").or_else(|_| keep("jit.is_tracing"))?,
+                increment_version: keep("autograd.graph.increment_version")?,
                 raw_stream: keep("_C._cuda_getCurrentRawStream").ok(),
                 is_rocm: !find("version.hip")?.is_none(),
             })
@@ -111,10 +116,9 @@ impl Torch {
         Err(not_plain(name, &format!("a {}", type_name(object)), "pass the torch.Tensor that holds its values"))
     }
 
-    fn check_plain(&self, argument: Argument<'_, '_>) -> PyResult<()> {
+    fn check_strided(&self, argument: Argument<'_, '_>) -> PyResult<()> {
         let Argument { name, object, .. } = argument;
         let py = object.py();
-        self.check_class(argument)?;
         if object.getattr(intern!(py, "is_nested"))?.is_truthy()? {
             return Err(not_plain(name, "a nested tensor", "pass its values, and its offsets as cu_seqlens"));
         }
@@ -122,10 +126,20 @@ impl Torch {
         if !layout.is(&self.strided) {
             return Err(not_plain(name, &format!("a {layout} tensor"), &format!("pass {name}.to_dense()")));
         }
-        if object.call_method0(intern!(py, "is_neg"))?.is_truthy()? {
-            return Err(not_plain(name, "a negated view", &format!("pass {name}.resolve_neg()")));
-        }
         Ok(())
+    }
+
+    /// Slower than [`read_at_once`], but it says what is wrong, and serves older versions.
+    fn read_attributes<'py>(&self, argument: Argument<'_, 'py>) -> PyResult<Array<'py>> {
+        let (Argument { name, object, .. }, py) = (argument, argument.object.py());
+        self.check_strided(argument)?;
+        let (place, dtype) = (self.place(argument)?, self.dtype(argument)?);
+        let shape = object.getattr(intern!(py, "shape"))?.extract()?;
+        let layout = AnyRank { dtype, shape, strides: object.call_method0(intern!(py, "stride"))?.extract()? };
+        let Ok(address) = object.call_method0(intern!(py, "data_ptr")) else {
+            return Err(not_plain(name, "a tensor with no storage", "call Heedful outside torch.func's transforms"));
+        };
+        Ok(Array { object: object.clone(), place, address: address.extract()?, layout, loan: None })
     }
 
     fn place(&self, Argument { name, object, .. }: Argument<'_, '_>) -> PyResult<Place> {
@@ -153,18 +167,13 @@ impl Library for Torch {
     }
 
     fn locate<'py>(&self, argument: Argument<'_, 'py>) -> PyResult<Array<'py>> {
-        let object = argument.object;
-        let py = object.py();
-        self.check_plain(argument)?;
-        let (place, dtype) = (self.place(argument)?, self.dtype(argument)?);
-        let shape = object.getattr(intern!(py, "shape"))?.cast_into::<PyTuple>()?;
-        let strides = object.call_method0(intern!(py, "stride"))?.cast_into::<PyTuple>()?;
-        let layout = AnyRank {
-            dtype,
-            shape: shape.iter_borrowed().map(|size| size.extract()).collect::<PyResult<_>>()?,
-            strides: strides.iter_borrowed().map(|stride| stride.extract()).collect::<PyResult<_>>()?,
-        };
-        Ok(Array { object: object.clone(), place, address: address(argument, &layout)?, layout, loan: None })
+        let Argument { name, object, .. } = argument;
+        self.check_class(argument)?;
+        let array = read_at_once(argument).map_or_else(|| self.read_attributes(argument), Ok)?;
+        if object.call_method0(intern!(object.py(), "is_neg"))?.is_truthy()? {
+            return Err(not_plain(name, "a negated view", &format!("pass {name}.resolve_neg()")));
+        }
+        check_storage(argument, &array).map(|()| array)
     }
 
     fn check_untraced(&self, py: Python<'_>) -> PyResult<()> {
@@ -195,8 +204,7 @@ impl Library for Torch {
         let py = argument.object.py();
         // As any in-place operation does, so that autograd notices if it has saved the old values.
         if !argument.object.call_method0(intern!(py, "is_inference"))?.is_truthy()? {
-            let graph = self.module.bind(py).getattr(intern!(py, "autograd"))?.getattr(intern!(py, "graph"))?;
-            graph.call_method1(intern!(py, "increment_version"), (argument.object,))?;
+            self.increment_version.bind(py).call1((argument.object,))?;
         }
         Ok(())
     }
@@ -236,24 +244,45 @@ fn or_memory_error(py: Python<'_>, error: PyErr, shape: &[usize], element_bytes:
     PyMemoryError::new_err(Error::OutOfMemory { what: "the result", bytes }.to_string())
 }
 
-/// The address of the first element, once the storage is seen to hold them all: sharded training, for one, frees the
-/// storage of tensors that keep their shape.
-fn address(Argument { name, object, .. }: Argument<'_, '_>, layout: &AnyRank) -> PyResult<u64> {
-    let py = object.py();
-    let Ok(address) = object.call_method0(intern!(py, "data_ptr")) else {
-        return Err(not_plain(name, "a tensor with no storage", "call Heedful outside torch.func's transforms"));
+/// A plain tensor, in one call where its attributes take nine. Those would be a fifth of a step of decoding.
+fn read_at_once<'py>(argument: Argument<'_, 'py>) -> Option<Array<'py>> {
+    let object = argument.object;
+    let read = |tensor: &dlpark::ffi::DLTensor, _stream| {
+        let place = match tensor.device.device_type {
+            DLDeviceType::CPU => Place::Host,
+            DLDeviceType::CUDA => Place::Cuda(tensor.device.device_id as usize),
+            _ => return None,
+        };
+        let (dtype, _) =
+            DTYPES.into_iter().find(|&(dtype, known)| tensor.dtype.matches(known) && argument.accepts(dtype))?;
+        let rank = usize::try_from(tensor.ndim).ok().filter(|&rank| rank > 0 && !tensor.strides.is_null())?;
+        // SAFETY: DLPack gives both arrays an entry for each axis, and they last until this returns.
+        let [shape, strides] =
+            [tensor.shape, tensor.strides].map(|array| unsafe { std::slice::from_raw_parts(array, rank) });
+        let (shape, strides) =
+            (shape.iter().map(|&it| it as usize).collect(), strides.iter().map(|&it| it as isize).collect());
+        let address = (tensor.data.expose_provenance() as u64).wrapping_add(tensor.byte_offset);
+        Some(Array { object: object.clone(), place, address, layout: AnyRank { dtype, shape, strides }, loan: None })
     };
-    let address: u64 = address.extract()?;
+    ExchangeApi::from_object(object.as_borrowed()).ok()??.with_tensor_view_no_sync(object.as_borrowed(), read).ok()?
+}
+
+/// Sees that the storage holds all the elements: sharded training, for one, frees that of tensors that keep their shape.
+fn check_storage(
+    Argument { name, object, .. }: Argument<'_, '_>,
+    Array { address, layout, .. }: &Array<'_>,
+) -> PyResult<()> {
+    let py = object.py();
     let offset: u64 = object.call_method0(intern!(py, "storage_offset"))?.extract()?;
     let held: u64 =
         object.call_method0(intern!(py, "untyped_storage"))?.call_method0(intern!(py, "nbytes"))?.extract()?;
     let bytes = |elements: u64| elements.saturating_mul(layout.dtype.size() as u64);
-    let is_allocated = address > bytes(offset);
+    let is_allocated = *address > bytes(offset);
     // PyTorch has no negative strides.
     let reach = |(&size, &stride): (&usize, &isize)| (size.saturating_sub(1) as u64).saturating_mul(stride as u64);
     let end = layout.shape.iter().zip(&layout.strides).map(reach).fold(offset + 1, u64::saturating_add);
     if layout.shape.contains(&0) || is_allocated && bytes(end) <= held {
-        return Ok(address);
+        return Ok(());
     }
     Err(PyValueError::new_err(format!(
         "{name}'s storage does not hold its elements, as when it was freed or never filled; pass a tensor with values"
