@@ -86,6 +86,8 @@ need_python() {
     export VIRTUAL_ENV=$root/.venv
     PATH=$VIRTUAL_ENV/bin:$PATH
     unset PYTHONPATH PYTHONHOME
+    # Or each of the tests' many processes would compile PyTorch again.
+    unset PYTHONDONTWRITEBYTECODE
     install_into "$VIRTUAL_ENV" --requirement scripts/requirements.txt
 }
 
