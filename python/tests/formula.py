@@ -96,9 +96,9 @@ def assert_results(results, expected, dtype):
         assert_near(given, exact, dtype, name)
 
 
-def assert_gradients(results, expected, leaves, dtype):
-    """Gives both sets of results the same random gradients, and compares what reaches each of `leaves`."""
-    gradients = [torch.randn_like(result) for result in results]
+def assert_gradients(results, expected, leaves, dtype, gradients=None):
+    """Gives both sets of results the same gradients, by default random, and compares what reaches each of `leaves`."""
+    gradients = gradients or [torch.randn_like(result) for result in results]
     given = torch.autograd.grad(results, leaves.values(), gradients)
     exact = torch.autograd.grad(expected, leaves.values(), [gradient.double() for gradient in gradients])
     for (name, leaf), ours, theirs in zip(leaves.items(), given, exact, strict=True):

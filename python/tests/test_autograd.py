@@ -42,7 +42,10 @@ def test_the_sum_of_one_result(make, used):
 def test_one_input_alone_needs_a_gradient(make, name):
     call = make.paged(16, bias=make.floats(5, 48), sinks=make.floats(4))
     leaves = {name: call[name].requires_grad_()}
-    assert_gradients([heedful.attention(**call)], formula(**call)[:1], leaves, make.dtype)
+    out = heedful.attention(**call)
+    # A sink's gradient sums dout·out over few rows. With random signs it can cancel until only rounding is left.
+    gradients = [out.detach()] if name == "sinks" else None
+    assert_gradients([out], formula(**call)[:1], leaves, make.dtype, gradients)
 
 
 def test_what_has_no_derivative_says_so(make):
