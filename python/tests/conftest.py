@@ -14,9 +14,9 @@ needs_jit_trace = pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="th
 def pytest_runtest_setup(item):
     # PyTorch is asked, not Heedful, so that a fault in finding the GPU is a failure.
     if item.get_closest_marker("cuda") and not (
-        torch.cuda.is_available() and torch.cuda.get_device_capability()[0] == 9
+        torch.cuda.is_available() and torch.cuda.get_device_capability()[0] >= 8
     ):
-        pytest.skip("there is no Hopper GPU")
+        pytest.skip("there is no NVIDIA GPU of sm_80 or later")
 
 
 def sample(cases, count):
@@ -38,6 +38,7 @@ def device(request):
         pytest.param(("cpu", torch.float32), id="cpu-f32"),
         pytest.param(("cpu", torch.float16), id="cpu-f16"),
         pytest.param(("cpu", torch.bfloat16), id="cpu-bf16"),
+        on_cuda(("cuda", torch.float32), id="cuda-f32"),
         on_cuda(("cuda", torch.float16), id="cuda-f16"),
         on_cuda(("cuda", torch.bfloat16), id="cuda-bf16"),
     ]

@@ -42,7 +42,8 @@ def test_our_error_is_at_most_twice_that_of_pytorchs_fused_kernel(kind, data):
         return float((out.double() - expected).square().mean().sqrt())
 
     ours = error(heedful.attention(q, k, v, causal=True))
-    theirs = error(pytorch(SDPBackend.FLASH_ATTENTION, q, k, v))
+    is_flash = q.is_cpu or q.dtype != torch.float32
+    theirs = error(pytorch(SDPBackend.FLASH_ATTENTION if is_flash else SDPBackend.EFFICIENT_ATTENTION, q, k, v))
     rounding = error(expected.to(q.dtype))
     print(f"RMS error: ours {ours:.3g}, PyTorch's {theirs:.3g}, rounding alone {rounding:.3g}")
     assert ours <= 2 * theirs + rounding

@@ -159,7 +159,7 @@ def test_devices_are_never_mixed_or_replaced(tensors):
 
 def test_what_has_no_kernel_raises():
     with pytest.raises(NotImplementedError, match="cannot run this"):
-        heedful.attention(*inputs(device="cuda", dtype=torch.float32))
+        heedful.attention(*inputs(device="cuda", head_dim=520))
     q, k, v = inputs(device="cuda", head_dim=512)
     out = heedful.attention(q.requires_grad_(), k, v)
     with pytest.raises(NotImplementedError, match="cannot run this"):

@@ -79,7 +79,6 @@ CASES = [
     pytest.param("torch.func", mapped),
     pytest.param("carries a tangent", with_tangent),
     pytest.param("torch.jit.trace", traced, marks=needs_jit_trace),
-    on_cuda("float32 on a GPU", lambda: on(normal(device="cuda"))),
     on_cuda("values wider than 512", lambda: on(half_on_gpu(576))),
     on_cuda("a backward pass wider than 256", lambda: on(half_on_gpu(320, requires_grad=True))),
 ]
@@ -133,5 +132,5 @@ def test_the_stated_limits_are_the_kernels(make):
     attend(widest, values)
     attend(backward, backward, needs_gradient=True)
     for beyond in [(widest + 1, 64), (64, values + 1), (backward + 1, 64, True)]:
-        with pytest.raises((ValueError, NotImplementedError), match="head_dim"):
+        with pytest.raises((ValueError, NotImplementedError), match=r"head_dim|channels"):
             attend(*beyond)

@@ -50,6 +50,7 @@ fn rows(cpu: &str, survey: heedful::Result<Survey>) -> Vec<Row> {
     let cpu = cpu.strip_prefix("cpu (").and_then(|rest| rest.strip_suffix(')')).unwrap_or(cpu);
     let mut rows = vec![usable("auto", auto), usable("cpu", cpu)];
     rows.extend(gpus);
+    rows.push(usable("emu:sm_80", "the Ampere kernels, emulated on the CPU with every check on, slow"));
     rows.push(usable("emu:sm_90a", "the Hopper kernels, emulated on the CPU with every check on, slow"));
     rows.push(usable("reference", "the textbook formula in f64, slow"));
     rows
@@ -57,7 +58,9 @@ fn rows(cpu: &str, survey: heedful::Result<Survey>) -> Vec<Row> {
 
 fn gpu(card: &Card, (major, minor): (u32, u32)) -> Row {
     match card.check_usable() {
-        Ok(()) => usable(card.device_name(), format!("{card}, driver for CUDA {major}.{minor}")),
+        Ok(()) => {
+            usable(card.device_name(), format!("{card}, {} kernels, driver for CUDA {major}.{minor}", card.family))
+        }
         Err(error) => unusable(card.device_name(), reason(error)),
     }
 }
@@ -85,25 +88,29 @@ fn table(rows: &[Row]) -> String {
 
 #[cfg(test)]
 mod tests {
+    use heedful_cuda::Family;
+
     use super::*;
 
     #[test]
     fn an_old_card_is_explained_and_auto_passes_over_it() {
-        let card = |ordinal, name: &str, compute_capability| Card {
+        let card = |ordinal, name: &str, compute_capability, family| Card {
             ordinal,
             emulates: None,
             name: name.into(),
             compute_capability,
+            family,
             multiprocessors: 100,
             memory_bytes: 80 << 30,
         };
-        let cards = vec![card(0, "NVIDIA A100", (8, 0)), card(1, "NVIDIA H100", (9, 0))];
+        let cards = vec![card(0, "Tesla T4", (7, 5), Family::Ampere), card(1, "NVIDIA H100", (9, 0), Family::Hopper)];
         let rows = rows("cpu (AVX2, 8 threads)", Ok(Survey { cuda_version: (12, 4), cards }));
         insta::assert_snapshot!(table(&rows), @r"
         auto       usable    cuda:1 where it has a kernel, else cpu
         cpu        usable    AVX2, 8 threads
-        cuda:0     unusable  NVIDIA A100 is sm_80, and the kernels need Hopper (sm_90), such as an H100
-        cuda:1     usable    NVIDIA H100, sm_90, 80 GiB, driver for CUDA 12.4
+        cuda:0     unusable  Tesla T4 is sm_75, and the kernels need Ampere (sm_80) or later
+        cuda:1     usable    NVIDIA H100, sm_90, 80 GiB, hopper kernels, driver for CUDA 12.4
+        emu:sm_80  usable    the Ampere kernels, emulated on the CPU with every check on, slow
         emu:sm_90a usable    the Hopper kernels, emulated on the CPU with every check on, slow
         reference  usable    the textbook formula in f64, slow
         ");

@@ -4,15 +4,18 @@ use std::num::NonZeroUsize;
 
 use clap::Args;
 use heedful::{DType, Layout, Options, Problem};
-use heedful_cuda::Variant;
-use heedful_cuda::hopper::Forward;
+use heedful_cuda::{Family, ForwardKernel, Variant};
 
 use crate::console;
 use crate::error::{Error, Status};
 
 #[derive(Args, Debug)]
 pub(crate) struct Ptx {
-    /// f16 or bf16
+    /// Whose instructions it uses: ampere or hopper
+    #[arg(long, value_name = "FAMILY", default_value_t = Family::Hopper)]
+    kernels: Family,
+
+    /// f16 or bf16, or for ampere f32
     #[arg(long, default_value_t = DType::BF16)]
     dtype: DType,
 
@@ -26,7 +29,7 @@ impl Ptx {
         // What no device takes is bad input, not a kernel that the GPU lacks.
         let head = Layout::contiguous(self.dtype, [1, 1, 1, self.head_dim.get()])?;
         Problem::new(&head, &head, &head, Options::new())?;
-        let kernel = Variant::HopperForward(Forward::new(self.dtype, self.head_dim.get())?);
+        let kernel = Variant::Forward(ForwardKernel::new(self.kernels, self.dtype, self.head_dim.get())?);
         console::print(kernel.module().text.trim_end())?;
         Ok(Status::Fine)
     }

@@ -110,11 +110,11 @@ impl Gpu {
                     Err(Error::WorkspaceTooSmall { given: bytes, needed })
                 }
                 Some(Workspace { address: 0, .. }) if needed > 0 => Err(Error::WorkspaceNull { needed }),
-                Some(Workspace { address, .. }) => self.run(plan.steps(address), stream),
-                None if needed == 0 => self.run(plan.steps(0), stream),
+                Some(Workspace { address, .. }) => self.run(&plan.steps(address), stream),
+                None if needed == 0 => self.run(&plan.steps(0), stream),
                 None => {
                     let address = driver.allocate_on(needed, stream)?;
-                    self.run(plan.steps(address), stream).and(driver.free_on(address, stream))
+                    self.run(&plan.steps(address), stream).and(driver.free_on(address, stream))
                 }
             }
         }
@@ -155,13 +155,13 @@ impl Gpu {
         }
     }
 
-    pub(crate) unsafe fn run(&self, steps: Vec<Step>, stream: Stream) -> Result<()> {
+    pub(crate) unsafe fn run(&self, steps: &[Step], stream: Stream) -> Result<()> {
         // SAFETY: the promise of `launch`'s caller.
-        steps.into_iter().try_for_each(|step| unsafe {
-            match step {
+        steps.iter().try_for_each(|step| unsafe {
+            match *step {
                 Step::Fill { address, word, count } => self.driver().fill(address, word, count, stream),
-                Step::Launch { variant, blocks, arguments } => {
-                    self.driver().launch(&*self.function(variant)?, blocks, &arguments, stream)
+                Step::Launch { variant, blocks, ref arguments } => {
+                    self.driver().launch(&*self.function(variant)?, blocks, arguments, stream)
                 }
             }
         })

@@ -1,6 +1,6 @@
 //! What this machine has, without starting a context on it.
 
-use heedful_core::{Error, Result};
+use heedful_core::Result;
 
 use crate::Card;
 use crate::driver::Api;
@@ -18,17 +18,4 @@ pub struct Survey {
 pub fn survey() -> Result<Survey> {
     let api = Api::get()?;
     Ok(Survey { cuda_version: api.version(), cards: api.cards()? })
-}
-
-impl Card {
-    /// Fails, saying why, unless we have kernels for this GPU.
-    pub fn check_usable(&self) -> Result<()> {
-        let (major, minor) = self.compute_capability;
-        if (major, minor) == (9, 0) {
-            return Ok(());
-        }
-        let reason =
-            format!("{} is sm_{major}{minor}, and the kernels need Hopper (sm_90), such as an H100", self.name);
-        Err(Error::Unavailable { device: self.device_name(), reason })
-    }
 }

@@ -15,7 +15,7 @@ impl Gpu {
     pub unsafe fn queue_search(&self, search: &Search<DeviceView>, indices: u64, stream: Stream) -> Result<()> {
         search.check_indices(indices, search.count())?;
         // SAFETY: the caller's promise; the kernel touches only the values and the indices.
-        unsafe { self.run(stages::search(self.card(), search, indices).into_iter().collect(), stream) }
+        unsafe { self.run(stages::search(self.card(), search, indices).as_slice(), stream) }
     }
 
     /// Copies `out` to the GPU, has `queue` write it there, waits, and copies it back.
@@ -38,7 +38,7 @@ impl Kernels for Gpu {
         self.round_trip(out, |address, stream| {
             let step = stages::compute(self.card(), &operation, &DeviceView::new(address, layout)?);
             // SAFETY: the stream and the buffers are ours, and outlive the wait.
-            unsafe { self.run(vec![step], stream) }
+            unsafe { self.run(&[step], stream) }
         })
     }
 

@@ -2,14 +2,18 @@
 
 use std::process::Command;
 
-use heedful_cuda::hopper::{Backward, Forward};
-use heedful_cuda::{AppendKernel, Features, Gpu, MergeKernel, StageKernel, Variant};
-use heedful_ptx::instruction::Half;
+use heedful_cuda::{AppendKernel, BackwardKernel, ForwardKernel, Gpu, MergeKernel, StageKernel, Variant, ampere};
+use heedful_ptx::Target;
+use heedful_ptx::instruction::{Float, Half};
 use itertools::Itertools;
 use libtest_mimic::{Arguments, Failed, Trial};
 
 /// What a block may have on Hopper.
 const SHARED_BYTES: u32 = 227 << 10;
+
+/// Ampere's attention kernels take all 255 registers, and the assembler then keeps a few addresses on the stack. At a
+/// width of 128 that is 14% faster than the largest tiling with none. No other kernel may spill at all.
+const AMPERE_STACK_BYTES: u32 = 64;
 
 /// A prime, so that the sample meets every option.
 const SAMPLE: usize = 7;
@@ -34,14 +38,17 @@ fn main() {
         let (ptxas, gpu, no_gpu) = (ptxas.clone(), gpu.clone(), gpu.is_none());
         let assemble = move || {
             let module = variant.module();
-            assert!(module.shared_bytes <= SHARED_BYTES, "it needs {} bytes of shared memory", module.shared_bytes);
+            let room = if module.target == Target::Sm80 { ampere::SHARED_BYTES } else { SHARED_BYTES };
+            assert!(module.shared_bytes <= room, "it needs {} bytes of shared memory", module.shared_bytes);
             let folder = tempfile::tempdir()?;
             std::fs::write(folder.path().join("kernel.ptx"), module.text)?;
-            let output =
-                Command::new(ptxas).args(["-v", "-arch=sm_90a", "kernel.ptx"]).current_dir(&folder).output()?;
-            judge(&String::from_utf8_lossy(&output.stderr))
+            let output = Command::new(ptxas)
+                .args(["-v", &format!("-arch={}", module.target), "kernel.ptx"])
+                .current_dir(&folder)
+                .output()?;
+            judge(&String::from_utf8_lossy(&output.stderr), variant)
         };
-        let load = move || judge(&gpu.ok_or("there is no GPU")?.function(variant)?.log);
+        let load = move || judge(&gpu.ok_or("there is no GPU")?.function(variant)?.log, variant);
         trials.push(Trial::test(format!("ptxas::{variant}"), assemble).with_ignored_flag(no_ptxas || is_skipped));
         trials.push(Trial::test(format!("driver::{variant}"), load).with_ignored_flag(no_gpu || is_skipped));
     }
@@ -50,14 +57,12 @@ fn main() {
 
 /// Each kernel, and whether it has no options.
 fn variants() -> impl Iterator<Item = (Variant, bool)> {
-    let is_plain = |dtype, features| dtype == Half::BF16 && features == Features::default();
-    let forward = Forward::samples().map(move |kernel| {
-        (Variant::HopperForward(kernel), is_plain(kernel.dtype, kernel.features) && !kernel.negates && !kernel.sinks)
-    });
-    let backward = Backward::samples()
-        .flat_map(move |kernel| kernel.variants().map(|variant| (variant, is_plain(kernel.dtype, kernel.features))));
-    let small = [Variant::Copy, Variant::TidyStarts, Variant::Combine(Half::BF16), Variant::Combine(Half::F16)]
+    let forward = ForwardKernel::samples().map(|kernel| (Variant::Forward(kernel), kernel.is_plain()));
+    let backward =
+        BackwardKernel::samples().flat_map(|kernel| kernel.variants().map(|variant| (variant, kernel.is_plain())));
+    let small = [Variant::Copy, Variant::TidyStarts]
         .into_iter()
+        .chain([Half::BF16.into(), Half::F16.into(), Float::Single].map(Variant::Combine))
         .chain([false, true].map(|by_blocks| Variant::Sum { by_blocks }))
         .chain([1, 2, 4].map(|element_bytes| Variant::Summary { element_bytes }))
         .chain(AppendKernel::all().map(Variant::Append))
@@ -67,8 +72,16 @@ fn variants() -> impl Iterator<Item = (Variant, bool)> {
 }
 
 /// C7508 says that `setmaxnreg` was ignored; C7510 to C7519, that products were serialised or fenced.
-fn judge(log: &str) -> Result<(), Failed> {
-    let no_spills = log.contains(" 0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads");
+fn judge(log: &str, variant: Variant) -> Result<(), Failed> {
+    let is_ampere =
+        matches!(variant, Variant::Forward(ForwardKernel::Ampere(_)) | Variant::Backward(BackwardKernel::Ampere(_)));
+    let most = if is_ampere { AMPERE_STACK_BYTES } else { 0 };
+    let stack =
+        log.split_once(" bytes stack frame").and_then(|(before, _)| before.rsplit(' ').next()?.parse::<u32>().ok());
     let complains = ["(C75", "warning", "error", "fatal"].iter().any(|word| log.contains(word));
-    if no_spills && !complains { Ok(()) } else { Err(format!("the compiler said:\n{log}").into()) }
+    if stack.is_some_and(|bytes| bytes <= most) && !complains {
+        Ok(())
+    } else {
+        Err(format!("the compiler said:\n{log}").into())
+    }
 }

@@ -1,17 +1,17 @@
 //! What a call is turned into, seen with no GPU.
 
 use heedful_core::{Attention, DType, DeviceView, ErrorKind, Layout, Options, Result};
-use heedful_cuda::hopper::Forward;
-use heedful_cuda::{Card, Plan, Step, Variant};
+use heedful_cuda::{Card, Family, ForwardKernel, Plan, Step, Variant};
 
 const WORKSPACE: u64 = 1 << 60;
 
-fn card(name: &str, compute_capability: (u32, u32)) -> Card {
+fn card(name: &str, compute_capability: (u32, u32), family: Family) -> Card {
     Card {
         ordinal: 0,
         emulates: None,
         name: name.into(),
         compute_capability,
+        family,
         multiprocessors: 132,
         memory_bytes: 80 << 30,
     }
@@ -26,18 +26,18 @@ fn plan(inputs: [Layout; 3], shift: u64, options: Options) -> Result<Plan> {
     let [q, k, v] = [0, 1, 2].map(|n| DeviceView::new(((n as u64 + 1) << 50) + shift, inputs[n]).unwrap());
     let attention = Attention::new(q, k, v, options)?;
     let out = DeviceView::new(4 << 50, Layout::contiguous(inputs[0].dtype(), attention.problem().out_shape())?)?;
-    Plan::new(&card("H100", (9, 0)), &attention, out, Some(5 << 50))
+    Plan::new(&card("H100", (9, 0), Family::Hopper), &attention, out, Some(5 << 50))
 }
 
 fn outline(plan: Result<Plan>) -> Vec<&'static str> {
-    let name = |step| match step {
+    let name = |step: &Step| match step {
         Step::Fill { .. } => "fill",
         Step::Launch { variant: Variant::Copy, .. } => "copy",
-        Step::Launch { variant: Variant::HopperForward(_), .. } => "attend",
+        Step::Launch { variant: Variant::Forward(_), .. } => "attend",
         Step::Launch { variant: Variant::Combine(_), .. } => "combine",
         Step::Launch { .. } => "other",
     };
-    plan.unwrap().steps(WORKSPACE).into_iter().map(name).collect()
+    plan.unwrap().steps(WORKSPACE).iter().map(name).collect()
 }
 
 #[test]
@@ -93,21 +93,32 @@ fn one_long_decode_is_split_over_the_chip_unless_it_must_be_deterministic() {
 
 #[test]
 fn what_has_no_kernel_is_refused_by_name() {
-    let single = Layout::contiguous(DType::F32, [1, 8, 2, 64]).unwrap();
-    for (layout, named) in [(single, "not f32"), (dense([1, 8, 2, 520]), "not 520")] {
-        let error = plan([layout; 3], 0, Options::new()).unwrap_err();
-        assert_eq!(error.kind(), ErrorKind::Unsupported);
-        assert!(error.to_string().contains(named), "{error}");
-    }
+    let error = plan([dense([1, 8, 2, 520]); 3], 0, Options::new()).unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::Unsupported);
+    assert!(error.to_string().contains("not 520"), "{error}");
     assert_eq!(
-        card("NVIDIA A100", (8, 0)).check_usable().unwrap_err().to_string(),
-        "cuda:0 is not available: NVIDIA A100 is sm_80, and the kernels need Hopper (sm_90), such as an H100"
+        card("Tesla T4", (7, 5), Family::Ampere).check_usable().unwrap_err().to_string(),
+        "cuda:0 is not available: Tesla T4 is sm_75, and the kernels need Ampere (sm_80) or later"
+    );
+    assert_eq!(
+        card("NVIDIA A100", (8, 0), Family::Hopper).check_usable().unwrap_err().to_string(),
+        "cuda:0 is not available: NVIDIA A100 is sm_80, and HEEDFUL_KERNELS asks for the hopper kernels"
     );
 }
 
 #[test]
+fn hopper_runs_f32_on_the_kernels_of_ampere() {
+    let single = Layout::contiguous(DType::F32, [1, 8, 2, 64]).unwrap();
+    let kernel = plan([single; 3], 0, Options::new()).unwrap().kernels().next();
+    assert!(matches!(kernel, Some(Variant::Forward(ForwardKernel::Ampere(_)))), "{kernel:?}");
+}
+
+#[test]
 fn every_instruction_is_attributed_to_a_line_of_ours() {
-    let text = Variant::HopperForward(Forward::new(DType::BF16, 128).unwrap()).module().text;
-    let foreign: Vec<_> = text.lines().filter(|line| line.starts_with(".file") && !line.contains("crates/")).collect();
-    assert!(foreign.is_empty(), "a builder method was passed as a function, not called in a closure: {foreign:?}");
+    for family in Family::ALL {
+        let text = Variant::Forward(ForwardKernel::new(family, DType::BF16, 128).unwrap()).module().text;
+        let foreign: Vec<_> =
+            text.lines().filter(|line| line.starts_with(".file") && !line.contains("crates/")).collect();
+        assert!(foreign.is_empty(), "a builder method was passed as a function, not called in a closure: {foreign:?}");
+    }
 }

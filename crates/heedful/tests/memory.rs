@@ -158,9 +158,11 @@ fn workspace_stays_small() -> Result<(), Failed> {
     use heedful::{DType, Layout};
     use heedful_cuda::{Gpu, Plan};
 
-    let gpu = Gpu::emulated("sm_90a")?;
+    let gpus = [Gpu::emulated("sm_80")?, Gpu::emulated("sm_90a")?];
     let at = |nth: u64, dtype, shape| DeviceView::new(nth << 40, Layout::contiguous(dtype, shape)?);
-    for (q_len, has_extras, deterministic) in itertools::iproduct!([TOKENS, 1], [false, true], [false, true]) {
+    for (gpu, q_len, has_extras, deterministic) in
+        itertools::iproduct!(&gpus, [TOKENS, 1], [false, true], [false, true])
+    {
         let [q, out, dq] = [1, 2, 3].map(|nth| at(nth, DType::BF16, [1, q_len, 8, 128]).unwrap());
         let [k, v, dk, dv] = [4, 5, 6, 7].map(|nth| at(nth, DType::BF16, [1, TOKENS, 2, 128]).unwrap());
         let (lse, starts) = (at(8, DType::F32, [1, 1, 1, 8 * q_len])?, at(9, DType::I32, [1, 1, 1, 100])?);

@@ -23,6 +23,8 @@ pub(crate) use emit;
 /// The architecture that a kernel is written for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Target {
+    /// Ampere, and every chip since.
+    Sm80,
     /// Hopper, with the instructions that no other chip has.
     Sm90a,
 }
@@ -30,6 +32,7 @@ pub enum Target {
 impl fmt::Display for Target {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(match self {
+            Self::Sm80 => "sm_80",
             Self::Sm90a => "sm_90a",
         })
     }
@@ -42,6 +45,8 @@ pub struct Module {
     pub name: String,
     /// The PTX.
     pub text: String,
+    /// What it is written for.
+    pub target: Target,
     /// Threads in a block.
     pub threads: u32,
     /// Bytes of dynamic shared memory.
@@ -113,6 +118,16 @@ impl Kernel {
         Self { name: name.into(), target, threads, state: RefCell::default() }
     }
 
+    /// What it is written for.
+    pub fn target(&self) -> Target {
+        self.target
+    }
+
+    /// Threads in a block.
+    pub fn threads(&self) -> u32 {
+        self.threads
+    }
+
     /// Reserves shared memory. Reserve the most aligned first: the gaps are not filled.
     #[track_caller]
     pub fn shared(&self, bytes: u32, alignment: u32) -> Val<'_, Shared> {
@@ -127,7 +142,13 @@ impl Kernel {
     /// Prints the kernel.
     pub fn finish(&self) -> Module {
         let shared_bytes = self.state.borrow().shared_bytes;
-        Module { name: self.name.clone(), text: self.to_string(), threads: self.threads, shared_bytes }
+        Module {
+            name: self.name.clone(),
+            text: self.to_string(),
+            target: self.target,
+            threads: self.threads,
+            shared_bytes,
+        }
     }
 
     #[track_caller]

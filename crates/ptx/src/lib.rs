@@ -15,7 +15,7 @@
 //! use heedful_ptx::instruction::Global;
 //! use heedful_ptx::{Kernel, Target};
 //!
-//! let k = &Kernel::new("double", Target::Sm90a, 128);
+//! let k = &Kernel::new("double", Target::Sm80, 128);
 //! let element = k.argument::<Global>("data").offset(k.thread().widen() * 4);
 //! element.store(element.load::<f32>() * 2.0);
 //! println!("{}", k.finish().text);

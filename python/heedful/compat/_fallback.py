@@ -65,8 +65,6 @@ def _refusal(q: Tensor, k: Any, v: Any, mask: Any) -> str | None:
         return f"a head_dim outside 1 to {_WIDEST}"
     if not q.is_cuda:
         return None
-    if q.dtype == k.dtype == v.dtype == torch.float32:
-        return "float32 on a GPU"
     if v_head_dim > _WIDEST_VALUES_ON_GPU:
         return f"values wider than {_WIDEST_VALUES_ON_GPU} on a GPU"
     is_wide = head_dim > _WIDEST_BACKWARD_ON_GPU or v_head_dim > _WIDEST_BACKWARD_ON_GPU

@@ -201,16 +201,13 @@ def test_what_heedful_refuses_goes_to_pytorch_whole_with_one_warning(family, mon
     assert "there is no such kernel" in message
 
 
-@pytest.mark.parametrize(
-    ("device", "dtype"), [("cpu", torch.float64), pytest.param("cuda", torch.float32, marks=pytest.mark.cuda)]
-)
 @torch.no_grad()
-def test_a_dtype_with_no_kernel_falls_back_even_when_compiled(device, dtype, recwarn):
-    model, ids = small.build("gemma2", num_hidden_layers=1).to(device, dtype), small.tokens()
+def test_a_dtype_with_no_kernel_falls_back_even_when_compiled(device, recwarn):
+    model, ids = small.build("gemma2", num_hidden_layers=1).to(device, torch.float64), small.tokens()
     expected = run(model, "eager", scenes.whole, ids, padding("right", 14))
     assert_same(scenes.whole(compiled(model)[0], ids, padding("right", 14)), expected)
     [message] = heedful_warnings(recwarn)
-    assert str(dtype).removeprefix("torch.") in message
+    assert "float64" in message
 
 
 def test_the_strict_switch_forbids_falling_back(monkeypatch):

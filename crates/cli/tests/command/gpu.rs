@@ -76,20 +76,22 @@ fn a_gpu_runs_what_it_has_a_kernel_for() {
     assert_eq!(row["check"]["passed"], true);
     assert!(row["kernel"].is_string());
 
-    assert!(sandbox.succeeds("run stored.npz").contains(&format!("; {name} cannot run this: ")));
-    assert!(sandbox.fails(3, &format!("run stored.npz --device {name}")).contains("not f32"));
+    let too_wide = "bench --q-len 8 --heads 1 --head-dim 520";
+    assert!(sandbox.succeeds(too_wide).contains(" on cpu"));
+    assert!(sandbox.fails(3, &format!("{too_wide} --device {name}")).contains("not 520"));
 }
 
 #[test]
 fn ptx_prints_the_kernel_that_a_call_would_get() {
-    use heedful_cuda::hopper::Forward;
+    use heedful_cuda::{Family, ForwardKernel};
 
     let sandbox = Sandbox::new();
-    let kernel = heedful_cuda::Variant::HopperForward(Forward::new(heedful::DType::F16, 72).unwrap());
+    let kernel = heedful_cuda::Variant::Forward(ForwardKernel::new(Family::Hopper, heedful::DType::F16, 72).unwrap());
     assert_eq!(sandbox.succeeds("ptx --dtype f16 --head-dim 72").trim_end(), kernel.module().text.trim_end());
-    assert!(sandbox.fails(3, "ptx --dtype f32").contains("not f32"));
-    assert!(sandbox.fails(3, "ptx --head-dim 257").contains("at most 256"));
-    assert!(sandbox.fails(3, "ptx --head-dim 576").contains("at most 256"));
+    assert!(sandbox.fails(3, "ptx --dtype f32").contains("the hopper kernels take no f32"));
+    assert!(sandbox.succeeds("ptx --kernels ampere --dtype f32").contains("ampere_forward_f32_d128"));
+    assert!(sandbox.succeeds("ptx --head-dim 576").contains("hopper_forward_bf16_d576_v512"));
+    sandbox.command("ptx --kernels volta").assert().code(2);
     assert!(sandbox.fails(2, "ptx --head-dim 577").contains("1 to 576"));
     sandbox.command("ptx --head-dim 0").assert().code(2);
 }

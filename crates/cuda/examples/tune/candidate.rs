@@ -3,8 +3,7 @@
 use std::collections::HashMap;
 
 use heedful_core::{DType, Layout, Options, Problem};
-use heedful_cuda::hopper::{Backward, Forward, Order};
-use heedful_cuda::{Card, Variant};
+use heedful_cuda::{BackwardKernel, Card, Family, ForwardKernel, Order, Variant};
 
 use crate::Result;
 
@@ -23,40 +22,58 @@ pub(crate) struct Candidate {
 
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Choice {
-    Forward(Forward, Order),
-    Backward(Backward),
+    Forward(ForwardKernel, Order),
+    Backward(BackwardKernel),
 }
 
 impl Choice {
     pub(crate) fn variant(self) -> Variant {
         match self {
-            Self::Forward(kernel, _) => Variant::HopperForward(kernel),
-            Self::Backward(kernel) => Variant::HopperBackward(kernel),
+            Self::Forward(kernel, _) => Variant::Forward(kernel),
+            Self::Backward(kernel) => Variant::Backward(kernel),
         }
     }
 
     fn set(&mut self, field: &str, number: u32) -> Result<()> {
+        use {BackwardKernel as B, ForwardKernel as F};
         match (self, field) {
-            (Self::Forward(kernel, _), "consumers") => kernel.tiling.consumers = number,
-            (Self::Forward(kernel, _), "keys") => kernel.tiling.keys = number,
-            (Self::Forward(kernel, _), "stages") => kernel.tiling.stages = number,
-            (Self::Forward(kernel, _), "query_stages") => kernel.tiling.query_stages = number,
-            (Self::Forward(kernel, _), "cached_columns") => kernel.tiling.cached_columns = number,
-            (Self::Forward(kernel, _), "staged_output") => kernel.tiling.staged_output = number != 0,
+            (Self::Forward(F::Hopper(kernel), _), "consumers") => kernel.tiling.consumers = number,
+            (Self::Forward(F::Hopper(kernel), _), "keys") => kernel.tiling.keys = number,
+            (Self::Forward(F::Hopper(kernel), _), "stages") => kernel.tiling.stages = number,
+            (Self::Forward(F::Hopper(kernel), _), "query_stages") => kernel.tiling.query_stages = number,
+            (Self::Forward(F::Hopper(kernel), _), "cached_columns") => kernel.tiling.cached_columns = number,
+            (Self::Forward(F::Hopper(kernel), _), "staged_output") => kernel.tiling.staged_output = number != 0,
+            (Self::Forward(F::Ampere(kernel), _), "warps") => kernel.tiling.warps = number,
+            (Self::Forward(F::Ampere(kernel), _), "strips") => kernel.tiling.strips = number,
+            (Self::Forward(F::Ampere(kernel), _), "slices") => kernel.tiling.slices = number,
+            (Self::Forward(F::Ampere(kernel), _), "keys") => kernel.tiling.keys = number,
             (Self::Forward(_, order), "tail_tiles") => order.tail_tiles = number as usize,
             (Self::Forward(_, order), "on_demand") => order.on_demand = number != 0,
             (Self::Forward(_, order), "splits") => order.splits = number as usize,
-            (Self::Backward(kernel), "queries") => kernel.tiling.queries = number,
-            (Self::Backward(kernel), "stages") => kernel.tiling.stages = number,
-            _ => return Err(format!("this pass has no field {field}").into()),
+            (Self::Backward(B::Hopper(kernel)), "queries") => kernel.tiling.queries = number,
+            (Self::Backward(B::Hopper(kernel)), "stages") => kernel.tiling.stages = number,
+            (Self::Backward(B::Ampere(kernel)), "warps") => kernel.tiling.warps = number,
+            (Self::Backward(B::Ampere(kernel)), "strips") => kernel.tiling.strips = number,
+            (Self::Backward(B::Ampere(kernel)), "slices") => kernel.tiling.slices = number,
+            (Self::Backward(B::Ampere(kernel)), "queries") => kernel.tiling.queries = number,
+            _ => return Err(format!("this kernel has no field {field}").into()),
         }
         Ok(())
     }
 }
 
-pub(crate) fn h100() -> Card {
-    let name = "H100".into();
-    Card { ordinal: 0, emulates: None, name, compute_capability: (9, 0), multiprocessors: 132, memory_bytes: 80 << 30 }
+pub(crate) fn h100() -> Result<Card> {
+    let (name, compute_capability) = ("H100".into(), (9, 0));
+    let family = Family::chosen(compute_capability)?;
+    Ok(Card {
+        ordinal: 0,
+        emulates: None,
+        name,
+        compute_capability,
+        family,
+        multiprocessors: 132,
+        memory_bytes: 80 << 30,
+    })
 }
 
 pub(crate) fn heats(workloads: &str, requests: impl Iterator<Item = String>, card: &Card) -> Result<Vec<Heat>> {
@@ -66,9 +83,9 @@ pub(crate) fn heats(workloads: &str, requests: impl Iterator<Item = String>, car
         for name in words.next().unwrap_or_default().split(',') {
             let (problem, is_backward) = problem(workloads, name)?;
             let choice = if is_backward {
-                Choice::Backward(Backward::for_problem(card, &problem)?)
+                Choice::Backward(BackwardKernel::for_problem(card, &problem)?)
             } else {
-                Forward::for_problem(card, &problem)
+                ForwardKernel::for_problem(card, &problem)
                     .map(|kernel| Choice::Forward(kernel, kernel.order(card, &problem)))?
             };
             let best_known = Candidate { label: String::new(), choice };

@@ -6,6 +6,7 @@ use heedful_core::Result;
 
 use super::api::{Api, Handle, call, text};
 use super::{Card, cu};
+use crate::Family;
 
 impl Api {
     /// Every GPU that the driver sees.
@@ -35,14 +36,14 @@ impl Api {
             call!(self, ordinal, cuDeviceGetName(name.as_mut_ptr().cast(), name.len() as c_int, device))?;
             call!(self, ordinal, cuDeviceTotalMem_v2(&mut memory_bytes, device))?;
         }
+        let compute_capability =
+            (attribute(cu::DEVICE_COMPUTE_CAPABILITY_MAJOR)?, attribute(cu::DEVICE_COMPUTE_CAPABILITY_MINOR)?);
         Ok(Card {
             ordinal,
             emulates: None,
             name: text(&name),
-            compute_capability: (
-                attribute(cu::DEVICE_COMPUTE_CAPABILITY_MAJOR)?,
-                attribute(cu::DEVICE_COMPUTE_CAPABILITY_MINOR)?,
-            ),
+            compute_capability,
+            family: Family::chosen(compute_capability)?,
             multiprocessors: attribute(cu::DEVICE_MULTIPROCESSOR_COUNT)?,
             memory_bytes,
         })

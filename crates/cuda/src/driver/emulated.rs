@@ -11,6 +11,7 @@ use heedful_emu::{self as emu, Arch, Device, Finding, Kernel, Launch, Memory};
 use heedful_ptx::{Argument, Module, TensorMap};
 
 use super::{Card, Driver, Function, Stream};
+use crate::Family;
 
 /// So few that small problems already give each persistent block several tiles.
 const MULTIPROCESSORS: u32 = 3;
@@ -38,6 +39,7 @@ impl Emulated {
             emulates: Some(arch.name()),
             name: "the emulated GPU".into(),
             compute_capability: arch.compute_capability(),
+            family: Family::chosen(arch.compute_capability())?,
             multiprocessors: MULTIPROCESSORS,
             memory_bytes: Memory::CAPACITY as usize,
         };

@@ -14,6 +14,8 @@ use std::time::Duration;
 use heedful_core::Result;
 use heedful_ptx::{Argument, Module};
 
+use crate::Family;
+
 pub(crate) use api::Api;
 #[cfg(feature = "emu")]
 pub(crate) use emulated::Emulated;
@@ -49,6 +51,8 @@ pub struct Card {
     pub name: String,
     /// Major and minor.
     pub compute_capability: (u32, u32),
+    /// Whose kernels it runs, where they take the call.
+    pub family: Family,
     /// Streaming multiprocessors.
     pub multiprocessors: u32,
     /// The size of its memory.

@@ -4,7 +4,7 @@
 //! pair loses nothing when scores are huge.
 
 use heedful_core::{Problem, Result};
-use heedful_ptx::instruction::{Global, Half, WARP_THREADS};
+use heedful_ptx::instruction::{Float, Global, WARP_THREADS};
 use heedful_ptx::tile::{Accumulator, PerRow};
 use heedful_ptx::{Kernel, Module, Target, Val, arguments};
 
@@ -55,7 +55,7 @@ impl Splits {
     }
 
     /// The launch that follows the splits', unless there is only one.
-    pub(crate) fn step(self, problem: &Problem, dtype: Half, ending: Ending, out: Rows) -> Option<Step> {
+    pub(crate) fn step(self, problem: &Problem, dtype: Float, ending: Ending, out: Rows) -> Option<Step> {
         let call = Call { splits: self, rows: problem.rows() as i64, order: RowOrder::of(problem), ending, out };
         let warps = problem.rows() * (out.columns as usize).div_ceil(CHANNELS as usize);
         (self.count > 1).then(|| Step::launch(Variant::Combine(dtype), warps.div_ceil(WARPS as usize) as u32, &call))
@@ -80,7 +80,11 @@ impl<'k> SplitsInKernel<'k> {
         column: Val<'k, i32>,
         sums: &Accumulator<'k>,
     ) {
-        sums.store(shares.map(|share| self.sums_at(share, column)), wanted);
+        sums.store(
+            shares.map(|share| self.sums_at(share, column)),
+            wanted,
+            column.kernel().value(sums.columns() as i32),
+        );
     }
 
     fn sums_at(&self, share: Val<'k, i64>, column: Val<'k, i32>) -> Val<'k, Global> {
@@ -95,8 +99,8 @@ struct Share<'k> {
     sums: [Val<'k, f32>; 4],
 }
 
-pub(super) fn module(dtype: Half) -> Module {
-    let k = &Kernel::new(format!("heedful_combine_{dtype}"), Target::Sm90a, WARPS * WARP_THREADS);
+pub(super) fn module(dtype: Float) -> Module {
+    let k = &Kernel::new(format!("heedful_combine_{dtype}"), Target::Sm80, WARPS * WARP_THREADS);
     let CallInKernel { splits, rows, order, ending, out } = k.argument::<Call>("call");
     let warp = k.block().widen() * i64::from(WARPS) + (k.thread() / WARP_THREADS as i32).widen();
     let warps_per_row = ((out.columns + (CHANNELS as i32 - 1)) / CHANNELS as i32).widen();
@@ -130,9 +134,11 @@ pub(super) fn module(dtype: Half) -> Module {
         let (normaliser, lse) = ending.close(whole.total, Some((head, writes)));
         ending.write_lse(row, writes & column.eq(0) & ending.lse.is_given(), lse);
         let [a, b, c, d] = whole.sums.map(|sum| sum * normaliser * ending.gain);
-        out.row([batch, position, head])
-            .offset((column * 2).widen())
-            .store_vector_if(writes, [dtype.pack(a, b), dtype.pack(c, d)]);
+        let to = out.row([batch, position, head]).offset((column * dtype.bytes() as i32).widen());
+        match dtype {
+            Float::Half(half) => to.store_vector_if(writes, [half.pack(a, b), half.pack(c, d)]),
+            Float::Single => to.store_vector_if(writes, [a, b, c, d]),
+        }
     });
     k.finish()
 }

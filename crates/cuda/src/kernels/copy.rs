@@ -56,7 +56,7 @@ pub(crate) fn step(card: &Card, from: &DeviceView, to: &DeviceView) -> Step {
 
 /// Each warp takes rows in turn, and its lanes take a row's channels.
 pub(super) fn module() -> Module {
-    let k = &Kernel::new("heedful_copy", Target::Sm90a, WARPS * WARP_THREADS);
+    let k = &Kernel::new("heedful_copy", Target::Sm80, WARPS * WARP_THREADS);
     let CopyInKernel { shape: [batch, length, heads, channels], halves, from, to } = k.argument::<Copy>("copy");
     let row = k.var((k.block() * WARPS as i32 + k.thread() / WARP_THREADS as i32).widen());
     k.while_(

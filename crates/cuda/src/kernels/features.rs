@@ -1,9 +1,10 @@
 //! The options that a kernel is specialised on, so that it pays nothing for those that it does not use.
 
 use std::fmt;
+use std::hash::Hash;
 
-use heedful_core::{DType, Error, Extra, Problem, Result};
-use heedful_ptx::instruction::Half;
+use heedful_core::{DType, Extra, Problem};
+use heedful_ptx::instruction::{Float, Half};
 
 /// Which options a kernel has. Their values are arguments.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -81,14 +82,18 @@ impl fmt::Display for Features {
     }
 }
 
-/// `dtype`, if the tensor cores of `device` take it.
-pub(crate) fn half(device: impl Fn() -> String, dtype: DType) -> Result<Half> {
-    match dtype {
-        DType::F16 => Ok(Half::F16),
-        DType::BF16 => Ok(Half::BF16),
-        other => Err(Error::Unsupported {
-            device: device(),
-            reason: format!("its kernels take f16 and bf16, not {other}; convert the tensors, or use the CPU"),
-        }),
+/// What the kernels of a family may take as their elements: a [`Half`], or any [`Float`].
+pub trait Element: Copy + fmt::Debug + fmt::Display + Eq + Hash + Into<Float> + TryFrom<Float> {
+    /// `dtype`, if it is one.
+    fn of(dtype: DType) -> Option<Self> {
+        let float = match dtype {
+            DType::F16 => Half::F16.into(),
+            DType::BF16 => Half::BF16.into(),
+            _ => Float::Single,
+        };
+        Self::try_from(float).ok()
     }
 }
+
+impl Element for Half {}
+impl Element for Float {}

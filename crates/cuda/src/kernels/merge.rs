@@ -139,7 +139,7 @@ impl MergeKernel {
     }
 
     pub(super) fn module(self) -> Module {
-        let k = &Kernel::new(format!("heedful_{self}"), Target::Sm90a, THREADS as u32);
+        let k = &Kernel::new(format!("heedful_{self}"), Target::Sm80, THREADS as u32);
         let CallInKernel { q_len, heads, width, pieces_per_row, pieces, earlier, later, out, lse } =
             k.argument::<Call>("call");
         let parts: Vec<_> = (0..self.parts).map(|nth| k.argument::<Part>(&format!("part_{nth}"))).collect();

@@ -1,9 +1,12 @@
 //! The kernels. Masks, softmax and scheduling are written once, here; a chip's folder has what is its alone.
 
+pub mod ampere;
 pub(crate) mod append;
 mod combine;
 pub(crate) mod copy;
+pub(crate) mod family;
 mod features;
+pub(crate) mod forward;
 pub(crate) mod gradient;
 pub mod hopper;
 mod integer;
@@ -20,22 +23,23 @@ mod strided;
 
 use std::fmt;
 
+use family::{BackwardKernel, ForwardKernel};
 pub use features::Features;
 pub use gradient::QueryTiles;
 use heedful_ptx::Module;
-use heedful_ptx::instruction::Half;
+use heedful_ptx::instruction::Float;
 
 /// Which kernel, specialised how. Lengths are arguments, never part of a variant, so a new length compiles nothing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Variant {
-    /// The forward pass on Hopper.
-    HopperForward(hopper::Forward),
+    /// The forward pass.
+    Forward(ForwardKernel),
     /// Makes one result of those of a forward pass whose keys were split.
-    Combine(Half),
+    Combine(Float),
     /// Notes what each query brings to a backward pass.
     BeforeBackward(QueryTiles),
-    /// The backward pass on Hopper.
-    HopperBackward(hopper::Backward),
+    /// The backward pass.
+    Backward(BackwardKernel),
     /// Rounds the gradient of the queries.
     AfterBackward(QueryTiles),
     /// Sums a gradient along the axes of a broadcast.
@@ -64,10 +68,10 @@ impl Variant {
     /// Prints the kernel.
     pub fn module(&self) -> Module {
         match self {
-            Self::HopperForward(forward) => forward.module(),
+            Self::Forward(forward) => forward.module(),
             Self::Combine(dtype) => combine::module(*dtype),
             Self::BeforeBackward(tiles) => gradient::before::module(*tiles),
-            Self::HopperBackward(backward) => backward.module(),
+            Self::Backward(backward) => backward.module(),
             Self::AfterBackward(tiles) => gradient::after::module(*tiles),
             Self::Sum { by_blocks } => gradient::sum::module(*by_blocks),
             Self::Summary { element_bytes } => scoring::summary::module(*element_bytes),
@@ -83,10 +87,10 @@ impl Variant {
 impl fmt::Display for Variant {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::HopperForward(forward) => forward.fmt(f),
+            Self::Forward(forward) => forward.fmt(f),
             Self::Combine(dtype) => write!(f, "combine_{dtype}"),
             Self::BeforeBackward(tiles) => write!(f, "before_backward_{tiles}"),
-            Self::HopperBackward(backward) => backward.fmt(f),
+            Self::Backward(backward) => backward.fmt(f),
             Self::AfterBackward(tiles) => write!(f, "after_backward_{tiles}"),
             Self::Sum { by_blocks } => f.write_str(if *by_blocks { "long_sums" } else { "short_sums" }),
             Self::Summary { element_bytes } => write!(f, "summary_{element_bytes}"),

@@ -1,4 +1,4 @@
-//! The order in which persistent blocks take tiles.
+//! The order in which blocks take tiles.
 //!
 //! Tiles come in *units*, within which they read the same data and are ranked from the most work to the least. Units
 //! are taken one after another, so that the blocks at work find that data in L2. The final few, the *tail*, are taken

@@ -46,7 +46,11 @@ impl Order {
             features.ragged || features.read_tensors() || band.keys(0) != band.keys(problem.q_len().saturating_sub(1));
         let splits_keys = may_split && !problem.options().deterministic;
         Self {
-            tail_tiles: if uneven { (TAIL_TILES_PER_BLOCK * card.multiprocessors) as usize } else { 0 },
+            tail_tiles: if uneven {
+                (TAIL_TILES_PER_BLOCK * shape.resident * card.multiprocessors) as usize
+            } else {
+                0
+            },
             on_demand: uneven,
             splits: if splits_keys { splits(card, problem, shape) } else { 1 },
         }
@@ -55,13 +59,14 @@ impl Order {
 
 /// The number of splits with which the last block ends soonest.
 fn splits(card: &Card, problem: &Problem, shape: TileShape) -> usize {
-    let (blocks, tiles) = (card.multiprocessors as usize, Cut::new(problem, shape).tiles(problem).max(1));
+    let (blocks, tiles) =
+        ((shape.resident * card.multiprocessors) as usize, Cut::new(problem, shape).tiles(problem).max(1));
     let keys = most_keys(problem, shape);
     let time = |splits: usize| {
         let share = keys.div_ceil(splits).next_multiple_of(shape.keys as usize);
         (tiles * splits).div_ceil(blocks) * (share + TILE_COST_KEYS) + if splits > 1 { COMBINE_COST_KEYS } else { 0 }
     };
-    let most = (RAGGED_TILES_PER_BLOCK * blocks / tiles).clamp(1, blocks);
+    let most = (RAGGED_TILES_PER_BLOCK * blocks / tiles).clamp(1, card.multiprocessors as usize);
     let least = if problem.has_own_key_lengths() { (keys / RAGGED_SPLIT_KEYS).clamp(1, most) } else { 1 };
     (least..=most).min_by_key(|&splits| time(splits)).unwrap_or(1)
 }
@@ -74,10 +79,13 @@ pub(crate) fn most_keys(problem: &Problem, shape: TileShape) -> usize {
 
 /// The size of a tile.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct TileShape {
+pub struct TileShape {
+    /// Pairs of a query and a head.
     pub rows: u32,
     /// Keys in one block: one step of the main loop.
     pub keys: u32,
+    /// How many tiles a multiprocessor works on at once.
+    pub resident: u32,
 }
 
 /// How rows are packed into tiles.
@@ -101,7 +109,8 @@ impl Cut {
                 tiles_per_unit,
             }
         };
-        let widest = problem.group_size().next_power_of_two().ilog2().min(MAX_PACK_LOG2);
+        let widest =
+            problem.group_size().next_power_of_two().ilog2().min(MAX_PACK_LOG2).min(shape.rows.trailing_zeros());
         let narrowest = if problem.options().deterministic { widest } else { 0 };
         let cuts = (narrowest..=widest).rev().map(cut);
         cuts.min_by_key(|cut| cut.packs_per_kv_head * cut.tiles_per_unit).expect("there is at least one")

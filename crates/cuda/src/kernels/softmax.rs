@@ -24,7 +24,7 @@ const HEADROOM_LOG2: f64 = 8.0;
 const FUSED_OFFSET_LIMIT: f32 = 4096.0;
 
 arguments! {
-    /// The magnitude of the scale, in the forms that the kernel uses. Its sign is applied to the queries.
+    /// The magnitude of the scale, in the forms that the kernel uses. Its sign is applied to the products.
     pub(crate) struct Scale => ScaleInKernel {
         natural: f32,
         base_2: f32,
@@ -132,8 +132,10 @@ impl<'k> EndingInKernel<'k> {
 }
 
 impl<'k> Softmax<'k> {
+    /// For rows that have met no key.
     pub(crate) fn new(k: &'k Kernel, scale: ScaleInKernel<'k>) -> Self {
-        Self { k, scale, base: per_row(|_| k.var(0.0)), limit: per_row(|_| k.var(0)), sum: per_row(|_| k.var(0.0)) }
+        let (base, limit) = (per_row(|_| k.var(f32::NEG_INFINITY)), per_row(|_| k.var(i32::MIN)));
+        Self { k, scale, base, limit, sum: per_row(|_| k.var(0.0)) }
     }
 
     /// Begins new rows, and turns their first block of scores into weights.

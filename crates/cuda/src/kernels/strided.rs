@@ -1,8 +1,8 @@
 //! Tensors that threads read and write on their own, rather than through the copy engine.
 
 use heedful_core::{DeviceView, Problem, Tensor};
-use heedful_ptx::instruction::{Global, Operand, Scalar};
-use heedful_ptx::tile::{Packed, PerRow};
+use heedful_ptx::instruction::{Float, Global, Operand, Scalar};
+use heedful_ptx::tile::{Accumulator, FetchedTile, Packed, PerRow};
 use heedful_ptx::{Val, arguments};
 
 /// The step along each axis in bytes: zero along one of size 1, which so takes any index.
@@ -63,7 +63,7 @@ impl<'k> TableInKernel<'k> {
 }
 
 arguments! {
-    /// A tensor of 16-bit elements whose rows are dense and start at multiples of 16 bytes.
+    /// A tensor whose rows are dense and start at multiples of 16 bytes.
     pub(crate) struct Rows => RowsInKernel {
         first: Global,
         byte_strides: [i64; 3],
@@ -91,8 +91,28 @@ impl<'k> RowsInKernel<'k> {
         address(self.first, index, &self.byte_strides)
     }
 
-    /// Writes a warp's rows from `column` on, as far as the tensor goes. Its width must be a multiple of 8.
-    pub(crate) fn store(&self, rows: &Packed<'k>, places: PerRow<Place<'k>>, column: Val<'k, i32>) {
+    /// Starts to fill `tile` with the rows from `first` on, of which `count` exist.
+    pub(crate) fn fetch(&self, tile: FetchedTile<'k>, first: [Val<'k, i32>; 3], count: Val<'k, i32>) {
+        tile.fetch(self.columns, self.row(first), self.byte_strides[1], count);
+    }
+
+    /// Rounds and writes a warp's rows from `column` on, as far as the tensor goes. Its rows must end on 16 bytes too.
+    pub(crate) fn store(
+        &self,
+        dtype: impl Into<Float>,
+        rows: &Accumulator<'k>,
+        places: PerRow<Place<'k>>,
+        column: Val<'k, i32>,
+    ) {
+        if let Float::Half(half) = dtype.into() {
+            return self.store_packed(&rows.pack(half), places, column);
+        }
+        let starts = places.map(|place| self.row(place.index).offset((column * 4).widen()));
+        rows.store(starts, places.map(|place| place.exists), self.columns - column);
+    }
+
+    /// Like [`store`](Self::store), for rows that are already rounded.
+    pub(crate) fn store_packed(&self, rows: &Packed<'k>, places: PerRow<Place<'k>>, column: Val<'k, i32>) {
         let starts = places.map(|place| self.row(place.index).offset((column * 2).widen()));
         rows.store(starts, places.map(|place| place.exists), self.columns - column);
     }

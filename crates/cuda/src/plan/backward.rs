@@ -2,11 +2,11 @@
 
 use heedful_core::{Backward, DType, DeviceView, Extra, Gradients, Layout, Problem, Result, Tensor};
 
-use super::{Draft, Plan};
-use crate::Card;
-use crate::hopper::{self, BackwardOperands, Role};
-use crate::kernels::gradient::{Ledger, after, before, sum};
+use super::{Draft, Plan, Role};
+use crate::kernels::family::in_family;
+use crate::kernels::gradient::{Ledger, Operands, after, before, sum};
 use crate::kernels::sequences::Ragged;
+use crate::{BackwardKernel, Card};
 
 impl Plan {
     /// Plans a backward pass on `card`.
@@ -15,7 +15,7 @@ impl Plan {
             card,
             backward,
             gradients,
-            hopper::Backward::for_problem(card, backward.attention().problem())?,
+            BackwardKernel::for_problem(card, backward.attention().problem())?,
         )
     }
 
@@ -24,7 +24,7 @@ impl Plan {
         card: &Card,
         backward: &Backward<DeviceView>,
         gradients: &Gradients<DeviceView>,
-        kernel: hopper::Backward,
+        kernel: BackwardKernel,
     ) -> Result<Self> {
         backward.check_outputs(gradients)?;
         let (attention, mut draft) = (backward.attention(), Draft::new(card));
@@ -35,7 +35,8 @@ impl Plan {
         }
 
         let (ledger, ragged) = (Ledger::plan(&mut draft, problem, tiles)?, Ragged::plan(&mut draft, attention)?);
-        let (out, dout) = (draft.input(Role::Keys, &backward.output().out)?, draft.input(Role::Keys, backward.dout())?);
+        let role = if matches!(kernel, BackwardKernel::Ampere(_)) { Role::Pieces } else { Role::Keys };
+        let (out, dout) = (draft.input(role, &backward.output().out)?, draft.input(role, backward.dout())?);
         let sink_terms = gradients.sinks.map(|_| draft.reserve::<f32>(problem.rows() as u128)).transpose()?;
         draft.push(before::step(tiles, backward, &before::Operands { ledger, out, dout, sink_terms, ragged }));
         if let Some((terms, dsinks)) = sink_terms.zip(gradients.sinks) {
@@ -57,7 +58,8 @@ impl Plan {
                 [dk, dv].iter().try_for_each(|gradient| draft.clear(gradient))?;
             }
             let dbias = gradients.bias.map(|dbias| bias_terms(&mut draft, problem, dbias)).transpose()?;
-            kernel.plan(&mut draft, attention, &BackwardOperands { ledger, ragged, dout, dk, dv, dbias })?;
+            let operands = Operands { ledger, ragged, dout, dk, dv, dbias };
+            in_family!(backward kernel, kernel => kernel.plan(&mut draft, attention, &operands))?;
             if let Some((terms, dbias)) = dbias.zip(gradients.bias).filter(|(terms, dbias)| terms != dbias) {
                 draft.push(sum::step(card, &terms, &dbias));
             }
@@ -82,6 +84,6 @@ fn bias_terms(draft: &mut Draft<'_>, problem: &Problem, dbias: DeviceView) -> Re
 impl Card {
     /// Fails, saying why, unless we have a backward kernel for `problem` on this GPU.
     pub fn check_supports_backward(&self, problem: &Problem) -> Result<()> {
-        hopper::Backward::for_problem(self, problem).map(drop)
+        BackwardKernel::for_problem(self, problem).map(drop)
     }
 }

@@ -2,9 +2,8 @@
 
 use heedful_core::{DeviceView, Error, Layout, Result, Tensor};
 
-use super::{Plan, Step};
+use super::{Plan, Role, Step};
 use crate::Card;
-use crate::hopper::Role;
 use crate::kernels::copy;
 
 /// Each part of the workspace starts at a multiple of this, which suits every access.
@@ -68,9 +67,12 @@ impl<'a> Draft<'a> {
         Ok(())
     }
 
-    /// `given`, or a copy of it if a kernel cannot reach it where it lies.
+    /// `given`, or a copy of it, padded with zeros, if a kernel cannot reach it where it lies.
     pub(crate) fn input(&mut self, role: Role, given: &DeviceView) -> Result<DeviceView> {
         let Some(stand_in) = self.stand_in(role, given)? else { return Ok(*given) };
+        if stand_in.layout().shape() != given.layout().shape() {
+            self.clear(&stand_in)?;
+        }
         self.push(copy::step(self.card, given, &stand_in));
         Ok(stand_in)
     }
@@ -94,7 +96,7 @@ impl<'a> Draft<'a> {
     }
 }
 
-/// Where a draft's `address` lies once the workspace is known. A tensor map may start a little before its tensor.
+/// Where a draft's `address` lies once the workspace is known.
 pub(super) fn relocated(address: u64, workspace: u64) -> u64 {
     if address.abs_diff(WORKSPACE) <= WORKSPACE_LIMIT {
         address.wrapping_sub(WORKSPACE).wrapping_add(workspace.next_multiple_of(ALIGNMENT as u64))

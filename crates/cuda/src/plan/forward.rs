@@ -1,15 +1,15 @@
 //! The plan of a forward pass.
 
-use heedful_core::{Attention, DeviceView, Problem, Result};
+use heedful_core::{Attention, DeviceView, Extra, Problem, Result};
 
 use super::{Draft, Plan};
-use crate::Card;
-use crate::hopper::{Forward, Order};
+use crate::kernels::family::in_family;
+use crate::{Card, ForwardKernel, Order};
 
 impl Plan {
     /// Plans a forward pass on `card`.
     pub fn new(card: &Card, attention: &Attention<DeviceView>, out: DeviceView, lse: Option<u64>) -> Result<Self> {
-        let kernel = Forward::for_problem(card, attention.problem())?;
+        let kernel = ForwardKernel::for_problem(card, attention.problem())?;
         Self::tuned(card, attention, out, lse, kernel, kernel.order(card, attention.problem()))
     }
 
@@ -19,16 +19,16 @@ impl Plan {
         attention: &Attention<DeviceView>,
         out: DeviceView,
         lse: Option<u64>,
-        kernel: Forward,
+        kernel: ForwardKernel,
         order: Order,
     ) -> Result<Self> {
         attention.check_outputs(&out, lse)?;
         let (problem, mut draft) = (attention.problem(), Draft::new(card));
-        if problem.rows() == 0 || problem.kv_len() == 0 && !kernel.sinks {
+        if problem.rows() == 0 || problem.kv_len() == 0 && !problem.has(Extra::Sinks) {
             draft.clear(&out)?;
             lse.inspect(|&lse| draft.fill(lse, f32::NEG_INFINITY.to_bits(), problem.rows()));
         } else {
-            kernel.plan(&mut draft, attention, &out, lse, order)?;
+            in_family!(forward kernel, kernel => kernel.plan(&mut draft, attention, &out, lse, order))?;
         }
         Ok(draft.finish())
     }
@@ -37,6 +37,6 @@ impl Plan {
 impl Card {
     /// Fails, saying why, unless we have a kernel for `problem` on this GPU.
     pub fn check_supports(&self, problem: &Problem) -> Result<()> {
-        Forward::for_problem(self, problem).map(drop)
+        ForwardKernel::for_problem(self, problem).map(drop)
     }
 }

@@ -5,9 +5,13 @@ mod backward;
 mod draft;
 mod forward;
 mod merge;
+mod role;
+
+use std::borrow::Cow;
 
 pub(crate) use draft::Draft;
 use heedful_ptx::{Argument, Arguments};
+pub(crate) use role::{PIECE_BYTES, Role};
 
 use crate::Variant;
 
@@ -73,7 +77,10 @@ impl Plan {
     }
 
     /// What to queue, in order, given where the workspace is.
-    pub fn steps(&self, workspace: u64) -> Vec<Step> {
+    pub fn steps(&self, workspace: u64) -> Cow<'_, [Step]> {
+        if self.workspace_bytes == 0 {
+            return Cow::Borrowed(&self.steps);
+        }
         let mut steps = self.steps.clone();
         let relocate = |address: &mut u64| *address = draft::relocated(*address, workspace);
         for step in &mut steps {
@@ -86,6 +93,6 @@ impl Plan {
                 }),
             }
         }
-        steps
+        Cow::Owned(steps)
     }
 }

@@ -8,6 +8,8 @@ type Entry = (&'static str, &'static str, &'static str);
 
 /// These follow from this tiling's depths, and not from every tiling's.
 const TRANSITIVE: &str = "causality order is transitive: a wait on a shallower ring already follows the same reads";
+const AFTER_QUERIES: &str =
+    "causality order is transitive: dout is loaded after the queries, which are released after all products";
 const FENCED: &str = "wgmma.fence need only follow the last access to the registers, as an earlier product's does";
 const K_MAJOR: &str = "a swizzled K-major operand has no leading offset";
 const NOTHING_LATER: &str = "bar.warp.sync orders later accesses, and the warp makes none";
@@ -30,7 +32,23 @@ const FORWARD: &[Entry] = &[
 
 const BACKWARD: &[Entry] = &[
     ("no fence", "k.publish_barriers()", OWN_BLOCK),
+    ("no barrier wait", "douts.next().load(", AFTER_QUERIES),
+    ("no product commit", "let adding_dv", AFTER_QUERIES),
+    ("no product wait", "adding_dv.wait()", AFTER_QUERIES),
+    ("product wait for less", "adding_dv.wait()", AFTER_QUERIES),
+    ("no barrier wait", "outbox.next()", TRANSITIVE),
+    (
+        "no product fence",
+        "k.converge()",
+        "no product follows it; it is there to tell the assembler that the warp is whole",
+    ),
+    ("no product fence", "let products", FENCED),
+    ("no product fence", "let dweights", FENCED),
+    ("no product fence", "key_panel(panel)", FENCED),
+    ("no product fence", "let adding_dk", FENCED),
+    ("no warp barrier", "adding_dk.wait()", "the adder's bar.warp.sync already follows the lanes' reads of the notes"),
     ("no warp barrier", "adder.drain()", NOTHING_LATER),
+    ("descriptor leading offset", "key_panel(panel)", "an operand that is one panel wide has no leading offset"),
     ("descriptor leading offset", ".tile().transposed())", K_MAJOR),
 ];
 

@@ -2,9 +2,10 @@
 
 use heedful_core::check::{check, check_gradients};
 use heedful_core::{
-    Attention, Backward, DType, Gradients, Layout, Options, Output, Problem, Progress, View, ViewMut, bf16, reference,
+    Anchor, Attention, Backward, DType, Gradients, Layout, Options, Output, Problem, Progress, View, ViewMut, bf16,
+    reference,
 };
-use heedful_cuda::{Gpu, Staged, Variant, hopper};
+use heedful_cuda::{BackwardKernel, ForwardKernel, Gpu, Staged, Variant};
 use libtest_mimic::Failed;
 use rand::rngs::SmallRng;
 use rand::{RngExt, SeedableRng};
@@ -30,38 +31,40 @@ impl Pass {
         let (problem, gpu) =
             (Problem::new(&head, &head, &head, Options::new()).unwrap(), Gpu::emulated("sm_90a").unwrap());
         match self {
-            Self::Forward => Variant::HopperForward(hopper::Forward::for_problem(gpu.card(), &problem).unwrap()),
-            Self::Backward => Variant::HopperBackward(hopper::Backward::for_problem(gpu.card(), &problem).unwrap()),
+            Self::Forward => Variant::Forward(ForwardKernel::for_problem(gpu.card(), &problem).unwrap()),
+            Self::Backward => Variant::Backward(BackwardKernel::for_problem(gpu.card(), &problem).unwrap()),
         }
     }
 
-    /// Every ring goes round, as each of the emulator's blocks takes several tiles: first of several steps, then of one.
+    /// Every ring goes round, as each of the emulator's blocks takes several tiles: first of several steps, then of one,
+    /// and in the backward pass of none, since no query sees their keys.
     pub(crate) fn run(self, image: Option<&[u8]>) -> Result<Outcome, Failed> {
-        let [long, short] = match self {
-            Self::Forward => [[384, 5], [128, 15]],
-            Self::Backward => [[256, 3], [64, 15]],
+        let sizes: &[_] = match self {
+            Self::Forward => &[[384, 384, 5], [128, 128, 15]],
+            Self::Backward => &[[256, 256, 3], [64, 64, 15], [64, 3072, 1]],
         };
-        match self.run_on(long, image)? {
-            Outcome::Right => self.run_on(short, image),
-            exposed => Ok(exposed),
-        }
+        let mut outcomes = sizes.iter().map(|&size| self.run_on(size, image));
+        outcomes.find(|outcome| !matches!(outcome, Ok(Outcome::Right))).unwrap_or(Ok(Outcome::Right))
     }
 
-    fn run_on(self, [length, heads]: [usize; 2], image: Option<&[u8]>) -> Result<Outcome, Failed> {
-        let (shape, mut random) = ([1, length, heads, HEAD_DIM], SmallRng::seed_from_u64(1));
-        let mut tensor = |spread: f32| {
+    fn run_on(self, [q_len, kv_len, heads]: [usize; 3], image: Option<&[u8]>) -> Result<Outcome, Failed> {
+        let mut random = SmallRng::seed_from_u64(1);
+        let mut tensor = |length: usize, spread: f32| {
             let normal = |_| bf16::from_f32(spread * random.sample::<f32, _>(rand_distr::StandardNormal));
-            (0..shape.iter().product()).map(normal).collect::<Vec<_>>()
+            (0..length * heads * HEAD_DIM).map(normal).collect::<Vec<_>>()
         };
         // Scores spread so widely that later blocks move the softmax's base.
-        let (q, k, v, dout) = (tensor(4.0), tensor(1.0), tensor(1.0), tensor(1.0));
-        let view = |data| View::new::<bf16>(data, shape);
-        let attention = Attention::new(view(&q)?, view(&k)?, view(&v)?, Options::new().causal(true))?;
+        let (q, k, v, dout) = (tensor(q_len, 4.0), tensor(kv_len, 1.0), tensor(kv_len, 1.0), tensor(q_len, 1.0));
+        let shape_of = |elements: usize| [1, elements / (heads * HEAD_DIM), heads, HEAD_DIM];
+        let shape = shape_of(q.len());
+        let view = |data| View::new::<bf16>(data, shape_of(<[bf16]>::len(data)));
+        let attention =
+            Attention::new(view(&q)?, view(&k)?, view(&v)?, Options::new().causal(true).anchor(Anchor::TopLeft))?;
 
         let gpu = Gpu::emulated("sm_90a")?;
         // SAFETY: the image ends in NUL, and the emulator runs any PTX safely.
         unsafe { gpu.function_from(self.variant(), image) }?;
-        let [mut out, mut dq, mut dk, mut dv] = [(); 4].map(|()| vec![bf16::ZERO; q.len()]);
+        let [mut out, mut dq, mut dk, mut dv] = [&q, &q, &k, &v].map(|like| vec![bf16::ZERO; like.len()]);
         let passed = if self == Self::Forward {
             let mut staged = Staged::new(&gpu, &attention)?;
             if let Err(finding) = staged.run(1) {
@@ -70,11 +73,14 @@ impl Pass {
             staged.read(ViewMut::new(&mut out, shape)?, None)?;
             check(&attention, view(&out)?, None, Progress::NONE)?.passed()
         } else {
-            let mut lse = vec![0.0; length * heads];
+            let mut lse = vec![0.0; q_len * heads];
             reference::forward(&attention, ViewMut::new(&mut out, shape)?, Some(&mut lse), Progress::NONE)?;
             let backward =
                 Backward::new(attention, Output { out: view(&out)?, lse: View::vector(&lse) }, view(&dout)?, None)?;
-            let mut gradients = Gradients::new(&mut dq, &mut dk, &mut dv).try_map(|data| ViewMut::new(data, shape))?;
+            let mut gradients = Gradients::new(&mut dq, &mut dk, &mut dv).try_map(|data| {
+                let shape = shape_of(data.len());
+                ViewMut::new(data, shape)
+            })?;
             if let Err(finding) = gpu.backward_staged(&backward, &mut gradients) {
                 return Ok(Outcome::Finding(finding.to_string()));
             }

@@ -23,9 +23,10 @@ use crate::subjects::Candidate;
 fn main() -> ExitCode {
     let arguments = Arguments::from_args();
     let mut trials = self_test::trials();
+    trials.extend(subjects::table::trials());
     let mut notes = Vec::new();
-    for Candidate { name, subject, runs, needs_full } in subjects::candidates() {
-        for test in suite::tests().filter(runs) {
+    for Candidate { name, subject, runs, needs_full, sample } in subjects::candidates() {
+        for (index, test) in suite::tests().filter(runs).enumerate() {
             let title = format!("{name}::{}::{}", test.group, test.name);
             let note = match &subject {
                 Err(reason) => Some(format!("{name} is skipped: {reason}")),
@@ -38,6 +39,9 @@ fn main() -> ExitCode {
                 Ok(subject) if subject.limits().emulated && test.group == "large" && !SETTINGS.full => {
                     Some(format!("{name}::large is skipped: set HEEDFUL_FULL=1 to run it"))
                 }
+                Ok(_) if !SETTINGS.full && !(index + SETTINGS.seed as usize).is_multiple_of(sample) => Some(format!(
+                    "all but one in {sample} of {name}'s tests are skipped: set HEEDFUL_FULL=1 to run them"
+                )),
                 Ok(_) => None,
             };
             let subject = subject.clone();

@@ -60,6 +60,45 @@ impl fmt::Display for Half {
     }
 }
 
+/// The formats that a matrix may have.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Float {
+    /// 16 bits.
+    Half(Half),
+    /// f32.
+    Single,
+}
+
+impl Float {
+    /// The size of an element.
+    pub fn bytes(self) -> u32 {
+        if self == Self::Single { 4 } else { 2 }
+    }
+}
+
+impl From<Half> for Float {
+    fn from(half: Half) -> Self {
+        Self::Half(half)
+    }
+}
+
+impl TryFrom<Float> for Half {
+    type Error = Float;
+
+    fn try_from(float: Float) -> Result<Self, Float> {
+        if let Float::Half(half) = float { Ok(half) } else { Err(float) }
+    }
+}
+
+impl fmt::Display for Float {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Half(half) => half.fmt(f),
+            Self::Single => f.pad("f32"),
+        }
+    }
+}
+
 impl<'k, T: Scalar> Val<'k, T> {
     #[track_caller]
     pub(super) fn binary<U, R: Scalar>(self, opcode: impl fmt::Display, other: impl Operand<U>) -> Val<'k, R> {
@@ -208,6 +247,12 @@ impl<'k> Val<'k, f32> {
     #[track_caller]
     pub fn mul_add(self, factor: impl Operand<f32>, addend: impl Operand<f32>) -> Self {
         self.kernel().compute("fma.rn.f32", format_args!("{self}, {}, {}", factor.text(), addend.text()))
+    }
+
+    /// Adds to the register of a [`Var`](super::Var).
+    #[track_caller]
+    pub(crate) fn add_in_place(self, term: Self) {
+        emit!(self.kernel(), "add.rn.f32 {self}, {self}, {term}");
     }
 
     /// The magnitude.

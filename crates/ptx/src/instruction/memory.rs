@@ -106,6 +106,12 @@ impl<'k> Val<'k, Global> {
         self.kernel().compute("atom.relaxed.gpu.global.add.s32", format_args!("[{self}], {}", amount.text()))
     }
 
+    /// Adds to a float that the whole grid shares.
+    #[track_caller]
+    pub fn add_atomically(self, amount: Val<'k, f32>) {
+        emit!(self.kernel(), "red.relaxed.gpu.global.add.f32 [{self}], {amount}");
+    }
+
     /// Adds to a float that the whole grid shares, where `wanted` holds.
     #[track_caller]
     pub fn add_atomically_if(self, wanted: Val<'k, bool>, amount: Val<'k, f32>) {
@@ -132,6 +138,14 @@ impl<'k> Val<'k, Shared> {
     pub(crate) fn load_matrices(self) -> [Val<'k, u32>; 4] {
         let matrices = [(); 4].map(|()| self.kernel().register());
         emit!(self.kernel(), "ldmatrix.sync.aligned.m8n8.x4.shared.b16 {}, [{self}]", List(&matrices));
+        matrices
+    }
+
+    /// Like [`load_matrices`](Self::load_matrices), with each matrix transposed.
+    #[track_caller]
+    pub(crate) fn load_matrices_transposed(self) -> [Val<'k, u32>; 4] {
+        let matrices = [(); 4].map(|()| self.kernel().register());
+        emit!(self.kernel(), "ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {}, [{self}]", List(&matrices));
         matrices
     }
 

@@ -4,12 +4,13 @@ mod arithmetic;
 mod barrier;
 mod control;
 mod memory;
+pub(crate) mod mma;
 mod threads;
 mod tma;
 mod value;
 pub(crate) mod wgmma;
 
-pub use arithmetic::{Half, Number};
+pub use arithmetic::{Float, Half, Number};
 pub use barrier::Mbarrier;
 pub use control::{Condition, If};
 pub use memory::{Global, Shared, Space};

@@ -1,7 +1,7 @@
 //! Who a thread is, and what the lanes of a warp do together.
 
-use super::{Operand, Scalar, Val};
-use crate::kernel::{Kernel, emit};
+use super::{Global, List, Operand, Scalar, Val};
+use crate::kernel::{Kernel, Target, emit};
 
 /// Threads in a warp.
 pub const WARP_THREADS: u32 = 32;
@@ -37,8 +37,14 @@ impl Kernel {
     /// This thread's warp.
     #[track_caller]
     pub fn warp(&self) -> Warp<'_> {
-        let index = (self.thread() >> WARP_THREADS.ilog2() as i32).of_first_lane();
+        let index = self.warp_index();
         Warp { group: index >> WARPGROUP_WARPS.ilog2() as i32, in_group: index & (WARPGROUP_WARPS as i32 - 1) }
+    }
+
+    /// The index of this thread's warp in its block, which the assembler knows to be uniform.
+    #[track_caller]
+    pub fn warp_index(&self) -> Val<'_, i32> {
+        (self.thread() >> WARP_THREADS.ilog2() as i32).of_first_lane()
     }
 
     /// This block's index in the grid.
@@ -62,6 +68,9 @@ impl Kernel {
     /// True in one lane of a whole warp, the same one each time.
     #[track_caller]
     pub fn elect(&self) -> Val<'_, bool> {
+        if self.target() == Target::Sm80 {
+            return self.lane().eq(0);
+        }
         let elected = self.register();
         emit!(self, "elect.sync _|{elected}, {ALL_LANES}");
         elected
@@ -116,6 +125,16 @@ impl<T: Scalar> Val<'_, T> {
     fn shuffle(self, mode: &str, lane: impl std::fmt::Display) -> Self {
         const { assert!(size_of::<T>() == 4) };
         self.kernel().compute(format_args!("shfl.sync.{mode}.b32"), format_args!("{self}, {lane}, 31, {ALL_LANES}"))
+    }
+}
+
+impl<'k> Val<'k, Global> {
+    /// The address that `lane` has.
+    #[track_caller]
+    pub fn in_lane(self, lane: Val<'k, i32>) -> Self {
+        let (k, words) = (self.kernel(), [(); 2].map(|()| self.kernel().register::<u32>()));
+        emit!(k, "mov.b64 {}, {self}", List(&words));
+        k.compute("mov.b64", List(&[words[0].of_lane(lane), words[1].of_lane(lane)]))
     }
 }
 

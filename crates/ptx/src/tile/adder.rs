@@ -1,4 +1,4 @@
-//! Sums in global memory to which many warps add, through the copy engine.
+//! Sums in global memory to which many warps add: through the copy engine, or else by atomics.
 
 use super::{Accumulator, WARP_ROWS};
 use crate::instruction::{Global, Shared, WARP_THREADS};
@@ -21,6 +21,43 @@ pub struct Ticket<'k> {
     pub counter: Val<'k, Global>,
     /// How many go first.
     pub ahead: Val<'k, i32>,
+}
+
+impl<'k> Ticket<'k> {
+    /// Runs `body`, in which the whole warp adds by atomics, when its turn has come.
+    #[track_caller]
+    pub fn in_turn(self, body: impl FnOnce()) {
+        let k = self.ahead.kernel();
+        k.one_lane(|| self.counter.wait_for_signals(self.ahead));
+        k.sync_warp();
+        body();
+        k.sync_warp();
+        k.one_lane(|| self.counter.signal());
+    }
+}
+
+impl<'k> Accumulator<'k> {
+    /// Adds it to the array at `to`, which has each register of all lanes in turn, so that an atomic covers one line.
+    #[track_caller]
+    pub fn add_atomically(&self, to: Val<'k, Global>) {
+        for (address, register) in by_register(to).zip(self.registers()) {
+            address.add_atomically(register);
+        }
+    }
+
+    /// Reads back what [`add_atomically`](Self::add_atomically) has summed.
+    #[track_caller]
+    pub fn read_added(from: Val<'k, Global>, columns: u32) -> Self {
+        let mut sums = Self::zeros(from.kernel(), columns);
+        let mut addresses = by_register(from);
+        sums.update(|_, _| addresses.next().expect("they have no end").load());
+        sums
+    }
+}
+
+fn by_register(array: Val<'_, Global>) -> impl Iterator<Item = Val<'_, Global>> {
+    let own = array.offset((array.kernel().lane() * 4).widen());
+    (0..).map(move |register| own.offset(register * 4 * i64::from(WARP_THREADS)))
 }
 
 impl<'k> Adder<'k> {

@@ -117,14 +117,18 @@ impl<'k> Accumulator<'k> {
         copy
     }
 
-    /// Writes each row that is `wanted` to that row's address, which is a multiple of 8.
+    /// Writes the first `columns` elements, an even number, of each row that is `wanted` to that row's address, which is
+    /// a multiple of 8.
     #[track_caller]
-    pub fn store(&self, rows: PerRow<Val<'k, Global>>, wanted: PerRow<Val<'k, bool>>) {
-        let own = (Self::first_column_of_thread(rows[0].kernel()) * 4).widen();
+    pub fn store(&self, rows: PerRow<Val<'k, Global>>, wanted: PerRow<Val<'k, bool>>, columns: Val<'k, i32>) {
+        let own = Self::first_column_of_thread(columns.kernel());
+        let (starts, left) =
+            (rows.map(|row| row.offset((own * 4).widen())), wanted.map(|it| it.select(columns - own, 0)));
         for (index, pair) in self.registers.chunks(2).enumerate() {
-            let element = Element::in_register(2 * index);
-            let address = rows[element.row].offset(own).offset(4 * i64::from(element.column()));
-            address.store_vector_if(wanted[element.row], [pair[0].get(), pair[1].get()]);
+            let (Element { row, .. }, column) =
+                (Element::in_register(2 * index), Element::in_register(2 * index).column());
+            let address = starts[row].offset(4 * i64::from(column));
+            address.store_vector_if(left[row].gt(column), [pair[0].get(), pair[1].get()]);
         }
     }
 
@@ -211,6 +215,10 @@ impl<'k> Accumulator<'k> {
     fn elements(&self, columns: Range<u32>) -> impl Iterator<Item = (Element, &Var<'k, f32>)> {
         (columns.start as usize / 2..columns.end as usize / 2)
             .map(|index| (Element::in_register(index), &self.registers[index]))
+    }
+
+    pub(super) fn register(&self, index: usize) -> Val<'k, f32> {
+        self.registers[index].register()
     }
 
     pub(super) fn registers(&self) -> Vec<Val<'k, f32>> {

@@ -122,7 +122,7 @@ impl AppendKernel {
     }
 
     pub(super) fn module(self) -> Module {
-        let k = &Kernel::new(format!("heedful_{self}"), Target::Sm90a, (WARPS * LANES) as u32);
+        let k = &Kernel::new(format!("heedful_{self}"), Target::Sm80, (WARPS * LANES) as u32);
         k.fit_blocks(BLOCKS_PER_MULTIPROCESSOR);
         let CallInKernel { tokens, cache, rotation, new_lengths, warps } = k.argument::<Call>("call");
         let own = k.block() * WARPS as i32 + k.thread() / LANES as i32;

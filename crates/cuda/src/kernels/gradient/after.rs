@@ -1,11 +1,11 @@
 //! The kernel that scales the sums of dq, turns them the right way round and rounds them. A warp has 16 queries.
 
 use heedful_core::{DeviceView, Problem};
-use heedful_ptx::instruction::WARP_THREADS;
+use heedful_ptx::instruction::{Float, WARP_THREADS};
 use heedful_ptx::tile::{Accumulator, Packed, WARP_ROWS};
 use heedful_ptx::{Kernel, Module, Target, arguments};
 
-use super::{Ledger, OwnTile, QueryTiles};
+use super::{Ledger, OwnTile, QueryTiles, SumOrder};
 use crate::kernels::sequences::{Batch, Ragged, Sequence};
 use crate::kernels::strided::{Place, Rows};
 use crate::{Step, Variant};
@@ -26,29 +26,36 @@ pub(crate) fn step(
     dq: &DeviceView,
 ) -> Step {
     let call = Call { ledger, dq: Rows::new(dq), scale: problem.scale() as f32 };
-    let variant = Variant::AfterBackward(QueryTiles { v_width: tiles.width, dropout: false, ..tiles });
+    let variant = Variant::AfterBackward(tiles.of_sums());
     Step::launch(variant, ledger.records as u32, &call).and(Some(Sequence::of(problem))).and(ragged)
 }
 
 pub(crate) fn module(tiles: QueryTiles) -> Module {
     let threads = tiles.queries / WARP_ROWS * WARP_THREADS;
-    let k = &Kernel::new(format!("heedful_after_backward_{tiles}"), Target::Sm90a, threads);
+    let k = &Kernel::new(format!("heedful_after_backward_{tiles}"), Target::Sm80, threads);
     let (call, batch) = (k.argument::<Call>("call"), Batch::declare(k, tiles.ragged));
 
     call.ledger.with_own_tile(k, tiles, &batch, |OwnTile { span, head, first_query, record }| {
         let (first_row, sums) = (k.thread() / WARP_THREADS as i32 * WARP_ROWS as i32, call.ledger.sums(tiles, record));
-        let transposed_block = |channel| {
-            let halves = [0, 8].map(|row| sums.offset(tiles.sum_offset(channel, first_row + row).widen()));
-            let mut block = Accumulator::read_raw(&halves);
-            block.scale_rows([call.scale; 2]);
-            block.pack(tiles.dtype)
-        };
-        let blocks: Vec<_> = (0..tiles.width).step_by(WARP_ROWS as usize).map(transposed_block).collect();
         let places = Accumulator::rows_of_thread(k).map(|row| Place {
             exists: (first_row + row).lt(span.sequence.q_len - first_query),
             index: [span.batch, span.first_row + first_query + first_row + row, head],
         });
-        call.dq.store(&Packed::from_transposes(&blocks), places, k.value(0));
+        if let (SumOrder::Transposed, Float::Half(half)) = (tiles.order, tiles.dtype) {
+            let transposed_block = |channel| {
+                let halves = [0, 8].map(|row| sums.offset(tiles.sum_offset(channel, first_row + row).widen()));
+                let mut block = Accumulator::read_raw(&halves);
+                block.scale_rows([call.scale; 2]);
+                block.pack(half)
+            };
+            let blocks: Vec<_> = (0..tiles.width).step_by(WARP_ROWS as usize).map(transposed_block).collect();
+            call.dq.store_packed(&Packed::from_transposes(&blocks), places, k.value(0));
+        } else {
+            let own = sums.offset((first_row * (tiles.width * 4) as i32).widen());
+            let mut rows = Accumulator::read_added(own, tiles.width);
+            rows.scale_rows([call.scale; 2]);
+            call.dq.store(tiles.dtype, &rows, places, k.value(0));
+        }
     });
     k.finish()
 }

@@ -3,19 +3,17 @@
 use std::f32::consts::LOG2_E;
 
 use heedful_core::{Backward, DeviceView, Extra};
-use heedful_ptx::instruction::{Global, Half};
+use heedful_ptx::instruction::{Float, Global};
 use heedful_ptx::{Kernel, Module, Target, Val, arguments};
 
-use super::{ADDING_WARPS, Ledger, Note, OwnTile, QueryTiles};
+use super::{Ledger, Note, OwnTile, QueryTiles};
 use crate::kernels::scoring::Dropout;
 use crate::kernels::sequences::{Batch, Ragged, Sequence};
 use crate::kernels::strided::{RowOrder, Rows, RowsInKernel, Table};
+use crate::plan::PIECE_BYTES;
 use crate::{Features, Step, Variant};
 
 const LANES_PER_ROW: u32 = 8;
-
-/// Elements in one load of 16 bytes.
-const PIECE: u32 = 8;
 
 arguments! {
     struct Call => CallInKernel {
@@ -63,7 +61,7 @@ pub(crate) fn step(tiles: QueryTiles, backward: &Backward<DeviceView>, operands:
 
 pub(crate) fn module(tiles: QueryTiles) -> Module {
     let threads = tiles.queries * LANES_PER_ROW;
-    let k = &Kernel::new(format!("heedful_before_backward_{tiles}"), Target::Sm90a, threads);
+    let k = &Kernel::new(format!("heedful_before_backward_{tiles}"), Target::Sm80, threads);
     let (call, batch) = (k.argument::<Call>("call"), Batch::declare(k, tiles.ragged));
     let dropout = tiles.dropout.then(|| k.argument::<Dropout>("dropout"));
 
@@ -79,7 +77,7 @@ pub(crate) fn module(tiles: QueryTiles) -> Module {
         let mean = dot(tiles.dtype, tiles.v_width, [call.out, call.dout], index, counts, lane) - dlse;
 
         let sums = call.ledger.sums(tiles, record).offset((k.thread() * 16).widen());
-        for offset in (0..ADDING_WARPS * tiles.warp_bytes()).step_by(16 * threads as usize) {
+        for offset in (0..tiles.sum_bytes()).step_by(16 * threads as usize) {
             sums.offset(i64::from(offset)).store_vector([k.value(0u32); 4]);
         }
 
@@ -107,7 +105,7 @@ pub(crate) fn module(tiles: QueryTiles) -> Module {
 
 /// The dot product of a row of two tensors, in each of its lanes.
 fn dot<'k>(
-    dtype: Half,
+    dtype: Float,
     width: u32,
     tensors: [RowsInKernel<'k>; 2],
     index: [Val<'k, i32>; 3],
@@ -115,19 +113,24 @@ fn dot<'k>(
     lane: Val<'k, i32>,
 ) -> Val<'k, f32> {
     let (rows, columns) = (tensors.map(|tensor| tensor.row(index)), exists.select::<i32>(tensors[0].columns, 0));
-    let at = |column: Val<'k, i32>| rows.map(|row| row.offset((column * 2).widen()));
-    let in_pieces = columns & -(PIECE as i32);
+    let at = |column: Val<'k, i32>| rows.map(|row| row.offset((column * dtype.bytes() as i32).widen()));
+    let piece = PIECE_BYTES as i32 / dtype.bytes() as i32;
+    let in_pieces = columns & -piece;
     let left_over = in_pieces + lane;
-    let [left, right] = at(left_over).map(|element| dtype.widen(element.load_if(left_over.lt(columns), 0)));
+    let [left, right] = at(left_over).map(|element| match dtype {
+        Float::Half(half) => half.widen(element.load_if(left_over.lt(columns), 0)),
+        Float::Single => element.load_if(left_over.lt(columns), 0.0),
+    });
     let mut sum = left * right;
-    for first in (0..width).step_by((LANES_PER_ROW * PIECE) as usize) {
-        let column = lane * PIECE as i32 + first as i32;
-        let [left, right] = at(column).map(|piece| piece.load_vector_if::<4>(column.lt(in_pieces)));
-        for ([a, b], [c, d]) in
-            left.into_iter().zip(right).map(|(left, right)| (dtype.unpack(left), dtype.unpack(right)))
-        {
-            sum = b.mul_add(d, a.mul_add(c, sum));
-        }
+    for first in (0..width as i32).step_by(LANES_PER_ROW as usize * piece as usize) {
+        let column = lane * piece + first;
+        let [left, right] = at(column).map(|piece| {
+            piece.load_vector_if::<4>(column.lt(in_pieces)).into_iter().flat_map(|word| match dtype {
+                Float::Half(half) => half.unpack(word).into(),
+                Float::Single => vec![word.cast()],
+            })
+        });
+        sum = left.zip(right).fold(sum, |sum, (left, right)| left.mul_add(right, sum));
     }
     [1, 2, 4].into_iter().fold(sum, |sum, lanes| sum + sum.of_lane_xor(lanes))
 }

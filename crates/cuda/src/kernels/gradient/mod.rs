@@ -1,4 +1,4 @@
-//! What surrounds a backward kernel on any chip: its workspace, and the small kernels before and after it.
+//! What a backward kernel is on any chip: its arguments, its arithmetic, its workspace, and the kernels around it.
 //!
 //! The main kernel gives each block some keys, whose gradients it keeps in registers. Every block has a share of dq,
 //! so those are added into f32 sums in the workspace. [`before`] clears them and notes what each query brings;
@@ -6,31 +6,49 @@
 
 pub(crate) mod after;
 pub(crate) mod before;
+mod call;
+mod job;
 pub(crate) mod sum;
+mod variant;
+mod weights;
 
 use std::fmt;
 
+pub(crate) use call::{Call, Operands};
 use heedful_core::{Problem, Result};
-use heedful_ptx::instruction::{Global, Half, WARPGROUP_WARPS};
+use heedful_ptx::instruction::{Float, Global, WARPGROUP_WARPS};
 use heedful_ptx::tile::{Adder, PANEL_COLUMNS, WARP_ROWS};
 use heedful_ptx::{Kernel, Val, arguments};
+pub(crate) use job::{Job, Step};
+pub use variant::{Backward, GradientTiling};
+pub(crate) use weights::Block;
 
 use super::queue::count_tiles;
 use super::sequences::{Batch, Side, Span};
 use crate::plan::Draft;
 
-/// Warps that each sum a part of a tile's dq.
+/// The most warps that each sum a part of a tile's dq.
 pub(crate) const ADDING_WARPS: u32 = 2 * WARPGROUP_WARPS;
 
 /// The tiles of queries that a backward kernel takes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct QueryTiles {
-    pub(crate) dtype: Half,
+    pub(crate) dtype: Float,
     pub(crate) width: u32,
     pub(crate) v_width: u32,
     pub(crate) queries: u32,
+    pub(crate) order: SumOrder,
     pub(crate) ragged: bool,
     pub(crate) dropout: bool,
+}
+
+/// How a tile's sums of dq lie: as the registers of the warps that add to them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum SumOrder {
+    /// In two [shares](QueryTiles::share), each added by a warpgroup's [`Adder`]s.
+    Transposed,
+    /// Each 16 queries in turn, [added atomically](heedful_ptx::tile::Accumulator::add_atomically).
+    ByRegister,
 }
 
 /// An array in a tile's notes, with a word for each query.
@@ -46,6 +64,18 @@ pub(crate) enum Note {
 }
 
 impl QueryTiles {
+    /// With no more than its sums depend on, so that one kernel rounds those of many.
+    pub(crate) fn of_sums(self) -> Self {
+        Self { v_width: self.width, dropout: false, ..self }
+    }
+
+    pub(crate) fn sum_bytes(&self) -> u32 {
+        match self.order {
+            SumOrder::Transposed => ADDING_WARPS * self.warp_bytes(),
+            SumOrder::ByRegister => self.queries / WARP_ROWS * Adder::bytes(self.width),
+        }
+    }
+
     pub(crate) fn note_offset(&self, note: Note) -> u32 {
         note as u32 * self.queries * 4
     }
@@ -54,7 +84,7 @@ impl QueryTiles {
         self.queries * 4 * if self.dropout { 4 } else { 2 }
     }
 
-    /// dq is summed transposed, in panels of 64 channels. Two warpgroups share a tile: by panels if those are even,
+    /// Transposed sums are in panels of 64 channels. Two warpgroups share a tile: by panels if those are even,
     /// and else by queries. This is each one's number of panels and of queries.
     pub(crate) fn share(&self) -> (u32, u32) {
         let panels = self.width.div_ceil(PANEL_COLUMNS);
@@ -88,7 +118,8 @@ impl fmt::Display for QueryTiles {
         let flag = |is_set, name| if is_set { name } else { "" };
         write!(
             f,
-            "{dtype}_d{width}_v{v_width}_{queries}{}{}",
+            "{dtype}_d{width}_v{v_width}_{queries}{}{}{}",
+            flag(self.order == SumOrder::Transposed, "_transposed"),
             flag(self.ragged, "_ragged"),
             flag(self.dropout, "_dropout")
         )
@@ -111,7 +142,7 @@ impl Ledger {
         let (entries, tiles_per_entry) = Side::Queries.cut(problem, tiles.queries);
         let records = count_tiles(draft.card, &[entries, problem.heads(), tiles_per_entry])?;
         let mut reserve = |bytes: u32| draft.reserve::<u8>(records as u128 * u128::from(bytes)).map(Global);
-        let (notes, sums) = (reserve(tiles.note_bytes())?, reserve(ADDING_WARPS * tiles.warp_bytes())?);
+        let (notes, sums) = (reserve(tiles.note_bytes())?, reserve(tiles.sum_bytes())?);
         Ok(Self { records, heads: problem.heads() as i32, tiles_per_entry: tiles_per_entry as i32, notes, sums })
     }
 }
@@ -135,7 +166,7 @@ impl<'k> LedgerInKernel<'k> {
     }
 
     pub(crate) fn sums(&self, tiles: QueryTiles, record: Val<'k, i32>) -> Val<'k, Global> {
-        self.sums.offset(record.widen() * i64::from(ADDING_WARPS * tiles.warp_bytes()))
+        self.sums.offset(record.widen() * i64::from(tiles.sum_bytes()))
     }
 
     /// Runs `body` unless this block's tile has no rows. Neighbouring blocks have neighbouring heads, as in memory.

@@ -44,7 +44,7 @@ pub(crate) fn step(card: &Card, from: &DeviceView, to: &DeviceView) -> Step {
 
 /// Each result is one thread's, or if the sums are long and few, one block's.
 pub(crate) fn module(by_blocks: bool) -> Module {
-    let k = &Kernel::new(if by_blocks { "heedful_long_sums" } else { "heedful_short_sums" }, Target::Sm90a, THREADS);
+    let k = &Kernel::new(if by_blocks { "heedful_long_sums" } else { "heedful_short_sums" }, Target::Sm80, THREADS);
     let call = k.argument::<Call>("call");
     let [results, terms] = call.shapes.map(|[a, b, c, d]| a * b * c * d);
     let (block, blocks, thread, threads) =

@@ -4,53 +4,21 @@
 //! So a *bounded* map has an axis of rows that is just one box long: a box that starts `count` from its end has that
 //! many rows inside the tensor. Two more axes, the low and the high part of an offset in bytes, slide those rows to
 //! any place. The offset is negative near the tensor's start, and then wraps round the address space. The map cannot
-//! start before the tensor instead: an H100 touches a map's first address whenever it fills a row with zeros.
+//! start before the tensor instead: on an H100 such maps fault, although no row outside the tensor is asked for.
 
-use heedful_core::{DeviceView, Layout, Result, Tensor};
+use heedful_core::{DeviceView, Layout, Tensor};
 use heedful_ptx::tile::PANEL_COLUMNS;
 use heedful_ptx::{TensorMap, Val, arguments};
 
-/// TMA moves 16 bytes at a time, so addresses and strides are multiples of this many elements.
-const ALIGNMENT: usize = 8;
+use crate::kernels::forward::Job;
+use crate::kernels::sequences::Side;
+use crate::plan::PIECE_BYTES;
+
 const ELEMENT_BYTES: usize = 2;
-const STRIDE_LIMIT: usize = (1 << 40) / ELEMENT_BYTES;
 
 /// The low part of an offset counts steps of 16 bytes, and the high part what is left of 64 bits.
 const STEP_LOG2: i32 = 4;
 const PART_LOG2: i32 = 30;
-
-/// What a kernel does with a tensor, which decides the layouts that it can take.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Role {
-    /// It reads packed heads.
-    Queries,
-    /// It reads [one head at a time](HeadMap).
-    Keys,
-    Output,
-}
-
-impl Role {
-    /// The layout of a copy that the kernel can take, unless it can take `tensor` itself.
-    pub(crate) fn stand_in(self, tensor: &DeviceView) -> Result<Option<Layout>> {
-        let layout = tensor.layout();
-        let ([batch, length, heads, channels], strides) = (layout.shape(), layout.strides());
-        let axis_fits = |axis: usize| match usize::try_from(strides[axis]) {
-            _ if layout.shape()[axis] == 1 => true,
-            Ok(0) => self == Self::Keys && axis != 1,
-            Ok(stride) => stride.is_multiple_of(ALIGNMENT) && stride < STRIDE_LIMIT,
-            Err(_) => false,
-        };
-        // Loads stop at a row's last element, but stores write whole pieces.
-        let padded = channels.next_multiple_of(ALIGNMENT);
-        let used = if self == Self::Output { padded } else { channels };
-        let rows_fit = (channels == 1 || strides[3] == 1) && used == channels;
-        if rows_fit && (0..3).all(axis_fits) && tensor.address().is_multiple_of((ALIGNMENT * ELEMENT_BYTES) as u64) {
-            return Ok(None);
-        }
-        let dense = Layout::contiguous(layout.dtype(), [batch, length, heads, padded])?;
-        Layout::strided(layout.dtype(), [batch, length, heads, used], dense.strides()).map(Some)
-    }
-}
 
 arguments! {
     /// A map whose boxes are rows of one head: `[channel, row, head, batch]`, or if bounded `[channel, row, offset…]`.
@@ -83,7 +51,7 @@ arguments! {
     /// A map whose boxes are packed rows. It is like a [`HeadMap`] of KV heads, with their query heads as a second axis.
     pub(super) struct PackedMap => PackedMapInKernel {
         pub map: TensorMap,
-        pub slide: Slide,
+        slide: Slide,
     }
 }
 
@@ -95,6 +63,21 @@ impl PackedMap {
         let kv_heads = Axis::new(heads.size / group_size, heads.byte_stride * group_size);
         let (map, slide) = tensor_map(tensor, Some(members), [batch, length, kv_heads], rows.div_ceil(pack), bounded);
         Self { map, slide }
+    }
+}
+
+impl<'k> PackedMapInKernel<'k> {
+    /// The corner of the box at a job's `first_row`, if boxes have `rows`.
+    pub(super) fn corner(&self, job: &Job<'_, 'k>, first_row: Val<'k, i32>, rows: u32) -> [Val<'k, i32>; 4] {
+        let (Job { tile, span, .. }, schedule) = (job, &job.call.common.schedule);
+        let (query, member) = (job.query(first_row), tile.member + schedule.unpack(first_row).1);
+        let Some(is_packed) = job.call.batch.is_packed(Side::Queries) else {
+            return [member, query, tile.kv_head, span.batch];
+        };
+        let queries = (query.kernel().value(rows as i32) >> schedule.pack_log2).max(1);
+        let bound = Bound { rows: queries, wanted: span.sequence.q_len - query };
+        let [row, low, high] = self.slide.corner([span.batch, span.first_row + query, tile.kv_head], bound);
+        [member, is_packed.select(row, query), is_packed.select(low, tile.kv_head), is_packed.select(high, span.batch)]
     }
 }
 
@@ -133,7 +116,7 @@ impl Axis {
     /// An axis along which nothing moves becomes one of size 1, with a stride that the driver accepts.
     fn new(size: u64, byte_stride: u64) -> Self {
         if size == 1 || byte_stride == 0 {
-            Self { size: 1, byte_stride: (ALIGNMENT * ELEMENT_BYTES) as u64 }
+            Self { size: 1, byte_stride: PIECE_BYTES as u64 }
         } else {
             Self { size, byte_stride }
         }

@@ -6,9 +6,5 @@ mod forward;
 mod maps;
 mod pages;
 
-pub(crate) use backward::Operands as BackwardOperands;
-pub use backward::{Backward, BackwardTiling};
-pub use forward::{Forward, Tiling};
-pub(crate) use maps::Role;
-
-pub use super::schedule::Order;
+pub use backward::BackwardTiling;
+pub use forward::Tiling;

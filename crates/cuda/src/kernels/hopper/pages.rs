@@ -7,18 +7,15 @@ use heedful_core::{Attention, DeviceView, Extra, Layout, Result, Tensor};
 use heedful_ptx::pipeline::Writer;
 use heedful_ptx::{Kernel, Val, arguments};
 
-use super::maps::{Bound, HeadMap, HeadMapInKernel, Role};
+use super::maps::{Bound, HeadMap, HeadMapInKernel};
 use crate::Features;
-use crate::kernels::sequences::Span;
-use crate::kernels::strided::Table;
-use crate::plan::Draft;
+use crate::kernels::sequences::{PageTable, Run, Span};
+use crate::plan::{Draft, Role};
 
 arguments! {
     /// The arguments of a kernel with [`Features::ragged`].
     pub(super) struct Pages => PagesInKernel {
-        table: Table,
-        page_size: i32,
-        pool: i32,
+        table: PageTable,
         piece: i32,
         /// Blocks must start at multiples of this.
         alignment: i32,
@@ -32,7 +29,7 @@ pub(super) fn plan(
     keys: u32,
 ) -> Result<([HeadMap; 2], Option<Pages>)> {
     let (ragged, table) = (Features::of(attention.problem()).ragged, attention.extras().get(Extra::PageTable));
-    let [pool, page_size, ..] = attention.k().layout().shape();
+    let page_size = attention.k().layout().shape()[1];
     let (piece, alignment) = match table {
         Some(table) if table.layout().shape()[3] > 1 => {
             let starts_anywhere = attention.problem().has(Extra::LeftPadding);
@@ -51,13 +48,8 @@ pub(super) fn plan(
         };
         Ok(HeadMap::new(&tensor, piece, ragged))
     };
-    let pages = ragged.then(|| Pages {
-        table: Table::new(table),
-        page_size: page_size.max(1) as i32,
-        pool: pool as i32,
-        piece: piece as i32,
-        alignment: alignment as i32,
-    });
+    let pages =
+        ragged.then(|| Pages { table: PageTable::of(attention), piece: piece as i32, alignment: alignment as i32 });
     Ok(([map(attention.k())?, map(attention.v())?], pages))
 }
 
@@ -99,22 +91,13 @@ impl<'k> Cache<'k> {
         head: Val<'k, i32>,
         key: Val<'k, i32>,
     ) {
-        let (k, stage) = (self.0, ring.next());
+        let stage = ring.next();
         let Some(pages) = self.1 else {
             return stage.load(from.map, &from.corner([span.kv_batch, key, head], None), None);
         };
         stage.gather(from.map, pages.piece, |first| {
-            let [batch, row, wanted] =
-                [span.kv_batch, span.first_slot + key + first, span.sequence.kv_len - key - first].map(|it| k.var(it));
-            k.if_(pages.table.is_given(), || {
-                let column = row.get() / pages.page_size;
-                let page: Val<'k, i32> = pages.table.get_if([span.index, column], wanted.get().gt(0), -1);
-                let is_in_pool = page.ge(0) & page.lt(pages.pool);
-                row.set(row.get() - column * pages.page_size);
-                batch.set(is_in_pool.select(page, 0));
-                wanted.set(is_in_pool.select(wanted.get().min(pages.page_size - row.get()), 0));
-            });
-            from.corner([batch.get(), row.get(), head], Some(Bound { rows: pages.piece, wanted: wanted.get() })).into()
+            let Run { batch, row, keys } = pages.table.locate(span, key + first);
+            from.corner([batch, row, head], Some(Bound { rows: pages.piece, wanted: keys })).into()
         });
     }
 }

@@ -119,7 +119,7 @@ impl<'k> SummaryInKernel<'k> {
 
 /// Each warp takes cells in turn, and its lanes take a cell's slots.
 pub(crate) fn module(element_bytes: u32) -> Module {
-    let k = &Kernel::new(format!("heedful_summary_{element_bytes}"), Target::Sm90a, WARPS * WARP_THREADS);
+    let k = &Kernel::new(format!("heedful_summary_{element_bytes}"), Target::Sm80, WARPS * WARP_THREADS);
     let call = k.argument::<Call>("call");
     let [batches, heads, cell_rows, cell_slots] = call.cells;
     let first = (k.block() * WARPS as i32 + k.thread() / WARP_THREADS as i32).widen();

@@ -5,12 +5,14 @@
 //! most one number unused for each, and a binary search finds a number's sequence.
 
 mod band;
+mod pages;
 pub(crate) mod tidy;
 
 pub(crate) use band::{Reach, Sequence};
 use heedful_core::{Attention, DeviceView, Extra, Problem, Result};
 use heedful_ptx::instruction::Global;
 use heedful_ptx::{Kernel, Val, arguments};
+pub(crate) use pages::{PageTable, PageTableInKernel, Run};
 
 use super::Features;
 use super::strided::Table;
@@ -91,6 +93,10 @@ impl<'k> Batch<'k> {
     /// Takes a [`Sequence`] from the host and, if the kernel is `ragged`, a [`Ragged`].
     pub(crate) fn declare(k: &'k Kernel, ragged: bool) -> Self {
         Self { whole: k.argument::<Sequence<i32>>("whole"), ragged: ragged.then(|| k.argument::<Ragged>("ragged")) }
+    }
+
+    pub(crate) fn is_ragged(&self) -> bool {
+        self.ragged.is_some()
     }
 
     /// `None` where the kernel is not ragged.

@@ -41,7 +41,7 @@ pub(super) fn plan(draft: &mut Draft<'_>, sides: [(Option<&DeviceView>, usize); 
 
 /// A warp for each side takes the running maximum.
 pub(crate) fn module() -> Module {
-    let k = &Kernel::new("heedful_tidy_starts", Target::Sm90a, 2 * WARP_THREADS);
+    let k = &Kernel::new("heedful_tidy_starts", Target::Sm80, 2 * WARP_THREADS);
     let CallInKernel { sides, entries } = k.argument::<Call>("call");
     for (warp, side) in sides.into_iter().enumerate() {
         k.if_((k.warp().in_group.eq(warp as i32) & side.given.is_given()).uniform(), || {

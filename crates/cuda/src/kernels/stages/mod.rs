@@ -51,7 +51,7 @@ impl StageKernel {
     }
 
     pub(super) fn module(self) -> Module {
-        let k = &Kernel::new(format!("heedful_{self}"), Target::Sm90a, THREADS);
+        let k = &Kernel::new(format!("heedful_{self}"), Target::Sm80, THREADS);
         match self {
             Self::Transpose(dtype) => transpose::kernel(k, dtype),
             Self::Gemm(left, right) => gemm::kernel(k, left, right),

@@ -2,16 +2,17 @@
 
 use std::time::Duration;
 
+#[cfg(feature = "emu")]
+use heedful::DType;
 use heedful::cuda::DeviceView;
-use heedful::{DType, Device, Error, Merge, Result};
-use heedful_cuda::{Buffer, Gpu, OwnedStream, Plan, Workspace};
+use heedful::{Device, Error, Merge, Result};
+use heedful_cuda::{Buffer, Card, Family, Gpu, OwnedStream, Plan, Workspace};
 
 use super::{Candidate, Limits, Subject};
 use crate::rig::{Job, Operation, Region, Role, view_parts};
 use crate::suite::Test;
 
-const LIMITS: Limits = Limits {
-    dtypes: &[DType::BF16, DType::F16],
+pub(super) const LIMITS: Limits = Limits {
     v_head_dim: 512,
     trained_width: 256,
     compiles: true,
@@ -23,8 +24,23 @@ const LIMITS: Limits = Limits {
 #[cfg(feature = "emu")]
 const EMULATED: Limits = Limits { compiles: false, patience: Limits::ALL.patience, emulated: true, ..LIMITS };
 
+#[cfg(feature = "emu")]
+const EMULATED_HALVES: Limits =
+    Limits { dtypes: &[DType::BF16, DType::F16], borrowed_dtypes: &[DType::F32], ..EMULATED };
+
+/// Tens of thousands of tiles would take hours, and test only the limits of a real grid.
+#[cfg(feature = "emu")]
+fn is_emulated(test: &Test) -> bool {
+    !matches!(test.name, "many_sequences" | "many_heads" | "many_sequences_and_heads") && test.group != "far"
+}
+
 pub(super) fn candidates() -> Vec<Candidate> {
-    let pointers = |gpu, limits| Pointers { gpu, limits: Limits { checks_tables: false, ..limits } };
+    let pointers = |gpu: Gpu, limits| Pointers {
+        card: gpu.card().clone(),
+        gpu,
+        limits: Limits { checks_tables: false, ..limits },
+    };
+    let as_ampere = |subject: Pointers| Pointers { card: Card { family: Family::Ampere, ..subject.card }, ..subject };
     // Host slices reach the same kernels, so only what concerns copying them is tested again.
     let concerns_copying = |test: &Test| {
         test.name.contains("strides")
@@ -34,20 +50,25 @@ pub(super) fn candidates() -> Vec<Candidate> {
     };
     vec![
         Candidate::new("cuda", Gpu::open(0).map(|gpu| pointers(gpu, LIMITS))),
+        Candidate::new("cuda-ampere", Gpu::open(0).map(|gpu| as_ampere(pointers(gpu, LIMITS)))),
         Candidate { runs: concerns_copying, ..Candidate::on_slices("cuda-host", Device::open("cuda"), LIMITS) },
         #[cfg(feature = "emu")]
         Candidate {
-            // Tens of thousands of tiles would take hours, and test only the limits of a real grid.
-            runs: |test| {
-                !matches!(test.name, "many_sequences" | "many_heads" | "many_sequences_and_heads")
-                    && test.group != "far"
-            },
-            ..Candidate::new("emu", Gpu::emulated("sm_90a").map(|gpu| pointers(gpu, EMULATED)))
+            runs: is_emulated,
+            sample: 2,
+            ..Candidate::new("emu", Gpu::emulated("sm_90a").map(|gpu| pointers(gpu, EMULATED_HALVES)))
+        },
+        #[cfg(feature = "emu")]
+        Candidate {
+            // Every chip has the same kernels for those two.
+            runs: |test| is_emulated(test) && !matches!(test.group, "append" | "merge"),
+            sample: 7,
+            ..Candidate::new("emu-ampere", Gpu::emulated("sm_80").map(|gpu| pointers(gpu, EMULATED)))
         },
         #[cfg(feature = "emu")]
         Candidate {
             runs: |test| test.name == "strides" || test.name.ends_with("_is_refused"),
-            ..Candidate::on_slices("emu-host", Device::open("emu:sm_90a"), EMULATED)
+            ..Candidate::on_slices("emu-host", Device::open("emu:sm_90a"), EMULATED_HALVES)
         },
     ]
 }
@@ -55,6 +76,8 @@ pub(super) fn candidates() -> Vec<Candidate> {
 /// Uploads all of a call's memory as it lies, so that the kernels meet its strides, offsets and poison.
 struct Pointers {
     gpu: Gpu,
+    /// What calls are planned for.
+    card: Card,
     limits: Limits,
 }
 
@@ -62,10 +85,10 @@ impl Pointers {
     fn plan(&self, Job { operation, tensors, .. }: &Job, memory: &Buffer) -> Result<Plan> {
         let address = |region: Region| memory.address() + region.first as u64;
         let view = |region: Region| DeviceView::new(address(region), region.layout);
-        let (card, lse) = (self.gpu.card(), tensors.get(Role::Lse).map(address));
+        let (card, lse) = (&self.card, tensors.get(Role::Lse).map(address));
         match operation {
             Operation::Forward(options) => {
-                self.gpu.plan(&tensors.attention(*options, view)?, view(tensors[Role::Out])?, lse)
+                Plan::new(card, &tensors.attention(*options, view)?, view(tensors[Role::Out])?, lse)
             }
             Operation::Backward(options) => {
                 Plan::backward(card, &tensors.backward(*options, view)?, &tensors.gradients(view)?)

@@ -4,6 +4,7 @@
 mod cpu;
 #[cfg(feature = "cuda")]
 mod cuda;
+pub(crate) mod table;
 
 use std::sync::Arc;
 use std::thread;
@@ -34,6 +35,8 @@ pub(crate) trait Subject: Send + Sync {
 #[derive(Clone, Copy)]
 pub(crate) struct Limits {
     pub dtypes: &'static [DType],
+    /// It takes these too, with kernels that are tested as another subject's.
+    pub borrowed_dtypes: &'static [DType],
     /// In the forward pass.
     pub head_dim: usize,
     /// In the forward pass.
@@ -54,6 +57,7 @@ impl Limits {
     /// Patient enough for an emulated processor.
     pub(crate) const ALL: Self = Self {
         dtypes: &[DType::BF16, DType::F16, DType::F32],
+        borrowed_dtypes: &[],
         head_dim: 576,
         v_head_dim: 576,
         trained_width: 576,
@@ -62,6 +66,10 @@ impl Limits {
         patience: Duration::from_secs(900),
         emulated: false,
     };
+
+    pub(crate) fn takes(&self, dtype: DType) -> bool {
+        self.dtypes.contains(&dtype) || self.borrowed_dtypes.contains(&dtype)
+    }
 }
 
 /// A device that is given host memory.
@@ -87,11 +95,19 @@ pub(crate) struct Candidate {
     /// Which tests apply.
     pub runs: fn(&Test) -> bool,
     pub needs_full: bool,
+    /// Outside a full run, one in this many of its tests runs.
+    pub sample: usize,
 }
 
 impl Candidate {
     fn new(name: &str, subject: Result<impl Subject + 'static>) -> Self {
-        Self { name: name.into(), subject: subject.map(|it| Arc::new(it) as _), runs: |_| true, needs_full: false }
+        Self {
+            name: name.into(),
+            subject: subject.map(|it| Arc::new(it) as _),
+            runs: |_| true,
+            needs_full: false,
+            sample: 1,
+        }
     }
 
     fn on_slices(name: &str, device: Result<Device>, limits: Limits) -> Self {

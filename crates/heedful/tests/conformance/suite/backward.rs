@@ -281,7 +281,7 @@ fn limits_are_exact(subject: &dyn Subject) -> Verdict {
     let widths = edges.flat_map(|width| [(width, width), (width, 64), (64, width)]);
     for (&dtype, (head_dim, v_head_dim)) in iproduct!(Limits::ALL.dtypes, widths) {
         let call = Case::new(dtype, 8, 8).widths(head_dim, v_head_dim).backward().call();
-        if head_dim.max(v_head_dim) > trained_width || !limits.dtypes.contains(&dtype) {
+        if head_dim.max(v_head_dim) > trained_width || !limits.takes(dtype) {
             call.run_refused(subject, |error| error.kind() == ErrorKind::Unsupported)?;
         } else {
             call.run(subject)?;

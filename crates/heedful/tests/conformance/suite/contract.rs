@@ -133,7 +133,7 @@ fn limits_are_exact(subject: &dyn Subject) -> Verdict {
             width if width > Limits::ALL.head_dim => {
                 call.run_refused(subject, |error| matches!(error, Error::Limit { .. }))?;
             }
-            _ if head_dim > limits.head_dim || v_head_dim > limits.v_head_dim || !limits.dtypes.contains(&dtype) => {
+            _ if head_dim > limits.head_dim || v_head_dim > limits.v_head_dim || !limits.takes(dtype) => {
                 call.run_refused(subject, |error| error.kind() == ErrorKind::Unsupported)?;
             }
             _ => drop(call.run(subject)?),

@@ -6,12 +6,12 @@ use heedful_ptx::tile::{Adder, SharedTile, TileLayout, WARPGROUP_ROWS};
 use heedful_ptx::{Kernel, Val};
 
 use super::Backward;
-use super::job::Job;
-use super::launch::Call;
+use super::launch::{MapsInKernel, Tensors};
 use super::tiling::CONSUMERS;
+use crate::GradientTiling;
+use crate::kernels::gradient::{Call, Job};
 use crate::kernels::hopper::block::{Jobs, Source};
 use crate::kernels::hopper::maps::Bound;
-use crate::kernels::sequences::Side;
 
 /// So that a warpgroup may write one step's while the other still reads the last one's.
 const EXCHANGE_STAGES: u32 = 2;
@@ -54,37 +54,39 @@ impl<'k> Pipes<'k> {
 }
 
 /// The producer warpgroup. Keys have a warp of their own, so that a tile's first queries need not wait for them.
-pub(super) fn produce<'k>(k: &'k Kernel, kernel: &Backward, call: &Call<'k>, pipes: Pipes<'k>, warp: Val<'k, i32>) {
-    k.if_(warp.eq(0).uniform(), || lead(k, kernel, call, pipes));
+pub(super) fn produce<'k>(
+    call: &Call<'k>,
+    Tensors { maps, cache }: &Tensors<'k>,
+    pipes: Pipes<'k>,
+    warp: Val<'k, i32>,
+) {
+    let k = warp.kernel();
+    k.if_(warp.eq(0).uniform(), || lead(k, call, maps, pipes));
     k.if_(warp.eq(1).uniform(), || {
-        let rings = [(pipes.keys.writer(), call.common.k), (pipes.values.writer(), call.common.v)];
+        let rings = [(pipes.keys.writer(), maps.k), (pipes.values.writer(), maps.v)];
         pipes.jobs.follow(|words| {
-            let Job { span, kv_head, key, .. } = Job::from_words(kernel, call, &words);
+            let Job { span, kv_head, key, .. } = Job::from_words(call, &words);
             // These have no room until the last tile's final product, and are needed right after it.
-            rings.iter().for_each(|(ring, from)| call.cache.prefetch(ring, from, &span, kv_head, key));
-            rings.iter().for_each(|(ring, from)| call.cache.load(ring, from, &span, kv_head, key));
+            rings.iter().for_each(|(ring, from)| cache.prefetch(ring, from, &span, kv_head, key));
+            rings.iter().for_each(|(ring, from)| cache.load(ring, from, &span, kv_head, key));
         });
     });
 }
 
 /// Draws tiles, announces them, and loads their steps.
-fn lead<'k>(k: &'k Kernel, kernel: &Backward, call: &Call<'k>, pipes: Pipes<'k>) {
-    let (common, keys) = (&call.common, kernel.tiling.keys() as i32);
-    let (queries, douts) = (pipes.queries.writer(), pipes.douts.writer());
+fn lead<'k>(k: &'k Kernel, call: &Call<'k>, maps: &MapsInKernel<'k>, pipes: Pipes<'k>) {
+    let (common, queries, douts) = (&call.common, pipes.queries.writer(), pipes.douts.writer());
     pipes.jobs.lead(Source::InOrder(common.counter), common.queue.tiles, |index, announce| {
-        let (unit, rank) = common.queue.unit_and_rank(index);
-        let (span, own_tile) = call.batch.find(Side::Keys, unit / common.kv_heads, rank, k.value(keys));
-        let job = Job { kernel, call, kv_head: unit % common.kv_heads, key: own_tile * keys, span };
-        k.if_(job.key.lt(span.sequence.kv_len).uniform(), || {
+        Job::find(call, index, |job @ Job { span, .. }| {
             announce(&job.words());
             job.for_each_step(|step| {
                 let first = [span.batch, span.first_row + step.query, step.head];
                 let bound =
-                    Bound { rows: k.value(kernel.tiling.queries as i32), wanted: span.sequence.q_len - step.query };
-                let bound = kernel.features.ragged.then_some(bound);
-                let notes = common.ledger.notes(kernel.query_tiles(), step.record);
-                queries.next().load(common.q.map, &common.q.corner(first, bound), Some(notes));
-                douts.next().load(common.dout.map, &common.dout.corner(first, bound), None);
+                    Bound { rows: k.value(call.tiles.queries as i32), wanted: span.sequence.q_len - step.query };
+                let bound = call.batch.is_ragged().then_some(bound);
+                let notes = common.ledger.notes(call.tiles, step.record);
+                queries.next().load(maps.q.map, &maps.q.corner(first, bound), Some(notes));
+                douts.next().load(maps.dout.map, &maps.dout.corner(first, bound), None);
             });
         });
     });

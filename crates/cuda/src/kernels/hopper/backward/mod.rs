@@ -6,39 +6,35 @@
 //! Only dq needs the whole tile's: the consumers exchange them through shared memory, and each adds half of a step's dq
 //! to the [ledger](crate::kernels::gradient).
 
-mod job;
 mod launch;
 mod loader;
 mod tiling;
-mod weights;
 
 use heedful_ptx::instruction::{WARPGROUP_WARPS, Warp};
 use heedful_ptx::pipeline::Lease;
 use heedful_ptx::tile::{Accumulator, PANEL_COLUMNS, SharedTile, WARP_ROWS, WARPGROUP_ROWS};
 use heedful_ptx::{Kernel, Module, Target};
-use job::Job;
-use launch::Call;
-pub(crate) use launch::Operands;
+use launch::Tensors;
 use loader::{Pipes, produce};
+pub use tiling::BackwardTiling;
 use tiling::CONSUMERS;
-pub use tiling::{Backward, BackwardTiling};
-use weights::Block;
 
 use super::block;
-use crate::kernels::gradient::Note;
-use crate::kernels::mask::Mask;
+use crate::GradientTiling;
+use crate::kernels::gradient::{Block, Call, Job, Note};
+
+type Backward = crate::Backward<BackwardTiling>;
 
 impl Backward {
-    /// Prints the kernel.
-    pub fn module(&self) -> Module {
+    pub(crate) fn module(&self) -> Module {
         let k = &Kernel::new(format!("heedful_{self}"), Target::Sm90a, block::threads(CONSUMERS));
-        let call = &self.declare(k);
+        let (tensors, call) = (&Tensors::declare(k, self), &self.declare(k));
         let pipes = Pipes::new(k, self, call);
         block::specialise(
             k,
             CONSUMERS,
             self.features,
-            |warp| produce(k, self, call, pipes, warp),
+            |warp| produce(call, tensors, pipes, warp),
             |warp| self.consume(k, call, pipes, warp),
         );
         k.finish()
@@ -62,8 +58,8 @@ impl Backward {
         let adder = pipes.adder.nth(warp_in_block);
 
         pipes.jobs.follow(|words| {
-            let job = Job::from_words(self, call, &words);
-            let mask = Mask::new(job.span.sequence.transposed(), |row| job.key + first_row + row).hiding_overhang();
+            let job = Job::from_words(call, &words);
+            let mask = job.mask(first_row);
             let (mut dk, mut dv) = (Accumulator::zeros(k, k_columns), Accumulator::zeros(k, v_columns));
             let (keys, values) = (keys.next(), values.next());
             // A tile may have no step, and so no product.
@@ -107,12 +103,7 @@ impl Backward {
 
             keys.release();
             values.release();
-            dk.scale_rows([common.scale; 2]);
-            common.dk.store(&dk.pack(self.dtype), job.places(first_row), slice * k_columns as i32);
-            if let Some(dropout) = call.dropout {
-                dv.scale_rows([dropout.gain; 2]);
-            }
-            common.dv.store(&dv.pack(self.dtype), job.places(first_row), slice * v_columns as i32);
+            job.store(first_row, slice, &mut dk, &mut dv);
         });
         adder.drain();
     }

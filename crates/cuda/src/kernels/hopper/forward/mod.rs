@@ -5,54 +5,46 @@
 //! the softmax of the first while the second runs. That pipeline never drains between tiles: a tile's first scores
 //! are started with the last values of the tile before, whose output is then written.
 
-mod epilogue;
-mod job;
 mod launch;
 mod loader;
 mod tiling;
+mod writer;
 
-use epilogue::Epilogue;
 use heedful_ptx::instruction::{WARP_THREADS, WARPGROUP_WARPS, Warp};
 use heedful_ptx::pipeline::Turns;
-use heedful_ptx::tile::{Accumulator, InFlight, Left, PANEL_COLUMNS, Packed, SharedTile, WARP_ROWS};
-use heedful_ptx::{Kernel, Module, Target, Val};
-use job::{Block, Job};
-use launch::Call;
+use heedful_ptx::tile::{Accumulator, InFlight, Left, PANEL_COLUMNS, Packed, WARP_ROWS};
+use heedful_ptx::{Kernel, Module, Target};
+use launch::Tensors;
 use loader::{Pipes, produce};
-pub use tiling::{Forward, Tiling};
+pub use tiling::Tiling;
+use writer::Writer;
 
 use super::block;
-use crate::kernels::mask::Mask;
+use crate::kernels::forward::{Block, Call, Epilogue, Job};
 use crate::kernels::softmax::Softmax;
 
+type Forward = crate::Forward<Tiling>;
+
 impl Forward {
-    /// Prints the kernel.
-    pub fn module(&self) -> Module {
+    pub(crate) fn module(&self) -> Module {
         let k = &Kernel::new(format!("heedful_{self}"), Target::Sm90a, block::threads(self.tiling.consumers));
-        let call = &self.declare(k);
+        let (tensors @ Tensors { maps, .. }, call) = (Tensors::declare(k, self), &self.declare(k));
         k.if_(k.thread().eq(WARP_THREADS as i32), || {
-            [call.common.k.map, call.common.q.map, call.common.v.map].into_iter().for_each(|map| map.prefetch())
+            [maps.k.map, maps.q.map, maps.v.map].into_iter().for_each(|map| map.prefetch())
         });
-        let staging = Epilogue::reserve(k, self);
+        let writer = Writer::reserve(k, self, maps.out);
         let pipes = Pipes::new(k, self, call);
         block::specialise(
             k,
             self.tiling.consumers,
             self.features,
-            |warp| produce(k, self, call, pipes, warp),
-            |warp| self.consume(k, call, pipes, staging, warp),
+            |warp| produce(self, call, &tensors, pipes, warp),
+            |warp| self.consume(k, call, pipes, writer, warp),
         );
         k.finish()
     }
 
-    fn consume<'k>(
-        &self,
-        k: &'k Kernel,
-        call: &Call<'k>,
-        pipes: Pipes<'k>,
-        staging: Option<SharedTile<'k>>,
-        warp: Warp<'k>,
-    ) {
+    fn consume<'k>(&self, k: &'k Kernel, call: &Call<'k>, pipes: Pipes<'k>, writer: Writer<'_, 'k>, warp: Warp<'k>) {
         let (tiling, columns) = (self.tiling, self.v_width / self.tiling.slices);
         let (row_group, slice) = if tiling.slices == 1 { (warp.group, k.value(0)) } else { (k.value(0), warp.group) };
         let warp_in_tile = row_group * WARPGROUP_WARPS as i32 + warp.in_group;
@@ -61,26 +53,23 @@ impl Forward {
         let (keys, values) = (pipes.keys.reader(), pipes.values.reader());
         let next_values = || values.next().narrowed(|tile| tile.columns(first_column / PANEL_COLUMNS as i32, columns));
         let turns = Turns::new(k, warp.group, tiling.consumers);
-        let staging = staging.map(|first| first.nth(warp_in_tile));
-        let epilogue = Epilogue { k, kernel: self, first_row, first_column, staging };
+        let (epilogue, writer) = (Epilogue { first_row, first_column }, writer.nth(warp_in_tile));
 
         let softmax = Softmax::new(k, call.common.ending.scale);
         let mut weights = Packed::zeros(k, self.dtype, tiling.keys);
         let mut sums = Accumulator::zeros(k, columns);
         let is_first_tile = k.var(true);
         let unfinished: Vec<_> = (0..Job::word_count(call)).map(|_| k.var(0)).collect();
-        let unfinished_job =
-            || Job::from_words(call, tiling.shape(), &unfinished.iter().map(|word| word.get()).collect::<Vec<_>>());
+        let unfinished_job = || Job::from_words(call, &unfinished.iter().map(|word| word.get()).collect::<Vec<_>>());
 
         pipes.jobs.follow(|words| {
-            let job = Job::from_words(call, tiling.shape(), &words);
-            let mask = Mask::new(job.span.sequence, |row| job.query(first_row + row));
-            let drop_out = dropper(&job, first_row);
+            let job = Job::from_words(call, &words);
+            let (score, drop_out) = (job.scorer(first_row), job.dropper(first_row));
             let query_stage = queries.next();
             let cached = query_stage.tile().read(warp.in_group * WARP_ROWS as i32, tiling.cached_columns);
             let q = Left::cached(query_stage.tile(), &cached).negated_if(self.negates);
             let start_scores = |block: Block<'k>| {
-                let is_masked = call.scoring.and_then(|scoring| scoring.is_masked(&job.window(block.key)));
+                let is_masked = job.is_masked(block.key);
                 let keys = keys.next();
                 turns.take();
                 (k.multiply(q, keys.transposed()), is_masked)
@@ -88,11 +77,7 @@ impl Forward {
             let finish_scores = |(scores, is_masked): (InFlight<'_, 'k, Accumulator<'k>>, _), block: Block<'k>| {
                 let mut scores = scores.wait();
                 query_stage.release_if(block.next.lt(job.tile.first_key));
-                if let Some(scoring) = call.scoring {
-                    scoring.scale_and_cap(&mut scores);
-                    scoring.add_and_mask(&mut scores, &job.patch(first_row, block.key), is_masked);
-                }
-                mask.apply(&mut scores, block.key, f32::NEG_INFINITY);
+                score(&mut scores, block.key, is_masked);
                 scores
             };
 
@@ -115,7 +100,7 @@ impl Forward {
                 drop_out(&mut scores, opening.key);
                 summed.wait();
                 weights.assign(&scores);
-                epilogue.write_out(&unfinished_job(), &mut sums, normalisers);
+                writer.write(epilogue, &unfinished_job(), &mut sums, normalisers);
             });
             is_first_tile.set(false);
             unfinished.iter().zip(words).for_each(|(word, value)| word.set(value));
@@ -142,23 +127,9 @@ impl Forward {
             let summed = k.multiply_into(&mut sums, &weights, next_values());
             let normalisers = epilogue.write_lse(&unfinished_job(), softmax.finish());
             summed.wait();
-            epilogue.write_out(&unfinished_job(), &mut sums, normalisers);
+            writer.write(epilogue, &unfinished_job(), &mut sums, normalisers);
         });
         turns.finish();
-        epilogue.finish();
-    }
-}
-
-/// What clears the dropped weights of the block at a key, in the warp that has the rows from `first_row`.
-fn dropper<'k>(job: &Job<'_, 'k>, first_row: Val<'k, i32>) -> impl Fn(&mut Accumulator<'k>, Val<'k, i32>) + use<'k> {
-    let (order, first_slot) = (job.call.common.order, job.span.first_slot);
-    let rows = job
-        .call
-        .dropout
-        .map(|dropout| (dropout, job.places(first_row).map(|place| dropout.row(order.number(place.index)))));
-    move |weights, key| {
-        let Some((dropout, rows)) = rows else { return };
-        let slot = first_slot + key + Accumulator::first_column_of_thread(key.kernel());
-        weights.update(|element, weight| dropout.keeps(rows[element.row], slot, element.column()).select(weight, 0.0));
+        writer.finish();
     }
 }

@@ -1,42 +1,9 @@
-//! The kernel's variants, and which is fastest for each head width.
+//! Which tiling is fastest for each head width.
 
-use std::fmt;
-
-use heedful_core::{DType, Error, Extra, Problem, Result};
 use heedful_ptx::instruction::{Half, WARPGROUP_WARPS};
 use heedful_ptx::tile::WARPGROUP_ROWS;
 
-use crate::kernels::features::half;
-use crate::kernels::schedule::{Cut, Order, TileShape, most_keys};
-use crate::{Card, Features};
-
-/// The widths that keys and values are rounded up to. The loads fill the rest with zeros.
-const WIDTHS: [(u32, u32); 10] =
-    [(32, 32), (64, 64), (80, 80), (96, 96), (128, 128), (192, 128), (192, 192), (256, 256), (512, 512), (576, 512)];
-
-const WIDEST_VALUES: u32 = WIDTHS[WIDTHS.len() - 1].1;
-
-/// With fewer keys than this, splitting them gains less than combining the splits costs.
-const SPLITTABLE_KEYS: usize = 1024;
-
-/// One specialisation of the forward kernel.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Forward {
-    /// The element type.
-    pub dtype: Half,
-    /// The widest keys that it takes.
-    pub width: u32,
-    /// The widest values.
-    pub v_width: u32,
-    /// Whether the scale is negative, and the scores are otherwise unchanged.
-    pub negates: bool,
-    /// Whether heads have sinks.
-    pub sinks: bool,
-    /// Its other options.
-    pub features: Features,
-    /// How it divides the work.
-    pub tiling: Tiling,
-}
+use crate::{Family, Forward, ForwardTiling, TileShape};
 
 /// The choices that change a kernel's speed and not what it computes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -57,12 +24,16 @@ pub struct Tiling {
     pub staged_output: bool,
 }
 
-impl Tiling {
+impl ForwardTiling for Tiling {
+    type Element = Half;
+    const FAMILY: Family = Family::Hopper;
+    const FEW_ROWS: u32 = WARPGROUP_ROWS;
+
     /// Measured on an H100 80GB HBM3 by `examples/tune`, over `bench/workloads.csv` and `bench/tuning.csv`. Narrow
     /// heads are bound by the exponentials and want many warps; wide ones are bound by the products and want registers.
     /// With few rows the kernel is bound by memory, and wants stages.
     #[rustfmt::skip]
-    fn fastest(kernel: &Forward, few_rows: bool) -> Self {
+    fn fastest(kernel: &Forward<Self>, few_rows: bool) -> Self {
         let two = Self { consumers: 2, slices: 1, keys: 64, stages: 2, query_stages: 1, cached_columns: 0, staged_output: true };
         let direct = Self { staged_output: false, ..two };
         let one = Self { consumers: 1, ..direct };
@@ -91,99 +62,17 @@ impl Tiling {
         }
     }
 
-    pub(crate) fn shape(&self) -> TileShape {
-        TileShape { rows: self.row_groups() * WARPGROUP_ROWS, keys: self.keys }
+    fn shape(&self) -> TileShape {
+        TileShape { rows: self.row_groups() * WARPGROUP_ROWS, keys: self.keys, resident: 1 }
     }
+}
 
+impl Tiling {
     pub(super) fn row_groups(&self) -> u32 {
         self.consumers / self.slices
     }
 
     pub(super) fn consumer_warps(&self) -> u32 {
         self.consumers * WARPGROUP_WARPS
-    }
-}
-
-impl Forward {
-    /// The fastest known for `problem`, or why there is none.
-    pub fn for_problem(card: &Card, problem: &Problem) -> Result<Self> {
-        let (features, dims) = (Features::of(problem), (problem.head_dim(), problem.v_head_dim()));
-        let plain = Self::on(|| card.device_name(), problem.dtype(), dims)?;
-        let negates = problem.scale() < 0.0 && !features.change_scores();
-        let kernel = Self { negates, sinks: problem.has(Extra::Sinks), features, ..plain }.tiled(false);
-
-        let shape = kernel.tiling.shape();
-        let rows = problem.batch() * problem.q_len() * problem.group_size();
-        let fit_one_group = rows <= problem.sequences() * WARPGROUP_ROWS as usize;
-        let leave_chip_idle = most_keys(problem, shape) >= SPLITTABLE_KEYS
-            && Cut::new(problem, shape).tiles(problem) <= card.multiprocessors as usize / 4;
-        Ok(kernel.tiled((fit_one_group || leave_chip_idle) && !problem.options().deterministic))
-    }
-
-    /// The fastest known for many rows of `head_dim` and a positive scale. It serves every causal mask and window.
-    pub fn new(dtype: DType, head_dim: usize) -> Result<Self> {
-        Self::on(|| "cuda".into(), dtype, (head_dim, head_dim.min(WIDEST_VALUES as usize)))
-    }
-
-    /// The best known order of its work on `problem`.
-    pub fn order(&self, card: &Card, problem: &Problem) -> Order {
-        Order::new(card, problem, self.tiling.shape(), self.may_split())
-    }
-
-    /// For each width and for few rows and many, the kernels with no option and those of [`Features::samples`].
-    pub fn samples() -> impl Iterator<Item = Self> {
-        let kernels = WIDTHS.into_iter().flat_map(|widths| {
-            let plain = Self::plain(Half::BF16, widths);
-            let others = [
-                Self { dtype: Half::F16, ..plain },
-                Self { negates: true, ..plain },
-                Self { dtype: Half::F16, negates: true, ..plain },
-                Self { sinks: true, ..plain },
-            ];
-            others.into_iter().chain(Features::samples(DType::BF16).map(|features| Self {
-                sinks: features.ragged,
-                features,
-                ..plain
-            }))
-        });
-        kernels.flat_map(|kernel| [false, true].map(|few_rows| kernel.tiled(few_rows)))
-    }
-
-    /// Whether it can take a share of each row's keys.
-    pub(super) fn may_split(&self) -> bool {
-        self.tiling.row_groups() == 1
-    }
-
-    fn tiled(self, few_rows: bool) -> Self {
-        Self { tiling: Tiling::fastest(&self, few_rows), ..self }
-    }
-
-    fn on(device: impl Fn() -> String, dtype: DType, (head_dim, v_head_dim): (usize, usize)) -> Result<Self> {
-        let dtype = half(&device, dtype)?;
-        let fits = |&(width, v_width): &(u32, u32)| head_dim <= width as usize && v_head_dim <= v_width as usize;
-        let widths = WIDTHS.into_iter().find(fits).ok_or_else(|| Error::Unsupported {
-            device: device(),
-            reason: format!(
-                "its kernels take values of at most {WIDEST_VALUES} channels, not {v_head_dim}; use the CPU"
-            ),
-        })?;
-        Ok(Self::plain(dtype, widths))
-    }
-
-    fn plain(dtype: Half, (width, v_width): (u32, u32)) -> Self {
-        let (features, tiling) = Default::default();
-        Self { dtype, width, v_width, negates: false, sinks: false, features, tiling }.tiled(false)
-    }
-}
-
-impl fmt::Display for Forward {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (Self { dtype, width, v_width, features, .. }, TileShape { rows, keys }) = (self, self.tiling.shape());
-        write!(f, "hopper_forward_{dtype}_d{width}")?;
-        if v_width != width {
-            write!(f, "_v{v_width}")?;
-        }
-        let flag = |is_set, name| if is_set { name } else { "" };
-        write!(f, "_{rows}x{keys}{}{}{features}", flag(self.negates, "_negated"), flag(self.sinks, "_sinks"))
     }
 }

@@ -3,16 +3,14 @@
 use heedful_ptx::Val;
 use heedful_ptx::tile::{Accumulator, PerRow, Ticket};
 
-use super::Backward;
-use super::launch::Call;
-use crate::kernels::gradient::ADDING_WARPS;
+use super::{ADDING_WARPS, Call};
+use crate::kernels::mask::Mask;
 use crate::kernels::scoring::{Patch, PatchRow, Window};
 use crate::kernels::sequences::{Side, Span};
 use crate::kernels::strided::Place;
 
 #[derive(Clone, Copy)]
-pub(super) struct Job<'a, 'k> {
-    pub kernel: &'a Backward,
+pub(crate) struct Job<'a, 'k> {
     pub call: &'a Call<'k>,
     pub kv_head: Val<'k, i32>,
     /// The first.
@@ -22,7 +20,7 @@ pub(super) struct Job<'a, 'k> {
 
 /// One tile of queries of one head.
 #[derive(Clone, Copy)]
-pub(super) struct Step<'k> {
+pub(crate) struct Step<'k> {
     pub head: Val<'k, i32>,
     /// The first.
     pub query: Val<'k, i32>,
@@ -31,22 +29,31 @@ pub(super) struct Step<'k> {
 }
 
 impl<'a, 'k> Job<'a, 'k> {
-    pub(super) fn word_count(call: &Call<'k>) -> usize {
+    /// Runs `body` on the job with this number, unless it has no keys.
+    pub(crate) fn find(call: &'a Call<'k>, index: Val<'k, i32>, body: impl FnOnce(Self)) {
+        let (k, common, keys) = (index.kernel(), &call.common, call.keys as i32);
+        let (unit, rank) = common.queue.unit_and_rank(index);
+        let (span, own_tile) = call.batch.find(Side::Keys, unit / common.kv_heads, rank, k.value(keys));
+        let job = Self { call, kv_head: unit % common.kv_heads, key: own_tile * keys, span };
+        k.if_(job.key.lt(span.sequence.kv_len).uniform(), || body(job));
+    }
+
+    pub(crate) fn word_count(call: &Call<'k>) -> usize {
         2 + call.batch.word_count()
     }
 
     /// As a message to other warps.
-    pub(super) fn words(&self) -> Vec<Val<'k, i32>> {
+    pub(crate) fn words(&self) -> Vec<Val<'k, i32>> {
         [vec![self.kv_head, self.key], self.call.batch.words(&self.span)].concat()
     }
 
-    pub(super) fn from_words(kernel: &'a Backward, call: &'a Call<'k>, words: &[Val<'k, i32>]) -> Self {
-        Self { kernel, call, kv_head: words[0], key: words[1], span: call.batch.span(&words[2..]) }
+    pub(crate) fn from_words(call: &'a Call<'k>, words: &[Val<'k, i32>]) -> Self {
+        Self { call, kv_head: words[0], key: words[1], span: call.batch.span(&words[2..]) }
     }
 
     /// Runs `body` on each step in the band, but for those that are wholly hidden.
-    pub(super) fn for_each_step(&self, body: impl FnOnce(Step<'k>)) {
-        let (k, common, size) = (self.key.kernel(), &self.call.common, self.kernel.tiling.queries as i32);
+    pub(crate) fn for_each_step(&self, body: impl FnOnce(Step<'k>)) {
+        let (k, common, size) = (self.key.kernel(), &self.call.common, self.call.tiles.queries as i32);
         let by_key = self.span.sequence.transposed();
         let (start, end) = (by_key.keys(self.key).start, by_key.keys(self.key + self.keys() - 1).end);
         let first_tile = start / size;
@@ -63,7 +70,7 @@ impl<'a, 'k> Job<'a, 'k> {
                 let record = common.ledger.record(self.span.batch, head, tile_zero + tile);
                 let step = Step { head, query: tile * size, record };
                 // An ordered kernel counts on every step in the band being taken.
-                match self.call.scoring.filter(|scoring| scoring.may_hide() && !self.kernel.ordered) {
+                match self.call.scoring.filter(|scoring| scoring.may_hide() && !self.call.ordered) {
                     Some(scoring) => {
                         _ = k.if_(scoring.shows_some(&self.window(step)).in_any_lane().uniform(), || body(step))
                     }
@@ -77,13 +84,36 @@ impl<'a, 'k> Job<'a, 'k> {
     }
 
     /// When `warp` may add to a step's dq, if the kernel is ordered: after the blocks that have earlier keys.
-    pub(super) fn ticket(&self, step: Step<'k>, warp: Val<'k, i32>) -> Option<Ticket<'k>> {
-        self.kernel.ordered.then(|| {
-            let keys = self.kernel.tiling.keys() as i32;
+    pub(crate) fn ticket(&self, step: Step<'k>, warp: Val<'k, i32>) -> Option<Ticket<'k>> {
+        self.call.ordered.then(|| {
+            let keys = self.call.keys as i32;
             let index = step.record.widen() * i64::from(ADDING_WARPS) + warp.widen();
             let ahead = self.key / keys - self.span.sequence.keys(step.query).start / keys;
             Ticket { counter: self.call.common.turns.offset(index * 4), ahead }
         })
+    }
+
+    /// Which queries see the 16 keys from `first_row`.
+    pub(crate) fn mask(&self, first_row: Val<'k, i32>) -> Mask<'k, impl Fn(Val<'k, i32>) -> Val<'k, i32> + use<'k>> {
+        let first = self.key + first_row;
+        Mask::new(self.span.sequence.transposed(), move |row| first + row).hiding_overhang()
+    }
+
+    /// Scales and writes the gradients of the 16 keys from `first_row`: a warp's `slice` of their channels.
+    pub(crate) fn store(
+        &self,
+        first_row: Val<'k, i32>,
+        slice: Val<'k, i32>,
+        dk: &mut Accumulator<'k>,
+        dv: &mut Accumulator<'k>,
+    ) {
+        let Call { common, dropout, tiles, .. } = self.call;
+        dk.scale_rows([common.scale; 2]);
+        common.dk.store(tiles.dtype, dk, self.places(first_row), slice * dk.columns() as i32);
+        if let Some(dropout) = dropout {
+            dv.scale_rows([dropout.gain; 2]);
+        }
+        common.dv.store(tiles.dtype, dv, self.places(first_row), slice * dv.columns() as i32);
     }
 
     /// Where this thread's keys lie in dk and dv, in a warp that has the tile's from `first_row`.
@@ -109,7 +139,7 @@ impl<'a, 'k> Job<'a, 'k> {
     /// The whole tile's scores in a step.
     pub(super) fn window(&self, step: Step<'k>) -> Window<'k> {
         let (row, slot) = (self.span.first_row + step.query, self.span.first_slot + self.key);
-        let queries = (self.span.sequence.q_len - step.query).min(self.kernel.tiling.queries as i32);
+        let queries = (self.span.sequence.q_len - step.query).min(self.call.tiles.queries as i32);
         Window {
             batch: self.span.batch,
             heads: step.head..step.head + 1,
@@ -120,6 +150,6 @@ impl<'a, 'k> Job<'a, 'k> {
 
     /// How many of the tile's keys exist.
     fn keys(&self) -> Val<'k, i32> {
-        (self.span.sequence.kv_len - self.key).min(self.kernel.tiling.keys() as i32)
+        (self.span.sequence.kv_len - self.key).min(self.call.keys as i32)
     }
 }

@@ -6,11 +6,10 @@ use heedful_ptx::Val;
 use heedful_ptx::instruction::{Number, Shared};
 use heedful_ptx::tile::Accumulator;
 
-use super::job::{Job, Step};
-use crate::kernels::gradient::Note;
+use super::{Job, Note, Step};
 
 /// One warp's 16 keys and one step's queries.
-pub(super) struct Block<'a, 'k> {
+pub(crate) struct Block<'a, 'k> {
     job: Job<'a, 'k>,
     step: Step<'k>,
     first_row: Val<'k, i32>,
@@ -19,19 +18,19 @@ pub(super) struct Block<'a, 'k> {
 
 impl<'a, 'k> Block<'a, 'k> {
     /// It may loop, so it comes before the step's products start.
-    pub(super) fn new(job: Job<'a, 'k>, step: Step<'k>, first_row: Val<'k, i32>) -> Self {
+    pub(crate) fn new(job: Job<'a, 'k>, step: Step<'k>, first_row: Val<'k, i32>) -> Self {
         let is_masked = job.call.scoring.and_then(|scoring| scoring.is_masked(&job.window(step)));
         Self { job, step, first_row, is_masked }
     }
 
     /// This thread's entries of one of the step's notes.
-    pub(super) fn read<T: Number>(&self, notes: Val<'k, Shared>, note: Note) -> Vec<Val<'k, T>> {
-        let tiles = self.job.kernel.query_tiles();
+    pub(crate) fn read<T: Number>(&self, notes: Val<'k, Shared>, note: Note) -> Vec<Val<'k, T>> {
+        let tiles = self.job.call.tiles;
         Accumulator::read_per_column(notes.offset(tiles.note_offset(note) as i32), tiles.queries)
     }
 
     /// Turns products into weights, as far as the band does not matter. Returns the scores after the cap, if they changed.
-    pub(super) fn weigh(&self, products: &mut Accumulator<'k>, offsets: &[Val<'k, f32>]) -> Option<Accumulator<'k>> {
+    pub(crate) fn weigh(&self, products: &mut Accumulator<'k>, offsets: &[Val<'k, f32>]) -> Option<Accumulator<'k>> {
         let Some(scoring) = self.job.call.scoring else {
             let scale = self.job.call.common.scale * LOG2_E;
             products.update(|element, product| product.mul_add(scale, offsets[element.rank]).exp2());
@@ -46,7 +45,7 @@ impl<'a, 'k> Block<'a, 'k> {
     }
 
     /// Turns the gradients of the weights into those of the scores, and clears the weights that are dropped.
-    pub(super) fn differentiate(
+    pub(crate) fn differentiate(
         &self,
         weights: &mut Accumulator<'k>,
         gradients: &mut Accumulator<'k>,
@@ -67,7 +66,7 @@ impl<'a, 'k> Block<'a, 'k> {
     }
 
     /// Adds the gradients of the scores to that of the bias where that is `wanted`, and takes them back through the cap.
-    pub(super) fn unscore(
+    pub(crate) fn unscore(
         &self,
         gradients: &mut Accumulator<'k>,
         capped: Option<Accumulator<'k>>,

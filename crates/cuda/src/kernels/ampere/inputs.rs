@@ -1,0 +1,65 @@
+//! How the kernels reach q, k and v.
+
+use heedful_core::{Attention, DeviceView, Result};
+use heedful_ptx::tile::{FetchedTile, Source};
+use heedful_ptx::{Kernel, Val, arguments};
+
+use crate::kernels::sequences::{PageTable, PageTableInKernel, Run, Span};
+use crate::kernels::strided::{Rows, RowsInKernel};
+use crate::plan::{Draft, Role};
+use crate::{Features, Step, Variant};
+
+arguments! {
+    struct Tensors => TensorsInKernel {
+        q: Rows,
+        k: Rows,
+        v: Rows,
+    }
+}
+
+/// A launch, with the arguments of [`Inputs`].
+pub(super) fn launch(
+    draft: &mut Draft<'_>,
+    attention: &Attention<DeviceView>,
+    variant: Variant,
+    blocks: u32,
+) -> Result<Step> {
+    let mut rows = |tensor| draft.input(Role::Pieces, tensor).map(|tensor| Rows::new(&tensor));
+    let tensors = Tensors { q: rows(attention.q())?, k: rows(attention.k())?, v: rows(attention.v())? };
+    let pages = Features::of(attention.problem()).ragged.then(|| PageTable::of(attention));
+    Ok(Step::launch(variant, blocks, &tensors).and(pages))
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Inputs<'k> {
+    pub q: RowsInKernel<'k>,
+    pub k: Cache<'k>,
+    pub v: Cache<'k>,
+}
+
+/// Keys or values, which a ragged kernel may find in pages.
+#[derive(Clone, Copy)]
+pub(super) struct Cache<'k>(RowsInKernel<'k>, Option<PageTableInKernel<'k>>);
+
+impl<'k> Inputs<'k> {
+    pub(super) fn declare(kernel: &'k Kernel, features: Features) -> Self {
+        let TensorsInKernel { q, k, v } = kernel.argument::<Tensors>("inputs");
+        let pages = features.ragged.then(|| kernel.argument::<PageTable>("pages"));
+        Self { q, k: Cache(k, pages), v: Cache(v, pages) }
+    }
+}
+
+impl<'k> Cache<'k> {
+    /// Starts to fill `tile` with the block at `key`.
+    pub(super) fn fetch(&self, tile: FetchedTile<'k>, span: &Span<'k>, head: Val<'k, i32>, key: Val<'k, i32>) {
+        let Self(rows, pages) = self;
+        let Some(pages) = pages else {
+            let Run { batch, row, keys } = Run::unpaged(span, key);
+            return rows.fetch(tile, [batch, row, head], keys);
+        };
+        tile.gather(rows.columns, |down| {
+            let Run { batch, row, keys } = pages.locate(span, key + down);
+            Source { start: rows.row([batch, row, head]), exists: keys.gt(0) }
+        });
+    }
+}

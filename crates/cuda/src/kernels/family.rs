@@ -1,0 +1,194 @@
+//! Which chip's kernels a GPU runs.
+
+use std::fmt;
+use std::str::FromStr;
+
+use heedful_core::{DType, Error, Problem, Result};
+use heedful_ptx::Module;
+
+use super::forward::Forward;
+use super::gradient::Backward;
+use super::schedule::Order;
+use super::{QueryTiles, Variant, ampere, hopper};
+use crate::Card;
+
+/// The variable that names a family, in place of each card's own.
+const VARIABLE: &str = "HEEDFUL_KERNELS";
+
+/// Kernels that are written for one chip's instructions.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Family {
+    /// `mma.sync`, which every chip since has too. They take whatever another family does not.
+    Ampere,
+    /// `wgmma`.
+    Hopper,
+}
+
+impl Family {
+    /// All of them.
+    pub const ALL: [Self; 2] = [Self::Ampere, Self::Hopper];
+
+    /// The one that the environment asks for, or else the best for a chip.
+    pub fn chosen(compute_capability: (u32, u32)) -> Result<Self> {
+        match std::env::var_os(VARIABLE).filter(|name| !name.is_empty()) {
+            Some(name) => name.to_string_lossy().parse(),
+            None => Ok(if Self::Hopper.runs_on(compute_capability) { Self::Hopper } else { Self::Ampere }),
+        }
+    }
+
+    fn runs_on(self, compute_capability: (u32, u32)) -> bool {
+        match self {
+            Self::Ampere => compute_capability >= (8, 0),
+            Self::Hopper => compute_capability == (9, 0),
+        }
+    }
+}
+
+impl FromStr for Family {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self> {
+        let unknown =
+            || Error::UnknownName { what: "family of kernels", given: name.into(), known: "ampere or hopper" };
+        Self::ALL.into_iter().find(|family| family.to_string() == name).ok_or_else(unknown)
+    }
+}
+
+impl fmt::Display for Family {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Ampere => "ampere",
+            Self::Hopper => "hopper",
+        })
+    }
+}
+
+impl Card {
+    /// Fails, saying why, unless we have kernels for this GPU.
+    pub fn check_usable(&self) -> Result<()> {
+        let Self { name, family, compute_capability: capability @ (major, minor), .. } = self;
+        let reason = match () {
+            () if family.runs_on(*capability) => return Ok(()),
+            () if Family::Ampere.runs_on(*capability) => format!("{VARIABLE} asks for the {family} kernels"),
+            () => "the kernels need Ampere (sm_80) or later".into(),
+        };
+        let reason = format!("{name} is sm_{major}{minor}, and {reason}");
+        Err(Error::Unavailable { device: self.device_name(), reason })
+    }
+}
+
+/// A forward kernel of any family.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[expect(missing_docs, reason = "they are the families")]
+pub enum ForwardKernel {
+    Ampere(Forward<ampere::Tiling>),
+    Hopper(Forward<hopper::Tiling>),
+}
+
+/// A backward kernel of any family.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[expect(missing_docs, reason = "they are the families")]
+pub enum BackwardKernel {
+    Ampere(Backward<ampere::BackwardTiling>),
+    Hopper(Backward<hopper::BackwardTiling>),
+}
+
+/// Evaluates `$body` with `$kernel` as its family's own type.
+macro_rules! in_family {
+    (forward $any:expr, $kernel:ident => $body:expr) => {
+        match $any {
+            $crate::ForwardKernel::Ampere($kernel) => $body,
+            $crate::ForwardKernel::Hopper($kernel) => $body,
+        }
+    };
+    (backward $any:expr, $kernel:ident => $body:expr) => {
+        match $any {
+            $crate::BackwardKernel::Ampere($kernel) => $body,
+            $crate::BackwardKernel::Hopper($kernel) => $body,
+        }
+    };
+}
+pub(crate) use in_family;
+
+impl ForwardKernel {
+    /// The fastest known for `problem`, or why there is none.
+    pub fn for_problem(card: &Card, problem: &Problem) -> Result<Self> {
+        match card.family {
+            Family::Hopper if problem.dtype() != DType::F32 => Forward::for_problem(card, problem).map(Self::Hopper),
+            _ => Forward::for_problem(card, problem).map(Self::Ampere),
+        }
+    }
+
+    /// A family's fastest for many rows of `head_dim` and a positive scale. It serves every causal mask and window.
+    pub fn new(family: Family, dtype: DType, head_dim: usize) -> Result<Self> {
+        match family {
+            Family::Ampere => Forward::new(dtype, head_dim).map(Self::Ampere),
+            Family::Hopper => Forward::new(dtype, head_dim).map(Self::Hopper),
+        }
+    }
+
+    /// Every family's [samples](Forward::samples).
+    pub fn samples() -> impl Iterator<Item = Self> {
+        Forward::samples().map(Self::Ampere).chain(Forward::samples().map(Self::Hopper))
+    }
+
+    /// The best known order of its work on `problem`.
+    pub fn order(&self, card: &Card, problem: &Problem) -> Order {
+        in_family!(forward self, kernel => kernel.order(card, problem))
+    }
+
+    /// Whether it is for bf16, and has no option.
+    pub fn is_plain(&self) -> bool {
+        in_family!(forward self, kernel => kernel.is_plain())
+    }
+
+    pub(super) fn module(&self) -> Module {
+        in_family!(forward self, kernel => kernel.module())
+    }
+}
+
+impl BackwardKernel {
+    /// The fastest known for `problem`, or why there is none.
+    pub fn for_problem(card: &Card, problem: &Problem) -> Result<Self> {
+        match card.family {
+            Family::Hopper if problem.dtype() != DType::F32 => Backward::for_problem(card, problem).map(Self::Hopper),
+            _ => Backward::for_problem(card, problem).map(Self::Ampere),
+        }
+    }
+
+    /// Every family's [samples](Backward::samples).
+    pub fn samples() -> impl Iterator<Item = Self> {
+        Backward::samples().map(Self::Ampere).chain(Backward::samples().map(Self::Hopper))
+    }
+
+    /// It, with the kernels before and after it.
+    pub fn variants(self) -> [Variant; 3] {
+        let tiles = self.query_tiles();
+        [Variant::BeforeBackward(tiles), Variant::Backward(self), Variant::AfterBackward(tiles.of_sums())]
+    }
+
+    /// Whether it is for bf16, and has no option.
+    pub fn is_plain(&self) -> bool {
+        in_family!(backward self, kernel => kernel.is_plain())
+    }
+
+    pub(crate) fn query_tiles(&self) -> QueryTiles {
+        in_family!(backward self, kernel => kernel.query_tiles())
+    }
+
+    pub(super) fn module(&self) -> Module {
+        in_family!(backward self, kernel => kernel.module())
+    }
+}
+
+impl fmt::Display for ForwardKernel {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        in_family!(forward self, kernel => kernel.fmt(f))
+    }
+}
+
+impl fmt::Display for BackwardKernel {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        in_family!(backward self, kernel => kernel.fmt(f))
+    }
+}

@@ -1,0 +1,143 @@
+//! What a forward kernel is on any chip: its variants, its arguments, a tile's work, and how a tile ends.
+
+mod call;
+mod epilogue;
+mod job;
+
+use std::fmt;
+use std::hash::Hash;
+
+pub(crate) use call::{Call, Grid};
+pub(crate) use epilogue::Epilogue;
+use heedful_core::{DType, Error, Extra, Problem, Result};
+pub(crate) use job::{Block, Job};
+
+use super::features::Element;
+use super::schedule::{Cut, Order, TileShape, most_keys};
+use crate::{Card, Family, Features};
+
+/// The widths that keys and values are rounded up to. The loads fill the rest with zeros.
+const WIDTHS: [(u32, u32); 10] =
+    [(32, 32), (64, 64), (80, 80), (96, 96), (128, 128), (192, 128), (192, 192), (256, 256), (512, 512), (576, 512)];
+
+const WIDEST_VALUES: u32 = WIDTHS[WIDTHS.len() - 1].1;
+
+/// With fewer keys than this, splitting them gains less than combining the splits costs.
+const SPLITTABLE_KEYS: usize = 1024;
+
+/// One specialisation of a family's forward kernel.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Forward<T: ForwardTiling> {
+    /// The element type.
+    pub dtype: T::Element,
+    /// The widest keys that it takes.
+    pub width: u32,
+    /// The widest values.
+    pub v_width: u32,
+    /// Whether the scale is negative, and the scores are otherwise unchanged.
+    pub negates: bool,
+    /// Whether heads have sinks.
+    pub sinks: bool,
+    /// Its other options.
+    pub features: Features,
+    /// How it divides the work.
+    pub tiling: T,
+}
+
+/// A family's choices that change a forward kernel's speed and not what it computes.
+pub trait ForwardTiling: Copy + Default + fmt::Debug + Eq + Hash {
+    /// What its tensors may hold.
+    type Element: Element;
+    /// Whose they are.
+    const FAMILY: Family;
+    /// The most rows of a KV head that count as few. Tiles of no more may take a share of each row's keys.
+    const FEW_ROWS: u32;
+
+    /// The best known for `kernel`, whose own tiling is not read.
+    fn fastest(kernel: &Forward<Self>, few_rows: bool) -> Self;
+
+    /// The size of a tile.
+    fn shape(&self) -> TileShape;
+}
+
+impl<T: ForwardTiling> Forward<T> {
+    pub(super) fn for_problem(card: &Card, problem: &Problem) -> Result<Self> {
+        let (features, dims) = (Features::of(problem), (problem.head_dim(), problem.v_head_dim()));
+        let plain = Self::on(|| card.device_name(), problem.dtype(), dims)?;
+        let negates = problem.scale() < 0.0 && !features.change_scores();
+        let kernel = Self { negates, sinks: problem.has(Extra::Sinks), features, ..plain }.tiled(false);
+
+        let shape = kernel.tiling.shape();
+        let rows = problem.batch() * problem.q_len() * problem.group_size();
+        let are_few = rows <= problem.sequences() * T::FEW_ROWS as usize;
+        let leave_chip_idle = most_keys(problem, shape) >= SPLITTABLE_KEYS
+            && Cut::new(problem, shape).tiles(problem) <= card.multiprocessors as usize / 4;
+        Ok(kernel.tiled((are_few || leave_chip_idle) && !problem.options().deterministic))
+    }
+
+    pub(super) fn new(dtype: DType, head_dim: usize) -> Result<Self> {
+        Self::on(|| "cuda".into(), dtype, (head_dim, head_dim.min(WIDEST_VALUES as usize)))
+    }
+
+    /// For each width and for few rows and many, the kernels with no option and those of [`Features::samples`].
+    pub fn samples() -> impl Iterator<Item = Self> {
+        let of_dtype = |(widths, dtype)| {
+            let plain = Self::plain(T::Element::of(dtype)?, widths);
+            // The two kinds of half differ in nothing but their name.
+            let options = Features::samples(dtype).into_iter().take(if dtype == DType::F16 { 1 } else { usize::MAX });
+            let with_options = options.map(move |features| Self { sinks: features.ragged, features, ..plain });
+            Some(with_options.chain([Self { negates: true, ..plain }, Self { sinks: true, ..plain }]))
+        };
+        let kinds = WIDTHS.into_iter().flat_map(|widths| [DType::BF16, DType::F16, DType::F32].map(|it| (widths, it)));
+        kinds.filter_map(of_dtype).flatten().flat_map(|kernel| [false, true].map(|few_rows| kernel.tiled(few_rows)))
+    }
+
+    pub(super) fn is_plain(&self) -> bool {
+        T::Element::of(DType::BF16) == Some(self.dtype)
+            && self.features == Features::default()
+            && !self.negates
+            && !self.sinks
+    }
+
+    pub(super) fn order(&self, card: &Card, problem: &Problem) -> Order {
+        Order::new(card, problem, self.tiling.shape(), self.may_split())
+    }
+
+    fn may_split(&self) -> bool {
+        self.tiling.shape().rows <= T::FEW_ROWS
+    }
+
+    fn tiled(self, few_rows: bool) -> Self {
+        Self { tiling: T::fastest(&self, few_rows), ..self }
+    }
+
+    fn on(device: impl Fn() -> String, dtype: DType, (head_dim, v_head_dim): (usize, usize)) -> Result<Self> {
+        let refusal = |reason| Error::Unsupported { device: device(), reason };
+        let element =
+            T::Element::of(dtype).ok_or_else(|| refusal(format!("the {} kernels take no {dtype}", T::FAMILY)))?;
+        let fits = |&(width, v_width): &(u32, u32)| head_dim <= width as usize && v_head_dim <= v_width as usize;
+        let widths = WIDTHS.into_iter().find(fits).ok_or_else(|| {
+            refusal(format!(
+                "its kernels take values of at most {WIDEST_VALUES} channels, not {v_head_dim}; use the CPU"
+            ))
+        })?;
+        Ok(Self::plain(element, widths))
+    }
+
+    fn plain(dtype: T::Element, (width, v_width): (u32, u32)) -> Self {
+        let (features, tiling) = Default::default();
+        Self { dtype, width, v_width, negates: false, sinks: false, features, tiling }.tiled(false)
+    }
+}
+
+impl<T: ForwardTiling> fmt::Display for Forward<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (Self { dtype, width, v_width, features, .. }, TileShape { rows, keys, .. }) = (self, self.tiling.shape());
+        write!(f, "{}_forward_{dtype}_d{width}", T::FAMILY)?;
+        if v_width != width {
+            write!(f, "_v{v_width}")?;
+        }
+        let flag = |is_set, name| if is_set { name } else { "" };
+        write!(f, "_{rows}x{keys}{}{}{features}", flag(self.negates, "_negated"), flag(self.sinks, "_sinks"))
+    }
+}

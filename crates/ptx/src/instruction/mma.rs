@@ -1,0 +1,51 @@
+//! A warp's matrix product, and the copies that feed it, on Ampere and every chip since.
+
+use super::{Global, Half, List, Shared, Val};
+use crate::kernel::{Kernel, emit};
+
+/// `sums += left · right`, for 16 × 16 times 16 × 8.
+#[track_caller]
+pub(crate) fn multiply_halves<'k>(
+    dtype: Half,
+    sums: &[Val<'k, f32>],
+    left: [Val<'k, u32>; 4],
+    right: [Val<'k, u32>; 2],
+) {
+    let (k, sums, left, right) = (left[0].kernel(), List(sums), List(&left), List(&right));
+    emit!(k, "mma.sync.aligned.m16n8k16.row.col.f32.{dtype}.{dtype}.f32 {sums}, {left}, {right}, {sums}");
+}
+
+/// `sums += left · right`, for 16 × 8 times 8 × 8. It reads only the first 11 bits of each significand.
+#[track_caller]
+pub(crate) fn multiply_tf32<'k>(sums: &[Val<'k, f32>], left: [Val<'k, u32>; 4], right: [Val<'k, u32>; 2]) {
+    let (k, sums, left, right) = (left[0].kernel(), List(sums), List(&left), List(&right));
+    emit!(k, "mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {sums}, {left}, {right}, {sums}");
+}
+
+impl<'k> Val<'k, f32> {
+    /// Two tf32 whose sum is this, but for its last bit.
+    #[track_caller]
+    pub(crate) fn split(self) -> [Val<'k, u32>; 2] {
+        const UNREAD: u32 = (1 << 13) - 1;
+        // Rounds as `cvt.rna.tf32` does, which costs more for its care of a NaN. Here the low part keeps a NaN.
+        let high = (self.cast::<u32>() + UNREAD.div_ceil(2)) & !UNREAD;
+        [high, (self - high.cast::<f32>()).cast()]
+    }
+}
+
+impl<'k> Val<'k, Shared> {
+    /// Starts to fill the 16 bytes here with those at `from`, or where that is `absent` with zeros.
+    #[track_caller]
+    pub fn fetch_piece(self, from: Val<'k, Global>, absent: Val<'k, bool>) {
+        emit!(self.kernel(), "cp.async.cg.shared.global.L2::128B [{self}], [{from}], 16, {absent}");
+    }
+}
+
+impl Kernel {
+    /// Waits for all that the block's threads have started to fetch, and orders their other accesses too.
+    #[track_caller]
+    pub fn wait_for_fetches(&self) {
+        emit!(self, "cp.async.wait_all");
+        self.sync_block();
+    }
+}

@@ -1,0 +1,132 @@
+//! Tiles in shared memory that a block's threads fill for themselves, on chips with no copy engine.
+
+use super::layout::{ELEMENT_BYTES, PIECE_BYTES, ROW_BYTES, SWIZZLE_ROWS};
+use super::{Accumulator, TileLayout};
+use crate::instruction::{Float, Global, Shared};
+use crate::{Kernel, Val};
+
+/// As many lanes fetch each row.
+const PIECES_IN_ROW: u32 = ROW_BYTES / PIECE_BYTES;
+
+/// A matrix in shared memory, swizzled as a [`TileLayout`] whose rows have as many bytes.
+#[derive(Clone, Copy)]
+pub struct FetchedTile<'k> {
+    start: Val<'k, Shared>,
+    layout: TileLayout,
+    pub(super) dtype: Float,
+}
+
+/// Where a row of a tile comes from.
+#[derive(Clone, Copy)]
+pub struct Source<'k> {
+    /// A multiple of 16.
+    pub start: Val<'k, Global>,
+    /// If not, the row is zeros and nothing is read.
+    pub exists: Val<'k, bool>,
+}
+
+impl<'k> FetchedTile<'k> {
+    /// The room that one takes.
+    pub fn bytes(dtype: Float, rows: u32, columns: u32) -> u32 {
+        layout(dtype, rows, columns).bytes()
+    }
+
+    /// Reserves one.
+    #[track_caller]
+    pub fn reserve(kernel: &'k Kernel, dtype: Float, rows: u32, columns: u32) -> Self {
+        let layout = layout(dtype, rows, columns);
+        Self { start: kernel.shared(layout.bytes(), TileLayout::ALIGNMENT), layout, dtype }
+    }
+
+    /// Its first `columns`.
+    #[must_use]
+    pub fn narrowed(self, columns: u32) -> Self {
+        Self { layout: layout(self.dtype, self.layout.rows(), columns), ..self }
+    }
+
+    /// Starts to fill it, with all the block's threads, from `count` rows that lie `stride` bytes apart. Of each the
+    /// pieces of 16 bytes that start within `columns` are read, and the rest is zeros.
+    #[track_caller]
+    pub fn fetch(self, columns: Val<'k, i32>, first: Val<'k, Global>, stride: Val<'k, i64>, count: Val<'k, i32>) {
+        let (own_row, rows_at_once) = self.deal_rows();
+        // Each address comes from the last, or the assembler would keep all their offsets in registers.
+        let (mut start, left) = (first.offset(own_row.widen() * stride), count - own_row);
+        for down in (0..self.layout.rows()).step_by(rows_at_once as usize) {
+            self.fetch_row(own_row, down, columns, Source { start, exists: left.gt(down as i32) });
+            start = start.offset(stride * i64::from(rows_at_once));
+        }
+    }
+
+    /// Like [`fetch`](Self::fetch), for rows that lie anywhere. Of the lanes that share rows, each finds one's `source`.
+    #[track_caller]
+    pub fn gather(self, columns: Val<'k, i32>, source: impl Fn(Val<'k, i32>) -> Source<'k>) {
+        let ((own_row, rows_at_once), rows) = (self.deal_rows(), self.layout.rows());
+        let lane = columns.kernel().lane();
+        let (turn, first_sharer) = (lane & (PIECES_IN_ROW as i32 - 1), lane & -(PIECES_IN_ROW as i32));
+        for first_row in (0..rows).step_by((PIECES_IN_ROW * rows_at_once) as usize) {
+            let found = source((own_row + turn * rows_at_once as i32 + first_row as i32).min(rows as i32 - 1));
+            let found = found.exists.select(found.start, Global(0));
+            for (turn, row) in (0..PIECES_IN_ROW as i32).zip((first_row..rows).step_by(rows_at_once as usize)) {
+                let start = found.in_lane(first_sharer + turn);
+                self.fetch_row(own_row, row, columns, Source { start, exists: start.is_given() });
+            }
+        }
+    }
+
+    /// Rounds and writes a warp's 16 `rows`, from `first_row`.
+    #[track_caller]
+    pub fn write(self, first_row: Val<'k, i32>, rows: &Accumulator<'k>) {
+        let (k, size) = (first_row.kernel(), self.dtype.bytes() as i32);
+        let (row, byte) =
+            (first_row + Accumulator::rows_of_thread(k)[0], Accumulator::first_column_of_thread(k) * size);
+        for (eighth, values) in (0..).zip(rows.registers().chunks(4)) {
+            let upper = self.place(row, byte + 8 * eighth * size);
+            for (place, pair) in [upper, self.further(upper, SWIZZLE_ROWS, 0)].into_iter().zip(values.chunks(2)) {
+                match self.dtype {
+                    Float::Half(half) => place.store(half.pack(pair[0], pair[1])),
+                    Float::Single => place.store_vector([pair[0], pair[1]]),
+                }
+            }
+        }
+    }
+
+    /// Where a byte of a row lies.
+    #[track_caller]
+    pub(super) fn place(self, row: Val<'k, i32>, byte: Val<'k, i32>) -> Val<'k, Shared> {
+        let swizzle = (row & (SWIZZLE_ROWS as i32 - 1)) * PIECE_BYTES as i32;
+        let panel = (byte >> ROW_BYTES.ilog2() as i32) * self.layout.panel_bytes() as i32;
+        self.start.offset(row * ROW_BYTES as i32 + ((byte & (ROW_BYTES as i32 - 1)) ^ swizzle) + panel)
+    }
+
+    /// Whole turns of the swizzle and whole panels on from `place`: a constant, which an access adds for free.
+    #[track_caller]
+    pub(super) fn further(self, place: Val<'k, Shared>, rows: u32, bytes: u32) -> Val<'k, Shared> {
+        debug_assert!(rows.is_multiple_of(SWIZZLE_ROWS) && bytes.is_multiple_of(ROW_BYTES));
+        place.offset(self.layout.offset(rows, bytes / ELEMENT_BYTES) as i32)
+    }
+
+    /// This thread's first row, and how far apart its rows are.
+    #[track_caller]
+    fn deal_rows(self) -> (Val<'k, i32>, u32) {
+        let (k, layout) = (self.start.kernel(), self.layout);
+        let rows_at_once = k.threads() / PIECES_IN_ROW;
+        assert!(layout.rows().is_multiple_of(rows_at_once), "{} threads cannot share {layout:?}", k.threads());
+        (k.thread() >> PIECES_IN_ROW.ilog2() as i32, rows_at_once)
+    }
+
+    #[track_caller]
+    fn fetch_row(self, own_row: Val<'k, i32>, down: u32, columns: Val<'k, i32>, source: Source<'k>) {
+        let own_byte = (columns.kernel().thread() & (PIECES_IN_ROW as i32 - 1)) * PIECE_BYTES as i32;
+        let (from, bytes_left) =
+            (source.start.offset(own_byte.widen()), columns * self.dtype.bytes() as i32 - own_byte);
+        let to = self.place(own_row + (down % SWIZZLE_ROWS) as i32, own_byte);
+        for byte in (0..self.layout.panels()).map(|panel| panel * ROW_BYTES) {
+            let absent = !source.exists | bytes_left.le(byte as i32);
+            self.further(to, down - down % SWIZZLE_ROWS, byte).fetch_piece(from.offset(i64::from(byte)), absent);
+        }
+    }
+}
+
+fn layout(dtype: Float, rows: u32, columns: u32) -> TileLayout {
+    TileLayout::new(rows, columns * dtype.bytes() / ELEMENT_BYTES)
+}
