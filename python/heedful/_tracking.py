@@ -38,6 +38,15 @@ def is_recorded(torch: Any) -> bool:
     return core._len_torch_dispatch_stack() > 0 and bool(core._get_dispatch_mode(core._TorchDispatchModeKey.PROXY))
 
 
+def is_traced_scalar(value: Any) -> bool:
+    """Whether this is a NumPy scalar as the compiler shows it: an array with no axes."""
+    ndarray: Any = getattr(sys.modules.get("numpy"), "ndarray", ())
+    if not isinstance(value, ndarray) or value.ndim != 0:
+        return False
+    compiler = getattr(sys.modules.get("torch"), "compiler", None)
+    return compiler is not None and bool(compiler.is_compiling())
+
+
 def refuse_gradients(reason: str, arrays: dict[str, Any]) -> None:
     """Raises rather than drop the gradient of one of `arrays`."""
     for name, array in arrays.items():

@@ -1,5 +1,6 @@
 """The operators under `torch.library.opcheck`, `torch.compile` and `torch.export`."""
 
+import numpy as np
 import pytest
 import torch
 from calls import CALLS, Maker, leaves_of
@@ -123,6 +124,20 @@ def test_every_function_compiles_once_for_all_lengths(make, name):
         assert out.requires_grad == expected.requires_grad
         if out.requires_grad:
             assert_gradients([out], [expected], leaves, make.dtype)
+
+
+SCALED = {
+    "attention": lambda q, number: heedful.attention(q, q, q, scale=number, softcap=number),
+    "sdpa": lambda q, number: drop_in(q, q, q, scale=number),
+    "flash_attn": lambda q, number: flash_attn_func(q, q, q, softmax_scale=number),
+}
+
+
+@pytest.mark.parametrize("function", SCALED.values(), ids=SCALED)
+def test_a_compiled_call_takes_a_numpy_scale(function):
+    q, compiled = torch.randn(2, 3, 4, 8), compile_whole(function)
+    for scale in 1 / np.sqrt([8, 2]):
+        assert torch.equal(compiled(q, scale), function(q, scale))
 
 
 def test_a_compiled_decode_step_appends(make):

@@ -7,6 +7,7 @@ import torch
 
 from heedful import _native
 from heedful._settings import Settings
+from heedful._tracking import is_traced_scalar
 
 PLACEMENT = "str layout, str device, int? threads"
 SETTINGS = (
@@ -42,6 +43,7 @@ def flatten(settings: Settings) -> tuple[Any, ...]:
         return _native.plain_settings(settings)
     # The compiler cannot follow native code, so here they are checked only when the operator runs.
     causal, window, scale, anchor, softcap, dropout, seed, deterministic, layout, device, threads = settings
+    scale, softcap, dropout = _real(scale), _real(softcap), _real(dropout)
     left, right = window or (None, None)
     seed = 0 if seed is None else seed - 2**64 if seed >= 2**63 else seed
     device = "auto" if device is None else str(device)
@@ -59,6 +61,10 @@ def flatten(settings: Settings) -> tuple[Any, ...]:
         device,
         threads,
     )
+
+
+def _real(number: Any) -> Any:
+    return float(number) if is_traced_scalar(number) else number
 
 
 def unflatten(flat: Sequence[Any]) -> Any:

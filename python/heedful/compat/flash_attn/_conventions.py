@@ -7,6 +7,7 @@ from typing import Any
 
 from heedful._arrays import namespace
 from heedful._settings import Window
+from heedful._tracking import is_traced_scalar
 
 
 def score_options(
@@ -26,7 +27,7 @@ def score_options(
 def check_scalars(**arguments: object) -> None:
     """Reading a number out of a tensor would drop its gradient, and wait for its GPU."""
     for name, value in arguments.items():
-        if value is None or isinstance(value, (int, float)):
+        if value is None or isinstance(value, (int, float)) or is_traced_scalar(value):
             continue
         if hasattr(value, "__dlpack__") or not hasattr(value, "__float__"):
             raise TypeError(f"{name} is a {type(value).__qualname__}; give a Python number or bool")
