@@ -151,6 +151,19 @@ def test_a_compiled_decode_step_appends(make):
     assert all(map(torch.equal, (out, *caches), (step(q, k, v, *others), k, v)))
 
 
+def test_a_compiled_append_with_no_values_needs_them_to_lie_in_the_keys():
+    def step(q, k, v):
+        return heedful.attention(q, k, v, kv_lengths=[4], append=heedful.Append(q, None))
+
+    q, cache = torch.randn(1, 1, 1, 8), torch.randn(1, 9, 1, 8)
+    for values in (cache, cache[..., :4]):
+        assert torch.equal(compile_whole(step)(q, cache, values), step(q, cache, values))
+    for values in (cache.clone(), cache[..., :4].clone()):
+        torch.compiler.reset()
+        with pytest.raises(ValueError, match="a slice of k's channels"):
+            torch.compile(step, backend="eager")(q, cache, values)
+
+
 @pytest.mark.parametrize(
     ("device", "options"),
     [

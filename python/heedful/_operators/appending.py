@@ -17,10 +17,21 @@ def append(
     rotary: tuple[Tensor, Tensor, bool] | None,
     settings: Settings,
 ) -> tuple[Tensor, Tensor]:
+    if new[1] is None and not _may_be_slice(caches[1], caches[0]):
+        raise ValueError("an append with no v needs v to be k, or a slice of k's channels")
     v_cache = None if new[1] is None else caches[1]
     cos, sin, interleaved = rotary or (None, None, False)
     rotated, lengths = _append(q, caches[0], v_cache, *new, *tables, cos, sin, interleaved, *flatten(settings)[-3:])
     return q if rotary is None else rotated, lengths
+
+
+def _may_be_slice(values: Tensor, keys: Tensor) -> bool:
+    """The compiler hides addresses and may copy the keys, so the operator cannot check. Shapes and strides must do."""
+    if values is keys:
+        return True
+    if values.shape[:-1] != keys.shape[:-1] or values.shape[-1] >= keys.shape[-1]:
+        return False
+    return all(values.stride(axis) == keys.stride(axis) or values.shape[axis] < 2 for axis in range(values.ndim))
 
 
 def _run(q: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
