@@ -1,10 +1,11 @@
 """The arrays of a call besides q, k and v, from what people pass to what the kernels read."""
 
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 from heedful._arrays import beside, cast, dtype_name, namespace, on_host, torch_of
+from heedful._tracking import refuse_gradients
 
 Extras: TypeAlias = dict[str, Any]
 
@@ -23,6 +24,8 @@ def convert_one(q: Any, name: str, value: Any, kind: str | None = None) -> Any:
     if not isinstance(value, (list, tuple)):
         # The native half says what is wrong with anything else.
         return rule(q, name, value) if hasattr(value, "dtype") and hasattr(value, "__dlpack__") else value
+    if rule in (_float32, _like_q):
+        _refuse_listed_gradients(name, value)
     try:
         array = on_host(q, value)
     except (TypeError, ValueError, RuntimeError, OverflowError) as error:
@@ -46,6 +49,15 @@ def split_seed(q: Any, dropout: float, seed: Any, extras: Extras) -> Any:
         return seed
     extras["seed"] = seed
     return None
+
+
+def _refuse_listed_gradients(name: str, items: Sequence[Any]) -> None:
+    """Making an array of a list reads only the numbers out of its tensors."""
+    for index, item in enumerate(items):
+        if isinstance(item, (list, tuple)):
+            _refuse_listed_gradients(f"{name}[{index}]", item)
+        elif not isinstance(item, (int, float)):
+            refuse_gradients("a list has none (torch.stack keeps it)", {f"{name}[{index}]": item})
 
 
 def _integers(q: Any, name: str, array: Any) -> Any:

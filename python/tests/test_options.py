@@ -126,6 +126,11 @@ BAD = {
     "ragged table": (lambda m: {"page_table": [[0], [0, 1]]}, TypeError, "page_table cannot be made into an array"),
     "NumPy lengths": (lambda m: {"kv_lengths": np.ones(2, np.int32)}, TypeError, "but kv_lengths is a "),
     "too few lengths": (lambda m: {"kv_lengths": [1]}, ValueError, "kv_lengths has shape [1] where [2] is expected"),
+    "listed parameters": (
+        lambda m: {"sinks": list(m.floats(4).requires_grad_())},
+        NotImplementedError,
+        "sinks[0] requires a gradient",
+    ),
     "boolean bias": (lambda m: {"bias": m.floats(53) > 0}, TypeError, "booleans as mask"),
     "float mask": (lambda m: {"mask": m.floats(53)}, TypeError, "numbers to add as bias"),
     "bias of rank 5": (lambda m: {"bias": m.floats(1, 1, 1, 1, 53)}, ValueError, "bias has 5 axes"),
