@@ -67,7 +67,10 @@ def _integers(q: Any, name: str, array: Any) -> Any:
     if not dtype.startswith(("int", "uint")):
         raise TypeError(f"{name} is {array.dtype}; give integers")
     # Wrapping round would turn a number that is far too large into one that looks right.
-    return cast(namespace(array).clip(array, *_INT32) if dtype == "int64" else array, "int32")
+    if dtype in ("int64", "uint64"):
+        # PyTorch cannot clip uint64.
+        array = namespace(array).clip(array if dtype == "int64" else cast(array, "int64"), *_INT32)
+    return cast(array, "int32")
 
 
 def _float32(q: Any, name: str, array: Any) -> Any:

@@ -165,6 +165,7 @@ def test_bad_arguments(make, change, error, message, needs_gradient):
     [
         ({"kv_lengths": [40, 0, 49]}, r"kv_lengths\[2\] is 49 but must be from 0 to 48"),
         ({"kv_lengths": [40, 0, 2**32 + 1]}, r"kv_lengths\[2\] is 2147483647"),
+        ({"kv_lengths": torch.tensor([40, 0, 2**32 + 1], dtype=torch.uint64)}, r"kv_lengths\[2\] is 2147483647"),
         ({"kv_lengths": [40, 1, 21]}, r"page_table\[1, 0\] is in use and is -1"),
         ({"left_padding": [41, 0, 0]}, r"left_padding\[0\] is 41"),
     ],
