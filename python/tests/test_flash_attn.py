@@ -215,6 +215,7 @@ BAD_CACHES = {
     "cos alone": (lambda x: {"rotary_cos": x}, ValueError, "rotary_cos needs rotary_sin"),
     "nothing to rotate": (lambda x: {"rotary_cos": x, "rotary_sin": x}, ValueError, "rotary_cos needs k"),
     "two tables": (lambda x: {"cache_batch_idx": [0, 1], "block_table": [[0], [1]]}, ValueError, "cache_batch_idx"),
+    "one entry": (lambda x: {"cache_batch_idx": 1}, ValueError, "cache_batch_idx is not a vector"),
     "float lengths": (lambda x: {"cache_seqlens": x[:, 0, 0, 0]}, TypeError, "cache_seqlens is torch.float16"),
 }
 
@@ -229,3 +230,9 @@ def test_what_cannot_be_honoured_raises_by_name(change, error, message):
 def test_a_stack_of_the_wrong_size_raises_by_name():
     with pytest.raises(ValueError, match=r"^qkv has shape \(1, 5, 2, 4, 8\)"):
         flash_attn.flash_attn_qkvpacked_func(torch.zeros(1, 5, 2, 4, 8))
+
+
+def test_a_block_table_with_no_lengths_raises_by_name():
+    q, pool = torch.zeros(3, 4, 8), torch.zeros(2, 16, 4, 8)
+    with pytest.raises(ValueError, match=r"^cu_seqlens_k is not a vector"):
+        flash_attn.flash_attn_varlen_func(q, pool, pool, [0, 3], None, 3, 3, block_table=[[0]])

@@ -125,6 +125,8 @@ def flash_attn_varlen_func(
         options |= {"cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k}
     else:
         starts = convert_one(q, "cu_seqlens_k", cu_seqlens_k)
+        if getattr(starts, "ndim", None) != 1:
+            raise ValueError("cu_seqlens_k is not a vector; with a block_table, its steps are the sequences' lengths")
         options |= {"cu_seqlens_q": cu_seqlens_q, "kv_lengths": starts[1:] - starts[:-1], "page_table": block_table}
     return _attend(q, k, v, options, dropout_p, deterministic, return_attn_probs, (max_seqlen_q, max_seqlen_k))
 

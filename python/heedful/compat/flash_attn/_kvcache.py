@@ -120,6 +120,8 @@ def _tables(q: Any, cache_seqlens: Any, cache_batch_idx: Any, cache_leftpad: Any
     )
     extras = {ours: convert_one(q, theirs, value, ours) for theirs, ours, value in given if value is not None}
     if cache_batch_idx is not None:
+        if getattr(extras["page_table"], "ndim", None) != 1:
+            raise ValueError("cache_batch_idx is not a vector; give one entry of the cache for each sequence")
         # Each entry of the cache is one long page.
         extras["page_table"] = extras["page_table"][:, None]
     return extras
