@@ -8,10 +8,10 @@ from importlib.resources import files
 import pytest
 
 import heedful
-from heedful import _attention, _native, testing
+from heedful import _attention, _native, distributed, testing
 from heedful.compat import flash_attn, mps_flash_attn, sdpa
 
-MODULES = (heedful, testing, flash_attn, mps_flash_attn, sdpa)
+MODULES = (heedful, testing, distributed, flash_attn, mps_flash_attn, sdpa)
 PUBLIC = {f"{module.__name__}.{name}": getattr(module, name) for module in MODULES for name in module.__all__}
 
 
