@@ -26,7 +26,8 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 import heedful
-from heedful import _native, _operators  # noqa: F401  (registers torch.ops.heedful)
+import heedful.operators
+from heedful import _native
 from heedful.compat.flash_attn import flash_attn_func
 from heedful.compat.sdpa import scaled_dot_product_attention as drop_in
 
@@ -94,6 +95,11 @@ def in_turns(
         for name in names[index % len(names) :] + names[: index % len(names)]:
             times[name].append(turn(candidates[name], calls))
     return times
+
+
+def alone(rounds: dict[str, list[list[Inputs]]]) -> dict[str, list[float]]:
+    """Not in turns: a peer that plans for a new length would leave the next candidate's caches cold."""
+    return {name: [turn(candidate, calls) for calls in rounds[name]] for name, candidate in CANDIDATES.items()}
 
 
 def summary(
@@ -171,13 +177,16 @@ def main() -> None:
     os.environ["HEEDFUL_STRICT"] = "1"
 
     # A lone call finds the processor's caches cold, so new lengths are compared with lone calls of the same ones.
-    lengths = [[inputs(device, kv_len=KV_LEN + 1 + 7 * step)] for step in range(NEW_LENGTHS)]
+    lengths = {
+        name: [[inputs(device, kv_len=KV_LEN + 1 + index + len(CANDIDATES) * step)] for step in range(NEW_LENGTHS)]
+        for index, name in enumerate(CANDIDATES)
+    }
     columns = {
         "1 query": repeated(inputs(device)),
         "16 queries": repeated(inputs(device, q_len=16)),
         "with autograd": repeated(inputs(device, q_len=16, needs_gradient=True)),
-        "new length": summary(new := in_turns(lengths)),
-        "same again": summary(in_turns(lengths)),
+        "new length": summary(new := alone(lengths)),
+        "same again": summary(alone(lengths)),
         "slowest new": summary(new, max),
     }
     machine = torch.cuda.get_device_name() if device == "cuda" else "the CPU"

@@ -42,10 +42,10 @@ def scaled_dot_product_attention(
     Returns:
         `[..., heads, q_len, v_head_dim]`. A query that sees no key gives zeros.
     """
-    torch = torch_of(query)
     # A step of decoding takes the host longer than the GPU, so the plainest calls are tried with no preparation.
-    if torch and not dropout_p and is_plain(query, key, value):
+    if not dropout_p and is_plain(query, key, value):
         try:
+            torch = sys.modules["torch"]
             is_constant = attn_mask is None or (type(attn_mask) is torch.Tensor and not attn_mask.requires_grad)
             if is_constant and (enable_gqa or query.shape[1] == key.shape[1]):
                 extras = {} if attn_mask is None else {"mask" if attn_mask.dtype is torch.bool else "bias": attn_mask}
@@ -57,7 +57,7 @@ def scaled_dot_product_attention(
             pass
 
     arrays, options = (query, key, value, attn_mask), (dropout_p, is_causal, scale, enable_gqa)
-    if not torch:
+    if not torch_of(query):
         return _attend(*arrays, *options)
 
     from heedful.compat import _fallback
