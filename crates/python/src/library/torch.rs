@@ -214,7 +214,12 @@ impl Library for Torch {
         let options = (dtype != like.layout.dtype).then(|| self.dtype_option(py, dtype)).transpose()?;
         // Sizes go one by one: given as a tuple, they cost PyTorch's parser most of a microsecond more.
         let new = like.object.call_method(intern!(py, "new_empty"), PyTuple::new(py, shape)?, options.as_ref());
-        self.with_address(new.map_err(|error| or_memory_error(py, error, shape, dtype.size()))?)
+        let (new, address) =
+            self.with_address(new.map_err(|error| or_memory_error(py, error, shape, dtype.size()))?)?;
+        if like.place == Place::Host {
+            ask_for_huge_pages(address, shape.iter().product::<usize>() * dtype.size());
+        }
+        Ok((new, address))
     }
 
     fn allocate_indices<'py>(&self, like: &Array<'py>, shape: &[usize]) -> PyResult<(Bound<'py, PyAny>, u64)> {
@@ -232,6 +237,19 @@ impl Library for Torch {
 
     fn is_deterministic(&self, py: Python<'_>) -> PyResult<bool> {
         self.module.bind(py).call_method0(intern!(py, "are_deterministic_algorithms_enabled"))?.is_truthy()
+    }
+}
+
+/// NumPy does so for its own large arrays. With small pages, first touching a result can take longer than computing it.
+#[cfg_attr(not(target_os = "linux"), expect(unused_variables))]
+fn ask_for_huge_pages(address: u64, bytes: usize) {
+    const HUGE_PAGE: usize = 2 << 20;
+    let start = (address as usize).next_multiple_of(HUGE_PAGE);
+    let length = (address as usize + bytes).saturating_sub(start) / HUGE_PAGE * HUGE_PAGE;
+    #[cfg(target_os = "linux")]
+    if length > 0 {
+        // SAFETY: the range lies in a live allocation, whose contents this advice leaves alone. A refusal is harmless.
+        unsafe { libc::madvise(std::ptr::with_exposed_provenance_mut(start), length, libc::MADV_HUGEPAGE) };
     }
 }
 
