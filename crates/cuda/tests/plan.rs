@@ -122,3 +122,14 @@ fn every_instruction_is_attributed_to_a_line_of_ours() {
         assert!(foreign.is_empty(), "a builder method was passed as a function, not called in a closure: {foreign:?}");
     }
 }
+
+#[test]
+fn a_kernel_takes_nothing_for_an_option_that_it_does_not_use() {
+    let parameters = |options| {
+        let text = plan([dense([1, 300, 2, 64]); 3], 0, options).unwrap().kernels().next().unwrap().module().text;
+        ["terms_", "dropout_", "ragged_", "pages_"].map(|option| text.contains(&format!(" {option}")))
+    };
+    assert_eq!(parameters(Options::new().causal(true)), [false; 4]);
+    assert_eq!(parameters(Options::new().softcap(30.0)), [true, false, false, false]);
+    assert_eq!(parameters(Options::new().dropout(0.1, 1)), [false, true, false, false]);
+}
