@@ -28,6 +28,10 @@ const EMULATED: Limits = Limits { compiles: false, patience: Limits::ALL.patienc
 const EMULATED_HALVES: Limits =
     Limits { dtypes: &[DType::BF16, DType::F16], borrowed_dtypes: &[DType::F32], ..EMULATED };
 
+/// Products of one warp each take several times longer to emulate.
+#[cfg(feature = "emu")]
+const EMULATED_BY_WARPS: Limits = Limits { full_draws: 1, ..EMULATED };
+
 /// Tens of thousands of tiles would take hours, and test only the limits of a real grid.
 #[cfg(feature = "emu")]
 fn is_emulated(test: &Test) -> bool {
@@ -63,7 +67,7 @@ pub(super) fn candidates() -> Vec<Candidate> {
             // Every chip has the same kernels for those two.
             runs: |test| is_emulated(test) && !matches!(test.group, "append" | "merge"),
             sample: 7,
-            ..Candidate::new("emu-ampere", Gpu::emulated("sm_80").map(|gpu| pointers(gpu, EMULATED)))
+            ..Candidate::new("emu-ampere", Gpu::emulated("sm_80").map(|gpu| pointers(gpu, EMULATED_BY_WARPS)))
         },
         #[cfg(feature = "emu")]
         Candidate {

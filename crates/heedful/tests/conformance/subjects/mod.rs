@@ -51,6 +51,8 @@ pub(crate) struct Limits {
     pub patience: Duration,
     /// Whether it is so slow that it takes fewer random cases, and the large tests only in a full run.
     pub emulated: bool,
+    /// How many times more random cases a full run draws.
+    pub full_draws: u32,
 }
 
 impl Limits {
@@ -65,6 +67,7 @@ impl Limits {
         compiles: false,
         patience: Duration::from_secs(900),
         emulated: false,
+        full_draws: 20,
     };
 
     pub(crate) fn takes(&self, dtype: DType) -> bool {

@@ -26,7 +26,8 @@ pub(super) fn for_all<T: Debug>(
     let stream =
         [group, name].concat().bytes().fold(0u64, |hash, byte| hash.wrapping_mul(31).wrapping_add(byte.into()));
     let mut runner = TestRunner::new(ProptestConfig {
-        cases: count.div_ceil(if subject.limits().emulated { 10 } else { 1 }) * if SETTINGS.full { 20 } else { 1 },
+        cases: count.div_ceil(if subject.limits().emulated { 10 } else { 1 })
+            * if SETTINGS.full { subject.limits().full_draws } else { 1 },
         rng_seed: RngSeed::Fixed(SETTINGS.seed.wrapping_mul(0x9E37_79B9).wrapping_add(stream)),
         failure_persistence: None,
         max_shrink_iters: 100,
