@@ -1,9 +1,9 @@
 //! Gathers a launch's layouts, so that each is shown once.
 
-use super::formula::{Formula, Variable};
+use super::formula::Formula;
 use super::known::{Known, agree_but_for};
 use super::layout::{Equation, Holder, Layout};
-use super::picture::Matrix;
+use super::picture::{Matrix, has_tiles_for_rows};
 use super::source::ANY_SUMS;
 use crate::program::{Pc, Program};
 
@@ -79,10 +79,8 @@ impl Entry {
         self.copies == 0 && self.shape[0].saturating_mul(self.shape[1]) == self.elements as i64
     }
 
-    /// Whether its few long rows, which the formula cuts up, are rather whole tiles of a buffer that shows no pitch.
     pub(super) fn has_tiles_for_rows(&self) -> bool {
-        let is_folded = |formula: &Formula| !formula.divisors(Variable::Column).is_empty();
-        self.has_rows && self.shape[0] < 8 && self.shape[1] >= 1024 && self.formulas.iter().any(is_folded)
+        self.has_rows && self.formulas.iter().any(|formula| has_tiles_for_rows(self.shape, formula))
     }
 
     pub(super) fn has_copies(&self) -> bool {

@@ -124,7 +124,8 @@ impl Matrix {
             .filter(divides)
             .filter_map(|pitch| self.folded(pitch).tile_as_it_is(width, start))
             .collect();
-        tiles.sort_by_key(|tile| tile.known.as_ref().is_none_or(|known| known.usual.is_none()));
+        let is_unusual = |tile: &Tile| tile.known.as_ref().is_none_or(|known| known.usual.is_none());
+        tiles.sort_by_key(|tile| (is_unusual(tile), has_tiles_for_rows(tile.matrix.shape, &tile.formula)));
         tiles.into_iter().next().or(Some(flat))
     }
 
@@ -145,6 +146,11 @@ pub(super) struct Tile {
     /// How many elements before the first its index 0 lies.
     pub shift: i64,
     pub known: Option<Known>,
+}
+
+/// Whether a few long rows, which the formula cuts up, are rather whole tiles of a buffer that shows no pitch.
+pub(super) fn has_tiles_for_rows([rows, columns]: [i64; 2], formula: &Formula) -> bool {
+    rows < 8 && columns >= 1024 && !formula.divisors(Variable::Column).is_empty()
 }
 
 fn extent(cells: &[([i64; 2], [i64; 3])]) -> [i64; 2] {

@@ -157,6 +157,15 @@ fn a_buffer_that_shows_no_pitch_takes_its_rows_from_the_tile() {
 }
 
 #[test]
+fn halves_that_lie_alike_are_one_tile_though_the_buffer_shows_no_pitch() {
+    let mut bench = Bench::new(128);
+    let q = bench.buffer("q", 128 * 16 * 2);
+    let index = |r: usize, c: usize| r / 64 * 1024 + c * 64 + r % 64;
+    bench.stage(2, &(0..128 * 16).map(|i| (q + 2 * i as u64, 2 * index(i / 16, i % 16))).collect::<Vec<_>>());
+    bench.run().says("128 × 16 elements").says("index = r/64 · 1024 + c · 64 + r%64");
+}
+
+#[test]
 fn columns_that_wrap_round_are_counted_as_copies() {
     let mut bench = Bench::new(128);
     let x = bench.buffer("x", 16 * 512);
