@@ -12,6 +12,7 @@ pub mod hopper;
 mod integer;
 mod mask;
 pub(crate) mod merge;
+mod persistent;
 mod piece;
 mod queue;
 pub(crate) mod schedule;

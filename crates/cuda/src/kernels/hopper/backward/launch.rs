@@ -5,8 +5,8 @@ use heedful_ptx::{Kernel, arguments};
 
 use super::Backward;
 use crate::kernels::gradient::Operands;
-use crate::kernels::hopper::maps::HeadMap;
-use crate::kernels::hopper::pages::{self, Cache};
+use crate::kernels::persistent::maps::HeadMap;
+use crate::kernels::persistent::pages::{self, Cache};
 use crate::plan::{Draft, Role};
 use crate::{BackwardKernel, GradientTiling, Step, Variant};
 

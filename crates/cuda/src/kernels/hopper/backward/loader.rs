@@ -10,8 +10,8 @@ use super::launch::{MapsInKernel, Tensors};
 use super::tiling::CONSUMERS;
 use crate::GradientTiling;
 use crate::kernels::gradient::{Call, Job};
-use crate::kernels::hopper::block::{Jobs, Source};
-use crate::kernels::hopper::maps::Bound;
+use crate::kernels::persistent::block::{Jobs, Source};
+use crate::kernels::persistent::maps::Bound;
 
 /// So that a warpgroup may write one step's while the other still reads the last one's.
 const EXCHANGE_STAGES: u32 = 2;
@@ -48,7 +48,7 @@ impl<'k> Pipes<'k> {
             queries: Ring::new(k, queries, tiling.stages, warps).with_notes(tiles.note_bytes()),
             douts: Ring::new(k, douts, tiling.stages, warps),
             dproducts: Ring::exchange(k, dproducts, EXCHANGE_STAGES, warps),
-            jobs: Jobs::new(k, Job::word_count(call), CONSUMERS),
+            jobs: Jobs::new(k, Job::word_count(call), CONSUMERS * WARPGROUP_WARPS),
         }
     }
 }

@@ -19,9 +19,9 @@ use loader::{Pipes, produce};
 pub use tiling::BackwardTiling;
 use tiling::CONSUMERS;
 
-use super::block;
 use crate::GradientTiling;
 use crate::kernels::gradient::{Block, Call, Job, Note};
+use crate::kernels::persistent::block;
 
 type Backward = crate::Backward<BackwardTiling>;
 

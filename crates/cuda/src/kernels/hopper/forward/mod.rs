@@ -6,21 +6,21 @@
 //! are started with the last values of the tile before, whose output is then written.
 
 mod launch;
-mod loader;
 mod tiling;
 mod writer;
 
-use heedful_ptx::instruction::{WARP_THREADS, WARPGROUP_WARPS, Warp};
+use heedful_ptx::instruction::{WARPGROUP_WARPS, Warp};
 use heedful_ptx::pipeline::Turns;
 use heedful_ptx::tile::{Accumulator, InFlight, Left, PANEL_COLUMNS, Packed, WARP_ROWS};
 use heedful_ptx::{Kernel, Module, Target};
-use launch::Tensors;
-use loader::{Pipes, produce};
 pub use tiling::Tiling;
 use writer::Writer;
 
-use super::block;
 use crate::kernels::forward::{Block, Call, Epilogue, Job};
+use crate::kernels::persistent::block;
+use crate::kernels::persistent::inputs::Inputs;
+use crate::kernels::persistent::loader::{Pipes, produce};
+use crate::kernels::persistent::maps::PackedMap;
 use crate::kernels::softmax::Softmax;
 
 type Forward = crate::Forward<Tiling>;
@@ -28,17 +28,14 @@ type Forward = crate::Forward<Tiling>;
 impl Forward {
     pub(crate) fn module(&self) -> Module {
         let k = &Kernel::new(format!("heedful_{self}"), Target::Sm90a, block::threads(self.tiling.consumers));
-        let (tensors @ Tensors { maps, .. }, call) = (Tensors::declare(k, self), &self.declare(k));
-        k.if_(k.thread().eq(WARP_THREADS as i32), || {
-            [maps.k.map, maps.q.map, maps.v.map].into_iter().for_each(|map| map.prefetch())
-        });
-        let writer = Writer::reserve(k, self, maps.out);
-        let pipes = Pipes::new(k, self, call);
+        let (inputs, out, call) = (Inputs::declare(k, self.features), k.argument::<PackedMap>("out"), &self.declare(k));
+        let writer = Writer::reserve(k, self, out);
+        let pipes = Pipes::new(k, self, self.tiling.rings(), call);
         block::specialise(
             k,
             self.tiling.consumers,
             self.features,
-            |warp| produce(self, call, &tensors, pipes, warp),
+            |warp| produce(call, &inputs, pipes, warp),
             |warp| self.consume(k, call, pipes, writer, warp),
         );
         k.finish()

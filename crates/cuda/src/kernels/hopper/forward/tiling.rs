@@ -3,6 +3,7 @@
 use heedful_ptx::instruction::{Half, WARPGROUP_WARPS};
 use heedful_ptx::tile::WARPGROUP_ROWS;
 
+use crate::kernels::persistent::loader::Rings;
 use crate::{Family, Forward, ForwardTiling, TileShape};
 
 /// The choices that change a kernel's speed and not what it computes.
@@ -74,5 +75,18 @@ impl Tiling {
 
     pub(super) fn consumer_warps(&self) -> u32 {
         self.consumers * WARPGROUP_WARPS
+    }
+
+    /// Each 64 rows of a tile are a stage, and are dealt in turn.
+    pub(super) fn rings(&self) -> Rings {
+        Rings {
+            query_rows: WARPGROUP_ROWS,
+            query_stages: self.query_stages * self.row_groups(),
+            query_readers: self.slices * WARPGROUP_WARPS,
+            keys: self.keys,
+            stages: self.stages,
+            readers: self.consumer_warps(),
+            job_readers: self.consumer_warps(),
+        }
     }
 }

@@ -5,7 +5,7 @@ use heedful_ptx::{Kernel, Val};
 
 use super::Forward;
 use crate::kernels::forward::{Epilogue, Job};
-use crate::kernels::hopper::maps::PackedMapInKernel;
+use crate::kernels::persistent::maps::PackedMapInKernel;
 
 /// Sends rows through shared memory and TMA if the tiling says so, and else straight from registers.
 #[derive(Clone, Copy)]

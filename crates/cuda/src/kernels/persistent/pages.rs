@@ -14,7 +14,7 @@ use crate::plan::{Draft, Role};
 
 arguments! {
     /// The arguments of a kernel with [`Features::ragged`].
-    pub(super) struct Pages => PagesInKernel {
+    pub(crate) struct Pages => PagesInKernel {
         table: PageTable,
         piece: i32,
         /// Blocks must start at multiples of this.
@@ -23,7 +23,7 @@ arguments! {
 }
 
 /// The maps of k and v for blocks of `keys`, and what a ragged kernel needs beside them.
-pub(super) fn plan(
+pub(crate) fn plan(
     draft: &mut Draft<'_>,
     attention: &Attention<DeviceView>,
     keys: u32,
@@ -55,21 +55,21 @@ pub(super) fn plan(
 
 /// How a kernel reaches keys and values.
 #[derive(Clone, Copy)]
-pub(super) struct Cache<'k>(&'k Kernel, Option<PagesInKernel<'k>>);
+pub(crate) struct Cache<'k>(&'k Kernel, Option<PagesInKernel<'k>>);
 
 impl<'k> Cache<'k> {
     /// Takes [`Pages`] from the host, if the kernel is `ragged`.
-    pub(super) fn declare(k: &'k Kernel, ragged: bool) -> Self {
+    pub(crate) fn declare(k: &'k Kernel, ragged: bool) -> Self {
         Self(k, ragged.then(|| k.argument::<Pages>("pages")))
     }
 
     /// Blocks must start at multiples of this.
-    pub(super) fn alignment(&self) -> Val<'k, i32> {
+    pub(crate) fn alignment(&self) -> Val<'k, i32> {
         self.1.map_or(self.0.value(1), |pages| pages.alignment)
     }
 
     /// Starts to bring the block at `key` into L2, if that takes no search.
-    pub(super) fn prefetch(
+    pub(crate) fn prefetch(
         &self,
         ring: &Writer<'k>,
         from: &HeadMapInKernel<'k>,
@@ -83,7 +83,7 @@ impl<'k> Cache<'k> {
     }
 
     /// Waits for room in `ring`, and starts to load the block at `key`.
-    pub(super) fn load(
+    pub(crate) fn load(
         &self,
         ring: &Writer<'k>,
         from: &HeadMapInKernel<'k>,

@@ -6,11 +6,12 @@
 //! any place. The offset is negative near the tensor's start, and then wraps round the address space. The map cannot
 //! start before the tensor instead: on an H100 such maps fault, although no row outside the tensor is asked for.
 
-use heedful_core::{DeviceView, Layout, Tensor};
+use heedful_core::{DeviceView, Extra, Layout, Problem, Tensor};
 use heedful_ptx::tile::PANEL_COLUMNS;
 use heedful_ptx::{TensorMap, Val, arguments};
 
 use crate::kernels::forward::Job;
+use crate::kernels::schedule::Schedule;
 use crate::kernels::sequences::Side;
 use crate::plan::PIECE_BYTES;
 
@@ -22,7 +23,7 @@ const PART_LOG2: i32 = 30;
 
 arguments! {
     /// A map whose boxes are rows of one head: `[channel, row, head, batch]`, or if bounded `[channel, row, offset…]`.
-    pub(super) struct HeadMap => HeadMapInKernel {
+    pub(crate) struct HeadMap => HeadMapInKernel {
         pub map: TensorMap,
         /// The highest coordinates of the last two axes. A broadcast axis is mapped with size 1.
         last_head: i32,
@@ -32,7 +33,7 @@ arguments! {
 }
 
 impl HeadMap {
-    pub(super) fn new(tensor: &DeviceView, rows: u32, bounded: bool) -> Self {
+    pub(crate) fn new(tensor: &DeviceView, rows: u32, bounded: bool) -> Self {
         let axes @ [batch, _, heads] = [0, 1, 2].map(|axis| Axis::of(tensor.layout(), axis));
         let (map, slide) = tensor_map(tensor, None, axes, rows, bounded);
         Self { map, last_head: heads.size as i32 - 1, last_batch: batch.size as i32 - 1, slide }
@@ -41,7 +42,7 @@ impl HeadMap {
 
 impl<'k> HeadMapInKernel<'k> {
     /// The corner of the box at `[batch, row, head]`.
-    pub(super) fn corner(&self, [batch, row, head]: [Val<'k, i32>; 3], bound: Option<Bound<'k>>) -> [Val<'k, i32>; 3] {
+    pub(crate) fn corner(&self, [batch, row, head]: [Val<'k, i32>; 3], bound: Option<Bound<'k>>) -> [Val<'k, i32>; 3] {
         let (batch, head) = (batch.min(self.last_batch), head.min(self.last_head));
         bound.map_or([row, head, batch], |bound| self.slide.corner([batch, row, head], bound))
     }
@@ -49,15 +50,17 @@ impl<'k> HeadMapInKernel<'k> {
 
 arguments! {
     /// A map whose boxes are packed rows. It is like a [`HeadMap`] of KV heads, with their query heads as a second axis.
-    pub(super) struct PackedMap => PackedMapInKernel {
+    pub(crate) struct PackedMap => PackedMapInKernel {
         pub map: TensorMap,
         slide: Slide,
     }
 }
 
 impl PackedMap {
-    /// A box has `rows`, which run over `pack` heads first.
-    pub(super) fn new(tensor: &DeviceView, group_size: u64, pack: u32, rows: u32, bounded: bool) -> Self {
+    /// A box has `rows` of a tile of `schedule`.
+    pub(crate) fn new(tensor: &DeviceView, problem: &Problem, schedule: &Schedule<i32>, rows: u32) -> Self {
+        let (group_size, pack) = (schedule.group_size as u64, 1u32 << schedule.pack_log2);
+        let bounded = problem.has(Extra::CuSeqlensQ);
         let [batch, length, heads] = [0, 1, 2].map(|axis| Axis::of(tensor.layout(), axis));
         let members = (Axis::new(group_size, heads.byte_stride), pack.min(rows));
         let kv_heads = Axis::new(heads.size / group_size, heads.byte_stride * group_size);
@@ -68,7 +71,7 @@ impl PackedMap {
 
 impl<'k> PackedMapInKernel<'k> {
     /// The corner of the box at a job's `first_row`, if boxes have `rows`.
-    pub(super) fn corner(&self, job: &Job<'_, 'k>, first_row: Val<'k, i32>, rows: u32) -> [Val<'k, i32>; 4] {
+    pub(crate) fn corner(&self, job: &Job<'_, 'k>, first_row: Val<'k, i32>, rows: u32) -> [Val<'k, i32>; 4] {
         let (Job { tile, span, .. }, schedule) = (job, &job.call.common.schedule);
         let (query, member) = (job.query(first_row), tile.member + schedule.unpack(first_row).1);
         let Some(is_packed) = job.call.batch.is_packed(Side::Queries) else {
@@ -83,21 +86,21 @@ impl<'k> PackedMapInKernel<'k> {
 
 arguments! {
     /// The strides of a bounded map's batch, rows and heads.
-    pub(super) struct Slide => SlideInKernel {
+    pub(crate) struct Slide => SlideInKernel {
         byte_strides: [i64; 3],
     }
 }
 
 /// In a bounded map whose boxes have `rows`, how many of a box's are wanted. Any number will do.
 #[derive(Clone, Copy)]
-pub(super) struct Bound<'k> {
+pub(crate) struct Bound<'k> {
     pub rows: Val<'k, i32>,
     pub wanted: Val<'k, i32>,
 }
 
 impl<'k> SlideInKernel<'k> {
     /// The last three coordinates of the box at `[batch, row, head]`.
-    pub(super) fn corner(&self, [batch, row, head]: [Val<'k, i32>; 3], bound: Bound<'k>) -> [Val<'k, i32>; 3] {
+    pub(crate) fn corner(&self, [batch, row, head]: [Val<'k, i32>; 3], bound: Bound<'k>) -> [Val<'k, i32>; 3] {
         let unwanted = bound.rows - bound.wanted.min(bound.rows).max(0);
         let [per_batch, per_row, per_head] = self.byte_strides;
         let offset = batch.widen() * per_batch + (row - unwanted).widen() * per_row + head.widen() * per_head;

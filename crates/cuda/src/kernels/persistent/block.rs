@@ -12,12 +12,12 @@ const MAILBOX_SLOTS: u32 = 4;
 /// The first word of the message that ends a block's work.
 const NO_MORE_JOBS: i32 = -1;
 
-pub(super) fn threads(consumers: u32) -> u32 {
+pub(crate) fn threads(consumers: u32) -> u32 {
     (consumers + 1) * WARPGROUP_WARPS * WARP_THREADS
 }
 
 /// Runs `produce` in the first warpgroup, with each warp's number, and `consume` in the others, numbered from 0.
-pub(super) fn specialise<'k>(
+pub(crate) fn specialise<'k>(
     k: &'k Kernel,
     consumers: u32,
     features: Features,
@@ -55,11 +55,11 @@ fn registers(consumers: u32, features: Features) -> Option<(u32, u32)> {
 
 /// How the leading warp tells the consumers, and a second warp that loads, what to do next.
 #[derive(Clone, Copy)]
-pub(super) struct Jobs<'k>(&'k Kernel, Mailbox<'k>);
+pub(crate) struct Jobs<'k>(&'k Kernel, Mailbox<'k>);
 
 /// Where the leading warp gets the numbers of its jobs.
 #[derive(Clone, Copy)]
-pub(super) enum Source<'k> {
+pub(crate) enum Source<'k> {
     /// The block's own number first. The rest come from this counter or, if it is null, are dealt round the blocks.
     Own(Val<'k, Global>),
     /// All from this counter, so that every job before one that has started has started too.
@@ -67,13 +67,13 @@ pub(super) enum Source<'k> {
 }
 
 impl<'k> Jobs<'k> {
-    /// A job is `words`, of which the first is not negative.
-    pub(super) fn new(k: &'k Kernel, words: usize, consumers: u32) -> Self {
-        Self(k, Mailbox::new(k, MAILBOX_SLOTS, words, consumers * WARPGROUP_WARPS + 1))
+    /// A job is `words`, of which the first is not negative. So many `warps` follow, beside the second that loads.
+    pub(crate) fn new(k: &'k Kernel, words: usize, warps: u32) -> Self {
+        Self(k, Mailbox::new(k, MAILBOX_SLOTS, words, warps + 1))
     }
 
     /// Runs `body` on this block's numbers below `count`, with the means to announce a job.
-    pub(super) fn lead(
+    pub(crate) fn lead(
         self,
         source: Source<'k>,
         count: Val<'k, i32>,
@@ -109,7 +109,7 @@ impl<'k> Jobs<'k> {
     }
 
     /// Runs `body` on each job that is announced.
-    pub(super) fn follow(self, body: impl FnOnce(Vec<Val<'k, i32>>)) {
+    pub(crate) fn follow(self, body: impl FnOnce(Vec<Val<'k, i32>>)) {
         let receiver = self.1.receiver();
         let receive = || {
             // The assembler then knows the words to be uniform, and keeps loops and descriptors in uniform registers.
