@@ -6,9 +6,6 @@ use std::panic::Location;
 
 use crate::instruction::{Scalar, Shared, Val};
 
-/// The oldest that has everything we print, so that drivers back to CUDA 12.2 compile it.
-const PTX_VERSION: &str = "8.2";
-
 /// The alignment of a block's shared memory, which is the period of the widest swizzle.
 const SHARED_ALIGNMENT: u32 = 1024;
 
@@ -27,6 +24,18 @@ pub enum Target {
     Sm80,
     /// Hopper, with the instructions that no other chip has.
     Sm90a,
+    /// Blackwell with tensor memory, as in the B200, and the instructions that no other chip has.
+    Sm100a,
+}
+
+impl Target {
+    /// The oldest that has everything we print, so that old drivers compile it: 8.2 is that of CUDA 12.2.
+    fn ptx_version(self) -> &'static str {
+        match self {
+            Self::Sm80 | Self::Sm90a => "8.2",
+            Self::Sm100a => "8.6",
+        }
+    }
 }
 
 impl fmt::Display for Target {
@@ -34,6 +43,7 @@ impl fmt::Display for Target {
         f.pad(match self {
             Self::Sm80 => "sm_80",
             Self::Sm90a => "sm_90a",
+            Self::Sm100a => "sm_100a",
         })
     }
 }
@@ -212,7 +222,7 @@ fn take(counter: &mut u32, count: u32) -> u32 {
 impl fmt::Display for Kernel {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let state = self.state.borrow();
-        writeln!(f, ".version {PTX_VERSION}\n.target {}\n.address_size 64\n", self.target)?;
+        writeln!(f, ".version {}\n.target {}\n.address_size 64\n", self.target.ptx_version(), self.target)?;
         for (index, file) in state.files.iter().enumerate() {
             // PTX is ASCII, and its strings have no escapes.
             let file = file.replace('\\', "/").replace(|c: char| c == '"' || !c.is_ascii(), "_");

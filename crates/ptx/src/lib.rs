@@ -5,8 +5,8 @@
 //! terms of the one below:
 //!
 //! 1. [`instruction`]: values, control flow, memory, barriers and the asynchronous units.
-//! 2. [`tile`] and [`pipeline`]: matrices in shared memory and in registers, their products, and the rings of stages
-//!    that pass them between warps.
+//! 2. [`tile`] and [`pipeline`]: matrices in shared memory, in registers and in tensor memory, their products, and the
+//!    rings of stages that pass them between warps.
 //! 3. Kernels, which live in other crates.
 //!
 //! Every instruction carries the line of Rust that asked for it, so a profiler points at the kernel's source.

@@ -3,8 +3,10 @@
 mod arithmetic;
 mod barrier;
 mod control;
+mod descriptor;
 mod memory;
 pub(crate) mod mma;
+pub(crate) mod tcgen05;
 mod threads;
 mod tma;
 mod value;
@@ -13,6 +15,7 @@ pub(crate) mod wgmma;
 pub use arithmetic::{Float, Half, Number};
 pub use barrier::Mbarrier;
 pub use control::{Condition, If};
+pub(crate) use descriptor::Descriptor;
 pub use memory::{Global, Shared, Space};
 pub use threads::{WARP_THREADS, WARPGROUP_WARPS, Warp};
 pub use tma::TensorMapRef;

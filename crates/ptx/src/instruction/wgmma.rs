@@ -1,6 +1,6 @@
 //! Hopper's asynchronous matrix product, which the four warps of a warpgroup issue together.
 
-use super::{Half, List, Shared, Val};
+use super::{Half, List, Val};
 use crate::kernel::{Kernel, emit};
 
 /// Rows of every product.
@@ -8,28 +8,6 @@ pub(crate) const M: u32 = 64;
 
 /// The depth of one instruction.
 pub(crate) const K: u32 = 16;
-
-/// Where the tensor cores find a matrix with the 128-byte swizzle. It holds the descriptor's low word.
-#[derive(Clone, Copy)]
-pub(crate) struct Descriptor<'k>(Val<'k, u32>);
-
-impl<'k> Descriptor<'k> {
-    /// Groups of eight rows lie 1024 bytes apart, and bits 62 and 63 select the swizzle.
-    const HIGH_WORD: u32 = 1024 >> 4 | 1 << 30;
-
-    /// `panel_bytes` is the step between groups of 64 columns, which only an MN-major operand uses.
-    #[track_caller]
-    pub(crate) fn new(start: Val<'k, Shared>, panel_bytes: u32) -> Self {
-        Self((start.cast::<u32>() & 0x3_ffff) >> 4 | (panel_bytes >> 4) << 16)
-    }
-
-    /// The descriptor of the matrix that starts `bytes` further on.
-    #[track_caller]
-    pub(crate) fn at(self, bytes: u32) -> Val<'k, i64> {
-        let low = self.0 + (bytes >> 4);
-        low.kernel().compute("mov.b64", format_args!("{{{low}, {:#x}}}", Self::HIGH_WORD))
-    }
-}
 
 /// The left operand of one instruction.
 pub(crate) enum Left<'k> {

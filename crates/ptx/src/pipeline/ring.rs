@@ -194,4 +194,10 @@ impl<'k> Lease<'k> {
     pub fn release_if(&self, is_last_use: Val<'k, bool>) {
         self.empty.arrive_if(is_last_use.kernel().elect() & is_last_use);
     }
+
+    /// Like [`release_if`](Self::release_if), but once this warp's products into tensor memory are done.
+    #[track_caller]
+    pub fn release_after_products_if(&self, is_last_use: Val<'k, bool>) {
+        self.empty.arrive_after_products_if(is_last_use.kernel().elect() & is_last_use);
+    }
 }

@@ -1,4 +1,4 @@
-//! Matrices in shared memory and in registers, and their products.
+//! Matrices in shared memory, in registers and in tensor memory, and their products.
 
 mod adder;
 mod fetched;
@@ -6,6 +6,7 @@ mod fragment;
 mod layout;
 mod product;
 mod shared;
+mod tensor;
 mod warp_product;
 
 pub use adder::{Adder, Ticket};
@@ -14,4 +15,5 @@ pub use fragment::{Accumulator, Element, Packed, PerRow, WARP_ROWS, WARPGROUP_RO
 pub use layout::{PANEL_COLUMNS, TileLayout};
 pub use product::{InFlight, Left, Right, Transposed};
 pub use shared::SharedTile;
+pub use tensor::{TENSOR_ROWS, TensorMemory, TensorOperand, TensorSums};
 pub use warp_product::{Corner, Strips};

@@ -4,8 +4,8 @@ use std::marker::PhantomData;
 
 use super::{Accumulator, Packed, SharedTile};
 use crate::Kernel;
-use crate::instruction::Condition;
-use crate::instruction::wgmma::{self, Descriptor, Group, Wgmma};
+use crate::instruction::wgmma::{self, Group, Wgmma};
+use crate::instruction::{Condition, Descriptor};
 use crate::pipeline::Lease;
 
 /// The left operand of a product: a warpgroup's 64 rows.
@@ -66,9 +66,9 @@ pub struct Transposed<'k>(SharedTile<'k>);
 
 /// The right operand of a product. If it is a stage of a ring, that goes back to the ring when the product is done.
 pub struct Right<'k> {
-    tile: SharedTile<'k>,
-    lease: Option<Lease<'k>>,
-    transposed: bool,
+    pub(super) tile: SharedTile<'k>,
+    pub(super) lease: Option<Lease<'k>>,
+    pub(super) transposed: bool,
 }
 
 impl<'k> From<SharedTile<'k>> for Right<'k> {
@@ -105,9 +105,14 @@ impl<'k> Lease<'k> {
 
 impl Right<'_> {
     /// Its depth and width.
-    fn shape(&self) -> (u32, u32) {
+    pub(super) fn shape(&self) -> (u32, u32) {
         let layout = self.tile.layout;
         if self.transposed { (layout.columns(), layout.rows()) } else { (layout.rows(), layout.columns()) }
+    }
+
+    /// The byte at which the instruction for `depth` starts to read.
+    pub(super) fn step_offset(&self, depth: u32) -> u32 {
+        if self.transposed { self.tile.layout.offset(0, depth) } else { self.tile.layout.offset(depth, 0) }
     }
 }
 
@@ -194,7 +199,7 @@ impl Kernel {
         assert_eq!((left.columns(), sums.columns()), right.shape(), "the shapes of a product must fit");
         let (tile, sums) = (right.tile, sums.registers());
         let describe = |tile: SharedTile<'k>| (Descriptor::new(tile.start, tile.layout.panel_bytes()), tile.layout);
-        let (left_tile, (right_tile, right_layout)) = (left.shared.map(describe), describe(tile));
+        let (left_tile, (right_tile, _)) = (left.shared.map(describe), describe(tile));
 
         self.fence_products();
         for (step, depth) in (0..left.columns()).step_by(wgmma::K as usize).enumerate() {
@@ -206,13 +211,11 @@ impl Kernel {
                 }
                 (_, None) => unreachable!("with no tile, the registers give the depth"),
             };
-            let right_step =
-                if right.transposed { right_layout.offset(0, depth) } else { right_layout.offset(depth, 0) };
             Wgmma {
                 dtype: tile.dtype,
                 sums: &sums,
                 left: left_step,
-                right: right_tile.at(right_step),
+                right: right_tile.at(right.step_offset(depth)),
                 right_is_mn_major: !right.transposed,
                 negate: left.negated,
                 accumulate: accumulate || step > 0,
