@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use clap::Args;
 use heedful::Device;
-use heedful_cuda::{Card, Survey, survey};
+use heedful_cuda::{Card, Family, Survey, survey};
 use serde::Serialize;
 use serde_json::json;
 
@@ -52,16 +52,23 @@ fn rows(cpu: &str, survey: heedful::Result<Survey>) -> Vec<Row> {
     rows.extend(gpus);
     rows.push(usable("emu:sm_80", "the Ampere kernels, emulated on the CPU with every check on, slow"));
     rows.push(usable("emu:sm_90a", "the Hopper kernels, emulated on the CPU with every check on, slow"));
+    rows.push(usable("emu:sm_100a", "the Blackwell kernels, emulated on the CPU with every check on, slow"));
     rows.push(usable("reference", "the textbook formula in f64, slow"));
     rows
 }
 
 fn gpu(card: &Card, (major, minor): (u32, u32)) -> Row {
     match card.check_usable() {
-        Ok(()) => {
-            usable(card.device_name(), format!("{card}, {} kernels, driver for CUDA {major}.{minor}", card.family))
-        }
+        Ok(()) => usable(card.device_name(), format!("{card}, {}, driver for CUDA {major}.{minor}", kernels(card))),
         Err(error) => unusable(card.device_name(), reason(error)),
+    }
+}
+
+fn kernels(&Card { family, compute_capability, .. }: &Card) -> String {
+    match Family::newest(compute_capability) {
+        newest if newest.has_met_hardware() => format!("{family} kernels"),
+        newest if newest == family => format!("{family} kernels (never run on hardware)"),
+        newest => format!("{family} kernels (HEEDFUL_KERNELS={newest} tries ones never run on hardware)"),
     }
 }
 
@@ -82,37 +89,43 @@ fn reason(error: heedful::Error) -> String {
 
 fn table(rows: &[Row]) -> String {
     let line =
-        |row: &Row| format!("{:10} {:9} {}", row.name, if row.usable { "usable" } else { "unusable" }, row.detail);
+        |row: &Row| format!("{:11} {:9} {}", row.name, if row.usable { "usable" } else { "unusable" }, row.detail);
     rows.iter().map(line).collect::<Vec<_>>().join("\n")
 }
 
 #[cfg(test)]
 mod tests {
-    use heedful_cuda::Family;
-
     use super::*;
+
+    fn card(ordinal: usize, name: &str, compute_capability: (u32, u32), family: Family) -> Card {
+        let (name, multiprocessors, memory_bytes) = (name.into(), 100, 80 << 30);
+        Card { ordinal, emulates: None, name, compute_capability, family, multiprocessors, memory_bytes }
+    }
+
+    #[test]
+    fn kernels_that_have_never_met_hardware_are_labelled() {
+        let on_b200 = |family| kernels(&card(0, "NVIDIA B200", (10, 0), family));
+        assert_eq!(on_b200(Family::Blackwell), "blackwell kernels (never run on hardware)");
+        assert_eq!(
+            on_b200(Family::Ampere),
+            "ampere kernels (HEEDFUL_KERNELS=blackwell tries ones never run on hardware)"
+        );
+        assert_eq!(kernels(&card(0, "NVIDIA GeForce RTX 5090", (12, 0), Family::Ampere)), "ampere kernels");
+    }
 
     #[test]
     fn an_old_card_is_explained_and_auto_passes_over_it() {
-        let card = |ordinal, name: &str, compute_capability, family| Card {
-            ordinal,
-            emulates: None,
-            name: name.into(),
-            compute_capability,
-            family,
-            multiprocessors: 100,
-            memory_bytes: 80 << 30,
-        };
         let cards = vec![card(0, "Tesla T4", (7, 5), Family::Ampere), card(1, "NVIDIA H100", (9, 0), Family::Hopper)];
         let rows = rows("cpu (AVX2, 8 threads)", Ok(Survey { cuda_version: (12, 4), cards }));
         insta::assert_snapshot!(table(&rows), @r"
-        auto       usable    cuda:1 where it has a kernel, else cpu
-        cpu        usable    AVX2, 8 threads
-        cuda:0     unusable  Tesla T4 is sm_75, and the kernels need Ampere (sm_80) or later
-        cuda:1     usable    NVIDIA H100, sm_90, 80 GiB, hopper kernels, driver for CUDA 12.4
-        emu:sm_80  usable    the Ampere kernels, emulated on the CPU with every check on, slow
-        emu:sm_90a usable    the Hopper kernels, emulated on the CPU with every check on, slow
-        reference  usable    the textbook formula in f64, slow
+        auto        usable    cuda:1 where it has a kernel, else cpu
+        cpu         usable    AVX2, 8 threads
+        cuda:0      unusable  Tesla T4 is sm_75, and the kernels need Ampere (sm_80) or later
+        cuda:1      usable    NVIDIA H100, sm_90, 80 GiB, hopper kernels, driver for CUDA 12.4
+        emu:sm_80   usable    the Ampere kernels, emulated on the CPU with every check on, slow
+        emu:sm_90a  usable    the Hopper kernels, emulated on the CPU with every check on, slow
+        emu:sm_100a usable    the Blackwell kernels, emulated on the CPU with every check on, slow
+        reference   usable    the textbook formula in f64, slow
         ");
     }
 }

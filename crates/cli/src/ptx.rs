@@ -11,7 +11,7 @@ use crate::error::{Error, Status};
 
 #[derive(Args, Debug)]
 pub(crate) struct Ptx {
-    /// Whose instructions it uses: ampere or hopper
+    /// Whose instructions it uses: ampere, hopper or blackwell
     #[arg(long, value_name = "FAMILY", default_value_t = Family::Hopper)]
     kernels: Family,
 

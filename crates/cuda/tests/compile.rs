@@ -8,7 +8,7 @@ use heedful_ptx::instruction::{Float, Half};
 use itertools::Itertools;
 use libtest_mimic::{Arguments, Failed, Trial};
 
-/// What a block may have on Hopper.
+/// What a block may have on Hopper and Blackwell.
 const SHARED_BYTES: u32 = 227 << 10;
 
 /// Ampere's attention kernels take all 255 registers, and the assembler then keeps a few addresses on the stack. At a
@@ -35,7 +35,8 @@ fn main() {
     }
     for (index, (variant, is_common)) in variants().enumerate() {
         let is_skipped = !full && !is_common && index % SAMPLE != 0;
-        let (ptxas, gpu, no_gpu) = (ptxas.clone(), gpu.clone(), gpu.is_none());
+        let gpu = gpu.clone().filter(|gpu| variant.family().runs_on(gpu.card().compute_capability));
+        let (ptxas, no_gpu) = (ptxas.clone(), gpu.is_none());
         let assemble = move || {
             let module = variant.module();
             let room = if module.target == Target::Sm80 { ampere::SHARED_BYTES } else { SHARED_BYTES };
@@ -48,7 +49,7 @@ fn main() {
                 .output()?;
             judge(&String::from_utf8_lossy(&output.stderr), variant)
         };
-        let load = move || judge(&gpu.ok_or("there is no GPU")?.function(variant)?.log, variant);
+        let load = move || judge(&gpu.ok_or("there is no GPU that has its instructions")?.function(variant)?.log, variant);
         trials.push(Trial::test(format!("ptxas::{variant}"), assemble).with_ignored_flag(no_ptxas || is_skipped));
         trials.push(Trial::test(format!("driver::{variant}"), load).with_ignored_flag(no_gpu || is_skipped));
     }

@@ -23,10 +23,14 @@ fn dense(shape: [usize; 4]) -> Layout {
 
 /// Plans q, k and v, each `shift` bytes past an aligned address, into a dense output.
 fn plan(inputs: [Layout; 3], shift: u64, options: Options) -> Result<Plan> {
+    plan_on(&card("H100", (9, 0), Family::Hopper), inputs, shift, options)
+}
+
+fn plan_on(card: &Card, inputs: [Layout; 3], shift: u64, options: Options) -> Result<Plan> {
     let [q, k, v] = [0, 1, 2].map(|n| DeviceView::new(((n as u64 + 1) << 50) + shift, inputs[n]).unwrap());
     let attention = Attention::new(q, k, v, options)?;
     let out = DeviceView::new(4 << 50, Layout::contiguous(inputs[0].dtype(), attention.problem().out_shape())?)?;
-    Plan::new(&card("H100", (9, 0), Family::Hopper), &attention, out, Some(5 << 50))
+    Plan::new(card, &attention, out, Some(5 << 50))
 }
 
 fn outline(plan: Result<Plan>) -> Vec<&'static str> {
@@ -111,6 +115,33 @@ fn hopper_runs_f32_on_the_kernels_of_ampere() {
     let single = Layout::contiguous(DType::F32, [1, 8, 2, 64]).unwrap();
     let kernel = plan([single; 3], 0, Options::new()).unwrap().kernels().next();
     assert!(matches!(kernel, Some(Variant::Forward(ForwardKernel::Ampere(_)))), "{kernel:?}");
+}
+
+#[test]
+fn no_card_gets_the_kernels_of_blackwell_unasked() {
+    if std::env::var_os("HEEDFUL_KERNELS").is_some() {
+        return eprintln!("skipped: HEEDFUL_KERNELS asks for a family");
+    }
+    let chosen = [(8, 9), (9, 0), (10, 0), (10, 3), (12, 0)].map(|chip| Family::chosen(chip).unwrap());
+    assert_eq!(chosen, [Family::Ampere, Family::Hopper, Family::Ampere, Family::Ampere, Family::Ampere]);
+    assert!(card("NVIDIA B300", (10, 3), Family::Blackwell).check_usable().is_err());
+}
+
+#[test]
+fn blackwell_leaves_to_ampere_what_it_has_no_kernel_for() {
+    let family = |q: Layout, kv: Layout, options| {
+        let plan = plan_on(&card("B200", (10, 0), Family::Blackwell), [q, kv, kv], 0, options).unwrap();
+        plan.kernels().next().unwrap().family()
+    };
+    let (heads, plain) = (|count, width| dense([4, 4096, count, width]), Options::new());
+    for (width, options) in [(64, plain), (72, plain.scale(-1.0)), (128, plain.causal(true).window(127, None))] {
+        assert_eq!(family(heads(32, width), heads(8, width), options), Family::Blackwell);
+    }
+    let single = Layout::contiguous(DType::F32, [4, 4096, 8, 64]).unwrap();
+    assert_eq!(family(single, single, plain), Family::Ampere);
+    assert_eq!(family(heads(8, 136), heads(8, 136), plain), Family::Ampere);
+    assert_eq!(family(heads(8, 64), heads(8, 64), plain.softcap(30.0)), Family::Ampere);
+    assert_eq!(family(dense([4, 1, 32, 128]), heads(8, 128), plain), Family::Ampere);
 }
 
 #[test]

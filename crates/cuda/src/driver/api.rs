@@ -9,6 +9,8 @@ use std::sync::LazyLock;
 use heedful_core::{Error, Result};
 use libloading::Library;
 
+use super::tensor_map::EncodedTensorMap;
+
 const LIBRARY: &str = if cfg!(windows) { "nvcuda.dll" } else { "libcuda.so.1" };
 
 /// CUDA 12.2, whose PTX we print.
@@ -32,11 +34,6 @@ impl Status {
 
 /// A context, module, function, stream, event or pool.
 pub(super) type Handle = usize;
-
-/// A `CUtensorMap`.
-#[derive(Clone, Copy)]
-#[repr(C, align(128))]
-pub(super) struct EncodedTensorMap(pub [u8; 128]);
 
 /// A `CUmemPoolProps`.
 #[derive(Default)]

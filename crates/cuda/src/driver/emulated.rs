@@ -39,7 +39,8 @@ impl Emulated {
             emulates: Some(arch.name()),
             name: "the emulated GPU".into(),
             compute_capability: arch.compute_capability(),
-            family: Family::chosen(arch.compute_capability())?,
+            // Every family is tested on the emulator, so none need be asked for here.
+            family: Family::asked_for()?.unwrap_or(Family::newest(arch.compute_capability())),
             multiprocessors: MULTIPROCESSORS,
             memory_bytes: Memory::CAPACITY as usize,
         };

@@ -6,6 +6,7 @@ mod cu;
 #[cfg(feature = "emu")]
 mod emulated;
 mod native;
+mod tensor_map;
 
 use std::ffi::c_void;
 use std::fmt;

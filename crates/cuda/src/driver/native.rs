@@ -8,8 +8,10 @@ use std::time::Duration;
 use heedful_core::{Error, Result};
 use heedful_ptx::{Argument, Module, TensorMap};
 
-use super::api::{Api, EncodedTensorMap, Handle, PoolProperties, Status, call, failure, text};
+use super::api::{Api, Handle, PoolProperties, Status, call, failure, text};
+use super::tensor_map::EncodedTensorMap;
 use super::{Card, Driver, Function, Stream, cu};
+use crate::Family;
 
 const LOG_BYTES: usize = 8192;
 
@@ -85,6 +87,9 @@ impl Native {
                 cu::TENSOR_MAP_OOB_FILL_ZEROS
             ))
         }?;
+        if self.card.family == Family::Blackwell {
+            encoded.mend_for_blackwell(map);
+        }
         Ok(encoded)
     }
 

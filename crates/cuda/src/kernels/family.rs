@@ -9,7 +9,7 @@ use heedful_ptx::Module;
 use super::forward::Forward;
 use super::gradient::Backward;
 use super::schedule::Order;
-use super::{QueryTiles, Variant, ampere, hopper};
+use super::{QueryTiles, Variant, ampere, blackwell, hopper};
 use crate::Card;
 
 /// The variable that names a family, in place of each card's own.
@@ -22,24 +22,41 @@ pub enum Family {
     Ampere,
     /// `wgmma`.
     Hopper,
+    /// `tcgen05`, for some forward passes. They have never run on hardware, so no card gets them unasked.
+    Blackwell,
 }
 
 impl Family {
     /// All of them.
-    pub const ALL: [Self; 2] = [Self::Ampere, Self::Hopper];
+    pub const ALL: [Self; 3] = [Self::Ampere, Self::Hopper, Self::Blackwell];
 
-    /// The one that the environment asks for, or else the best for a chip.
+    /// The one that the environment asks for, or else the best for a chip among those that have run on hardware.
     pub fn chosen(compute_capability: (u32, u32)) -> Result<Self> {
-        match std::env::var_os(VARIABLE).filter(|name| !name.is_empty()) {
-            Some(name) => name.to_string_lossy().parse(),
-            None => Ok(if Self::Hopper.runs_on(compute_capability) { Self::Hopper } else { Self::Ampere }),
-        }
+        let own = Some(Self::newest(compute_capability)).filter(|family| family.has_met_hardware());
+        Ok(Self::asked_for()?.or(own).unwrap_or(Self::Ampere))
     }
 
-    fn runs_on(self, compute_capability: (u32, u32)) -> bool {
+    pub(crate) fn asked_for() -> Result<Option<Self>> {
+        let name = std::env::var_os(VARIABLE).filter(|name| !name.is_empty());
+        name.map(|name| name.to_string_lossy().parse()).transpose()
+    }
+
+    /// The one that makes the most of a chip's instructions.
+    pub fn newest(compute_capability: (u32, u32)) -> Self {
+        Self::ALL.into_iter().rfind(|family| family.runs_on(compute_capability)).unwrap_or(Self::Ampere)
+    }
+
+    /// Whether it has been tested on a real GPU, and not only on the emulator.
+    pub fn has_met_hardware(self) -> bool {
+        self != Self::Blackwell
+    }
+
+    /// Whether a chip has its instructions.
+    pub fn runs_on(self, compute_capability: (u32, u32)) -> bool {
         match self {
             Self::Ampere => compute_capability >= (8, 0),
             Self::Hopper => compute_capability == (9, 0),
+            Self::Blackwell => compute_capability == (10, 0),
         }
     }
 }
@@ -48,8 +65,11 @@ impl FromStr for Family {
     type Err = Error;
 
     fn from_str(name: &str) -> Result<Self> {
-        let unknown =
-            || Error::UnknownName { what: "family of kernels", given: name.into(), known: "ampere or hopper" };
+        let unknown = || Error::UnknownName {
+            what: "family of kernels",
+            given: name.into(),
+            known: "ampere, hopper or blackwell",
+        };
         Self::ALL.into_iter().find(|family| family.to_string() == name).ok_or_else(unknown)
     }
 }
@@ -59,6 +79,7 @@ impl fmt::Display for Family {
         f.pad(match self {
             Self::Ampere => "ampere",
             Self::Hopper => "hopper",
+            Self::Blackwell => "blackwell",
         })
     }
 }
@@ -83,6 +104,7 @@ impl Card {
 pub enum ForwardKernel {
     Ampere(Forward<ampere::Tiling>),
     Hopper(Forward<hopper::Tiling>),
+    Blackwell(Forward<blackwell::Tiling>),
 }
 
 /// A backward kernel of any family.
@@ -99,6 +121,7 @@ macro_rules! in_family {
         match $any {
             $crate::ForwardKernel::Ampere($kernel) => $body,
             $crate::ForwardKernel::Hopper($kernel) => $body,
+            $crate::ForwardKernel::Blackwell($kernel) => $body,
         }
     };
     (backward $any:expr, $kernel:ident => $body:expr) => {
@@ -113,9 +136,11 @@ pub(crate) use in_family;
 impl ForwardKernel {
     /// The fastest known for `problem`, or why there is none.
     pub fn for_problem(card: &Card, problem: &Problem) -> Result<Self> {
+        let ampere = || Forward::for_problem(card, problem).map(Self::Ampere);
         match card.family {
             Family::Hopper if problem.dtype() != DType::F32 => Forward::for_problem(card, problem).map(Self::Hopper),
-            _ => Forward::for_problem(card, problem).map(Self::Ampere),
+            Family::Blackwell => Forward::if_suited(card, problem).map(Self::Blackwell).map_or_else(ampere, Ok),
+            _ => ampere(),
         }
     }
 
@@ -124,12 +149,14 @@ impl ForwardKernel {
         match family {
             Family::Ampere => Forward::new(dtype, head_dim).map(Self::Ampere),
             Family::Hopper => Forward::new(dtype, head_dim).map(Self::Hopper),
+            Family::Blackwell => Forward::new(dtype, head_dim).map(Self::Blackwell),
         }
     }
 
     /// Every family's [samples](Forward::samples).
     pub fn samples() -> impl Iterator<Item = Self> {
-        Forward::samples().map(Self::Ampere).chain(Forward::samples().map(Self::Hopper))
+        let blackwell = Forward::samples().filter(Forward::exists).map(Self::Blackwell);
+        Forward::samples().map(Self::Ampere).chain(Forward::samples().map(Self::Hopper)).chain(blackwell)
     }
 
     /// The best known order of its work on `problem`.

@@ -2,6 +2,7 @@
 
 pub mod ampere;
 pub(crate) mod append;
+pub mod blackwell;
 mod combine;
 pub(crate) mod copy;
 pub(crate) mod family;
@@ -24,7 +25,7 @@ mod strided;
 
 use std::fmt;
 
-use family::{BackwardKernel, ForwardKernel};
+use family::{BackwardKernel, Family, ForwardKernel};
 pub use features::Features;
 pub use gradient::QueryTiles;
 use heedful_ptx::Module;
@@ -66,6 +67,15 @@ pub enum Variant {
 }
 
 impl Variant {
+    /// Whose instructions it uses.
+    pub fn family(&self) -> Family {
+        match self {
+            Self::Forward(ForwardKernel::Blackwell(_)) => Family::Blackwell,
+            Self::Forward(ForwardKernel::Hopper(_)) | Self::Backward(BackwardKernel::Hopper(_)) => Family::Hopper,
+            _ => Family::Ampere,
+        }
+    }
+
     /// Prints the kernel.
     pub fn module(&self) -> Module {
         match self {

@@ -16,11 +16,10 @@ use super::features::Element;
 use super::schedule::{Cut, Order, TileShape, most_keys};
 use crate::{Card, Family, Features};
 
-/// The widths that keys and values are rounded up to. The loads fill the rest with zeros.
-const WIDTHS: [(u32, u32); 10] =
+const ALL_WIDTHS: [(u32, u32); 10] =
     [(32, 32), (64, 64), (80, 80), (96, 96), (128, 128), (192, 128), (192, 192), (256, 256), (512, 512), (576, 512)];
 
-const WIDEST_VALUES: u32 = WIDTHS[WIDTHS.len() - 1].1;
+const WIDEST_VALUES: u32 = ALL_WIDTHS[ALL_WIDTHS.len() - 1].1;
 
 /// With fewer keys than this, splitting them gains less than combining the splits costs.
 const SPLITTABLE_KEYS: usize = 1024;
@@ -52,6 +51,8 @@ pub trait ForwardTiling: Copy + Default + fmt::Debug + Eq + Hash {
     const FAMILY: Family;
     /// The most rows of a KV head that count as few. Tiles of no more may take a share of each row's keys.
     const FEW_ROWS: u32;
+    /// The widths that keys and values are rounded up to. The loads fill the rest with zeros.
+    const WIDTHS: &[(u32, u32)] = &ALL_WIDTHS;
 
     /// The best known for `kernel`, whose own tiling is not read.
     fn fastest(kernel: &Forward<Self>, few_rows: bool) -> Self;
@@ -66,13 +67,17 @@ impl<T: ForwardTiling> Forward<T> {
         let plain = Self::on(|| card.device_name(), problem.dtype(), dims)?;
         let negates = problem.scale() < 0.0 && !features.change_scores();
         let kernel = Self { negates, sinks: problem.has(Extra::Sinks), features, ..plain }.tiled(false);
+        Ok(kernel.tiled(kernel.has_few_rows(card, problem)))
+    }
 
-        let shape = kernel.tiling.shape();
+    /// Whether `problem` is better served by smaller tiles than this kernel's, which may share each row's keys.
+    pub(super) fn has_few_rows(&self, card: &Card, problem: &Problem) -> bool {
+        let shape = self.tiling.shape();
         let rows = problem.batch() * problem.q_len() * problem.group_size();
         let are_few = rows <= problem.sequences() * T::FEW_ROWS as usize;
         let leave_chip_idle = most_keys(problem, shape) >= SPLITTABLE_KEYS
             && Cut::new(problem, shape).tiles(problem) <= card.multiprocessors as usize / 4;
-        Ok(kernel.tiled((are_few || leave_chip_idle) && !problem.options().deterministic))
+        (are_few || leave_chip_idle) && !problem.options().deterministic
     }
 
     pub(super) fn new(dtype: DType, head_dim: usize) -> Result<Self> {
@@ -88,7 +93,7 @@ impl<T: ForwardTiling> Forward<T> {
             let with_options = options.map(move |features| Self { sinks: features.ragged, features, ..plain });
             Some(with_options.chain([Self { negates: true, ..plain }, Self { sinks: true, ..plain }]))
         };
-        let kinds = WIDTHS.into_iter().flat_map(|widths| [DType::BF16, DType::F16, DType::F32].map(|it| (widths, it)));
+        let kinds = T::WIDTHS.iter().flat_map(|&widths| [DType::BF16, DType::F16, DType::F32].map(|it| (widths, it)));
         kinds.filter_map(of_dtype).flatten().flat_map(|kernel| [false, true].map(|few_rows| kernel.tiled(few_rows)))
     }
 
@@ -116,10 +121,15 @@ impl<T: ForwardTiling> Forward<T> {
         let element =
             T::Element::of(dtype).ok_or_else(|| refusal(format!("the {} kernels take no {dtype}", T::FAMILY)))?;
         let fits = |&(width, v_width): &(u32, u32)| head_dim <= width as usize && v_head_dim <= v_width as usize;
-        let widths = WIDTHS.into_iter().find(fits).ok_or_else(|| {
-            refusal(format!(
-                "its kernels take values of at most {WIDEST_VALUES} channels, not {v_head_dim}; use the CPU"
-            ))
+        let widths = T::WIDTHS.iter().copied().find(fits).ok_or_else(|| {
+            refusal(match T::WIDTHS[T::WIDTHS.len() - 1] {
+                (_, WIDEST_VALUES) => {
+                    format!(
+                        "its kernels take values of at most {WIDEST_VALUES} channels, not {v_head_dim}; use the CPU"
+                    )
+                }
+                (widest, _) => format!("the {} kernels take heads of at most {widest} channels", T::FAMILY),
+            })
         })?;
         Ok(Self::plain(element, widths))
     }

@@ -38,6 +38,31 @@ fn is_emulated(test: &Test) -> bool {
     !matches!(test.name, "many_sequences" | "many_heads" | "many_sequences_and_heads") && test.group != "far"
 }
 
+/// Keeps random cases to the widths of Blackwell's kernel.
+#[cfg(feature = "emu")]
+const EMULATED_NARROW: Limits = Limits { trained_width: 128, ..EMULATED_HALVES };
+
+/// Tests of forward passes with many rows and no option. In the others such a card runs mostly Ampere's kernels.
+#[cfg(feature = "emu")]
+#[rustfmt::skip]
+fn reaches_blackwell(test: &Test) -> bool {
+    let names: &[_] = match test.group {
+        "reported" => &[
+            "causal_anchor", "window_off_by_one", "mask_dropped", "masked_tile_nan", "empty_row_nan", "lse_base",
+            "scale_not_positive", "scale_extreme", "max_not_subtracted", "max_not_running", "v_tile_transposed",
+            "p_fragment_permuted", "output_permuted", "gqa_head_map", "idle_strides", "output_unwritten",
+            "accumulator_low_precision", "reads_past_length",
+        ],
+        "random" => &["scores", "everything"],
+        "large" => &["many_tiles", "many_tiles_some_empty"],
+        "contract" => &["same_bits_again", "nan_stays_in_its_head"],
+        "scores" => &["sinks", "sinks_take_weight_and_give_nothing"],
+        "deterministic" => &["a_result_ignores_the_batch"],
+        _ => &[],
+    };
+    names.contains(&test.name)
+}
+
 pub(super) fn candidates() -> Vec<Candidate> {
     let pointers = |gpu: Gpu, limits| Pointers {
         card: gpu.card().clone(),
@@ -68,6 +93,12 @@ pub(super) fn candidates() -> Vec<Candidate> {
             runs: |test| is_emulated(test) && !matches!(test.group, "append" | "merge"),
             sample: 7,
             ..Candidate::new("emu-ampere", Gpu::emulated("sm_80").map(|gpu| pointers(gpu, EMULATED_BY_WARPS)))
+        },
+        #[cfg(feature = "emu")]
+        Candidate {
+            runs: reaches_blackwell,
+            sample: 2,
+            ..Candidate::new("emu-blackwell", Gpu::emulated("sm_100a").map(|gpu| pointers(gpu, EMULATED_NARROW)))
         },
         #[cfg(feature = "emu")]
         Candidate {

@@ -14,6 +14,8 @@ const ROWS: &[(&str, Limits)] = &[
     ("[NVIDIA Hopper]", super::cuda::LIMITS),
     #[cfg(feature = "cuda")]
     ("[NVIDIA Ampere", super::cuda::LIMITS),
+    #[cfg(feature = "cuda")]
+    ("[NVIDIA Blackwell]", super::cuda::LIMITS),
 ];
 
 pub(crate) fn trials() -> impl Iterator<Item = Trial> {
