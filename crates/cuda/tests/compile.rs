@@ -49,7 +49,8 @@ fn main() {
                 .output()?;
             judge(&String::from_utf8_lossy(&output.stderr), variant)
         };
-        let load = move || judge(&gpu.ok_or("there is no GPU that has its instructions")?.function(variant)?.log, variant);
+        let load =
+            move || judge(&gpu.ok_or("there is no GPU that has its instructions")?.function(variant)?.log, variant);
         trials.push(Trial::test(format!("ptxas::{variant}"), assemble).with_ignored_flag(no_ptxas || is_skipped));
         trials.push(Trial::test(format!("driver::{variant}"), load).with_ignored_flag(no_gpu || is_skipped));
     }

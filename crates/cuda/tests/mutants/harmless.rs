@@ -52,8 +52,14 @@ const BACKWARD: &[Entry] = &[
     ("descriptor leading offset", ".tile().transposed())", K_MAJOR),
 ];
 
+const BLACKWELL: &[Entry] = &[("no fence", "k.publish_barriers()", OWN_BLOCK)];
+
 fn entries(pass: Pass) -> impl Iterator<Item = &'static Entry> {
-    if pass == Pass::Forward { FORWARD } else { BACKWARD }.iter()
+    match pass {
+        Pass::Forward => FORWARD.iter(),
+        Pass::Backward => BACKWARD.iter(),
+        Pass::Blackwell => BLACKWELL.iter(),
+    }
 }
 
 fn matches(mutant: &Mutant, (start, part, _): &Entry) -> bool {

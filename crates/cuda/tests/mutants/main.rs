@@ -1,5 +1,5 @@
-//! Breaks each wait, arrival, fence and descriptor field of the Hopper kernels in turn, and expects the emulator to
-//! notice. This tests the emulator's checks, and also that the kernels have no synchronisation that they do not need.
+//! Breaks each wait, arrival, fence and descriptor field of the Hopper and Blackwell kernels in turn, and expects the
+//! emulator to notice. This tests its checks, and also that the kernels have no synchronisation that they do not need.
 //!
 //! By default a fixed sample runs; `HEEDFUL_FULL=1` runs them all.
 
@@ -20,14 +20,15 @@ fn main() {
     if !full {
         println!("all but one mutant in {SAMPLE} are skipped: set HEEDFUL_FULL=1 to run them");
     }
-    let trials = [Pass::Forward, Pass::Backward].into_iter().flat_map(|pass| trials(pass, full)).collect();
+    let trials =
+        [Pass::Forward, Pass::Backward, Pass::Blackwell].into_iter().flat_map(|pass| trials(pass, full)).collect();
     libtest_mimic::run(&Arguments::from_args(), trials).exit();
 }
 
 fn trials(pass: Pass, full: bool) -> Vec<Trial> {
     let ptx = pass.variant().module().text;
     let mut all = mutants(&ptx);
-    // One function prints every product's descriptors, and the forward kernel has each step of it broken.
+    // One function prints every product's descriptors, and Hopper's forward kernel has each step of it broken.
     all.retain(|mutant| pass == Pass::Forward || !mutant.is_descriptor || mutant.occurrence <= 2);
 
     let stale = harmless::unmatched(pass, &all);

@@ -3,8 +3,8 @@
 use std::collections::HashMap;
 use std::path::Path;
 
-/// The high word of every matrix descriptor: the stride between groups of rows, and the swizzle.
-const DESCRIPTOR: &str = "0x40000040";
+/// The high word of every matrix descriptor, on Hopper and on Blackwell: the stride between groups of rows, and the swizzle.
+const DESCRIPTORS: [u32; 2] = [0x4000_0040, 0x4000_4040];
 
 pub(crate) struct Mutant {
     /// What was done, to which occurrence of it, in which line of Rust. It outlasts edits elsewhere in the kernel.
@@ -57,6 +57,16 @@ fn changes(instruction: &str) -> Vec<(&'static str, String)> {
         (what, format!("{head}{};", change(last.parse().unwrap())))
     };
     let is = |prefix| opcode.starts_with(prefix);
+    if let Some(high) = DESCRIPTORS.into_iter().find(|high| instruction.contains(&format!("{high:#x}"))) {
+        let flipped = |bits: u32| instruction.replace(&format!("{high:#x}"), &format!("{:#x}", high ^ bits));
+        let low = words[2].trim_start_matches('{');
+        return vec![
+            ("descriptor stride", flipped(0x60)),
+            ("descriptor swizzle", flipped(3 << 30)),
+            ("descriptor address", format!("xor.b32 {low}, {low}, 2; {instruction}")),
+            ("descriptor leading offset", format!("and.b32 {low}, {low}, 0xffff; {instruction}")),
+        ];
+    }
     match () {
         () if is("mbarrier.try_wait") => vec![("no barrier wait", format!("mov.pred {}, 1;", words[1]))],
         () if is("mbarrier.arrive.expect_tx") => {
@@ -67,23 +77,18 @@ fn changes(instruction: &str) -> Vec<(&'static str, String)> {
         () if is("wgmma.wait_group") => {
             vec![removed("no product wait"), renumbered("product wait for less", |n| n + 1)]
         }
-        () if is("wgmma.commit_group") => vec![removed("no product commit")],
+        () if is("wgmma.commit_group") || is("tcgen05.commit") => vec![removed("no product commit")],
         () if is("wgmma.fence") => vec![removed("no product fence")],
+        () if is("tcgen05.wait") => vec![removed("no transfer wait")],
+        () if is("tcgen05.fence::before") => vec![removed("no fence before an arrival")],
+        () if is("tcgen05.fence::after") => vec![removed("no fence after a wait")],
+        () if is("tcgen05.dealloc") => vec![removed("no deallocation")],
         () if is("cp.async.bulk.wait_group") => vec![removed("no store wait")],
         () if is("cp.async.bulk.commit_group") => vec![removed("no store commit")],
         () if is("fence") => vec![removed("no fence")],
         () if is("bar.sync") => vec![removed("no named wait")],
         () if is("bar.arrive") => vec![removed("no named arrival")],
         () if is("bar.warp.sync") => vec![removed("no warp barrier")],
-        () if instruction.contains(DESCRIPTOR) => vec![
-            ("descriptor stride", instruction.replace(DESCRIPTOR, "0x40000020")),
-            ("descriptor swizzle", instruction.replace(DESCRIPTOR, "0x80000040")),
-            ("descriptor address", format!("xor.b32 {0}, {0}, 2; {instruction}", words[2].trim_start_matches('{'))),
-            (
-                "descriptor leading offset",
-                format!("and.b32 {0}, {0}, 0xffff; {instruction}", words[2].trim_start_matches('{')),
-            ),
-        ],
         () => Vec::new(),
     }
 }

@@ -17,6 +17,8 @@ const HEAD_DIM: usize = 128;
 pub(crate) enum Pass {
     Forward,
     Backward,
+    /// Its forward pass. The others are Hopper's.
+    Blackwell,
 }
 
 pub(crate) enum Outcome {
@@ -28,19 +30,24 @@ pub(crate) enum Outcome {
 impl Pass {
     pub(crate) fn variant(self) -> Variant {
         let head = Layout::contiguous(DType::BF16, [1, 1024, 64, HEAD_DIM]).unwrap();
-        let (problem, gpu) =
-            (Problem::new(&head, &head, &head, Options::new()).unwrap(), Gpu::emulated("sm_90a").unwrap());
+        let (problem, gpu) = (Problem::new(&head, &head, &head, Options::new()).unwrap(), self.gpu());
         match self {
-            Self::Forward => Variant::Forward(ForwardKernel::for_problem(gpu.card(), &problem).unwrap()),
+            Self::Forward | Self::Blackwell => {
+                Variant::Forward(ForwardKernel::for_problem(gpu.card(), &problem).unwrap())
+            }
             Self::Backward => Variant::Backward(BackwardKernel::for_problem(gpu.card(), &problem).unwrap()),
         }
+    }
+
+    fn gpu(self) -> Gpu {
+        Gpu::emulated(if self == Self::Blackwell { "sm_100a" } else { "sm_90a" }).unwrap()
     }
 
     /// Every ring goes round, as each of the emulator's blocks takes several tiles: first of several steps, then of one,
     /// and in the backward pass of none, since no query sees their keys.
     pub(crate) fn run(self, image: Option<&[u8]>) -> Result<Outcome, Failed> {
         let sizes: &[_] = match self {
-            Self::Forward => &[[384, 384, 5], [128, 128, 15]],
+            Self::Forward | Self::Blackwell => &[[384, 384, 5], [128, 128, 15]],
             Self::Backward => &[[256, 256, 3], [64, 64, 15], [64, 3072, 1]],
         };
         let mut outcomes = sizes.iter().map(|&size| self.run_on(size, image));
@@ -61,11 +68,11 @@ impl Pass {
         let attention =
             Attention::new(view(&q)?, view(&k)?, view(&v)?, Options::new().causal(true).anchor(Anchor::TopLeft))?;
 
-        let gpu = Gpu::emulated("sm_90a")?;
+        let gpu = self.gpu();
         // SAFETY: the image ends in NUL, and the emulator runs any PTX safely.
         unsafe { gpu.function_from(self.variant(), image) }?;
         let [mut out, mut dq, mut dk, mut dv] = [&q, &q, &k, &v].map(|like| vec![bf16::ZERO; like.len()]);
-        let passed = if self == Self::Forward {
+        let passed = if self != Self::Backward {
             let mut staged = Staged::new(&gpu, &attention)?;
             if let Err(finding) = staged.run(1) {
                 return Ok(Outcome::Finding(finding.to_string()));
