@@ -161,8 +161,8 @@ fn max_not_subtracted(subject: &dyn Subject) -> Verdict {
 }
 
 fn max_not_running(subject: &dyn Subject) -> Verdict {
-    for (dtype, step, (q_len, kv_len)) in iproduct!(dtypes(subject), [100.0, -100.0, 2.5, 0.25], [(24, 900), (3, 3000)])
-    {
+    let shapes = [(24, 900), (3, 3000), (130, 400)];
+    for (dtype, step, (q_len, kv_len)) in iproduct!(dtypes(subject), [100.0, -100.0, 2.5, 0.25], shapes) {
         Case::new(dtype, q_len, kv_len).data(Data::Steps { tile: 64, step }).run(subject)?;
     }
     Ok(())
