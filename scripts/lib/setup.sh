@@ -91,6 +91,19 @@ need_python() {
     install_into "$VIRTUAL_ENV" --requirement scripts/requirements.txt
 }
 
+# Builds the wheel, and installs it into .venv.
+install_wheel() {
+    local flags=() package
+    make_scratch
+    [ "$(uname)" != Linux ] || flags=(--compatibility linux)
+    # They only translate shaders and record commands, and optimising them takes minutes.
+    for package in ash naga wgpu wgpu-core wgpu-hal wgpu-types; do
+        flags+=(--config "profile.release.package.$package.opt-level=0")
+    done
+    maturin build --release --out "$scratch" "${flags[@]}"
+    uv pip install --reinstall --no-index "$scratch"/*.whl
+}
+
 # install_into VENV PIP_ARGUMENT...: uv is far faster, but only pip knows of a mirror in pip's settings.
 install_into() {
     local python=$1/bin/python

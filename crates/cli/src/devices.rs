@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use clap::Args;
 use heedful::Device;
 use heedful_cuda::{Card, Family, Survey, survey};
+use heedful_wgpu::{Adapter, adapters};
 use serde::Serialize;
 use serde_json::json;
 
@@ -29,7 +30,7 @@ struct Row {
 impl Devices {
     pub(crate) fn execute(&self) -> Result<Status, Error> {
         let audience = Audience::new(self.json.as_deref(), &[])?;
-        let rows = rows(&Device::open("cpu")?.to_string(), survey());
+        let rows = rows(&Device::open("cpu")?.to_string(), survey(), adapters());
         audience.tell(table(&rows))?;
         audience.report("devices", json!({"devices": rows}))?;
         Ok(Status::Fine)
@@ -37,19 +38,24 @@ impl Devices {
 }
 
 /// `cpu` is that device as it describes itself.
-fn rows(cpu: &str, survey: heedful::Result<Survey>) -> Vec<Row> {
+fn rows(cpu: &str, survey: heedful::Result<Survey>, adapters: heedful::Result<&[Adapter]>) -> Vec<Row> {
     let gpus = match survey {
         Ok(Survey { cards, .. }) if cards.is_empty() => vec![unusable("cuda", "the NVIDIA driver sees no GPU")],
         Ok(Survey { cards, cuda_version }) => cards.iter().map(|card| gpu(card, cuda_version)).collect(),
         Err(error) => vec![unusable("cuda", reason(error))],
     };
-    let auto = match gpus.iter().find(|gpu| gpu.usable) {
-        Some(gpu) => format!("{} where it has a kernel, else cpu", gpu.name),
+    let hardware = adapters.iter().copied().flatten().find(|adapter| !adapter.is_software()).map(Adapter::device_name);
+    let auto = match gpus.iter().find(|gpu| gpu.usable).map(|gpu| gpu.name.clone()).or(hardware) {
+        Some(gpu) => format!("{gpu} where it has a kernel, else cpu"),
         None => "cpu".into(),
+    };
+    let others = match adapters {
+        Ok(adapters) => adapters.iter().map(|adapter| usable(adapter.device_name(), adapter.to_string())).collect(),
+        Err(error) => vec![unusable("wgpu", reason(error))],
     };
     let cpu = cpu.strip_prefix("cpu (").and_then(|rest| rest.strip_suffix(')')).unwrap_or(cpu);
     let mut rows = vec![usable("auto", auto), usable("cpu", cpu)];
-    rows.extend(gpus);
+    rows.extend(gpus.into_iter().chain(others));
     rows.push(usable("emu:sm_80", "the Ampere kernels, emulated on the CPU with every check on, slow"));
     rows.push(usable("emu:sm_90a", "the Hopper kernels, emulated on the CPU with every check on, slow"));
     rows.push(usable("emu:sm_100a", "the Blackwell kernels, emulated on the CPU with every check on, slow"));
@@ -116,7 +122,7 @@ mod tests {
     #[test]
     fn an_old_card_is_explained_and_auto_passes_over_it() {
         let cards = vec![card(0, "Tesla T4", (7, 5), Family::Ampere), card(1, "NVIDIA H100", (9, 0), Family::Hopper)];
-        let rows = rows("cpu (AVX2, 8 threads)", Ok(Survey { cuda_version: (12, 4), cards }));
+        let rows = rows("cpu (AVX2, 8 threads)", Ok(Survey { cuda_version: (12, 4), cards }), Ok(&[]));
         insta::assert_snapshot!(table(&rows), @r"
         auto        usable    cuda:1 where it has a kernel, else cpu
         cpu         usable    AVX2, 8 threads

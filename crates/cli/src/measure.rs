@@ -8,6 +8,7 @@ use clap::Args;
 use heedful::{Attention, Backward, Device, Problem, Progress, View};
 use heedful_core::try_filled;
 use heedful_cuda::{Gpu, Launcher, Staged, Variant, survey};
+use heedful_wgpu::Plan;
 use rayon::{ThreadPool, ThreadPoolBuilder};
 use serde_json::{Value, json};
 
@@ -27,7 +28,7 @@ const MAX_LAUNCHES_IN_A_STRETCH: u32 = 200;
 /// The flags that say where to compute.
 #[derive(Args, Debug)]
 pub(crate) struct DeviceFlags {
-    /// auto, cpu, cuda[:N], emu:ARCH or reference
+    /// auto, cpu, cuda[:N], wgpu[:N], emu:ARCH or reference
     #[arg(long, default_value = "auto")]
     pub device: String,
 
@@ -126,6 +127,11 @@ pub(crate) fn measure(
         staged.read(outputs.out.view_mut(outputs.axes)?, Some(&mut outputs.lse))?;
         return Ok(timing);
     }
+    if let Some(gpu) = wgpu_of(device)? {
+        let (out, time) =
+            (outputs.out.view_mut(outputs.axes)?, |plan: &Plan| time_plan(flops(attention), budget, plan));
+        return Ok(gpu.forward_staged(attention, out, Some(&mut outputs.lse), time)?);
+    }
     time_on_host(flops(attention), budget, |progress| {
         device.forward_with_progress(attention, outputs.out.view_mut(outputs.axes)?, Some(&mut outputs.lse), progress)
     })
@@ -142,6 +148,9 @@ pub(crate) fn measure_backward(
     if let Some(ordinal) = gpu_ordinal(device) {
         let time = |launcher: &Launcher| time_on_gpu(flops, budget, launcher);
         return Ok(Gpu::open(ordinal)?.backward_staged_with(backward, &mut gradients.views_mut()?, time)?);
+    }
+    if let Some(gpu) = wgpu_of(device)? {
+        return Ok(gpu.backward_staged(backward, gradients.views_mut()?, |plan| time_plan(flops, budget, plan))?);
     }
     time_on_host(flops, budget, |progress| device.backward_with_progress(backward, gradients.views_mut()?, progress))
 }
@@ -172,15 +181,39 @@ fn time_on_host(
 }
 
 fn time_on_gpu(flops: f64, budget: Duration, launcher: &Launcher) -> heedful::Result<Timing> {
-    let mut first = launcher.run(1)?;
+    let kernels = launcher.plan().kernels().filter(|kernel| *kernel != Variant::Copy);
+    time_kernels(flops, budget, kernels, |launches| launcher.run(launches))
+}
+
+fn time_plan(flops: f64, budget: Duration, plan: &Plan) -> heedful::Result<Timing> {
+    let kernels = plan.kernels().iter().filter(|kernel| **kernel != heedful_wgpu::Kernel::Copy);
+    time_kernels(flops, budget, kernels, |launches| plan.time(launches))
+}
+
+/// `run` launches them so many times in a row, and gives the time of each.
+fn time_kernels(
+    flops: f64,
+    budget: Duration,
+    kernels: impl Iterator<Item = impl ToString>,
+    run: impl Fn(u32) -> heedful::Result<Duration>,
+) -> heedful::Result<Timing> {
+    let mut first = run(1)?;
     if first < GPU_STRETCH {
-        first = launcher.run(1)?;
+        first = run(1)?;
     }
     let launches = (GPU_STRETCH.div_duration_f64(first) as u32).clamp(1, MAX_LAUNCHES_IN_A_STRETCH);
-    let (time, warm_runs) = warm_median(first, budget / launches, || launcher.run(launches))?;
-    let kernels = launcher.plan().kernels().filter(|kernel| *kernel != Variant::Copy).map(|kernel| kernel.to_string());
-    let kernel = kernels.reduce(|earlier, next| format!("{earlier}, {next}"));
+    let (time, warm_runs) = warm_median(first, budget / launches, || run(launches))?;
+    let kernel = kernels.map(|kernel| kernel.to_string()).reduce(|earlier, next| format!("{earlier}, {next}"));
     Ok(Timing { seconds: time.as_secs_f64(), flops, warm_runs, kernel })
+}
+
+fn wgpu_of(device: &Device) -> heedful::Result<Option<heedful_wgpu::Gpu>> {
+    device
+        .name()
+        .strip_prefix("wgpu:")
+        .and_then(|ordinal| ordinal.parse().ok())
+        .map(heedful_wgpu::Gpu::open)
+        .transpose()
 }
 
 pub(crate) fn gpu_ordinal(device: &Device) -> Option<usize> {

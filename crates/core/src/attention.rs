@@ -66,7 +66,9 @@ impl<T: Tensor> Attention<T> {
         check_result_shapes(self.problem.out_shape(), out, lse_len)
     }
 
-    fn check_outputs_at(&self, out: &impl Tensor, lse: Option<(u64, usize)>) -> Result<()> {
+    /// `check_outputs`, for any kind of tensor and the dense log-sum-exp of this address and length.
+    #[doc(hidden)]
+    pub fn check_outputs_at(&self, out: &impl Tensor, lse: Option<(u64, usize)>) -> Result<()> {
         let layout = out.layout();
         self.check_shapes(layout, lse.map(|(_, len)| len))?;
         if layout.dtype() != self.problem.dtype() {

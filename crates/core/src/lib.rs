@@ -27,6 +27,7 @@ mod search;
 mod sequence;
 pub mod stages;
 mod tolerance;
+pub mod transfer;
 mod view;
 
 pub use append::{Append, Appended, Rotary};
@@ -40,8 +41,12 @@ pub use half::{bf16, f16};
 pub use layout::Layout;
 pub use merge::Merge;
 pub use options::{Anchor, Options};
+#[doc(hidden)]
+pub use overlap::overlaps;
 pub use problem::{Band, MAX_HEAD_DIM, MAX_LENGTH, Problem};
 pub use progress::Progress;
 pub use search::{Extreme, Search};
 pub use sequence::Sequence;
+#[doc(hidden)]
+pub use view::sealed::Sealed;
 pub use view::{DeviceView, Tensor, View, ViewMut};

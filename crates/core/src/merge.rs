@@ -37,7 +37,9 @@ impl<'a, T: Tensor> Merge<'a, T> {
         self.parts[0].out.layout().shape()
     }
 
-    fn check_outputs_at(&self, out: &impl Tensor, lse: Option<(u64, usize)>) -> Result<()> {
+    /// `check_outputs`, for any kind of tensor and the dense log-sum-exp of this address and length.
+    #[doc(hidden)]
+    pub fn check_outputs_at(&self, out: &impl Tensor, lse: Option<(u64, usize)>) -> Result<()> {
         Expect("out", out.layout()).dtype(FLOATS)?;
         check_result_shapes(self.out_shape(), out.layout(), lse.map(|(_, len)| len))?;
         let named = |part: &Output<T>| [("a part's out", part.out.place()), ("a part's lse", part.lse.place())];

@@ -18,7 +18,8 @@ struct Term {
     most: i128,
 }
 
-pub(crate) fn overlaps(a: &impl Tensor, b: &impl Tensor) -> bool {
+/// Whether two tensors share a byte.
+pub fn overlaps(a: &impl Tensor, b: &impl Tensor) -> bool {
     let (a_bytes, b_bytes) = (bytes(a), bytes(b));
     if a_bytes.is_empty() || b_bytes.is_empty() || a_bytes.end <= b_bytes.start || b_bytes.end <= a_bytes.start {
         return false;

@@ -6,7 +6,7 @@ use half::{bf16, f16};
 
 use crate::{DType, Element, Error, Layout, Result, Scalar};
 
-/// A [`Layout`] at an address: [`View`], [`ViewMut`] or [`DeviceView`].
+/// A [`Layout`] at an address: [`View`], [`ViewMut`], [`DeviceView`], or a view of a wgpu buffer.
 pub trait Tensor: sealed::Sealed {
     /// The dtype, shape and strides.
     fn layout(&self) -> &Layout;
@@ -25,7 +25,8 @@ pub trait Tensor: sealed::Sealed {
     }
 }
 
-mod sealed {
+pub(crate) mod sealed {
+    /// Only Heedful's own crates add kinds of tensors.
     pub trait Sealed {}
 }
 

@@ -11,7 +11,8 @@ use heedful_core::{
 
 /// Something that computes attention on tensors in host memory. It is cheap to clone, and may be shared by threads.
 ///
-/// A GPU copies the inputs in and the outputs back. For tensors that are already there, see the module `cuda`.
+/// A GPU copies the inputs in and the outputs back. For tensors that are already there, see the modules `cuda` and
+/// `wgpu`.
 #[derive(Clone, Debug)]
 pub struct Device {
     backend: Backend,
@@ -26,29 +27,34 @@ enum Backend {
     Cpu(heedful_cpu::Cpu),
     #[cfg(feature = "cuda")]
     Cuda(heedful_cuda::Gpu),
+    #[cfg(feature = "wgpu")]
+    Wgpu(heedful_wgpu::Gpu),
 }
 
 impl Device {
-    /// Opens `auto`, `cpu`, `cuda`, `cuda:N`, `emu:ARCH` or `reference`. One that cannot be had is an error.
+    /// Opens `auto`, `cpu`, `cuda[:N]`, `wgpu[:N]`, `emu:ARCH` or `reference`. One that cannot be had is an error.
     ///
-    /// `auto` is the first usable GPU for the problems that it has a kernel for, and otherwise the CPU.
+    /// `auto` is the first usable GPU for the problems that it has a kernel for, and otherwise the CPU. It prefers
+    /// CUDA to wgpu, and never takes an adapter that is software.
     pub fn open(name: &str) -> Result<Self> {
-        let ordinal = name.strip_prefix("cuda:").and_then(|ordinal| ordinal.parse().ok());
-        let backend = match (name, ordinal) {
-            ("auto", _) => match Backend::cuda(None) {
+        let numbered = name.split_once(':').and_then(|(family, ordinal)| Some((family, ordinal.parse().ok()?)));
+        let backend = match (name, numbered) {
+            ("auto", _) => match Backend::cuda(None).or_else(|_| Backend::wgpu(None)) {
                 Ok(backend) => return Ok(Self { backend, fallback: Backend::cpu().ok() }),
                 Err(_) => Backend::cpu()?,
             },
             ("cpu", _) => Backend::cpu()?,
             ("cuda", _) => Backend::cuda(Some(0))?,
-            (_, Some(ordinal)) => Backend::cuda(Some(ordinal))?,
+            (_, Some(("cuda", ordinal))) => Backend::cuda(Some(ordinal))?,
+            ("wgpu", _) => Backend::wgpu(Some(0))?,
+            (_, Some(("wgpu", ordinal))) => Backend::wgpu(Some(ordinal))?,
             ("reference", _) => Backend::Reference,
             _ if name.starts_with("emu:") => Backend::emulated(&name["emu:".len()..])?,
             _ => {
                 return Err(Error::UnknownName {
                     what: "device",
                     given: name.into(),
-                    known: "auto, cpu, cuda[:N], emu:ARCH or reference",
+                    known: "auto, cpu, cuda[:N], wgpu[:N], emu:ARCH or reference",
                 });
             }
         };
@@ -79,6 +85,8 @@ impl Device {
             Backend::Cpu(_) => "cpu".into(),
             #[cfg(feature = "cuda")]
             Backend::Cuda(gpu) => gpu.card().device_name(),
+            #[cfg(feature = "wgpu")]
+            Backend::Wgpu(gpu) => gpu.device_name().into(),
         }
     }
 
@@ -108,6 +116,8 @@ impl Device {
                 staged.read(out, lse)?;
                 progress.report(1, 1)
             }
+            #[cfg(feature = "wgpu")]
+            Backend::Wgpu(gpu) => gpu.forward_staged(attention, out, lse, |plan| plan.run(progress)),
         }
     }
 
@@ -133,6 +143,8 @@ impl Device {
                 gpu.backward_staged(backward, &mut { gradients })?;
                 progress.report(1, 1)
             }
+            #[cfg(feature = "wgpu")]
+            Backend::Wgpu(gpu) => gpu.backward_staged(backward, gradients, |plan| plan.run(progress)),
         }
     }
 
@@ -144,6 +156,8 @@ impl Device {
             Backend::Cpu(cpu) => cpu.append(append, outputs),
             #[cfg(feature = "cuda")]
             Backend::Cuda(gpu) => gpu.append_staged(append, outputs),
+            #[cfg(feature = "wgpu")]
+            Backend::Wgpu(gpu) => gpu.append_staged(append, outputs),
         }
     }
 
@@ -155,6 +169,8 @@ impl Device {
             Backend::Cpu(cpu) => cpu.merge(merge, out, lse),
             #[cfg(feature = "cuda")]
             Backend::Cuda(gpu) => gpu.merge_staged(merge, out, lse),
+            #[cfg(feature = "wgpu")]
+            Backend::Wgpu(gpu) => gpu.merge_staged(merge, out, lse),
         }
     }
 
@@ -172,7 +188,7 @@ impl Device {
     }
 }
 
-#[cfg_attr(not(all(feature = "cpu", feature = "emu")), allow(unused_variables))]
+#[cfg_attr(not(all(feature = "cpu", feature = "emu", feature = "wgpu")), allow(unused_variables))]
 impl Backend {
     fn cpu() -> Result<Self> {
         #[cfg(feature = "cpu")]
@@ -191,6 +207,14 @@ impl Backend {
         }
         #[cfg(not(feature = "cuda"))]
         Err(left_out("cuda"))
+    }
+
+    /// The adapter with this ordinal, or else the first that is hardware.
+    fn wgpu(ordinal: Option<usize>) -> Result<Self> {
+        #[cfg(feature = "wgpu")]
+        return ordinal.map_or_else(heedful_wgpu::Gpu::open_hardware, heedful_wgpu::Gpu::open).map(Self::Wgpu);
+        #[cfg(not(feature = "wgpu"))]
+        Err(left_out("wgpu"))
     }
 
     fn emulated(arch: &str) -> Result<Self> {
@@ -212,6 +236,8 @@ impl Backend {
         match self {
             #[cfg(feature = "cuda")]
             Self::Cuda(gpu) => gpu.card().check_supports(problem).is_ok(),
+            #[cfg(feature = "wgpu")]
+            Self::Wgpu(gpu) => gpu.check_supports(problem).is_ok(),
             _ => true,
         }
     }
@@ -220,12 +246,14 @@ impl Backend {
         match self {
             #[cfg(feature = "cuda")]
             Self::Cuda(gpu) => gpu.card().check_supports_backward(problem).is_ok(),
+            #[cfg(feature = "wgpu")]
+            Self::Wgpu(gpu) => gpu.check_supports(problem).is_ok(),
             _ => true,
         }
     }
 }
 
-#[cfg(not(all(feature = "cpu", feature = "emu")))]
+#[cfg(not(all(feature = "cpu", feature = "emu", feature = "wgpu")))]
 fn left_out(device: &str) -> Error {
     Error::Unavailable { device: device.into(), reason: format!("heedful was built without its feature `{device}`") }
 }
@@ -236,6 +264,14 @@ fn left_out(device: &str) -> Error {
 impl From<heedful_cpu::Cpu> for Device {
     fn from(cpu: heedful_cpu::Cpu) -> Self {
         Self { backend: Backend::Cpu(cpu), fallback: None }
+    }
+}
+
+/// Copies host tensors to the caller's own wgpu device and back.
+#[cfg(feature = "wgpu")]
+impl From<heedful_wgpu::Gpu> for Device {
+    fn from(gpu: heedful_wgpu::Gpu) -> Self {
+        Self { backend: Backend::Wgpu(gpu), fallback: None }
     }
 }
 
@@ -256,6 +292,8 @@ impl fmt::Display for Backend {
             Self::Cpu(cpu) => write!(f, "cpu ({cpu})"),
             #[cfg(feature = "cuda")]
             Self::Cuda(gpu) => gpu.fmt(f),
+            #[cfg(feature = "wgpu")]
+            Self::Wgpu(gpu) => gpu.fmt(f),
         }
     }
 }

@@ -19,6 +19,8 @@
 #[cfg(feature = "cuda")]
 pub mod cuda;
 mod device;
+#[cfg(feature = "wgpu")]
+pub mod wgpu;
 
 pub use device::Device;
 pub use heedful_core::{

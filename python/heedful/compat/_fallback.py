@@ -27,9 +27,15 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 _warned: set[str] = set()
 
 
-def run(ours: Callable[..., Any], theirs: Callable[..., Any], arrays: Sequence[Any], options: Sequence[Any]) -> Any:
-    """Calls one of two functions of q, k, v, a mask and `options`."""
-    reason = _refusal(*arrays)
+def run(
+    ours: Callable[..., Any],
+    theirs: Callable[..., Any],
+    arrays: Sequence[Any],
+    options: Sequence[Any],
+    host: str = "cpu",
+) -> Any:
+    """Calls one of two functions of q, k, v, a mask and `options`. `ours` takes tensors on CUDA and on `host`."""
+    reason = _refusal(host, *arrays)
     if reason is None:
         try:
             return ours(*arrays, *options)
@@ -39,7 +45,7 @@ def run(ours: Callable[..., Any], theirs: Callable[..., Any], arrays: Sequence[A
     return theirs(*arrays, *options)
 
 
-def _refusal(q: Tensor, k: Any, v: Any, mask: Any) -> str | None:
+def _refusal(host: str, q: Tensor, k: Any, v: Any, mask: Any) -> str | None:
     """What it is that Heedful cannot run. Calls that are simply wrong are left for it to explain."""
     if not (isinstance(k, Tensor) and isinstance(v, Tensor)):
         return None
@@ -53,7 +59,7 @@ def _refusal(q: Tensor, k: Any, v: Any, mask: Any) -> str | None:
         return "a call under torch.func's transforms"
     if torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
         return "a call under torch.jit.trace"
-    if not (q.is_cuda or q.device.type == "cpu"):
+    if not (q.is_cuda or q.device.type == host):
         return f"tensors on {q.device.type}"
     if q.dtype == torch.float64:
         return "float64"

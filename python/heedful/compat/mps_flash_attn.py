@@ -9,6 +9,9 @@ from heedful.compat import _heads_first
 
 __all__ = ["flash_attention"]
 
+# PyTorch's name for Apple's GPU.
+_METAL = "mps"
+
 
 def flash_attention(
     query: Any,
@@ -21,6 +24,8 @@ def flash_attention(
     bf16_backward: bool = False,
 ) -> Any:
     """`heedful.attention` with the arguments and result of `mps_flash_attn.flash_attention`.
+
+    Tensors on MPS are copied: through host memory to Heedful's Metal kernels, and their result back. So are gradients.
 
     Tensors that Heedful has no kernel for go to PyTorch's attention, with one warning for each reason. Where the
     environment has `HEEDFUL_STRICT=1` they raise `NotImplementedError` instead.
@@ -53,6 +58,8 @@ def flash_attention(
 
     from heedful.compat import _fallback
 
+    if query.device.type == _METAL:
+        return _fallback.run(_attend_on_metal, _by_pytorch, arrays, options, host=_METAL)
     return _fallback.run(_attend, _by_pytorch, arrays, options)
 
 
@@ -66,10 +73,20 @@ def _visible(attn_mask: Any) -> Any:
     return (attn_mask[:, None] if attn_mask.ndim == 3 else attn_mask) == 0
 
 
-def _attend(q: Any, k: Any, v: Any, mask: Any, causal: bool, scale: float | None, left: int | None) -> Any:
-    return attention(
-        q, k, v, mask=mask, causal=causal, scale=scale, window=(left, None), anchor="top-left", layout="bhld"
-    )
+def _attend(
+    q: Any, k: Any, v: Any, mask: Any, causal: bool, scale: float | None, left: int | None, device: str = "auto"
+) -> Any:
+    options: dict[str, Any] = {"causal": causal, "scale": scale, "window": (left, None), "device": device}
+    return attention(q, k, v, mask=mask, anchor="top-left", layout="bhld", **options)
+
+
+def _attend_on_metal(q: Any, k: Any, v: Any, mask: Any, causal: bool, scale: float | None, left: int | None) -> Any:
+    """PyTorch does not lend its Metal buffers to other libraries."""
+    for name, tensor in {"key": k, "value": v, "attn_mask": mask}.items():
+        if tensor is not None and getattr(tensor, "device", None) != q.device:
+            raise ValueError(f"query is on {q.device} but {name} is not; move them to one device")
+    on_host = (q.cpu(), k.cpu(), v.cpu(), None if mask is None else mask.cpu())
+    return _attend(*on_host, causal, scale, left, "wgpu").to(q.device)
 
 
 def _by_pytorch(q: Any, k: Any, v: Any, mask: Any, causal: bool, scale: float | None, left: int | None) -> Any:

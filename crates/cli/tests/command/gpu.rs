@@ -22,7 +22,7 @@ fn devices_tells_the_truth_about_each() {
         if device["usable"] == true {
             assert!(sandbox.succeeds(&line).contains("passed"));
         } else {
-            assert!(sandbox.fails(3, &line).starts_with("cuda"));
+            assert!(sandbox.fails(3, &line).starts_with(name));
         }
     }
     assert!(!gpus(&sandbox).is_empty());
@@ -43,7 +43,11 @@ fn an_old_or_incomplete_driver_is_explained_and_the_cpu_still_runs() {
         compiler.args(["-shared", "-fPIC", "-o", "libcuda.so.1", "driver.c"]).current_dir(sandbox.path(""));
         assert!(compiler.status().unwrap().success());
         let printed = |line| {
-            let run = sandbox.command(line).env("LD_LIBRARY_PATH", sandbox.path("")).assert().success();
+            let run = sandbox
+                .command(line)
+                .envs(["LD_LIBRARY_PATH", "VK_DRIVER_FILES"].map(|name| (name, sandbox.path(""))))
+                .assert()
+                .success();
             String::from_utf8_lossy(&run.get_output().stdout).into_owned()
         };
         assert!(printed("devices").contains(explanation));
@@ -54,7 +58,7 @@ fn an_old_or_incomplete_driver_is_explained_and_the_cpu_still_runs() {
 #[test]
 fn a_gpu_that_is_not_there_is_never_replaced() {
     let sandbox = Sandbox::new();
-    for line in ["run bf16.npz --device cuda:999 -o o.npz", "bench --device cuda:999"] {
+    for line in ["run bf16.npz --device cuda:999 -o o.npz", "bench --device cuda:999", "bench --device wgpu:999"] {
         assert!(sandbox.fails(3, line).contains("is not available: "));
     }
 }

@@ -15,3 +15,4 @@ mod run;
 mod sandbox;
 mod stages;
 mod tensors;
+mod wgpu;

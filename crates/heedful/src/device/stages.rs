@@ -37,6 +37,8 @@ impl Device {
             Backend::Cpu(cpu) => cpu,
             #[cfg(feature = "cuda")]
             Backend::Cuda(gpu) => gpu,
+            #[cfg(feature = "wgpu")]
+            Backend::Wgpu(gpu) => gpu,
         }
     }
 }

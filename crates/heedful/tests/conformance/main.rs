@@ -57,5 +57,11 @@ fn main() -> ExitCode {
     if !arguments.list {
         notes.iter().for_each(|note| eprintln!("{note}"));
     }
-    libtest_mimic::run(&arguments, trials).exit_code()
+    let conclusion = libtest_mimic::run(&arguments, trials);
+    #[cfg(feature = "wgpu")]
+    if subjects::wgpu::has_complained() {
+        eprintln!("error: wgpu or Vulkan's validation printed the messages above");
+        return ExitCode::FAILURE;
+    }
+    conclusion.exit_code()
 }

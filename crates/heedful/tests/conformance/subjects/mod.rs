@@ -5,6 +5,8 @@ mod cpu;
 #[cfg(feature = "cuda")]
 mod cuda;
 pub(crate) mod table;
+#[cfg(feature = "wgpu")]
+pub(crate) mod wgpu;
 
 use std::sync::Arc;
 use std::thread;
@@ -131,6 +133,8 @@ pub(crate) fn candidates() -> Vec<Candidate> {
         cpu::candidates,
         #[cfg(feature = "cuda")]
         cuda::candidates,
+        #[cfg(feature = "wgpu")]
+        wgpu::candidates,
     ];
     families.iter().flat_map(|family| family()).collect()
 }

@@ -16,6 +16,8 @@ const ROWS: &[(&str, Limits)] = &[
     ("[NVIDIA Ampere", super::cuda::LIMITS),
     #[cfg(feature = "cuda")]
     ("[NVIDIA Blackwell]", super::cuda::LIMITS),
+    ("[Vulkan]", Limits::ALL),
+    ("[Metal]", Limits::ALL),
 ];
 
 pub(crate) fn trials() -> impl Iterator<Item = Trial> {

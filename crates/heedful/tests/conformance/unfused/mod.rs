@@ -8,7 +8,7 @@ use libtest_mimic::{Arguments, Trial};
 
 use crate::rig::Verdict;
 
-const DEVICES: [&str; 4] = ["reference", "cpu", "cuda", "emu:sm_90a"];
+const DEVICES: [&str; 5] = ["reference", "cpu", "cuda", "emu:sm_90a", "wgpu"];
 const DTYPES: [DType; 3] = [DType::F32, DType::F16, DType::BF16];
 
 type Test = (&'static str, fn(&Device) -> Verdict);

@@ -9,6 +9,7 @@ pub(super) const TESTS: &[Test] = &[
     ("ties_and_nans", ties_and_nans),
     ("a_winner_in_any_lane", a_winner_in_any_lane),
     ("any_axis_and_strides", any_axis_and_strides),
+    ("no_axis_is_left", no_axis_is_left),
     ("empty_axes_and_bad_calls", empty_axes_and_bad_calls),
 ];
 
@@ -79,6 +80,16 @@ fn any_axis_and_strides(device: &Device) -> Verdict {
             });
             assert_eq!(extremes(device, values, axis)?, expected, "along axis {axis} of {dtype}");
         }
+    }
+    Ok(())
+}
+
+/// A kernel that is given the remaining axes as a buffer gets one of no bytes here, on which Metal's validation aborts.
+fn no_axis_is_left(device: &Device) -> Verdict {
+    assert_eq!(extremes(device, View::vector(&[2.0f32, 7.0, -1.0]), 3)?, [[1], [2]]);
+    let scalar = View::strided(&[2.0f32], [1; 4], [0; 4], 0)?;
+    for axis in 0..4 {
+        assert_eq!(extremes(device, scalar, axis)?, [[0], [0]]);
     }
     Ok(())
 }

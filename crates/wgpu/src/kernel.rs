@@ -1,0 +1,197 @@
+//! The kernels, and the files and constants that each is made of.
+
+use std::fmt;
+
+use heedful_core::{DType, Problem};
+
+use crate::Shader;
+use crate::shader::Constant::{self, Count, Flag};
+
+/// The size of every workgroup.
+pub(crate) const THREADS: usize = 128;
+/// The keys in a tile.
+pub(crate) const KEYS: usize = 64;
+/// The side of the square that a workgroup of [`Kernel::Gemm`] computes.
+pub(crate) const GEMM_SIDE: usize = 16;
+
+/// One shader. Only those of attention have variants: the others take dtypes and options as arguments.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[expect(missing_docs, reason = "each is described at the top of the file of its name")]
+pub enum Kernel {
+    Attention(Tiling),
+    Statistics,
+    Sum,
+    Copy,
+    Combine,
+    Append,
+    Lengths,
+    Gemm,
+    Scale,
+    Softmax,
+    Search,
+}
+
+/// What a kernel of attention computes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Role {
+    /// The output and the log-sum-exp.
+    Forward,
+    /// The gradients of the queries and of the bias.
+    Dq,
+    /// That of the keys.
+    Dk,
+    /// That of the values.
+    Dv,
+}
+
+/// All that a kernel of attention is specialised on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Tiling {
+    /// What it computes.
+    pub role: Role,
+    /// That of q, k and v.
+    pub dtype: DType,
+    /// Whether it takes more than a scale, a causal mask and a window. Which options apply is then an argument.
+    pub has_extras: bool,
+    /// The rows in a tile: 8, 16, 32 or 64.
+    pub rows: usize,
+    /// The channels of the result that one workgroup sums: 64 or 128.
+    pub slice: usize,
+    /// Whether the threads that share a row are sure to be in one subgroup.
+    pub uses_subgroups: bool,
+}
+
+macro_rules! files {
+    ($($name:literal),*) => {
+        vec![
+            include_str!("shaders/parts/entry.wgsl"),
+            include_str!("shaders/parts/tensor.wgsl"),
+            $(include_str!(concat!("shaders/", $name, ".wgsl"))),*
+        ]
+    };
+}
+
+impl Kernel {
+    /// Those that have no variants.
+    pub(crate) const FIXED: [Self; 10] = {
+        use Kernel::*;
+        [Statistics, Sum, Copy, Combine, Append, Lengths, Gemm, Scale, Softmax, Search]
+    };
+
+    /// Assembles it.
+    pub fn shader(self) -> Shader {
+        let mut constants = vec![("THREADS", Count(THREADS as u32))];
+        let files = match self {
+            Self::Attention(tiling) => {
+                constants.extend(tiling.constants());
+                tiling.files()
+            }
+            Self::Statistics => files!["parts/team", "passes/statistics"],
+            Self::Sum => files!["parts/team", "passes/sum"],
+            Self::Copy => files!["passes/copy"],
+            Self::Combine => files!["passes/combine"],
+            Self::Append => files!["passes/cache", "passes/append"],
+            Self::Lengths => files!["passes/cache", "passes/lengths"],
+            Self::Gemm => {
+                constants.push(("SIDE", Count(GEMM_SIDE as u32)));
+                files!["stages/gemm"]
+            }
+            Self::Scale => files!["stages/scale"],
+            Self::Softmax => files!["parts/team", "parts/band", "stages/softmax"],
+            Self::Search => files!["parts/team", "stages/search"],
+        };
+        Shader::assemble(&files, constants)
+    }
+}
+
+impl Tiling {
+    /// The workgroup memory that it declares, at most.
+    pub fn workgroup_bytes(&self) -> usize {
+        const QUAD: usize = size_of::<[f32; 4]>();
+        let (tiles, staged) = (self.role.tiles() * self.rows * (KEYS / 4 + 1) * QUAD, KEYS * 9 * QUAD);
+        tiles + staged + (5 * KEYS + 2 * self.rows + THREADS) * size_of::<u32>()
+    }
+
+    fn files(&self) -> Vec<&'static str> {
+        let mut files =
+            files!["parts/band", "attention/sequences", "attention/scores", "attention/tiles", "attention/sums"];
+        files.extend(self.has_extras.then_some(include_str!("shaders/attention/dropout.wgsl")));
+        let gradients = include_str!("shaders/attention/gradients.wgsl");
+        files.extend(match self.role {
+            Role::Forward => {
+                [include_str!("shaders/attention/row.wgsl"), include_str!("shaders/attention/forward.wgsl")]
+            }
+            Role::Dq => [gradients, include_str!("shaders/attention/dq.wgsl")],
+            Role::Dk | Role::Dv => [gradients, include_str!("shaders/attention/dk_dv.wgsl")],
+        });
+        files
+    }
+
+    fn constants(&self) -> impl Iterator<Item = (&'static str, Constant)> {
+        let Self { role, dtype, has_extras, rows, slice, uses_subgroups } = *self;
+        let counts = [
+            ("DTYPE", dtype_code(dtype) as usize),
+            ("ROWS", rows),
+            ("KEYS", KEYS),
+            ("TILES", role.tiles()),
+            // The quads of a tile that fall to each thread.
+            ("OWN", rows / 8),
+            // The quads of a chunk of rows that each loads.
+            ("LEFT_LOADS", rows.div_ceil(16)),
+            // The rows, and the quads of each, that it sums.
+            ("SUMMED", if role.is_by_key() { KEYS } else { rows } / 8),
+            ("SPAN", slice / 64),
+        ];
+        let flags = [
+            ("HALVES", dtype != DType::F32),
+            ("EXTRAS", has_extras),
+            ("SUBGROUPS", uses_subgroups),
+            ("BACKWARD", role != Role::Forward),
+            ("BY_KEY", role.is_by_key()),
+            ("OF_VALUES", role == Role::Dv),
+            ("ADDS_DSCORES", role == Role::Dq && has_extras),
+        ];
+        let counts = counts.into_iter().map(|(name, count)| (name, Count(count as u32)));
+        counts.chain(flags.into_iter().map(|(name, flag)| (name, Flag(flag))))
+    }
+}
+
+impl Role {
+    /// Whether its result has a row for each key.
+    pub(crate) fn is_by_key(self) -> bool {
+        matches!(self, Self::Dk | Self::Dv)
+    }
+
+    /// The channels of its result.
+    pub(crate) fn width(self, problem: &Problem) -> usize {
+        if matches!(self, Self::Dq | Self::Dk) { problem.head_dim() } else { problem.v_head_dim() }
+    }
+
+    /// The tiles of scores that it holds at once.
+    fn tiles(self) -> usize {
+        if matches!(self, Self::Dq | Self::Dk) { 2 } else { 1 }
+    }
+}
+
+/// As in `parts/tensor.wgsl`, where 0 is a tensor that was not given.
+pub(crate) fn dtype_code(dtype: DType) -> u32 {
+    match dtype {
+        DType::F32 => 1,
+        DType::F16 => 2,
+        DType::BF16 => 3,
+        _ => 4,
+    }
+}
+
+impl fmt::Display for Kernel {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let name = match self {
+            Self::Attention(Tiling { role, dtype, has_extras, rows, slice, uses_subgroups }) => {
+                let extras = if *has_extras { "-extras" } else { "" };
+                format!("{role:?}-{dtype}-{rows}x{slice}{extras}{}", if *uses_subgroups { "-subgroups" } else { "" })
+            }
+            fixed => format!("{fixed:?}"),
+        };
+        f.pad(&name.to_lowercase())
+    }
+}

@@ -1,0 +1,25 @@
+//! Attention on Metal and Vulkan, through wgpu.
+//!
+//! A call becomes a [`Plan`]: steps that each run one [`Kernel`], cut into dispatches that the adapter can take. A
+//! kernel is assembled from the files under `src/shaders` when a [`Gpu`] first needs it.
+//!
+//! This crate is an implementation detail of `heedful`, which re-exports its stable part.
+
+mod adapters;
+mod calls;
+mod gpu;
+mod kernel;
+mod plan;
+mod profile;
+mod shader;
+mod staged;
+mod view;
+
+pub use adapters::{Adapter, adapters};
+pub use gpu::Gpu;
+pub use kernel::{Kernel, Role, Tiling};
+pub use plan::Plan;
+pub use profile::Profile;
+pub use shader::Shader;
+pub use view::BufferView;
+pub use wgpu;

@@ -1,0 +1,132 @@
+//! What the steps of both passes share: their limits, their jobs, and the arguments that describe the call.
+
+use heedful_core::{Attention, DType, Extra, Problem, Result};
+
+use super::Step;
+use super::draft::Draft;
+use super::step::reach;
+use crate::kernel::KEYS;
+use crate::{BufferView, Gpu, Kernel, Role, Tiling};
+
+/// Keeps a position plus the reach of a window within an i32.
+const LONGEST: usize = (1 << 29) - 1;
+
+impl Gpu {
+    /// Fails if a call on dense tensors of these sizes is past the adapter's limits.
+    #[doc(hidden)]
+    pub fn check_supports(&self, problem: &Problem) -> Result<()> {
+        let bytes =
+            |shape: [usize; 4]| shape.into_iter().fold(problem.dtype().size() as u128, |n, size| n * size as u128);
+        let q = [problem.batch(), problem.q_len(), problem.heads(), problem.head_dim()];
+        let tensors = [("q", q), ("k", problem.dk_shape()), ("v", problem.dv_shape()), ("out", problem.out_shape())];
+        tensors.into_iter().try_for_each(|(name, shape)| self.check_bytes(name, bytes(shape)))?;
+        self.check_lengths(problem)
+    }
+
+    pub(super) fn check_lengths(&self, problem: &Problem) -> Result<()> {
+        match problem.q_len().max(problem.kv_len()) {
+            ..=LONGEST => Ok(()),
+            length => Err(self.unsupported(format!("a length is {length}, and its kernels take at most {LONGEST}"))),
+        }
+    }
+}
+
+/// A call whose q, k and v the kernels can read.
+pub(super) struct Call<'a> {
+    attention: &'a Attention<BufferView>,
+    inputs: [BufferView; 3],
+}
+
+/// How one kernel's work falls to workgroups.
+pub(super) struct Jobs {
+    tiling: Tiling,
+    /// Of one batch entry and KV head.
+    tiles: usize,
+    slices: usize,
+    pub splits: usize,
+    pub count: usize,
+    /// The most keys, or rows, that stream by one.
+    pub streamed: usize,
+    round_length: usize,
+}
+
+impl Jobs {
+    /// Spreads what streams by each over several.
+    pub(super) fn split(&mut self, splits: usize) {
+        (self.splits, self.count, self.streamed) = (splits, self.count * splits, self.streamed.div_ceil(splits));
+    }
+
+    /// The launches that it takes.
+    pub(super) fn rounds(&self) -> usize {
+        self.streamed.div_ceil(self.round_length).max(1)
+    }
+
+    /// What rounds hand on is f32.
+    pub(super) fn dtype(&self) -> DType {
+        if self.rounds() > 1 { DType::F32 } else { self.tiling.dtype }
+    }
+}
+
+impl<'a> Call<'a> {
+    pub(super) fn new(draft: &mut Draft<'_>, attention: &'a Attention<BufferView>) -> Result<Self> {
+        let inputs = [draft.readable(attention.q())?, draft.readable(attention.k())?, draft.readable(attention.v())?];
+        Ok(Self { attention, inputs })
+    }
+
+    pub(super) fn problem(&self) -> &Problem {
+        self.attention.problem()
+    }
+
+    /// Counts as `tile_at` in `attention/sequences.wgsl` does.
+    pub(super) fn jobs(&self, gpu: &Gpu, role: Role) -> Jobs {
+        let problem = self.problem();
+        let (tiling, group) = (gpu.profile().tiling(role, problem), problem.group_size());
+        let band = reach(problem).iter().sum::<usize>() + KEYS;
+        let (starts, length, size, streamed) = if role.is_by_key() {
+            (Extra::CuSeqlensK, problem.kv_len(), KEYS, problem.q_len().min(band) * group)
+        } else {
+            (Extra::CuSeqlensQ, problem.q_len() * group, tiling.rows, problem.kv_len().min(band))
+        };
+        let (entries, tiles) = if problem.has(starts) {
+            (1, length / size + problem.sequences() + 1)
+        } else {
+            (problem.sequences(), length.div_ceil(size))
+        };
+        let slices = role.width(problem).div_ceil(tiling.slice);
+        let count = [entries, tiles, problem.kv_heads(), slices].into_iter().fold(1, usize::saturating_mul);
+        Jobs { tiling, tiles, slices, splits: 1, count, streamed, round_length: gpu.profile().round_length(problem) }
+    }
+
+    /// A step that writes `out`, with all arguments that the kernels of both passes have.
+    pub(super) fn step(&self, jobs: &Jobs, round: usize, out: &BufferView) -> Step {
+        let (problem, [q, k, v]) = (self.problem(), &self.inputs);
+        let channels = problem.head_dim() + problem.v_head_dim() + jobs.tiling.slice;
+        // A small tile is no faster than half a large one.
+        let held = if jobs.tiling.role.is_by_key() { KEYS } else { jobs.tiling.rows.max(KEYS / 2) };
+        let flops = (2 * held * channels) as f64 * jobs.streamed.clamp(KEYS, jobs.round_length) as f64;
+        let dropout = problem.dropout();
+        let seed = dropout.map_or(0, |dropout| dropout.seed);
+
+        let step = Step::new(Kernel::Attention(jobs.tiling), jobs.count, flops)
+            .quads("q", q)
+            .quads("k", k)
+            .quads("v", v)
+            .quads("out", out)
+            .band(problem)
+            .count("sequences", problem.sequences())
+            .count("slots", problem.kv_len())
+            .count("group", problem.group_size())
+            .count("tiles", jobs.tiles)
+            .count("slices", jobs.slices)
+            .count("splits", jobs.splits)
+            .count("round", round)
+            .count("round_length", jobs.round_length)
+            .float("scale", problem.scale())
+            .float("softcap", problem.options().softcap.unwrap_or(0.0))
+            .float("dropout_gain", dropout.map_or(1.0, |dropout| dropout.gain))
+            .bits("dropout_threshold", dropout.map_or(0, |dropout| dropout.threshold))
+            .bits("seed_low", seed as u32)
+            .bits("seed_high", (seed >> 32) as u32);
+        self.attention.extras().iter().fold(step, |step, (extra, tensor)| step.tensor(extra.name(), tensor))
+    }
+}

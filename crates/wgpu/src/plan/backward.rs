@@ -1,0 +1,84 @@
+//! The backward pass: each row's statistics, and then a kernel for each gradient.
+
+use heedful_core::{Backward, DType, Extra, Gradients, Layout, Problem, Result, Tensor};
+
+use super::attention::Call;
+use super::draft::Draft;
+use super::{Plan, Step};
+use crate::{BufferView, Gpu, Kernel, Role};
+
+impl Plan {
+    /// Plans [`Gpu::backward`].
+    pub fn backward(gpu: &Gpu, backward: &Backward<BufferView>, gradients: &Gradients<BufferView>) -> Result<Self> {
+        backward.check_outputs(gradients)?;
+        let (problem, mut draft) = (backward.attention().problem(), Draft::new(gpu));
+        gpu.check_lengths(problem)?;
+
+        let statistics = add_statistics(&mut draft, backward, gradients.sinks.as_ref())?;
+        let scores = [problem.batch(), problem.heads(), problem.q_len(), problem.kv_len()];
+        let apart = gradients.bias.as_ref().filter(|dbias| sums_apart(problem, dbias, scores));
+        let workspace = apart.map(|_| gpu.zeros("the gradients of all scores", DType::F32, scores)).transpose()?;
+        let dscores = workspace.as_ref().or(gradients.bias.as_ref());
+        if let Some(dscores) = dscores {
+            draft.push(Step::sum(None, dscores));
+        }
+
+        let (call, dout) = (Call::new(&mut draft, backward.attention())?, draft.readable(backward.dout())?);
+        for (role, gradient) in [(Role::Dq, &gradients.q), (Role::Dk, &gradients.k), (Role::Dv, &gradients.v)] {
+            if gradient.layout().is_empty() {
+                continue;
+            }
+            let jobs = call.jobs(gpu, role);
+            let out = draft.writable(gradient, jobs.dtype())?;
+            for round in 0..jobs.rounds() {
+                let step = call.step(&jobs, round, &out).quads("dout", &dout);
+                draft.push(step.tensor("statistics", &statistics).tensor("dscores", dscores));
+            }
+        }
+        if let Some(dbias) = apart {
+            draft.push(Step::sum(dscores, dbias));
+        }
+        draft.finish()
+    }
+}
+
+/// Whether the scores' gradients must be stored, since adding them to a broadcast bias as they come has no fixed order.
+fn sums_apart(problem: &Problem, dbias: &BufferView, scores: [usize; 4]) -> bool {
+    problem.options().deterministic && dbias.layout().shape() != scores
+}
+
+/// Returns the rows' statistics, and sums the last of them into `dsinks`.
+fn add_statistics(
+    draft: &mut Draft<'_>,
+    backward: &Backward<BufferView>,
+    dsinks: Option<&BufferView>,
+) -> Result<BufferView> {
+    let (problem, extras) = (backward.attention().problem(), backward.attention().extras());
+    let [batch, heads, q_len] = problem.lse_shape();
+    let statistics = draft.gpu.zeros("the statistics of the rows", DType::F32, [batch, heads, q_len, 3])?;
+    draft.push(
+        Step::by_line(Kernel::Statistics, problem.rows(), problem.v_head_dim())
+            .count("sequences", problem.sequences())
+            .tensor("out", &backward.output().out)
+            .tensor("lse", &backward.output().lse)
+            .tensor("dout", backward.dout())
+            .tensor("dlse", backward.dlse())
+            .tensor("sinks", extras.get(Extra::Sinks))
+            .tensor("cu_seqlens_q", extras.get(Extra::CuSeqlensQ))
+            .tensor("statistics", &statistics),
+    );
+    if let Some(dsinks) = dsinks {
+        let by_head = Layout::strided(DType::F32, [1, heads, 1, 1], [0, dsinks.layout().strides()[3], 0, 0])?;
+        let terms = statistics.part([0, 0, 0, 2], [batch, heads, q_len, 1])?;
+        draft.push(Step::sum(Some(&terms), &dsinks.with_layout(by_head)?));
+    }
+    Ok(statistics)
+}
+
+impl Step {
+    fn sum(terms: Option<&BufferView>, total: &BufferView) -> Self {
+        let count = total.layout().len();
+        let length = terms.map_or(0, |terms| terms.layout().len()) / count.max(1);
+        Self::by_line(Kernel::Sum, count, length).tensor("terms", terms).tensor("total", total)
+    }
+}

@@ -1,0 +1,144 @@
+//! One launch of a kernel, with its arguments by name.
+
+use std::num::NonZeroU64;
+
+use heedful_core::{Anchor, Problem, Result, Tensor};
+
+use crate::kernel::{THREADS, dtype_code};
+use crate::{BufferView, Gpu, Kernel, Shader};
+
+/// A pass over memory takes about as long for each element as this many operations of a product.
+const FLOPS_PER_ELEMENT: f64 = 256.0;
+/// The threads that share a line, if it is long enough to give each two elements.
+const TEAM: usize = 32;
+/// How far a side of a window with no limit reaches: past any key, as `parts/band.wgsl` needs.
+const UNLIMITED: usize = 1 << 30;
+
+#[derive(Clone, Debug)]
+pub(super) struct Step {
+    pub kernel: Kernel,
+    pub jobs: usize,
+    /// An upper bound.
+    pub flops_per_job: f64,
+    tensors: Vec<(&'static str, Operand)>,
+    numbers: Vec<(&'static str, u32)>,
+}
+
+#[derive(Clone, Debug)]
+struct Operand {
+    view: BufferView,
+    /// The elements that the kernel counts as one.
+    unit: usize,
+}
+
+/// A tensor as a shader gets it.
+pub(super) struct Bound {
+    pub buffer: wgpu::Buffer,
+    pub offset: u64,
+    pub size: Option<NonZeroU64>,
+    /// The struct `Tensor`.
+    pub words: [u32; 12],
+}
+
+impl Step {
+    pub(super) fn new(kernel: Kernel, jobs: usize, flops_per_job: f64) -> Self {
+        Self { kernel, jobs, flops_per_job, tensors: Vec::new(), numbers: Vec::new() }
+    }
+
+    /// A thread for each of `count` elements, which reads `reads` others.
+    pub(super) fn by_element(kernel: Kernel, count: usize, reads: usize) -> Self {
+        Self::new(kernel, count.div_ceil(THREADS), THREADS as f64 * reads as f64 * FLOPS_PER_ELEMENT)
+    }
+
+    /// A team of threads for each of `count` lines.
+    pub(super) fn by_line(kernel: Kernel, count: usize, length: usize) -> Self {
+        let team = if length >= 2 * TEAM { TEAM } else { 1 };
+        Self::by_element(kernel, count * team, length.div_ceil(team)).count("team", team)
+    }
+
+    /// A tensor that the kernel declares and is not given is absent.
+    pub(super) fn tensor<'a>(mut self, name: &'static str, view: impl Into<Option<&'a BufferView>>) -> Self {
+        self.tensors.extend(view.into().map(|view| (name, Operand { view: view.clone(), unit: 1 })));
+        self
+    }
+
+    /// A tensor whose rows are whole, aligned quads.
+    pub(super) fn quads(mut self, name: &'static str, view: &BufferView) -> Self {
+        self.tensors.push((name, Operand { view: view.clone(), unit: 4 }));
+        self
+    }
+
+    pub(super) fn bits(mut self, name: &'static str, bits: u32) -> Self {
+        self.numbers.push((name, bits));
+        self
+    }
+
+    pub(super) fn count(self, name: &'static str, count: usize) -> Self {
+        self.bits(name, count as u32)
+    }
+
+    pub(super) fn float(self, name: &'static str, value: f64) -> Self {
+        self.bits(name, (value as f32).to_bits())
+    }
+
+    /// The arguments of `parts/band.wgsl`.
+    pub(super) fn band(self, problem: &Problem) -> Self {
+        let [left, right] = reach(problem);
+        let is_top_left = problem.options().anchor == Anchor::TopLeft;
+        self.count("window_left", left).count("window_right", right).bits("is_top_left", is_top_left.into())
+    }
+
+    /// The tensors, in the order of the shader's bindings.
+    pub(super) fn bind(&self, gpu: &Gpu, shader: &Shader) -> Result<Vec<Bound>> {
+        let absent = || Ok(Bound { buffer: gpu.placeholder()?, offset: 0, size: None, words: [0; 12] });
+        let bind = |name: &String| match self.tensors.iter().find(|given| given.0 == name) {
+            Some((_, operand)) if operand.view.layout().is_empty() => {
+                Ok(Bound { words: operand.words(0), ..absent()? })
+            }
+            Some((_, operand)) => operand.bind(gpu, name),
+            None => absent(),
+        };
+        shader.tensors.iter().map(bind).collect()
+    }
+
+    /// The numbers, in the order of the shader's fields.
+    pub(super) fn numbers(&self, shader: &Shader, first_job: u32) -> impl Iterator<Item = u32> {
+        shader.numbers.iter().map(move |(name, _)| {
+            let mut given = self.numbers.iter().copied().chain([("first_job", first_job)]);
+            given.find(|given| given.0 == name).unwrap_or_else(|| panic!("{} needs {name}", self.kernel)).1
+        })
+    }
+}
+
+impl Operand {
+    /// Binds only what the tensor spans, so that its buffer may be larger than any binding.
+    fn bind(&self, gpu: &Gpu, name: &str) -> Result<Bound> {
+        let alignment = u64::from(gpu.limits().min_storage_buffer_offset_alignment).max(size_of::<[f32; 4]>() as u64);
+        let bytes = self.view.bytes();
+        let offset = bytes.start / alignment * alignment;
+        let size = bytes.end.next_multiple_of(4) - offset;
+        gpu.check_bytes(name, size.into())?;
+        let first = (self.view.offset() - offset) / (self.unit * self.view.layout().dtype().size()) as u64;
+        Ok(Bound { buffer: self.view.buffer().clone(), offset, size: NonZeroU64::new(size), words: self.words(first) })
+    }
+
+    fn words(&self, first: u64) -> [u32; 12] {
+        let layout = self.view.layout();
+        let mut words = [0; 12];
+        for (axis, (size, stride)) in layout.shape().into_iter().zip(layout.strides()).enumerate() {
+            let (size, stride) =
+                if axis == 3 { (size.div_ceil(self.unit), stride) } else { (size, stride / self.unit as isize) };
+            words[axis] = size as u32;
+            words[4 + axis] = if size == 1 { 0 } else { stride as u32 };
+        }
+        words[8..11].copy_from_slice(&[first as u32, dtype_code(layout.dtype()), (4 / layout.dtype().size()).ilog2()]);
+        words
+    }
+}
+
+/// How many keys a query sees before and after its own.
+pub(super) fn reach(problem: &Problem) -> [usize; 2] {
+    let options = problem.options();
+    let right = if options.causal { Some(0) } else { options.window.1 };
+    [options.window.0, right].map(|side| side.map_or(UNLIMITED, |side| side.min(UNLIMITED)))
+}

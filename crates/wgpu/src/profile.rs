@@ -1,0 +1,119 @@
+//! What plans know of an adapter, and the tilings that follow from that.
+
+use std::collections::HashSet;
+
+use heedful_core::{DType, Extra, Problem};
+use wgpu::{DeviceType, Features};
+
+use crate::kernel::{KEYS, THREADS};
+use crate::{Kernel, Role, Tiling};
+
+/// Up to this many rows of a KV head, two small tiles cost less than a large one.
+const FEW_ROWS: usize = 16;
+/// GPUs that offer this much workgroup memory also give a thread the registers for 64 sums beside 32 scores.
+const ROOMY_BYTES: usize = 48 << 10;
+/// Fewer keys than this are not worth a partial result of their own.
+const LEAST_SPLIT_KEYS: usize = 4 * KEYS;
+const MOST_SPLITS: usize = 64;
+/// The buffers of the gradient of the queries, with every option.
+const MOST_BINDINGS: u32 = 16;
+
+/// An adapter, as plain data.
+#[derive(Clone, Copy, Debug)]
+pub struct Profile {
+    /// The most memory that a workgroup may have.
+    pub workgroup_bytes: usize,
+    /// The threads that a subgroup has at least; 1 if they cannot be used.
+    pub subgroup_size: usize,
+    /// About as many workgroups as keep it busy.
+    pub parallel_jobs: usize,
+    /// The most work in one submission. Systems reset a GPU that is busy with one for about two seconds.
+    pub submission_flops: f64,
+    /// The most elements of k and v, or of q and `dout`, that one workgroup reads before it ends.
+    pub round_elements: usize,
+    /// Whether to make do with few, general kernels. A software driver takes seconds to compile each.
+    pub is_frugal: bool,
+}
+
+impl Profile {
+    /// Apple's GPUs.
+    pub const APPLE: Self = Self {
+        workgroup_bytes: 32 << 10,
+        subgroup_size: 4,
+        parallel_jobs: 256,
+        submission_flops: 1e11,
+        round_elements: 1 << 22,
+        is_frugal: false,
+    };
+
+    pub(crate) fn of(device: &wgpu::Device) -> Self {
+        let (info, limits) = (device.adapter_info(), device.limits());
+        // Neither API tells a GPU's size. The work is what a slow adapter of each kind should do within a second.
+        let (parallel_jobs, submission_flops, round_elements) = match info.device_type {
+            DeviceType::DiscreteGpu => (1024, 6e11, 1 << 23),
+            DeviceType::Cpu => (32, 1e9, 1 << 18),
+            _ => (Self::APPLE.parallel_jobs, Self::APPLE.submission_flops, Self::APPLE.round_elements),
+        };
+        let subgroup_size = if device.features().contains(Features::SUBGROUP) { info.subgroup_min_size } else { 1 };
+        Self {
+            workgroup_bytes: limits.max_compute_workgroup_storage_size as usize,
+            subgroup_size: subgroup_size as usize,
+            parallel_jobs,
+            submission_flops,
+            round_elements,
+            is_frugal: info.device_type == DeviceType::Cpu
+                && limits.max_storage_buffers_per_shader_stage >= MOST_BINDINGS,
+        }
+    }
+
+    /// Every kernel that a plan may name.
+    pub fn kernels(&self) -> Vec<Kernel> {
+        let mut kernels = Kernel::FIXED.to_vec();
+        for role in [Role::Forward, Role::Dq, Role::Dk, Role::Dv] {
+            for dtype in [DType::F32, DType::F16, DType::BF16] {
+                for choice in 0..8 {
+                    let [has_extras, is_wide, has_few_rows] = [1, 2, 4].map(|bit| choice & bit != 0);
+                    kernels.push(Kernel::Attention(self.fit(role, dtype, has_extras, is_wide, has_few_rows)));
+                }
+            }
+        }
+        let mut seen = HashSet::new();
+        kernels.retain(|&kernel| seen.insert(kernel));
+        kernels
+    }
+
+    pub(crate) fn tiling(&self, role: Role, problem: &Problem) -> Tiling {
+        let rows = problem.q_len() * problem.group_size();
+        let usual_rows = if problem.has(Extra::CuSeqlensQ) { rows / problem.sequences().max(1) } else { rows };
+        // A sequence's bits depend on its tiling, so then the other sequences must not choose it.
+        let has_few_rows = usual_rows <= FEW_ROWS && !problem.options().deterministic;
+        self.fit(role, problem.dtype(), !problem.is_plain(), role.width(problem) > 64, has_few_rows)
+    }
+
+    /// How many keys, or rows, a workgroup takes in one launch. It does not depend on the lengths, since bits do.
+    pub(crate) fn round_length(&self, problem: &Problem) -> usize {
+        (self.round_elements / (problem.head_dim() + problem.v_head_dim()).max(128)).next_multiple_of(KEYS)
+    }
+
+    /// Over how many workgroups to spread the keys of each of `jobs` tiles of rows.
+    pub(crate) fn splits(&self, problem: &Problem, jobs: usize, keys: usize) -> usize {
+        let wanted = (self.parallel_jobs / jobs).min(keys / LEAST_SPLIT_KEYS).clamp(1, MOST_SPLITS);
+        if problem.options().deterministic { 1 } else { wanted }
+    }
+
+    fn fit(&self, role: Role, dtype: DType, has_extras: bool, is_wide: bool, has_few_rows: bool) -> Tiling {
+        let (has_extras, is_wide) = (has_extras || self.is_frugal, is_wide && !self.is_frugal);
+        let most_rows = match role {
+            Role::Forward if has_few_rows => 8,
+            _ if self.is_frugal || is_wide && self.workgroup_bytes < ROOMY_BYTES => 32,
+            _ => 64,
+        };
+        let tiling = |rows: usize| {
+            let uses_subgroups = role == Role::Forward && THREADS / rows <= self.subgroup_size;
+            Tiling { role, dtype, has_extras, rows, slice: if is_wide { 128 } else { 64 }, uses_subgroups }
+        };
+        let fits = |tiling: &Tiling| tiling.rows <= most_rows && tiling.workgroup_bytes() <= self.workgroup_bytes;
+        // The smallest fits in the least that wgpu offers by default.
+        [64, 32, 16].map(tiling).into_iter().find(fits).unwrap_or(tiling(8))
+    }
+}

@@ -1,0 +1,27 @@
+// The gradient of the queries. A workgroup keeps a tile of rows while keys stream by.
+
+fn run(job: u32) {
+    var rest = job;
+    let slice = take_digit(&rest, call.slices);
+    let tile = tile_at(QUERY_AXIS, rest);
+    if count_of(tile.span) == 0u {
+        return;
+    }
+    let keys = this_round(tile_band(tile));
+    if count_of(keys) == 0u && call.round > 0u {
+        return;
+    }
+    let query = my_query(tile);
+    locate_rows(tile);
+    if leads_row() {
+        locate_result(my_row(), query.index.xzyw, query.exists);
+    }
+
+    for (var first = keys.start; first < keys.end; first += KEYS) {
+        locate_keys(tile, first, keys);
+        differentiate(query, first, slice);
+        accumulate(K, slice, min(KEYS, keys.end - first));
+    }
+    workgroupBarrier();
+    store_sums(slice, call.scale);
+}

@@ -1,0 +1,146 @@
+// Moving tiles through workgroup memory, and the product of `ROWS` rows with `KEYS` keys.
+//
+// Everything moves as quads: four adjacent elements, which are widened to f32 once, on the way in. In a product the
+// threads form 8 teams of 16 lanes. Each thread keeps a block of the result in registers, so that one quad that it
+// loads serves up to 32 multiplications.
+
+@if(HALVES) alias Quad = vec2u;
+@if(!HALVES) alias Quad = vec4u;
+
+@buffer(q: Quad)
+@buffer(k: Quad)
+@buffer(v: Quad)
+@if(BACKWARD) @buffer(dout: Quad)
+
+const Q = 0u;
+const K = 1u;
+const V = 2u;
+const DOUT = 3u;
+const OUT = 4u;
+
+// For each of those tensors, where each row in hand starts. One that is `NOWHERE` reads as zeros.
+var<workgroup> places: array<u32, 5u * KEYS>;
+const NOWHERE = 0xFFFFFFFFu;
+
+// Odd pitches spread a column over all banks.
+const PITCH = KEYS / 4u + 1u;
+const CHUNK = 8u;
+const CHUNK_PITCH = CHUNK + 1u;
+
+// One or two tiles of scores. While one is being computed, it holds a chunk of the left operand.
+var<workgroup> tiles: array<vec4f, TILES * ROWS * PITCH>;
+// A chunk of the right operand.
+var<workgroup> staged: array<vec4f, KEYS * CHUNK_PITCH>;
+
+// Neighbours share a lane, and next neighbours a team: NVIDIA's chips serve such pairs of equal addresses at once.
+fn my_lane() -> u32 {
+    return thread / 2u % 16u;
+}
+
+fn my_team() -> u32 {
+    return thread / 32u * 2u + thread % 2u;
+}
+
+// Notes where a tile's rows lie. Nobody may be reading the last ones.
+fn locate_rows(tile: Tile) {
+    if thread < KEYS {
+        let index = row_index(tile, thread);
+        let exists = thread < count_of(tile.span);
+        places[Q * KEYS + thread] = select(NOWHERE, place(call.q, index), exists);
+        @if(BACKWARD) places[DOUT * KEYS + thread] = select(NOWHERE, place(call.dout, index), exists);
+    }
+}
+
+// Likewise, for the slots from `first` that are among `wanted`.
+fn locate_keys(tile: Tile, first: u32, wanted: Span) {
+    if thread < KEYS {
+        var found = vec2u(NOWHERE);
+        if first + thread - wanted.start < count_of(wanted) {
+            let index = slot_index(tile, first + thread);
+            found = select(found, vec2u(place(call.k, index), place(call.v, index)), index.x < call.k.shape.x);
+        }
+        places[K * KEYS + thread] = found.x;
+        places[V * KEYS + thread] = found.y;
+    }
+}
+
+fn quads_in(operand: u32) -> u32 {
+    return select(call.v.shape.w, call.k.shape.w, operand == Q || operand == K);
+}
+
+// It has no branch, so that a thread's loads are all in flight at once.
+fn fetch(operand: u32, row: u32, quad: u32) -> Quad {
+    let start = places[operand * KEYS + row];
+    let exists = (start != NOWHERE) & (quad < quads_in(operand));
+    let at = select(0u, start + quad, exists);
+    var bits: Quad;
+    switch operand {
+        case Q: { bits = q_buffer[at]; }
+        case K: { bits = k_buffer[at]; }
+        @if(BACKWARD) case DOUT: { bits = dout_buffer[at]; }
+        default: { bits = v_buffer[at]; }
+    }
+    return select(Quad(), bits, exists);
+}
+
+fn widen_quad(bits: Quad) -> vec4f {
+    @if(!HALVES) return bitcast<vec4f>(bits);
+    @if(HALVES) if DTYPE == F16 {
+        return vec4f(unpack2x16float(bits.x), unpack2x16float(bits.y));
+    }
+    @if(HALVES) return bitcast<vec4f>((bits.xxyy << vec4u(16u, 0u, 16u, 0u)) & vec4u(0xFFFF0000u));
+}
+
+// `sum + columns * factors`, as 16 fused operations.
+fn add_product(sum: vec4f, columns: mat4x4f, factors: vec4f) -> vec4f {
+    let partial = fma(columns[1], factors.yyyy, fma(columns[0], factors.xxxx, sum));
+    return fma(columns[3], factors.wwww, fma(columns[2], factors.zzzz, partial));
+}
+
+// Sets the tile that starts at `into` to `factor · left · rightᵀ`. The operands stream by in chunks of channels, so
+// they may have any width. A thread sums the rows `team + 8n` of the quad `lane`.
+fn multiply(left: u32, right: u32, factor: f32, into: u32) {
+    var products: array<vec4f, OWN>;
+    for (var first = 0u; first < quads_in(left); first += CHUNK) {
+        stage_chunk(left, right, first, into);
+        workgroupBarrier();
+        let steps = min(CHUNK, quads_in(left) - first);
+        for (var step = 0u; step < steps; step++) {
+            let at = my_lane() * CHUNK_PITCH + step;
+            const NEXT = 16u * CHUNK_PITCH;
+            let by_key = mat4x4f(staged[at], staged[at + NEXT], staged[at + 2u * NEXT], staged[at + 3u * NEXT]);
+            let keys = transpose(by_key);
+            let rows = into + my_team() * PITCH + step;
+            @unroll(n < OWN) {
+                products[n] = add_product(products[n], keys, tiles[rows + 8u * n * PITCH]);
+            }
+        }
+        workgroupBarrier();
+    }
+    @unroll(n < OWN) {
+        tiles[into + (my_team() + 8u * n) * PITCH + my_lane()] = factor * products[n];
+    }
+    workgroupBarrier();
+}
+
+// Key `4i + n` is staged as row `16n + i`, so that adjacent lanes read adjacent rows.
+fn stage_chunk(left: u32, right: u32, first: u32, into: u32) {
+    let row = thread / CHUNK;
+    let quad = thread % CHUNK;
+    var of_right: array<Quad, 4>;
+    var of_left: array<Quad, LEFT_LOADS>;
+    @unroll(n < 4) {
+        of_right[n] = fetch(right, 4u * row + n, first + quad);
+    }
+    @unroll(n < LEFT_LOADS) {
+        of_left[n] = fetch(left, 16u * n + row, first + quad);
+    }
+    @unroll(n < 4) {
+        staged[(16u * n + row) * CHUNK_PITCH + quad] = widen_quad(of_right[n]);
+    }
+    if ROWS >= 16u || row < ROWS {
+        @unroll(n < LEFT_LOADS) {
+            tiles[into + (16u * n + row) * PITCH + quad] = widen_quad(of_left[n]);
+        }
+    }
+}

@@ -1,0 +1,28 @@
+// What every kernel starts with. A kernel defines `run(job)`, which one workgroup does once for each job.
+
+// A long launch is cut into several dispatches.
+@argument(first_job: u32)
+
+var<private> thread: u32;
+
+@compute @workgroup_size(THREADS)
+fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) index: u32) {
+    thread = index;
+    run(call.first_job + group.x);
+}
+
+// Takes the lowest digit, in this base, off a number.
+fn take_digit(number: ptr<function, u32>, base: u32) -> u32 {
+    let digit = *number % base;
+    *number /= base;
+    return digit;
+}
+
+// The index of a shape's `nth` element, last axis fastest. Past the last element, `x` is past the first axis.
+fn unravel(nth: u32, shape: vec4u) -> vec4u {
+    var rest = nth;
+    let w = take_digit(&rest, shape.w);
+    let z = take_digit(&rest, shape.z);
+    let y = take_digit(&rest, shape.y);
+    return vec4u(rest, y, z, w);
+}

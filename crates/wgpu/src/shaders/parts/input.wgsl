@@ -1,0 +1,12 @@
+// What `@input(NAME)` stands for: a tensor with any dtype and strides, read an element at a time.
+
+@buffer(NAME: u32)
+
+fn NAME_bits(index: vec4u) -> u32 {
+    let at = field(call.NAME, index);
+    return (NAME_buffer[at.word] >> at.shift) & at.ones;
+}
+
+fn NAME_float(index: vec4u) -> f32 {
+    return widen(call.NAME.dtype, NAME_bits(index));
+}

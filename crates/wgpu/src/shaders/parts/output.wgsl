@@ -1,0 +1,18 @@
+// What `@output(NAME)` stands for: a tensor with any dtype and strides, written an element at a time.
+
+// The other half of a word may be another thread's, or nobody's.
+@buffer(NAME: atomic<u32>)
+
+fn set_NAME_bits(index: vec4u, bits: u32) {
+    let at = field(call.NAME, index);
+    if call.NAME.packing == 0u {
+        atomicStore(&NAME_buffer[at.word], bits);
+    } else {
+        atomicAnd(&NAME_buffer[at.word], ~(at.ones << at.shift));
+        atomicOr(&NAME_buffer[at.word], bits << at.shift);
+    }
+}
+
+fn set_NAME(index: vec4u, value: f32) {
+    set_NAME_bits(index, narrow(call.NAME.dtype, value));
+}

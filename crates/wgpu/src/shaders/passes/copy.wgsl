@@ -1,0 +1,16 @@
+// Copies a tensor into another layout. It keeps the bits unless the dtypes differ.
+
+@input(source)
+@output(destination)
+
+fn run(job: u32) {
+    let index = unravel(job * THREADS + thread, call.source.shape);
+    if index.x >= call.source.shape.x {
+        return;
+    }
+    if call.source.dtype == call.destination.dtype {
+        set_destination_bits(index, source_bits(index));
+    } else {
+        set_destination(index, source_float(index));
+    }
+}

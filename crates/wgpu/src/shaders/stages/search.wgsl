@@ -1,0 +1,34 @@
+// Argmax and argmin along the last axis. The first of equals wins, and a NaN beats every number.
+
+@argument(seeks_smallest: u32)
+@input(lines)
+@output(indices)
+
+// A number above 0 that is larger for a better element. Comparing floats would lose NaNs and subnormal numbers.
+fn merit(bits: u32) -> u32 {
+    let dtype = call.lines.dtype;
+    let size = bits & ~sign_bit(dtype);
+    let is_wanted_sign = (bits != size) == (call.seeks_smallest != 0u);
+    return select(select(0x80000000u - size, 0x80000000u + size, is_wanted_sign), 0xFFFFFFFFu, size > infinity(dtype));
+}
+
+// Each is a merit and a position.
+fn better(a: vec2u, b: vec2u) -> vec2u {
+    return select(a, b, b.x > a.x || (b.x == a.x && b.y < a.y));
+}
+
+fn run(job: u32) {
+    let line = unravel(my_line(job), vec4u(call.lines.shape.xyz, 1u));
+    let exists = line.x < call.lines.shape.x;
+    var best = vec2u();
+    for (var position = my_rank(); exists && position < call.lines.shape.w; position += call.team) {
+        best = better(best, vec2u(merit(lines_bits(line + entry(position))), position));
+    }
+    offer(best);
+    if exists && my_rank() == 0u {
+        for (var rank = 1u; rank < call.team; rank++) {
+            best = better(best, offer_of(rank));
+        }
+        set_indices_bits(entry(my_line(job)), best.y);
+    }
+}
