@@ -23,6 +23,13 @@ Settings: TypeAlias = tuple[
 ]
 
 
+def flag(name: str, value: Any) -> bool:
+    """Checks a flag that does not reach the native half as it was given."""
+    if value not in (False, True):
+        raise TypeError(f"{name} is {value!r}; give True or False")
+    return bool(value)
+
+
 def placement(layout: str, device: Device, threads: int | None) -> Settings:
     """The settings of work that has no scores."""
     return False, None, None, "bottom-right", None, 0.0, None, False, layout, device, threads

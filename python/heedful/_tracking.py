@@ -3,6 +3,8 @@
 import sys
 from typing import Any
 
+from heedful._settings import flag
+
 
 def is_plain(q: Any, k: Any, v: Any) -> bool:
     """A quick way to know of most calls that they are neither tracked nor under autocast. A no proves nothing."""
@@ -58,7 +60,6 @@ def refuse_gradients(reason: str, arrays: dict[str, Any]) -> None:
 
 def deliver(results: tuple[Any, Any], return_lse: bool, out: Any) -> Any:
     """What the caller asked for, of an operator's new output and log-sum-exp."""
-    if return_lse not in (False, True):
-        raise TypeError(f"return_lse is {return_lse!r}; give True or False")
+    return_lse = flag("return_lse", return_lse)
     output = results[0] if out is None else out.copy_(results[0])
     return (output, results[1]) if return_lse else output

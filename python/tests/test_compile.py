@@ -216,6 +216,14 @@ def test_inductor_trains_a_layer_under_autocast_at_any_length(device):
         assert_gradients([out], [expected], {"qkv": qkv}, torch.bfloat16)
 
 
+@pytest.mark.parametrize("name", ["causal", "deterministic", "return_lse"])
+def test_a_word_is_no_flag_when_compiled_either(name):
+    torch.compiler.reset()
+    attend = torch.compile(lambda q: heedful.attention(q, q, q, **{name: "no"}), backend="eager")
+    with pytest.raises(TypeError, match=f"{name} is .*give True or False"):
+        attend(torch.randn(1, 2, 1, 8))
+
+
 def test_traced_and_exported_graphs_hold_the_call():
     class Layer(torch.nn.Module):
         def forward(self, q):

@@ -70,6 +70,8 @@ def test_what_the_original_refuses():
     q = torch.randn(2, 2, 5, 8)
     with pytest.raises(ValueError, match="scale is 0"):
         flash_attention(q, q, q, scale=0)
+    with pytest.raises(TypeError, match="window_size is None"):
+        flash_attention(q, q, q, window_size=None)
     with pytest.raises(ValueError, match="key has 3 axes"):
         flash_attention(q, q[0], q)
     with pytest.raises(TypeError, match="give bool or uint8"):

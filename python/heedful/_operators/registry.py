@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from heedful import _native
-from heedful._settings import Settings
+from heedful._settings import Settings, flag
 from heedful._tracking import is_traced_scalar
 
 PLACEMENT = "str layout, str device, int? threads"
@@ -47,20 +47,8 @@ def flatten(settings: Settings) -> tuple[Any, ...]:
     left, right = window or (None, None)
     seed = 0 if seed is None else seed - 2**64 if seed >= 2**63 else seed
     device = "auto" if device is None else str(device)
-    return (
-        bool(causal),
-        left,
-        right,
-        scale,
-        anchor,
-        softcap,
-        dropout,
-        seed,
-        bool(deterministic),
-        layout,
-        device,
-        threads,
-    )
+    causal, deterministic = flag("causal", causal), flag("deterministic", deterministic)
+    return causal, left, right, scale, anchor, softcap, dropout, seed, deterministic, layout, device, threads
 
 
 def _real(number: Any) -> Any:

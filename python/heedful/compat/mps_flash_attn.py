@@ -50,6 +50,8 @@ def flash_attention(
             raise ValueError(f"{name} has {array.ndim} axes; give it 4 (batch, heads, length, head_dim)")
     if scale is not None and scale <= 0:
         raise ValueError(f"scale is {scale}; give one above 0, or None")
+    if window_size is None or isinstance(window_size, (str, tuple, list)):
+        raise TypeError(f"window_size is {window_size!r}; give an int, and 0 for no window")
 
     arrays = (*autocast_inputs(query, key, value), None if attn_mask is None else _visible(attn_mask))
     options = (is_causal, scale, window_size if window_size > 0 else None)
