@@ -46,7 +46,7 @@ fn our_devices_are_correct() {
     let mut cases = vec![["cpu", "f32", "flash_attn"], ["cpu", "bf16", "sdpa"]];
     if std::env::var_os("HEEDFUL_FULL").is_some() {
         cases.extend([["cpu", "f16", "mlx"], ["reference", "f32", "flash_attn"], ["emu:sm_90a", "bf16", "flash_attn"]]);
-        cases.push(["emu:sm_100a", "f16", "flash_attn"]);
+        cases.extend([["emu:sm_80", "f16", "sdpa"], ["emu:sm_100a", "f16", "flash_attn"]]);
     }
     match heedful::Device::open("cuda") {
         Ok(_) => cases.extend([["cuda", "bf16", "flash_attn"], ["cuda", "f16", "sdpa"]]),
