@@ -30,6 +30,7 @@ pub(crate) struct Job {
     /// For devices that have threads.
     pub threads: usize,
     /// For devices that take a workspace: whether the caller brings it.
+    #[cfg_attr(not(feature = "cuda"), expect(dead_code, reason = "no other device takes one"))]
     pub lends_workspace: bool,
 }
 

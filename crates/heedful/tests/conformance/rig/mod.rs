@@ -26,7 +26,9 @@ pub(crate) use call::Call;
 pub(crate) use case::{Case, Pass};
 pub(crate) use data::{Data, noise};
 pub(crate) use errand::Errand;
-pub(crate) use job::{Job, Operation, view_parts};
+#[cfg(any(feature = "cuda", feature = "wgpu"))]
+pub(crate) use job::view_parts;
+pub(crate) use job::{Job, Operation};
 pub(crate) use memory::{Poison, Region};
 pub(crate) use merge::MergeCase;
 pub(crate) use outcome::Outcome;
