@@ -28,7 +28,12 @@ pub(crate) fn trials() -> Vec<Trial> {
         a_call_can_be_cancelled
     ];
     let trial = |(name, test), is_skipped| Trial::test(format!("wgpu::{name}"), test).with_ignored_flag(is_skipped);
-    let can_be_starved = adapters().is_ok_and(|all| all[0].raw().get_info().backend == wgpu::Backend::Vulkan);
+    let is_vulkan = adapters().is_ok_and(|all| all[0].raw().get_info().backend == wgpu::Backend::Vulkan);
+    let is_full = std::env::var_os("HEEDFUL_FULL").is_some();
+    if is_vulkan && !is_full {
+        eprintln!("the refused allocation is skipped, since it may fill gigabytes: set HEEDFUL_FULL=1 to run it");
+    }
+    let can_be_starved = is_vulkan && is_full;
     let starving = named![a_refused_allocation_is_an_error].map(|test| trial(test, !can_be_starved));
     tests.map(|test| trial(test, is_missing)).into_iter().chain(starving).collect()
 }
