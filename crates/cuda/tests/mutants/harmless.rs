@@ -14,6 +14,10 @@ const FENCED: &str = "wgmma.fence need only follow the last access to the regist
 const K_MAJOR: &str = "a swizzled K-major operand has no leading offset";
 const NOTHING_LATER: &str = "bar.warp.sync orders later accesses, and the warp makes none";
 const OWN_BLOCK: &str = "bar.sync orders the block's own accesses; the fence only widens that to a cluster";
+const LAST_PHASE: &str = "an mbarrier orders only those who wait for its phase, and nobody does for the last";
+const FIRST_HOLDER: &str = "the phase before an mbarrier's first counts as complete, so this wait follows nobody";
+const ONLY_FREEING: &str = "tcgen05.fence orders asynchronous operations, and only dealloc, which is not one, follows";
+const WHOLE_WARP: &str = "tcgen05.wait is .sync.aligned, so every lane's access is over when one lane passes it";
 
 const FORWARD: &[Entry] = &[
     ("no fence", "k.publish_barriers()", OWN_BLOCK),
@@ -21,11 +25,7 @@ const FORWARD: &[Entry] = &[
     ("no barrier wait", "queries.next().load(", TRANSITIVE),
     ("no warp barrier #2", "receiver.receive()", TRANSITIVE),
     ("no product fence #1", "next_values());", FENCED),
-    (
-        "no arrival #3",
-        "summed.wait()",
-        "an mbarrier orders only those who wait for its phase, and nobody does for the last",
-    ),
+    ("no arrival #3", "summed.wait()", LAST_PHASE),
     ("no warp barrier", "staging.drain()", NOTHING_LATER),
     ("descriptor leading offset", "keys.transposed())", K_MAJOR),
 ];
@@ -52,7 +52,26 @@ const BACKWARD: &[Entry] = &[
     ("descriptor leading offset", ".tile().transposed())", K_MAJOR),
 ];
 
-const BLACKWELL: &[Entry] = &[("no fence", "k.publish_barriers()", OWN_BLOCK)];
+const BLACKWELL: &[Entry] = &[
+    ("no fence", "k.publish_barriers()", OWN_BLOCK),
+    (
+        "no named wait",
+        "k.publish_barriers()",
+        "causality order is transitive: the allocation's bar.sync publishes the rings, and the first job the batons",
+    ),
+    ("no barrier wait", "sender.send(", TRANSITIVE),
+    ("no barrier wait #1", "queries.next().load(", TRANSITIVE),
+    ("no warp barrier #3", "receiver.receive()", TRANSITIVE),
+    ("no barrier wait #3", "scores.set_to_product(", FIRST_HOLDER),
+    ("no fence after a wait #3", "scores.set_to_product(", FIRST_HOLDER),
+    ("no barrier wait", "is_first_tile.get()", FIRST_HOLDER),
+    ("no fence after a wait", "is_first_tile.get()", FIRST_HOLDER),
+    ("no product commit #5", "add_product(", LAST_PHASE),
+    ("no fence after a wait", "sums_baton.recall()", ONLY_FREEING),
+    ("no fence before an arrival", "hold(|| sums.read(row))", ONLY_FREEING),
+    ("no warp barrier", "_baton.hold(||", WHOLE_WARP),
+    ("descriptor leading offset", "form.issue(", K_MAJOR),
+];
 
 fn entries(pass: Pass) -> impl Iterator<Item = &'static Entry> {
     match pass {
