@@ -1,12 +1,13 @@
 #!/usr/bin/env python3
 """Times what Heedful's options cost, each beside the call without it.
 
-    python features.py [--group pages,options,serving,cpu] [--json FILE]
+    python features.py [--group pages,options,serving,cpu,cpu-bf16] [--json FILE]
 
 pages    the `decode` rows of workloads.csv through shuffled pages, beside a contiguous cache with kv_lengths
 options  each option and `deterministic`, forward and backward, beside a plain causal call
 serving  prefills and decodes in one call beside one call for each; decoding at head_dim 192/128 and 576/512
 cpu      the backward pass of the `cpu` rows, beside PyTorch's
+cpu-bf16 their forward pass in bf16, beside PyTorch's
 
 The first three run in bf16 on a CUDA GPU, and are left out where there is none. The method is that of versus.py: the
 candidates take turns, and the median is reported. Those that should equal the first are compared with it before they
@@ -47,7 +48,7 @@ def workloads(group):
     return [{key: int(value) if value.isdigit() else value for key, value in row.items()} for row in rows]
 
 
-def race(steps, are_equal=False):
+def race(steps, are_equal=False, timer=versus.gpu_times):
     """Median milliseconds for each step, or the reason why it has none."""
     result, expected = {}, None
     for name, step in steps.items():
@@ -65,7 +66,7 @@ def race(steps, are_equal=False):
     times = {name: [] for name in names}
     for turn in range(versus.ROUNDS if names else 0):
         for name in names[turn % len(names) :] + names[: turn % len(names)]:
-            times[name] += versus.gpu_times(steps[name])
+            times[name] += timer(steps[name])
     return {name: result.get(name) or statistics.median(times[name]) for name in steps}
 
 
@@ -166,7 +167,16 @@ def cpu():
         )
 
 
-GROUPS = {"pages": pages, "options": options, "serving": serving, "cpu": cpu}
+def cpu_bf16():
+    for w in workloads("cpu"):
+        sizes = [(w["q_len"], w["heads"]), (w["kv_len"], w["kv_heads"]), (w["kv_len"], w["kv_heads"])]
+        inputs = [torch.randn(w["batch"], *size, w["head_dim"], dtype=torch.bfloat16) for size in sizes]
+        peers = versus.candidates(w, {"ours": flash_attn_func})
+        steps = {name: partial(call, *inputs) for name, call in peers.items()}
+        yield w["name"], race(steps, are_equal=True, timer=versus.host_times), (versus.work(w)[0] / 1e6, "GFLOP/s")
+
+
+GROUPS = {"pages": pages, "options": options, "serving": serving, "cpu": cpu, "cpu-bf16": cpu_bf16}
 
 
 def describe(times, rate):
@@ -197,7 +207,7 @@ def main():
 
     rows = []
     for group in args.group.split(","):
-        if group != "cpu" and not gpu:
+        if not group.startswith("cpu") and not gpu:
             print(f"{group:9}skipped: there is no GPU")
             continue
         for name, times, rate in GROUPS[group]():

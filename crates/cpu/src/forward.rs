@@ -4,6 +4,7 @@ use heedful_core::{Attention, DType, Error, Progress, Result, View, ViewMut, bf1
 
 use crate::meter::Meter;
 use crate::output::Output;
+use crate::pairs::Unit;
 use crate::plan::{Cut, Kernel, Machine, Plan};
 use crate::queue::Queue;
 use crate::rows::Source;
@@ -19,11 +20,14 @@ pub(crate) struct Forward<'a> {
     pub lse: Option<&'a mut [f32]>,
     pub progress: Progress<'a>,
     pub threads: Threads,
+    /// What the tiled kernel multiplies with, if not in f32.
+    pub unit: Option<Unit>,
 }
 
 /// What the threads of a call share.
 pub(crate) struct Call<'a, S: Simd, T> {
     pub simd: S,
+    pub unit: Option<Unit>,
     pub attention: &'a Attention<View<'a>>,
     pub scoring: &'a Scoring<'a>,
     pub q: Source<'a, T>,
@@ -47,9 +51,10 @@ impl WithSimd for Forward<'_> {
 
 impl Forward<'_> {
     fn run_on<S: Simd, T: Stored>(self, simd: S) -> Result<()> {
-        let Self { attention, out, lse, progress, threads } = self;
+        let Self { attention, out, lse, progress, threads, unit } = self;
         let problem = attention.problem();
-        let plan = &Plan::new(attention, Machine::of::<S>(threads.count()))?;
+        let machine = Machine::of::<S>(threads.count());
+        let plan = &Plan::new(attention, if unit.is_some() { machine.in_pairs() } else { machine })?;
         let pairs = plan.cuts().iter().map(|cut| cut.metered(problem)).sum();
         let meter = Meter::new(pairs, problem.head_dim() + problem.v_head_dim(), progress);
         let scoring = &Scoring::new(attention);
@@ -57,7 +62,7 @@ impl Forward<'_> {
         scratch::with_buffers(&scratch::PARTIALS, [Output::<S, T>::partial_bytes(plan)], |[partials]| {
             let [q, k, v] = [attention.q(), attention.k(), attention.v()].map(Source::<T>::new);
             let output = Output::new(attention, scoring, out, lse, partials.typed());
-            let call = Call { simd, attention, scoring, q, k, v, output };
+            let call = Call { simd, unit, attention, scoring, q, k, v, output };
             let [for_tiled, for_streamed] = [Kernel::Tiled, Kernel::Streamed].map(|kernel| Queue::new(plan, kernel));
             threads.run(plan.threads, &|| {
                 meter.watch(|tally| {
@@ -73,6 +78,12 @@ impl Forward<'_> {
 }
 
 impl<S: Simd, T: Stored> Call<'_, S, T> {
+    /// Known at compile time for the other dtypes.
+    #[inline(always)]
+    pub(crate) fn has_pairs(&self) -> bool {
+        T::DTYPE == DType::BF16 && self.unit.is_some()
+    }
+
     fn merge(&self, threads: Threads, cut: &Cut) {
         let problem = self.attention.problem();
         threads.share(cut.split_rows(problem), 2 * cut.splits * problem.v_head_dim(), &|rows| {

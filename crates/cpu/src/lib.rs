@@ -17,6 +17,7 @@ mod isa;
 mod merge;
 mod meter;
 mod output;
+mod pairs;
 mod plan;
 mod pool;
 mod prefetch;
@@ -36,13 +37,16 @@ mod tiled;
 use std::fmt;
 use std::num::NonZeroUsize;
 
-use heedful_core::{Append, Appended, Attention, Backward, Error, Gradients, Merge, Progress, Result, View, ViewMut};
+use heedful_core::{
+    Append, Appended, Attention, Backward, DType, Error, Gradients, Merge, Progress, Result, View, ViewMut,
+};
 
 use crate::append::Appending;
 use crate::backward::Differentiating;
 use crate::forward::Forward;
 pub use crate::isa::Isa;
 use crate::merge::Merging;
+use crate::pairs::Unit;
 use crate::simd::WithSimd;
 use crate::threads::Threads;
 
@@ -51,11 +55,12 @@ use crate::threads::Threads;
 pub struct Cpu {
     isa: Isa,
     threads: Option<NonZeroUsize>,
+    models_pairs: bool,
 }
 
 impl Default for Cpu {
     fn default() -> Self {
-        Self { isa: Isa::fastest(), threads: None }
+        Self { isa: Isa::fastest(), threads: None, models_pairs: false }
     }
 }
 
@@ -74,6 +79,13 @@ impl Cpu {
     /// Uses the kernels for `isa`, in place of the fastest.
     pub fn with_isa(self, isa: Isa) -> Result<Self> {
         if isa.is_available() { Ok(Self { isa, ..self }) } else { Err(unavailable(isa)) }
+    }
+
+    /// For tests: runs the kernel for AMX and AVX-512 BF16 on a slow model of those instructions.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn with_modelled_pairs(self) -> Self {
+        Self { models_pairs: true, ..self }
     }
 
     /// The instruction set in use.
@@ -96,7 +108,12 @@ impl Cpu {
     ) -> Result<()> {
         attention.check_outputs(&out, lse.as_deref())?;
         if attention.problem().rows() > 0 {
-            self.dispatch(Forward { attention, out, lse, progress, threads: self.team() })??;
+            let unit = match attention.problem().dtype() {
+                DType::BF16 if self.models_pairs => Some(Unit::MODEL),
+                DType::BF16 => Unit::of(self.isa),
+                _ => None,
+            };
+            self.dispatch(Forward { attention, out, lse, progress, threads: self.team(), unit })??;
         }
         progress.report(1, 1)
     }

@@ -4,6 +4,7 @@
 //! core. So the addresses are listed beforehand, and every product asks for a few from inside its loop.
 
 use std::ops::Range;
+use std::sync::LazyLock;
 
 use crate::scratch::CACHE_LINE;
 use crate::simd::Simd;
@@ -72,6 +73,31 @@ pub(crate) fn fetch_now<S: Simd>(simd: S, rows: impl Iterator<Item = Range<usize
             simd.prefetch(line * CACHE_LINE);
         }
     }
+}
+
+/// How far ahead the streamed kernel asks for its rows, if at all. Intel's cores read a tenth faster for it, and fetch
+/// each line's neighbour unasked. AMD's do best when they are left alone.
+pub(crate) fn stream_lead_bytes() -> Option<usize> {
+    static IS_INTEL: LazyLock<bool> = LazyLock::new(is_intel);
+    IS_INTEL.then_some(2 << 10)
+}
+
+fn is_intel() -> bool {
+    #[cfg(target_arch = "x86_64")]
+    {
+        // SAFETY: every x86-64 processor answers.
+        #[allow(unused_unsafe, reason = "older compilers ask for it")]
+        let vendor = unsafe { std::arch::x86_64::__cpuid(0) };
+        [vendor.ebx, vendor.edx, vendor.ecx].map(u32::to_le_bytes).as_flattened() == b"GenuineIntel"
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    false
+}
+
+/// Asks for every other line of what lies `distance` past `row`.
+#[inline(always)]
+pub(crate) fn lead_stream<S: Simd>(simd: S, row: Range<usize>, distance: isize) {
+    row.step_by(ENTRY_BYTES).for_each(|line| simd.prefetch(line.wrapping_add_signed(distance)));
 }
 
 #[inline(always)]

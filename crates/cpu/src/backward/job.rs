@@ -189,7 +189,7 @@ mod tests {
             (lanes, threads) in (prop::sample::select(vec![4, 16]), 1..70usize),
         ) {
             let attention = attention(sizes, Options::new().window(left, right).anchor(anchor));
-            let plan = Plan::new(&attention, Machine { lanes, panel_vectors: 3, threads });
+            let plan = Plan::new(&attention, Machine { lanes, panel_vectors: 3, threads, has_pairs: false });
             let job = plan.jobs().next().unwrap();
             prop_assert!(job.chunks.length <= plan.chunk_panels * plan.panel_keys && job.blocks.length <= plan.block_rows);
             let keys_of = |row| job.head.keys_of(&(row..row + 1));
@@ -205,7 +205,7 @@ mod tests {
     #[test]
     fn one_head_has_chunks_for_every_thread() {
         let attention = attention([2048, 2048, 4, 64], Options::new().causal(true));
-        let plan = Plan::new(&attention, Machine { lanes: 16, panel_vectors: 3, threads: 16 });
+        let plan = Plan::new(&attention, Machine { lanes: 16, panel_vectors: 3, threads: 16, has_pairs: false });
         assert!(plan.threads == 16 && plan.jobs().next().unwrap().chunks.count() >= 32);
     }
 }

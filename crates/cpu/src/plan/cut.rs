@@ -15,6 +15,8 @@ const FEWEST_TILED_ROWS: usize = 16;
 /// The bounds on the keys between two updates of the running softmax.
 const SHORTEST_BLOCK: usize = 48;
 const LONGEST_BLOCK: usize = 128;
+/// That of a matrix unit, for which an update costs far more beside the products.
+const PAIRED_BLOCK: usize = 256;
 /// The most f32 numbers in a block of keys and values, and in a task's queries and sums. Together they stay in L2.
 const BLOCK_FLOATS: usize = 24 << 10;
 const TASK_FLOATS: usize = 64 << 10;
@@ -82,8 +84,12 @@ impl Cut {
         let vectors = rows.div_ceil(machine.lanes);
         let (heads_per_job, panels_per_job, key_block) = match kernel {
             Kernel::Tiled => {
-                let longest = (BLOCK_FLOATS / channels).clamp(SHORTEST_BLOCK, LONGEST_BLOCK);
-                (1, vectors.div_ceil(machine.panel_vectors), even_part(keys.len(), longest).next_multiple_of(MAX_STRIP))
+                let (longest, step) = if machine.has_pairs {
+                    (PAIRED_BLOCK, 2 * machine.lanes)
+                } else {
+                    ((BLOCK_FLOATS / channels).clamp(SHORTEST_BLOCK, LONGEST_BLOCK), MAX_STRIP)
+                };
+                (1, vectors.div_ceil(machine.panel_vectors), even_part(keys.len(), longest).next_multiple_of(step))
             }
             Kernel::Streamed => (adjacent_heads(attention.k().layout(), rows), 1, keys.len().clamp(1, STREAM_BLOCK)),
         };

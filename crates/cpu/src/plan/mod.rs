@@ -14,6 +14,7 @@ use heedful_core::{Attention, Extra, Result, View};
 
 pub(crate) use self::cut::Cut;
 use crate::head::Head;
+use crate::pairs;
 use crate::scratch::try_with_capacity;
 use crate::simd::Simd;
 use crate::threads::MAX_THREADS;
@@ -36,11 +37,17 @@ pub(crate) struct Machine {
     pub lanes: usize,
     pub panel_vectors: usize,
     pub threads: usize,
+    /// Whether the tiled kernel multiplies [`pairs`].
+    pub has_pairs: bool,
 }
 
 impl Machine {
     pub(crate) fn of<S: Simd>(threads: usize) -> Self {
-        Self { lanes: S::LANES, panel_vectors: S::PANEL_VECTORS, threads }
+        Self { lanes: S::LANES, panel_vectors: S::PANEL_VECTORS, threads, has_pairs: false }
+    }
+
+    pub(crate) fn in_pairs(self) -> Self {
+        Self { panel_vectors: pairs::PANEL_VECTORS, has_pairs: true, ..self }
     }
 
     /// The threads that this many multiply-adds are worth.

@@ -8,7 +8,7 @@ use proptest::test_runner::RngSeed;
 use super::{Kernel, Machine, Plan, Task, intersect};
 use crate::queue::Queue;
 
-const AVX512: Machine = Machine { lanes: 16, panel_vectors: 3, threads: 16 };
+const AVX512: Machine = Machine { lanes: 16, panel_vectors: 3, threads: 16, has_pairs: false };
 
 /// A tensor that says it is dense, in so far as planning asks, and takes no memory.
 fn tensor(shape: [usize; 4]) -> View<'static> {
@@ -66,7 +66,7 @@ proptest! {
         (kv_heads, group_size, head_dim) in (1..6usize, 1..5usize, 1..=576usize),
         (causal, left, deterministic) in (any::<bool>(), prop::option::of(0..2000usize), any::<bool>()),
         (lanes, panel_vectors) in prop::sample::select(vec![(4, 2), (4, 5), (8, 3), (16, 3)]),
-        threads in 1..70usize,
+        (threads, has_pairs) in (1..70usize, any::<bool>()),
     ) {
         let (ragged, heads, (q_len, kv_len)) = (Ragged::new(&lengths), kv_heads * group_size, lengths[0]);
         let options = Options::new().causal(causal).window(left, None).deterministic(deterministic);
@@ -75,7 +75,7 @@ proptest! {
         } else {
             uniform([lengths.len(), q_len.max(1) as usize, kv_len as usize, heads, kv_heads, head_dim], options)
         };
-        let plan = Plan::new(&attention, Machine { lanes, panel_vectors, threads }).unwrap();
+        let plan = Plan::new(&attention, Machine { lanes, panel_vectors, threads, has_pairs }).unwrap();
         prop_assert!(plan.threads <= threads);
 
         let mut rows = BTreeMap::new();

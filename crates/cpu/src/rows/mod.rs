@@ -108,6 +108,13 @@ impl<'a, T: Stored> Source<'a, T> {
         self.0.addresses(at)
     }
 
+    /// The bytes from a row to the one that is so many positions and heads further on.
+    #[inline(always)]
+    pub(crate) fn distance(&self, positions: usize, heads: isize) -> isize {
+        let elements = (positions as isize).wrapping_mul(self.0.strides[1]);
+        elements.wrapping_add(heads.wrapping_mul(self.0.strides[2])).wrapping_mul(size_of::<T>() as isize)
+    }
+
     /// Whether a row is whole vectors of adjacent channels.
     #[inline(always)]
     pub(crate) fn is_vectors<S: Simd>(&self) -> bool {
@@ -119,6 +126,20 @@ impl<'a, T: Stored> Source<'a, T> {
     pub(crate) fn vectors<S: Simd>(&self, at: RowIndex) -> &'a [T] {
         // SAFETY: `row` checks the index, and these channels are adjacent elements of the borrowed view.
         unsafe { slice::from_raw_parts(self.0.row(at), self.0.vector_channels::<S>()) }
+    }
+
+    /// Copies a row as it is, and fills the rest of `to` with zeros.
+    #[inline(always)]
+    pub(crate) fn copy<S: Simd>(&self, at: RowIndex, to: &mut [T]) {
+        let whole = self.vectors::<S>(at);
+        for (from, to) in whole.chunks_exact(S::LANES).zip(to.chunks_exact_mut(S::LANES)) {
+            to.copy_from_slice(from);
+        }
+        for (channel, to) in to.iter_mut().enumerate().skip(whole.len()) {
+            // SAFETY: the channel is below the width, so this is an element of the borrowed view.
+            let element = || unsafe { *self.0.row(at).offset(channel as isize * self.0.strides[3]) };
+            *to = if channel < self.width() { element() } else { T::zeroed() };
+        }
     }
 
     /// Converts a row into every `step`th vector of `to`, filling the last one with zeros.

@@ -89,6 +89,12 @@ impl Simd for Avx512 {
             write(to, _mm512_cvtepi32_epi16(upper));
         }
 
+        fn pair(low: __m512, high: __m512) -> __m512 {
+            let low = _mm512_add_epi32(_mm512_castps_si512(low), _mm512_set1_epi32(0x8000));
+            let high = _mm512_add_epi32(_mm512_castps_si512(high), _mm512_set1_epi32(0x8000));
+            _mm512_castsi512_ps(_mm512_mask_blend_epi16(0x5555_5555, high, _mm512_srli_epi32::<16>(low)))
+        }
+
         fn load_bytes(from: &[u8]) -> __m512 { _mm512_cvtepi32_ps(_mm512_cvtepu8_epi32(read(from))) }
 
         fn prefetch(address: usize) { _mm_prefetch::<_MM_HINT_T1>(std::ptr::without_provenance(address)) }

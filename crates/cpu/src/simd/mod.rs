@@ -82,6 +82,18 @@ pub(crate) trait Simd: Copy + Send + Sync {
         vector
     }
 
+    /// Rounds two vectors to bf16, ties away from zero, and puts them in the halves of each lane. A NaN that bf16
+    /// cannot hold may be lost.
+    #[inline(always)]
+    fn pair(self, low: Self::Vector, high: Self::Vector) -> Self::Vector {
+        let mut pairs = [low];
+        for (pair, high) in lanes_mut(&mut pairs).iter_mut().zip(lanes(&[high])) {
+            let [low, high] = [*pair, *high].map(|number| number.to_bits().wrapping_add(0x8000) >> 16);
+            *pair = f32::from_bits(high << 16 | low);
+        }
+        pairs[0]
+    }
+
     #[inline(always)]
     fn zero(self) -> Self::Vector {
         self.splat(0.0)
@@ -105,7 +117,7 @@ pub(crate) trait WithSimd {
 pub(crate) fn dispatch<W: WithSimd>(isa: Isa, work: W) -> Option<W::Output> {
     match isa {
         #[cfg(target_arch = "x86_64")]
-        Isa::Avx512 => avx512::Avx512::detect().map(|simd| work.run(simd)),
+        Isa::Amx | Isa::Avx512Bf16 | Isa::Avx512 => avx512::Avx512::detect().map(|simd| work.run(simd)),
         #[cfg(target_arch = "x86_64")]
         Isa::Avx2 => avx2::Avx2::detect().map(|simd| work.run(simd)),
         #[cfg(all(target_arch = "aarch64", target_feature = "neon"))]

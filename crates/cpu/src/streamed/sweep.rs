@@ -1,7 +1,7 @@
 //! The two products of the streamed kernel, on keys or values that are read in place.
 //!
 //! A block of keys is read as four quarters side by side, each in the order of its addresses: one key of each head,
-//! then the next key. Hardware prefetchers follow such streams faster than a core can issue prefetches itself.
+//! then the next key. Hardware prefetchers follow such streams.
 
 use std::array::from_fn;
 use std::ops::Range;
@@ -10,6 +10,7 @@ use heedful_core::{Attention, MAX_HEAD_DIM, View};
 
 use crate::head::Places;
 use crate::plan::Task;
+use crate::prefetch::{lead_stream, stream_lead_bytes};
 use crate::rows::{RowIndex, Source};
 use crate::simd::{Simd, Stored, lanes};
 
@@ -33,6 +34,7 @@ pub(super) fn sweep<S: Simd, T: Stored>(
     let quarter = keys.len().div_ceil(QUAD);
     let mut streams: [_; QUAD] =
         from_fn(|key| task.head.places(attention, keys.end.min(keys.start + key * quarter)..keys.end));
+    let lead = stream_lead_bytes().map(|bytes| Lead::new(source, task.heads, bytes));
     simd.enter(
         #[inline(always)]
         move || {
@@ -52,6 +54,11 @@ pub(super) fn sweep<S: Simd, T: Stored>(
                     let columns = from_fn(|key| done + step + key * quarter);
                     for head in 0..task.heads {
                         let rows = head * task.cut.rows..(head + 1) * task.cut.rows;
+                        if let Some(lead) = &lead {
+                            for source in &sources {
+                                lead_stream(simd, source.addresses([0, step, head]), lead.distance_from(head));
+                            }
+                        }
                         show(simd, (&sources, live), [0, step, head], columns, rows, staged, &mut pass);
                     }
                 }
@@ -59,6 +66,27 @@ pub(super) fn sweep<S: Simd, T: Stored>(
             }
         },
     );
+}
+
+/// Where the row lies that is read a fixed number of rows after another.
+struct Lead {
+    /// From this head on, the heads start over in between.
+    first_to_wrap: usize,
+    distances: [isize; 2],
+}
+
+impl Lead {
+    fn new<T: Stored>(source: Source<'_, T>, heads: usize, bytes: usize) -> Self {
+        let rows = bytes.div_ceil(source.width() * size_of::<T>());
+        let (keys, further) = (rows / heads, rows % heads);
+        let wrapped = source.distance(keys + 1, further as isize - heads as isize);
+        Self { first_to_wrap: heads - further, distances: [source.distance(keys, further as isize), wrapped] }
+    }
+
+    #[inline(always)]
+    fn distance_from(&self, head: usize) -> isize {
+        self.distances[usize::from(head >= self.first_to_wrap)]
+    }
 }
 
 /// Shows `pass` the quad that is at `at` in the first few of `sources`.

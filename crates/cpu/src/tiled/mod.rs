@@ -1,6 +1,7 @@
-//! The kernel for many rows. A task packs each block of keys and values into f32, and runs all its panels over it.
+//! The kernel for many rows. A task packs each block of keys and values, and runs all its panels over it.
 
 mod options;
+mod paired;
 mod panel;
 mod transfer;
 
@@ -11,12 +12,13 @@ use heedful_core::Result;
 use self::panel::{Block, Panel, Step};
 use crate::forward::Call;
 use crate::meter::{PAIRS_PER_ROW, Tally};
+use crate::pairs::Unit;
 use crate::plan::{Task, intersect};
 use crate::prefetch::{Prefetcher, WISHLIST_BYTES, Wishlist};
-use crate::product::{MAX_STRIP, strip};
+use crate::product::strip;
 use crate::queue::Queue;
 use crate::scratch::{self, Buffer, CACHE_LINE};
-use crate::simd::{Simd, Stored};
+use crate::simd::{MAX_LANES, Simd, Stored};
 
 /// Runs tasks until none is left.
 pub(crate) fn run<S: Simd, T: Stored>(
@@ -27,21 +29,25 @@ pub(crate) fn run<S: Simd, T: Stored>(
     let Some(first) = queue.take() else { return Ok(()) };
     let [k_vectors, v_vectors] = [call.k, call.v].map(|source| source.width().div_ceil(S::LANES));
     let key_block = queue.most(|cut| cut.key_block);
-    // Not a power of two, which would put all of a value's vectors in one cache set.
-    let v_pitch = key_block + CACHE_LINE / size_of::<S::Vector>();
+    let ([k_pitch, v_pitch], v_lines) = if call.has_pairs() {
+        (paired::pitches::<S>(call.k.width(), key_block), v_vectors * S::LANES)
+    } else {
+        // Not a power of two, which would put all of a value's vectors in one cache set.
+        ([k_vectors, key_block + CACHE_LINE / size_of::<S::Vector>()], v_vectors)
+    };
     let vectors = |count| count * size_of::<S::Vector>();
     let sizes = [
         vectors(queue.most(|cut| cut.panels_per_task) * Panel::<S>::room(call.attention.problem())),
-        vectors((key_block + MAX_STRIP) * k_vectors),
-        vectors(v_vectors * v_pitch),
-        vectors((key_block + MAX_STRIP) * S::PANEL_VECTORS),
+        vectors((key_block + MAX_LANES) * k_pitch),
+        vectors(v_lines * v_pitch),
+        vectors((key_block + MAX_LANES) * S::PANEL_VECTORS),
         vectors(if call.scoring.is_plain() { 0 } else { key_block.next_multiple_of(S::LANES) * S::PANEL_VECTORS }),
-        vectors(S::LANES * k_vectors.max(v_vectors)),
+        vectors(S::LANES * k_vectors.max(2 * v_vectors)),
         WISHLIST_BYTES,
     ];
     scratch::with_buffers(&scratch::TILES, sizes, |[tiles @ .., wishes]| {
         let [panels, k, v, scores, offsets, staged] = tiles.map(Buffer::typed);
-        let block = Block { keys: 0..0, k, k_pitch: k_vectors, v, v_pitch };
+        let block = Block { keys: 0..0, k, k_pitch, v, v_pitch };
         let mut worker = Worker { call, queue, panels, block, scores, offsets, staged };
         let (wishes, mut next) = (wishes.typed(), Some(first));
         while let Some(task) = next.or_else(|| queue.take()) {
@@ -92,6 +98,7 @@ impl<'a, S: Simd, T: Stored> Worker<'a, S, T> {
         let (call @ &Call { simd, attention, scoring, .. }, head) = (self.call, &task.head);
         // With one block no panel outlives its turn, so all use the same memory.
         let spacing = if block_keys == task.keys { 0 } else { Panel::<S>::room(attention.problem()) };
+        let unit = call.unit.map(Unit::claim);
         let (mut pairs, mut is_packed) = (0, false);
         for (place, index) in task.panels.clone().enumerate() {
             let mut panel = Panel::new(attention.problem(), task, index, &mut self.panels[place * spacing..]);
@@ -105,7 +112,13 @@ impl<'a, S: Simd, T: Stored> Worker<'a, S, T> {
             if !keys.is_empty() && !is_packed {
                 simd.enter(
                     #[inline(always)]
-                    || transfer::pack(call, task, block_keys.clone(), &mut self.block),
+                    || {
+                        if call.has_pairs() {
+                            paired::pack(call, task, block_keys.clone(), &mut self.block, self.staged);
+                        } else {
+                            transfer::pack(call, task, block_keys.clone(), &mut self.block);
+                        }
+                    },
                 );
                 is_packed = true;
             }
@@ -117,8 +130,8 @@ impl<'a, S: Simd, T: Stored> Worker<'a, S, T> {
             }
             if !keys.is_empty() {
                 let (head_dim, v_head_dim, block) = (call.k.width(), call.v.width(), &self.block);
-                let mut step =
-                    Step { simd, scoring, head, head_dim, v_head_dim, block, scores: self.scores, prefetcher };
+                let (unit, scores) = (unit.as_ref(), &mut *self.scores);
+                let mut step = Step { simd, unit, scoring, head, head_dim, v_head_dim, block, scores, prefetcher };
                 step.attend(&mut panel, keys, offsets, first);
             } else if first {
                 panel.clear();

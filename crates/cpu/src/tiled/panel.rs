@@ -9,6 +9,7 @@ use heedful_core::{Band, Problem};
 
 use super::options::{self, Offsets};
 use crate::head::Head;
+use crate::pairs::{self, Claim};
 use crate::plan::Task;
 use crate::prefetch::Prefetcher;
 use crate::product::{Scalars, product, strip, with_width};
@@ -16,7 +17,7 @@ use crate::scoring::Scoring;
 use crate::simd::{Simd, lanes, lanes_mut};
 use crate::softmax::NO_SCORE;
 
-/// A block's keys and values in f32.
+/// A block's keys and values in f32, or else as [`paired`](super::paired) has them.
 pub(super) struct Block<'a, S: Simd> {
     pub keys: Range<usize>,
     /// `[key][channel]`, followed by a strip of zeros.
@@ -76,6 +77,7 @@ impl<'a, S: Simd> Panel<'a, S> {
 /// What a panel needs besides its own state.
 pub(super) struct Step<'a, 'list, S: Simd> {
     pub simd: S,
+    pub unit: Option<&'a Claim>,
     pub scoring: &'a Scoring<'a>,
     pub head: &'a Head,
     pub head_dim: usize,
@@ -110,10 +112,17 @@ impl<S: Simd> Step<'_, '_, S> {
     ) {
         let (simd, scoring) = (self.simd, self.scoring);
         let mut max = panel.max.as_chunks::<N>().0[0];
-        simd.enter(
-            #[inline(always)]
-            || self.score(panel, &keys, &mut max),
-        );
+        let unit = if const { N <= pairs::PANEL_VECTORS } { self.unit } else { None };
+        match unit {
+            Some(unit) => simd.enter(
+                #[inline(always)]
+                || self.score_in_pairs(unit, panel, &keys, &mut max),
+            ),
+            None => simd.enter(
+                #[inline(always)]
+                || self.score(panel, &keys, &mut max),
+            ),
+        }
         if !scoring.is_plain() {
             max.copy_from_slice(panel.max);
             options::rescore(simd, scoring, offsets, &mut self.scores[..keys.len() * N], &mut max);
@@ -125,10 +134,17 @@ impl<S: Simd> Step<'_, '_, S> {
         if let Some(dropper) = &scoring.dropper {
             dropper.drop_in_panel(simd, self.head, [&panel.rows, &keys], self.scores);
         }
-        simd.enter(
-            #[inline(always)]
-            || self.add_values(panel, &keys, (!first).then_some(&correction)),
-        );
+        let correction = (!first).then_some(&correction);
+        match unit {
+            Some(unit) => simd.enter(
+                #[inline(always)]
+                || self.add_values_in_pairs(unit, panel, &keys, correction),
+            ),
+            None => simd.enter(
+                #[inline(always)]
+                || self.add_values(panel, &keys, correction),
+            ),
+        }
     }
 
     /// Fills `scores`, with -∞ where a key is hidden, and raises `max` to them.
@@ -217,7 +233,13 @@ impl<S: Simd> Step<'_, '_, S> {
 
 /// Sets the scores of the rows that do not see `key` to -∞, whatever they were.
 #[inline(always)]
-fn hide<S: Simd, const N: usize>(simd: S, band: Band, panel: &Panel<'_, S>, key: usize, scores: &mut [S::Vector; N]) {
+pub(super) fn hide<S: Simd, const N: usize>(
+    simd: S,
+    band: Band,
+    panel: &Panel<'_, S>,
+    key: usize,
+    scores: &mut [S::Vector; N],
+) {
     // The rows that see it have positions in `after + 1 ..= last`. Bounds too large for an f32 are far from any.
     let distance = key as i64 - panel.queries.start as i64;
     let after = simd.splat((distance - band.offsets().end) as f32);

@@ -2,10 +2,11 @@
 
 use std::ops::Range;
 
+use super::paired::pair_lines;
 use super::panel::{Block, Panel};
 use crate::forward::Call;
 use crate::plan::Task;
-use crate::product::MAX_STRIP;
+use crate::product::{MAX_STRIP, with_width};
 use crate::simd::{MAX_LANES, Simd, Stored, lanes, lanes_mut};
 use crate::softmax::Summary;
 
@@ -61,6 +62,9 @@ pub(super) fn load_queries<S: Simd, T: Stored>(
                 to[lane * width + column] = square[lane];
             }
         }
+    }
+    if call.has_pairs() {
+        with_width!(S, width, N => pair_lines(simd, panel.q.as_chunks_mut::<N>().0, q.width()), 1 2);
     }
 }
 

@@ -1,0 +1,151 @@
+//! A panel's two products in bf16, where the processor has a [unit](crate::pairs) for that.
+//!
+//! Keys and values are the left operands, so the scores and the sums lie as they do in f32, and share its softmax.
+
+use std::ops::Range;
+
+use heedful_core::bf16;
+
+use super::panel::{Block, Panel, Step, hide};
+use crate::forward::Call;
+use crate::pairs::{Claim, Lines};
+use crate::plan::Task;
+use crate::prefetch::fetch;
+use crate::product::strip;
+use crate::simd::{MAX_LANES, Simd, Stored};
+
+/// The pitches of a block's keys, `[key][channel]`, and of its values, `[channel][key]`, in vectors of pairs.
+pub(super) fn pitches<S: Simd>(head_dim: usize, key_block: usize) -> [usize; 2] {
+    // A panel's keys start anywhere, so their last vector may end past the block's.
+    [head_dim.div_ceil(2 * S::LANES), key_block.div_ceil(2 * S::LANES) + 1]
+}
+
+#[inline(always)]
+pub(super) fn pack<S: Simd, T: Stored>(
+    call: &Call<'_, S, T>,
+    task: &Task<'_>,
+    keys: Range<usize>,
+    block: &mut Block<'_, S>,
+    staged: &mut [S::Vector],
+) {
+    let Call { simd, attention, k, v, .. } = *call;
+    let mut places = task.head.places(attention, keys.clone());
+    for (at, to) in places.clone().zip(block.k.chunks_exact_mut(block.k_pitch)) {
+        k.copy::<S>(at, bytemuck::cast_slice_mut(to));
+    }
+
+    let (vectors, columns) = (v.width().div_ceil(S::LANES), keys.len().div_ceil(2 * S::LANES));
+    let staged = &mut staged[..2 * S::LANES * vectors];
+    for column in 0..columns {
+        for key in 0..2 * S::LANES {
+            match places.next() {
+                Some(at) => v.widen(simd, at, &mut staged[key..], 2 * S::LANES),
+                None => (0..vectors).for_each(|vector| staged[vector * 2 * S::LANES + key] = simd.zero()),
+            }
+        }
+        for (from, to) in staged.chunks_exact(2 * S::LANES).zip(block.v.chunks_exact_mut(S::LANES * block.v_pitch)) {
+            let mut square = [simd.zero(); MAX_LANES];
+            for lane in 0..S::LANES {
+                square[lane] = simd.pair(from[2 * lane], from[2 * lane + 1]);
+            }
+            simd.transpose(&mut square);
+            for lane in 0..S::LANES {
+                to[lane * block.v_pitch + column] = square[lane];
+            }
+        }
+    }
+    for channel in block.v.chunks_exact_mut(block.v_pitch) {
+        channel[columns] = simd.zero();
+    }
+    block.keys = keys;
+}
+
+/// Turns the first `count` lines into pairs of lines, in place, and pads those with zeros to a multiple of the lanes.
+#[inline(always)]
+pub(super) fn pair_lines<S: Simd, const N: usize>(simd: S, lines: &mut [[S::Vector; N]], count: usize) {
+    for nth in 0..count / 2 {
+        let [low, high] = lines.as_chunks().0[nth];
+        for index in 0..N {
+            lines[nth][index] = simd.pair(low[index], high[index]);
+        }
+    }
+    if count % 2 == 1 {
+        for index in 0..N {
+            lines[count / 2][index] = simd.pair(lines[count - 1][index], simd.zero());
+        }
+    }
+    lines[count.div_ceil(2)..pair_count::<S>(count)].fill([simd.zero(); N]);
+}
+
+#[inline(always)]
+fn pair_count<S: Simd>(lines: usize) -> usize {
+    lines.div_ceil(2).next_multiple_of(S::LANES)
+}
+
+impl<S: Simd> Step<'_, '_, S> {
+    /// Fills `scores`, with -∞ where a key is hidden, and raises `max` to them.
+    #[inline(always)]
+    pub(super) fn score_in_pairs<const N: usize>(
+        &mut self,
+        unit: &Claim,
+        panel: &Panel<'_, S>,
+        keys: &Range<usize>,
+        max: &mut [S::Vector; N],
+    ) {
+        let (simd, block, band) = (self.simd, self.block, self.head.band());
+        let q = &panel.q.as_chunks::<N>().0[..pair_count::<S>(self.head_dim)];
+        let seen_by_all = band.keys(panel.queries.end - 1).start..band.keys(panel.queries.start).end;
+        let scores = &mut self.scores.as_chunks_mut::<N>().0[..keys.len().next_multiple_of(S::LANES)];
+        let k = lines::<S>(&block.k[(keys.start - block.keys.start) * block.k_pitch..], block.k_pitch, 0);
+        unit.multiply::<S, N>(k, q, scores, false);
+
+        // Scores past the last key come from whatever the block held.
+        scores[keys.len()..].fill([simd.splat(f32::NEG_INFINITY); N]);
+        for (first, scores) in keys.clone().step_by(strip::<S>(N)).zip(scores.chunks_exact_mut(strip::<S>(N))) {
+            self.prefetcher.share(usize::MAX).iter().for_each(|&entry| fetch(simd, entry));
+            if first < seen_by_all.start || seen_by_all.end < first + scores.len() {
+                for (key, scores) in (first..keys.end).zip(&mut *scores) {
+                    hide(simd, band, panel, key, scores);
+                }
+            }
+            for [a, b, c, d] in scores.as_chunks().0 {
+                for index in 0..N {
+                    let highest = simd.max(simd.max(a[index], b[index]), simd.max(c[index], d[index]));
+                    max[index] = simd.max(max[index], highest);
+                }
+            }
+        }
+    }
+
+    /// Adds the weighted values to the corrected earlier sums, if there are any.
+    #[inline(always)]
+    pub(super) fn add_values_in_pairs<const N: usize>(
+        &mut self,
+        unit: &Claim,
+        panel: &mut Panel<'_, S>,
+        keys: &Range<usize>,
+        correction: Option<&[S::Vector; N]>,
+    ) {
+        let (simd, block) = (self.simd, self.block);
+        let (weights, out) = (self.scores.as_chunks_mut::<N>().0, panel.out.as_chunks_mut::<N>().0);
+        pair_lines(simd, weights, keys.len());
+        for out in out.chunks_exact_mut(strip::<S>(N)) {
+            self.prefetcher.share(usize::MAX).iter().for_each(|&entry| fetch(simd, entry));
+            if let Some(correction) = correction {
+                for line in out {
+                    for index in 0..N {
+                        line[index] = simd.mul(line[index], correction[index]);
+                    }
+                }
+            }
+        }
+        let v = lines::<S>(block.v, block.v_pitch, keys.start - block.keys.start);
+        unit.multiply::<S, N>(v, &weights[..pair_count::<S>(keys.len())], out, correction.is_some());
+    }
+}
+
+/// Lines of `pitch` vectors, from their element `first` on.
+#[inline(always)]
+fn lines<S: Simd>(vectors: &[S::Vector], pitch: usize, first: usize) -> Lines<'_> {
+    Lines { data: &bytemuck::cast_slice::<_, bf16>(vectors)[first..], pitch: pitch * 2 * S::LANES }
+}
