@@ -108,8 +108,14 @@ impl Tiling {
     /// The workgroup memory that it declares, at most.
     pub fn workgroup_bytes(&self) -> usize {
         const QUAD: usize = size_of::<[f32; 4]>();
-        let (tiles, staged) = (self.role.tiles() * self.rows * (KEYS / 4 + 1) * QUAD, KEYS * 9 * QUAD);
-        tiles + staged + (5 * KEYS + 2 * self.rows + THREADS) * size_of::<u32>()
+        let quads = self.role.tiles() * self.rows * (KEYS / 4 + 1) + self.staged_quads();
+        quads * QUAD + (5 * KEYS + 2 * self.rows + THREADS) * size_of::<u32>()
+    }
+
+    /// A full tile needs little room beside it, and so stays within 24 KiB. Under Vulkan, NVIDIA's chips give a
+    /// multiprocessor's workgroups 48 KiB in all, and a second workgroup makes them half as fast again.
+    fn staged_quads(&self) -> usize {
+        if self.rows == KEYS { 2 * THREADS } else { 9 * KEYS }
     }
 
     fn files(&self) -> Vec<&'static str> {
@@ -141,6 +147,10 @@ impl Tiling {
             // The rows, and the quads of each, that it sums.
             ("SUMMED", if role.is_by_key() { KEYS } else { rows } / 8),
             ("SPAN", slice / 64),
+            ("STAGED", self.staged_quads()),
+            // A thread fetches four quads at once, and stages them in so many turns.
+            ("TURNS", 4 / (self.staged_quads() / THREADS)),
+            ("EACH_TURN", self.staged_quads() / THREADS),
         ];
         let flags = [
             ("HALVES", dtype != DType::F32),

@@ -12,7 +12,7 @@
 
 const SLICE = 16u * SPAN;
 // The rows of an operand that are staged at once.
-const DEPTH = 4u * THREADS / SLICE;
+const DEPTH = EACH_TURN * THREADS / SLICE;
 
 var<private> sums: array<array<vec4f, SPAN>, SUMMED>;
 
@@ -33,20 +33,23 @@ fn locate_result(row: u32, index: vec4u, exists: bool) {
 
 // Adds the product of the tile, or of its transpose, with the first `count` rows of an operand.
 fn accumulate(operand: u32, slice: u32, count: u32) {
-    for (var first = 0u; first < count; first += DEPTH) {
+    for (var start = 0u; start < count; start += TURNS * DEPTH) {
         var held: array<Quad, 4>;
         @unroll(n < 4) {
-            held[n] = fetch(operand, first + n * (THREADS / SLICE) + thread / SLICE, slice * SLICE + thread % SLICE);
+            held[n] = fetch(operand, start + n * (THREADS / SLICE) + thread / SLICE, slice * SLICE + thread % SLICE);
         }
-        @unroll(n < 4) {
-            staged[n * THREADS + thread] = widen_quad(held[n]);
+        @unroll(turn < TURNS) {
+            @unroll(n < EACH_TURN) {
+                tiles[STAGE + n * THREADS + thread] = widen_quad(held[turn * EACH_TURN + n]);
+            }
+            workgroupBarrier();
+            let first = start + turn * DEPTH;
+            let steps = min(DEPTH, count - min(first, count));
+            for (var step = 0u; step < steps; step += 4u) {
+                add_four_rows(first + step, STAGE + step * SLICE + my_lane());
+            }
+            workgroupBarrier();
         }
-        workgroupBarrier();
-        let steps = min(DEPTH, count - first);
-        for (var step = 0u; step < steps; step += 4u) {
-            add_four_rows(first + step, step * SLICE + my_lane());
-        }
-        workgroupBarrier();
     }
 }
 
@@ -55,7 +58,7 @@ fn add_four_rows(inner: u32, at: u32) {
     var rows: array<mat4x4f, SPAN>;
     @unroll(part < SPAN) {
         let own = at + 16u * part;
-        rows[part] = mat4x4f(staged[own], staged[own + SLICE], staged[own + 2u * SLICE], staged[own + 3u * SLICE]);
+        rows[part] = mat4x4f(tiles[own], tiles[own + SLICE], tiles[own + 2u * SLICE], tiles[own + 3u * SLICE]);
     }
     @if(!BY_KEY) @unroll(n < SUMMED) {
         let factors = tiles[summed_row(n) * PITCH + inner / 4u];

@@ -25,12 +25,16 @@ const NOWHERE = 0xFFFFFFFFu;
 // Odd pitches spread a column over all banks.
 const PITCH = KEYS / 4u + 1u;
 const CHUNK = 8u;
-const CHUNK_PITCH = CHUNK + 1u;
 
-// One or two tiles of scores. While one is being computed, it holds a chunk of the left operand.
-var<workgroup> tiles: array<vec4f, TILES * ROWS * PITCH>;
-// A chunk of the right operand.
-var<workgroup> staged: array<vec4f, KEYS * CHUNK_PITCH>;
+// One or two tiles of scores, and then `STAGED` quads for rows on their way in. While a tile is being computed it holds
+// a chunk of the left operand. That of the right lies beside it if the tile is tall enough, and is staged otherwise.
+var<workgroup> tiles: array<vec4f, STAGE + STAGED>;
+const STAGE = TILES * ROWS * PITCH;
+const RIGHT_PITCH = select(CHUNK + 1u, PITCH, ROWS == KEYS);
+
+fn right_chunk(into: u32) -> u32 {
+    return select(STAGE, into + CHUNK, ROWS == KEYS);
+}
 
 // Neighbours share a lane, and next neighbours a team: NVIDIA's chips serve such pairs of equal addresses at once.
 fn my_lane() -> u32 {
@@ -106,9 +110,9 @@ fn multiply(left: u32, right: u32, factor: f32, into: u32) {
         workgroupBarrier();
         let steps = min(CHUNK, quads_in(left) - first);
         for (var step = 0u; step < steps; step++) {
-            let at = my_lane() * CHUNK_PITCH + step;
-            const NEXT = 16u * CHUNK_PITCH;
-            let by_key = mat4x4f(staged[at], staged[at + NEXT], staged[at + 2u * NEXT], staged[at + 3u * NEXT]);
+            let at = right_chunk(into) + my_lane() * RIGHT_PITCH + step;
+            const NEXT = 16u * RIGHT_PITCH;
+            let by_key = mat4x4f(tiles[at], tiles[at + NEXT], tiles[at + 2u * NEXT], tiles[at + 3u * NEXT]);
             let keys = transpose(by_key);
             let rows = into + my_team() * PITCH + step;
             @unroll(n < OWN) {
@@ -136,7 +140,7 @@ fn stage_chunk(left: u32, right: u32, first: u32, into: u32) {
         of_left[n] = fetch(left, 16u * n + row, first + quad);
     }
     @unroll(n < 4) {
-        staged[(16u * n + row) * CHUNK_PITCH + quad] = widen_quad(of_right[n]);
+        tiles[right_chunk(into) + (16u * n + row) * RIGHT_PITCH + quad] = widen_quad(of_right[n]);
     }
     if ROWS >= 16u || row < ROWS {
         @unroll(n < LEFT_LOADS) {
