@@ -1,6 +1,6 @@
 //! Barriers and fences.
 
-use super::{Shared, Val};
+use super::{Operand, Shared, Val};
 use crate::kernel::{Kernel, emit};
 
 /// A barrier in shared memory. A phase ends when all its arrivals, and all the bytes that they announced, are in.
@@ -23,17 +23,28 @@ impl<'k> Mbarrier<'k> {
 
     /// Arrives, and announces that copies will bring `bytes`.
     #[track_caller]
-    pub(crate) fn arrive_expecting(self, bytes: u32) {
-        emit!(self.0.kernel(), "mbarrier.arrive.expect_tx.shared::cta.b64 _, [{}], {bytes}", self.0);
+    pub(crate) fn arrive_expecting(self, bytes: impl Operand<u32>) {
+        emit!(self.0.kernel(), "mbarrier.arrive.expect_tx.shared::cta.b64 _, [{}], {}", self.0, bytes.text());
     }
 
     /// Waits for the end of the phase with this parity. A new barrier counts as just past an odd one.
     #[track_caller]
     pub(crate) fn wait(self, parity: Val<'k, i32>) {
+        self.wait_in("", parity);
+    }
+
+    /// Like [`wait`](Self::wait), for a phase that other blocks of the cluster have a part in.
+    #[track_caller]
+    pub(crate) fn wait_for_cluster(self, parity: Val<'k, i32>) {
+        self.wait_in(".acquire.cluster", parity);
+    }
+
+    #[track_caller]
+    fn wait_in(self, scope: &str, parity: Val<'k, i32>) {
         let kernel = self.0.kernel();
         let (again, ended) = (kernel.label(), kernel.register::<bool>());
         kernel.place(again);
-        emit!(kernel, "mbarrier.try_wait.parity.shared::cta.b64 {ended}, [{}], {parity}", self.0);
+        emit!(kernel, "mbarrier.try_wait.parity{scope}.shared::cta.b64 {ended}, [{}], {parity}", self.0);
         emit!(kernel, "@!{ended} bra {again}");
     }
 }

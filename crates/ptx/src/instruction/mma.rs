@@ -48,4 +48,16 @@ impl Kernel {
         emit!(self, "cp.async.wait_all");
         self.sync_block();
     }
+
+    /// Makes one group of what this thread has started to fetch since the last.
+    #[track_caller]
+    pub fn commit_fetches(&self) {
+        emit!(self, "cp.async.commit_group");
+    }
+
+    /// Waits for all of this thread's groups but the latest `pending`. Other threads see them after a barrier.
+    #[track_caller]
+    pub fn wait_for_fetch_groups(&self, pending: u32) {
+        emit!(self, "cp.async.wait_group {pending}");
+    }
 }

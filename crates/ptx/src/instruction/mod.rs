@@ -2,6 +2,7 @@
 
 mod arithmetic;
 mod barrier;
+mod cluster;
 mod control;
 mod descriptor;
 mod memory;

@@ -1,12 +1,14 @@
 //! How specialised warps hand work to each other. These types own their barriers, so no kernel computes a parity.
 
 mod baton;
+mod inbox;
 mod mailbox;
 mod ring;
 mod stages;
 mod turns;
 
 pub use baton::{Baton, Issuer, Member};
+pub use inbox::Inbox;
 pub use mailbox::{Mailbox, Receiver, Sender};
 pub use ring::{Lease, Reader, Ring, Vacancy, Writer};
 pub use turns::Turns;

@@ -1,8 +1,8 @@
-//! Tiles in shared memory that a block's threads fill for themselves, on chips with no copy engine.
+//! Tiles in shared memory that threads fill for themselves, without the copy engine.
 
 use super::layout::{ELEMENT_BYTES, PIECE_BYTES, ROW_BYTES, SWIZZLE_ROWS};
 use super::{Accumulator, TileLayout};
-use crate::instruction::{Float, Global, Shared};
+use crate::instruction::{Float, Global, Shared, WARP_THREADS};
 use crate::{Kernel, Val};
 
 /// As many lanes fetch each row.
@@ -14,6 +14,8 @@ pub struct FetchedTile<'k> {
     start: Val<'k, Shared>,
     layout: TileLayout,
     pub(super) dtype: Float,
+    /// Whether one warp fills it, and not the whole block.
+    by_warp: bool,
 }
 
 /// Where a row of a tile comes from.
@@ -31,11 +33,16 @@ impl<'k> FetchedTile<'k> {
         layout(dtype, rows, columns).bytes()
     }
 
-    /// Reserves one.
+    /// Reserves one, which the whole block fills.
     #[track_caller]
     pub fn reserve(kernel: &'k Kernel, dtype: Float, rows: u32, columns: u32) -> Self {
         let layout = layout(dtype, rows, columns);
-        Self { start: kernel.shared(layout.bytes(), TileLayout::ALIGNMENT), layout, dtype }
+        Self { start: kernel.shared(layout.bytes(), TileLayout::ALIGNMENT), layout, dtype, by_warp: false }
+    }
+
+    /// One that a single warp fills, in room that is aligned as a [`TileLayout`] must be.
+    pub fn of_warp(start: Val<'k, Shared>, dtype: Float, rows: u32, columns: u32) -> Self {
+        Self { start, layout: layout(dtype, rows, columns), dtype, by_warp: true }
     }
 
     /// Its first `columns`.
@@ -44,7 +51,7 @@ impl<'k> FetchedTile<'k> {
         Self { layout: layout(self.dtype, self.layout.rows(), columns), ..self }
     }
 
-    /// Starts to fill it, with all the block's threads, from `count` rows that lie `stride` bytes apart. Of each the
+    /// Starts to fill it from `count` rows that lie `stride` bytes apart. Of each the
     /// pieces of 16 bytes that start within `columns` are read, and the rest is zeros.
     #[track_caller]
     pub fn fetch(self, columns: Val<'k, i32>, first: Val<'k, Global>, stride: Val<'k, i64>, count: Val<'k, i32>) {
@@ -61,16 +68,22 @@ impl<'k> FetchedTile<'k> {
     #[track_caller]
     pub fn gather(self, columns: Val<'k, i32>, source: impl Fn(Val<'k, i32>) -> Source<'k>) {
         let ((own_row, rows_at_once), rows) = (self.deal_rows(), self.layout.rows());
-        let lane = columns.kernel().lane();
-        let (turn, first_sharer) = (lane & (PIECES_IN_ROW as i32 - 1), lane & -(PIECES_IN_ROW as i32));
+        let first_sharer = columns.kernel().lane() & -(PIECES_IN_ROW as i32);
         for first_row in (0..rows).step_by((PIECES_IN_ROW * rows_at_once) as usize) {
-            let found = source((own_row + turn * rows_at_once as i32 + first_row as i32).min(rows as i32 - 1));
+            let found = source(self.row_to_find(first_row));
             let found = found.exists.select(found.start, Global(0));
             for (turn, row) in (0..PIECES_IN_ROW as i32).zip((first_row..rows).step_by(rows_at_once as usize)) {
                 let start = found.in_lane(first_sharer + turn);
                 self.fetch_row(own_row, row, columns, Source { start, exists: start.is_given() });
             }
         }
+    }
+
+    /// The row whose source [`gather`](Self::gather) asks of this thread, in a tile so short that it asks once.
+    #[track_caller]
+    pub fn row_to_gather(self) -> Val<'k, i32> {
+        assert!(self.layout.rows() <= PIECES_IN_ROW * self.deal_rows().1, "{:?} is too tall", self.layout);
+        self.row_to_find(0)
     }
 
     /// Rounds and writes a warp's 16 `rows`, from `first_row`.
@@ -109,9 +122,17 @@ impl<'k> FetchedTile<'k> {
     #[track_caller]
     fn deal_rows(self) -> (Val<'k, i32>, u32) {
         let (k, layout) = (self.start.kernel(), self.layout);
-        let rows_at_once = k.threads() / PIECES_IN_ROW;
-        assert!(layout.rows().is_multiple_of(rows_at_once), "{} threads cannot share {layout:?}", k.threads());
-        (k.thread() >> PIECES_IN_ROW.ilog2() as i32, rows_at_once)
+        let (thread, threads) = if self.by_warp { (k.lane(), WARP_THREADS) } else { (k.thread(), k.threads()) };
+        let rows_at_once = threads / PIECES_IN_ROW;
+        assert!(layout.rows().is_multiple_of(rows_at_once), "{threads} threads cannot share {layout:?}");
+        (thread >> PIECES_IN_ROW.ilog2() as i32, rows_at_once)
+    }
+
+    #[track_caller]
+    fn row_to_find(self, first_row: u32) -> Val<'k, i32> {
+        let ((own_row, rows_at_once), lane) = (self.deal_rows(), self.start.kernel().lane());
+        let turn = lane & (PIECES_IN_ROW as i32 - 1);
+        (own_row + turn * rows_at_once as i32 + first_row as i32).min(self.layout.rows() as i32 - 1)
     }
 
     #[track_caller]
