@@ -72,7 +72,15 @@ impl Gpu {
     /// A new GPU of the architecture `arch`, emulated on the CPU. Any finding in a kernel is an error.
     #[cfg(feature = "emu")]
     pub fn emulated(arch: &str) -> Result<Self> {
-        let driver = crate::driver::Emulated::new(arch)?;
+        // So few that small problems already give each persistent block several tiles.
+        Self::emulated_with(arch, 3)
+    }
+
+    /// Like [`emulated`](Self::emulated), with work planned for so many `multiprocessors`.
+    #[cfg(feature = "emu")]
+    #[doc(hidden)]
+    pub fn emulated_with(arch: &str, multiprocessors: u32) -> Result<Self> {
+        let driver = crate::driver::Emulated::new(arch, multiprocessors)?;
         driver.card().check_usable()?;
         Ok(Self::with_driver(driver))
     }
@@ -160,8 +168,8 @@ impl Gpu {
         steps.iter().try_for_each(|step| unsafe {
             match *step {
                 Step::Fill { address, word, count } => self.driver().fill(address, word, count, stream),
-                Step::Launch { variant, blocks, ref arguments } => {
-                    self.driver().launch(&*self.function(variant)?, blocks, arguments, stream)
+                Step::Launch { variant, blocks, cluster, ref arguments } => {
+                    self.driver().launch(&*self.function(variant)?, blocks, cluster, arguments, stream)
                 }
             }
         })

@@ -80,19 +80,28 @@ fn nothing_of_length_zero_is_bound_or_launched() {
 }
 
 #[test]
-fn lengths_and_masks_choose_only_between_few_rows_and_many() {
+fn lengths_and_masks_choose_only_between_three_heights_of_tile() {
     let kernel = |length, options| plan([dense([1, length, 2, 64]); 3], 0, options).unwrap().kernels().next();
     assert_eq!(kernel(65, Options::new()), kernel(50_000, Options::new().causal(true).window(127, None)));
-    assert_eq!(kernel(1, Options::new()), kernel(64, Options::new().causal(true)));
+    assert_eq!(kernel(17, Options::new()), kernel(64, Options::new().causal(true)));
+    assert_eq!(kernel(1, Options::new()), kernel(16, Options::new().causal(true)));
 }
 
 #[test]
-fn one_long_decode_is_split_over_the_chip_unless_it_must_be_deterministic() {
+fn one_long_decode_is_shared_by_clusters_unless_it_must_be_deterministic() {
     let (q, kv) = (dense([1, 1, 32, 128]), dense([1, 1 << 15, 8, 128]));
-    let split = plan([q, kv, kv], 0, Options::new());
-    assert!(matches!(split.as_ref().unwrap().steps(WORKSPACE)[0], Step::Launch { blocks: 120..=132, .. }));
-    assert_eq!(outline(split), ["attend", "combine"]);
-    assert_eq!(outline(plan([q, kv, kv], 0, Options::new().deterministic(true))), ["attend"]);
+    let steps = |options| plan([q, kv, kv], 0, options).unwrap().steps(WORKSPACE).into_owned();
+    assert!(matches!(steps(Options::new())[..], [Step::Launch { blocks: 64, cluster: 8, .. }]));
+    assert!(matches!(steps(Options::new().deterministic(true))[..], [Step::Launch { blocks: 8, cluster: 1, .. }]));
+}
+
+#[test]
+fn keys_that_no_cluster_can_share_are_split_over_the_chip() {
+    for (q, kv) in [([1, 1, 8, 128], [1, 1 << 17, 1, 128]), ([1, 8, 32, 128], [1, 1 << 15, 8, 128])] {
+        let split = plan([dense(q), dense(kv), dense(kv)], 0, Options::new());
+        assert!(matches!(split.as_ref().unwrap().steps(WORKSPACE)[0], Step::Launch { blocks: 64..=132, .. }));
+        assert_eq!(outline(split), ["attend", "combine"]);
+    }
 }
 
 #[test]

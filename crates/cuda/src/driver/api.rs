@@ -9,6 +9,7 @@ use std::sync::LazyLock;
 use heedful_core::{Error, Result};
 use libloading::Library;
 
+use super::cu;
 use super::tensor_map::EncodedTensorMap;
 
 const LIBRARY: &str = if cfg!(windows) { "nvcuda.dll" } else { "libcuda.so.1" };
@@ -44,6 +45,33 @@ pub(super) struct PoolProperties {
     pub location_type: c_int,
     pub location_id: c_int,
     pub unused: [u64; 9],
+}
+
+/// A `CUlaunchConfig`.
+#[repr(C)]
+pub(super) struct LaunchConfig {
+    pub grid: [c_uint; 3],
+    pub block: [c_uint; 3],
+    pub shared_bytes: c_uint,
+    pub stream: *mut c_void,
+    pub attributes: *const LaunchAttribute,
+    pub attribute_count: c_uint,
+}
+
+/// A `CUlaunchAttribute`.
+#[repr(C, align(8))]
+pub(super) struct LaunchAttribute {
+    id: c_int,
+    padding: c_int,
+    value: [c_uint; 16],
+}
+
+impl LaunchAttribute {
+    pub(super) fn clusters_of(blocks: u32) -> Self {
+        let mut value = [0; 16];
+        value[..3].copy_from_slice(&[blocks, 1, 1]);
+        Self { id: cu::LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, padding: 0, value }
+    }
 }
 
 macro_rules! functions {
@@ -84,7 +112,7 @@ functions! {
     cuModuleUnload(Handle);
     cuModuleGetFunction(*mut Handle, Handle, *const c_char);
     cuFuncSetAttribute(Handle, c_int, c_int);
-    cuLaunchKernel(Handle, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, *mut c_void, *mut *mut c_void, *mut *mut c_void);
+    cuLaunchKernelEx(*const LaunchConfig, Handle, *mut *mut c_void, *mut *mut c_void);
     cuTensorMapEncodeTiled(*mut EncodedTensorMap, c_int, u32, u64, *const u64, *const u64, *const u32, *const u32, c_int, c_int, c_int, c_int);
     cuMemAlloc_v2(*mut u64, usize);
     cuMemFree_v2(u64);

@@ -13,9 +13,6 @@ use heedful_ptx::{Argument, Module, TensorMap};
 use super::{Card, Driver, Function, Stream};
 use crate::Family;
 
-/// So few that small problems already give each persistent block several tiles.
-const MULTIPROCESSORS: u32 = 3;
-
 /// An emulated GPU. Every call has finished when it returns, so all its streams are one.
 pub(crate) struct Emulated {
     card: Card,
@@ -30,7 +27,7 @@ struct State {
 }
 
 impl Emulated {
-    pub(crate) fn new(arch: &str) -> Result<Self> {
+    pub(crate) fn new(arch: &str, multiprocessors: u32) -> Result<Self> {
         let unknown =
             || Error::UnknownName { what: "architecture", given: arch.into(), known: "sm_80, sm_90a or sm_100a" };
         let arch: Arch = arch.parse().map_err(|_| unknown())?;
@@ -41,7 +38,7 @@ impl Emulated {
             compute_capability: arch.compute_capability(),
             // Every family is tested on the emulator, so none need be asked for here.
             family: Family::asked_for()?.unwrap_or(Family::newest(arch.compute_capability())),
-            multiprocessors: MULTIPROCESSORS,
+            multiprocessors,
             memory_bytes: Memory::CAPACITY as usize,
         };
         let state = State { device: Device::new(arch), kernels: Vec::new(), events: HashMap::new(), next_event: 0 };
@@ -84,7 +81,14 @@ impl Driver for Emulated {
         Ok(Function { handle, threads: module.threads, shared_bytes: module.shared_bytes, log: String::new() })
     }
 
-    unsafe fn launch(&self, function: &Function, blocks: u32, arguments: &[Argument], _: Stream) -> Result<()> {
+    unsafe fn launch(
+        &self,
+        function: &Function,
+        blocks: u32,
+        cluster: u32,
+        arguments: &[Argument],
+        _: Stream,
+    ) -> Result<()> {
         let report = self.with_state(|state| {
             let kernel = &state.kernels[function.handle];
             let sizes = kernel.parameters().iter().map(|parameter| parameter.bytes).chain(std::iter::repeat(0));
@@ -96,6 +100,7 @@ impl Driver for Emulated {
             });
             let parameters = kernel.pack(&encoded.collect::<emu::Result<Vec<_>>>()?)?;
             let mut launch = Launch::new([blocks, 1, 1], [function.threads, 1, 1], parameters);
+            launch.cluster = (cluster > 1).then_some([cluster, 1, 1]);
             launch.shared_bytes = function.shared_bytes;
             state.device.launch(kernel, &launch)
         })?;

@@ -103,8 +103,15 @@ pub trait Driver: fmt::Debug + Send + Sync {
     /// Compiles a kernel, or in its place `image`: machine code, or PTX that ends in NUL. It lasts as long as the driver.
     unsafe fn load(&self, module: &Module, image: Option<&[u8]>) -> Result<Function>;
 
-    /// Queues a kernel.
-    unsafe fn launch(&self, function: &Function, blocks: u32, arguments: &[Argument], stream: Stream) -> Result<()>;
+    /// Queues a kernel on `blocks`, in clusters of `cluster`.
+    unsafe fn launch(
+        &self,
+        function: &Function,
+        blocks: u32,
+        cluster: u32,
+        arguments: &[Argument],
+        stream: Stream,
+    ) -> Result<()>;
 
     /// Queues setting `count` 32-bit words.
     unsafe fn fill(&self, address: u64, word: u32, count: usize, stream: Stream) -> Result<()>;

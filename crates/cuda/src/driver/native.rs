@@ -8,7 +8,7 @@ use std::time::Duration;
 use heedful_core::{Error, Result};
 use heedful_ptx::{Argument, Module, TensorMap};
 
-use super::api::{Api, Handle, PoolProperties, Status, call, failure, text};
+use super::api::{Api, Handle, LaunchAttribute, LaunchConfig, PoolProperties, Status, call, failure, text};
 use super::tensor_map::EncodedTensorMap;
 use super::{Card, Driver, Function, Stream, cu};
 use crate::Family;
@@ -180,7 +180,14 @@ impl Driver for Native {
         Ok(Function { handle, threads: module.threads, shared_bytes: module.shared_bytes, log: text(&log) })
     }
 
-    unsafe fn launch(&self, function: &Function, blocks: u32, arguments: &[Argument], stream: Stream) -> Result<()> {
+    unsafe fn launch(
+        &self,
+        function: &Function,
+        blocks: u32,
+        cluster: u32,
+        arguments: &[Argument],
+        stream: Stream,
+    ) -> Result<()> {
         let _current = self.enter()?;
         let mut maps = Vec::with_capacity(4);
         for argument in arguments {
@@ -195,23 +202,18 @@ impl Driver for Native {
                 Argument::TensorMap(_) => std::ptr::from_ref(maps.next().expect("each was encoded")).cast(),
             })
             .collect();
-        let (Function { handle, threads, shared_bytes, .. }, pointers) = (function, pointers.as_mut_ptr().cast());
+        let clusters = LaunchAttribute::clusters_of(cluster);
+        let config = LaunchConfig {
+            grid: [blocks, 1, 1],
+            block: [function.threads, 1, 1],
+            shared_bytes: function.shared_bytes,
+            stream: stream.as_raw(),
+            attributes: &raw const clusters,
+            // Chips before Hopper refuse even a cluster of one.
+            attribute_count: (cluster > 1).into(),
+        };
         // SAFETY: the caller's promise. The driver copies the arguments before it returns.
-        unsafe {
-            call!(self.cuLaunchKernel(
-                *handle,
-                blocks,
-                1,
-                1,
-                *threads,
-                1,
-                1,
-                *shared_bytes,
-                stream.as_raw(),
-                pointers,
-                null_mut()
-            ))
-        }
+        unsafe { call!(self.cuLaunchKernelEx(&config, function.handle, pointers.as_mut_ptr().cast(), null_mut())) }
     }
 
     unsafe fn fill(&self, address: u64, word: u32, count: usize, stream: Stream) -> Result<()> {

@@ -1,14 +1,12 @@
 //! Keys split over blocks: what each split leaves in the workspace, and the kernel that makes one result of them.
-//!
-//! A split leaves its softmax unfinished, as sums and the base that they are relative to. Unlike a log-sum-exp, that
-//! pair loses nothing when scores are huge.
 
 use heedful_core::{Problem, Result};
 use heedful_ptx::instruction::{Float, Global, WARP_THREADS};
 use heedful_ptx::tile::{Accumulator, PerRow};
 use heedful_ptx::{Kernel, Module, Target, Val, arguments};
 
-use super::softmax::{Ending, EndingInKernel, Total};
+use super::share::{Destination, Share};
+use super::softmax::{Ending, Total};
 use super::strided::{RowOrder, Rows};
 use crate::plan::Draft;
 use crate::{Step, Variant};
@@ -87,16 +85,15 @@ impl<'k> SplitsInKernel<'k> {
         );
     }
 
+    /// Writes the channels from `column`, and with the first ones the total.
+    pub(crate) fn write_share(&self, at: Val<'k, i64>, wanted: Val<'k, bool>, column: Val<'k, i32>, share: Share<'k>) {
+        self.sums_at(at, column).store_vector_if(wanted, share.sums);
+        self.write_total(at, wanted & column.eq(0), share.total);
+    }
+
     fn sums_at(&self, share: Val<'k, i64>, column: Val<'k, i32>) -> Val<'k, Global> {
         self.sums.offset((share * self.width.widen() + column.widen()) * 4)
     }
-}
-
-/// Some channels of a row, over some of its keys.
-#[derive(Clone, Copy)]
-struct Share<'k> {
-    total: Total<'k>,
-    sums: [Val<'k, f32>; 4],
 }
 
 pub(super) fn module(dtype: Float) -> Module {
@@ -113,13 +110,8 @@ pub(super) fn module(dtype: Float) -> Module {
         k.for_(k.value(0)..splits.count, GROUPS * LOADS_AT_ONCE, |first| {
             let load = |turn: i32| {
                 let split = first + turn * GROUPS + group;
-                let (share, exists) = (splits.share(row, split), split.lt(splits.count));
-                let [base, sum] = splits.totals.offset(share * 8).load_vector_if(exists).map(|word| word.cast());
-                let sums = splits.sums_at(share, column).load_vector_if(exists & column.lt(out.columns));
-                Share {
-                    total: Total { base: exists.select(base, f32::NEG_INFINITY), sum },
-                    sums: sums.map(|word| word.cast()),
-                }
+                let (share, exists) = (splits.share(row, split), split.lt(splits.count) & column.lt(out.columns));
+                Share::load_if(exists, splits.totals.offset(share * 8), splits.sums_at(share, column))
             };
             let shares: Vec<_> = [current()].into_iter().chain((0..LOADS_AT_ONCE).map(load)).collect();
             state.iter().zip(Share::join(&shares, &ending).into_array()).for_each(|(word, value)| word.set(value));
@@ -130,37 +122,8 @@ pub(super) fn module(dtype: Float) -> Module {
 
         let (matrix, position) = (row / order.q_len.widen(), (row % order.q_len.widen()).narrow());
         let [batch, head] = [matrix / order.heads.widen(), matrix % order.heads.widen()].map(|index| index.narrow());
-        let writes = group.eq(0) & column.lt(out.columns);
-        let (normaliser, lse) = ending.close(whole.total, Some((head, writes)));
-        ending.write_lse(row, writes & column.eq(0) & ending.lse.is_given(), lse);
-        let [a, b, c, d] = whole.sums.map(|sum| sum * normaliser * ending.gain);
-        let to = out.row([batch, position, head]).offset((column * dtype.bytes() as i32).widen());
-        match dtype {
-            Float::Half(half) => to.store_vector_if(writes, [half.pack(a, b), half.pack(c, d)]),
-            Float::Single => to.store_vector_if(writes, [a, b, c, d]),
-        }
+        let (start, exists) = (out.row([batch, position, head]), group.eq(0) & column.lt(out.columns));
+        whole.finish(&ending, dtype, Destination { number: row, head: Some(head), row: start, column, exists });
     });
     k.finish()
-}
-
-impl<'k> Share<'k> {
-    fn join(shares: &[Self], ending: &EndingInKernel<'k>) -> Self {
-        let base = shares[1..].iter().fold(shares[0].total.base, |base, share| base.max(share.total.base));
-        let mut sums = [base.kernel().value(0.0); 5];
-        for share in shares {
-            let factor = ending.scale.rebase(share.total.base, base);
-            sums.iter_mut().zip(&share.into_array()[1..]).for_each(|(sum, term)| *sum = term.mul_add(factor, *sum));
-        }
-        let [sum, a, b, c, d] = sums;
-        Self::from_array([base, sum, a, b, c, d])
-    }
-
-    fn into_array(self) -> [Val<'k, f32>; 6] {
-        let [a, b, c, d] = self.sums;
-        [self.total.base, self.total.sum, a, b, c, d]
-    }
-
-    fn from_array([base, sum, sums @ ..]: [Val<'k, f32>; 6]) -> Self {
-        Self { total: Total { base, sum }, sums }
-    }
 }

@@ -6,7 +6,7 @@ use std::str::FromStr;
 use heedful_core::{DType, Error, Problem, Result};
 use heedful_ptx::Module;
 
-use super::forward::Forward;
+use super::forward::{Forward, ForwardTiling};
 use super::gradient::Backward;
 use super::schedule::Order;
 use super::{QueryTiles, Variant, ampere, blackwell, hopper};
@@ -104,6 +104,8 @@ impl Card {
 pub enum ForwardKernel {
     Ampere(Forward<ampere::Tiling>),
     Hopper(Forward<hopper::Tiling>),
+    /// Hopper's, for the rows of one warp.
+    Decode(Forward<hopper::DecodeTiling>),
     Blackwell(Forward<blackwell::Tiling>),
 }
 
@@ -121,6 +123,7 @@ macro_rules! in_family {
         match $any {
             $crate::ForwardKernel::Ampere($kernel) => $body,
             $crate::ForwardKernel::Hopper($kernel) => $body,
+            $crate::ForwardKernel::Decode($kernel) => $body,
             $crate::ForwardKernel::Blackwell($kernel) => $body,
         }
     };
@@ -138,8 +141,13 @@ impl ForwardKernel {
     pub fn for_problem(card: &Card, problem: &Problem) -> Result<Self> {
         let ampere = || Forward::for_problem(card, problem).map(Self::Ampere);
         match card.family {
-            Family::Hopper if problem.dtype() != DType::F32 => Forward::for_problem(card, problem).map(Self::Hopper),
-            Family::Blackwell => Forward::if_suited(card, problem).map(Self::Blackwell).map_or_else(ampere, Ok),
+            Family::Hopper if problem.dtype() != DType::F32 => {
+                let hopper = || Forward::for_problem(card, problem).map(Self::Hopper);
+                Forward::<hopper::DecodeTiling>::if_suited(card, problem).map(Self::Decode).map_or_else(hopper, Ok)
+            }
+            Family::Blackwell => {
+                Forward::<blackwell::Tiling>::if_suited(card, problem).map(Self::Blackwell).map_or_else(ampere, Ok)
+            }
             _ => ampere(),
         }
     }
@@ -155,13 +163,14 @@ impl ForwardKernel {
 
     /// Every family's [samples](Forward::samples).
     pub fn samples() -> impl Iterator<Item = Self> {
-        let blackwell = Forward::samples().filter(Forward::exists).map(Self::Blackwell);
-        Forward::samples().map(Self::Ampere).chain(Forward::samples().map(Self::Hopper)).chain(blackwell)
+        let blackwell = Forward::samples().filter(Forward::<blackwell::Tiling>::exists).map(Self::Blackwell);
+        let decode = Forward::samples().filter(Forward::<hopper::DecodeTiling>::exists).map(Self::Decode);
+        Forward::samples().map(Self::Ampere).chain(Forward::samples().map(Self::Hopper)).chain(decode).chain(blackwell)
     }
 
     /// The best known order of its work on `problem`.
     pub fn order(&self, card: &Card, problem: &Problem) -> Order {
-        in_family!(forward self, kernel => kernel.order(card, problem))
+        in_family!(forward self, kernel => kernel.tiling.order(card, problem))
     }
 
     /// Whether it is for bf16, and has no option.

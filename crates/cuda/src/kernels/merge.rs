@@ -88,7 +88,7 @@ pub(crate) fn plan(
             let (out, lse) = part.map_or((out, None), |Output { out, lse }| (out.into(), Some(lse)));
             Part { out, lse: Table::new(lse) }.encode(&mut arguments);
         }
-        draft.push(Step::Launch { variant: Variant::Merge(kernel), blocks: blocks as u32, arguments });
+        draft.push(Step::Launch { variant: Variant::Merge(kernel), blocks: blocks as u32, cluster: 1, arguments });
     }
     Ok(())
 }

@@ -7,6 +7,7 @@ mod combine;
 pub(crate) mod copy;
 pub(crate) mod family;
 mod features;
+mod fetch;
 pub(crate) mod forward;
 pub(crate) mod gradient;
 pub mod hopper;
@@ -15,10 +16,11 @@ mod mask;
 pub(crate) mod merge;
 mod persistent;
 mod piece;
-mod queue;
+pub(crate) mod queue;
 pub(crate) mod schedule;
 mod scoring;
 pub(crate) mod sequences;
+mod share;
 mod softmax;
 pub(crate) mod stages;
 mod strided;
@@ -71,7 +73,8 @@ impl Variant {
     pub fn family(&self) -> Family {
         match self {
             Self::Forward(ForwardKernel::Blackwell(_)) => Family::Blackwell,
-            Self::Forward(ForwardKernel::Hopper(_)) | Self::Backward(BackwardKernel::Hopper(_)) => Family::Hopper,
+            Self::Forward(ForwardKernel::Hopper(_) | ForwardKernel::Decode(_))
+            | Self::Backward(BackwardKernel::Hopper(_)) => Family::Hopper,
             _ => Family::Ampere,
         }
     }

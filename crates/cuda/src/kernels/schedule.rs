@@ -23,8 +23,8 @@ const COMBINE_COST_KEYS: usize = 128;
 
 /// Where the host cannot see the lengths, one sequence may have most of the keys. Splits then even the work out, down
 /// to this size and up to this many tiles for each block.
-const RAGGED_SPLIT_KEYS: usize = 2048;
-const RAGGED_TILES_PER_BLOCK: usize = 4;
+pub(crate) const RAGGED_SPLIT_KEYS: usize = 2048;
+pub(crate) const RAGGED_TILES_PER_BLOCK: usize = 4;
 
 /// The choices about order that are made for each call and need no other kernel.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -36,6 +36,8 @@ pub struct Order {
     pub on_demand: bool,
     /// How many tiles share each row's keys.
     pub splits: usize,
+    /// How many blocks share each of those tiles. Only the decoding kernel can have more than one.
+    pub cluster: usize,
 }
 
 impl Order {
@@ -53,6 +55,7 @@ impl Order {
             },
             on_demand: uneven,
             splits: if splits_keys { splits(card, problem, shape) } else { 1 },
+            cluster: 1,
         }
     }
 }

@@ -10,10 +10,12 @@ mod role;
 use std::borrow::Cow;
 
 pub(crate) use draft::Draft;
+use heedful_core::Result;
 use heedful_ptx::{Argument, Arguments};
 pub(crate) use role::{PIECE_BYTES, Role};
 
-use crate::Variant;
+use crate::kernels::queue::count_tiles;
+use crate::{Card, Variant};
 
 /// One thing to queue on the stream.
 #[derive(Clone, Debug, PartialEq)]
@@ -33,6 +35,8 @@ pub enum Step {
         variant: Variant,
         /// The size of its grid.
         blocks: u32,
+        /// How many of those make a cluster.
+        cluster: u32,
         /// Its arguments.
         arguments: Vec<Argument>,
     },
@@ -42,7 +46,15 @@ impl Step {
     pub(crate) fn launch(variant: Variant, blocks: u32, arguments: &impl Arguments) -> Self {
         let mut encoded = Vec::with_capacity(96);
         arguments.encode(&mut encoded);
-        Self::Launch { variant, blocks, arguments: encoded }
+        Self::Launch { variant, blocks, cluster: 1, arguments: encoded }
+    }
+
+    /// A launch with a cluster of `size` in place of each block.
+    pub(crate) fn in_clusters(mut self, card: &Card, size: usize) -> Result<Self> {
+        if let Self::Launch { blocks, cluster, .. } = &mut self {
+            (*blocks, *cluster) = (count_tiles(card, &[*blocks as usize, size])? as u32, size as u32);
+        }
+        Ok(self)
     }
 
     /// A launch with `more` arguments, if there are any.

@@ -52,6 +52,12 @@ const BACKWARD: &[Entry] = &[
     ("descriptor leading offset", ".tile().transposed())", K_MAJOR),
 ];
 
+const DECODE: &[Entry] = &[(
+    "no warp barrier #1",
+    "k.sync_warp()",
+    "ldmatrix is .sync.aligned, so every lane's read is over when one lane passes it",
+)];
+
 const BLACKWELL: &[Entry] = &[
     ("no fence", "k.publish_barriers()", OWN_BLOCK),
     (
@@ -77,6 +83,7 @@ fn entries(pass: Pass) -> impl Iterator<Item = &'static Entry> {
     match pass {
         Pass::Forward => FORWARD.iter(),
         Pass::Backward => BACKWARD.iter(),
+        Pass::Decode => DECODE.iter(),
         Pass::Blackwell => BLACKWELL.iter(),
     }
 }

@@ -20,8 +20,10 @@ fn main() {
     if !full {
         println!("all but one mutant in {SAMPLE} are skipped: set HEEDFUL_FULL=1 to run them");
     }
-    let trials =
-        [Pass::Forward, Pass::Backward, Pass::Blackwell].into_iter().flat_map(|pass| trials(pass, full)).collect();
+    let trials = [Pass::Forward, Pass::Backward, Pass::Decode, Pass::Blackwell]
+        .into_iter()
+        .flat_map(|pass| trials(pass, full))
+        .collect();
     libtest_mimic::run(&Arguments::from_args(), trials).exit();
 }
 

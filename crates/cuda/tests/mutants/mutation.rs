@@ -69,6 +69,9 @@ fn changes(instruction: &str) -> Vec<(&'static str, String)> {
     }
     match () {
         () if is("mbarrier.try_wait") => vec![("no barrier wait", format!("mov.pred {}, 1;", words[1]))],
+        () if is("mbarrier.arrive.expect_tx") && last.starts_with('%') => {
+            vec![removed("no arrival"), ("half the bytes", format!("shr.u32 {last}, {last}, 1; {instruction}"))]
+        }
         () if is("mbarrier.arrive.expect_tx") => {
             vec![removed("no arrival"), renumbered("half the bytes", |bytes| bytes / 2)]
         }
@@ -85,6 +88,10 @@ fn changes(instruction: &str) -> Vec<(&'static str, String)> {
         () if is("tcgen05.dealloc") => vec![removed("no deallocation")],
         () if is("cp.async.bulk.wait_group") => vec![removed("no store wait")],
         () if is("cp.async.bulk.commit_group") => vec![removed("no store commit")],
+        () if is("cp.async.wait_group") => vec![removed("no fetch wait"), renumbered("fetch wait for less", |n| n + 1)],
+        () if is("cp.async.commit_group") => vec![removed("no fetch commit")],
+        () if is("barrier.cluster.arrive") => vec![removed("no cluster arrival")],
+        () if is("barrier.cluster.wait") => vec![removed("no cluster wait")],
         () if is("fence") => vec![removed("no fence")],
         () if is("bar.sync") => vec![removed("no named wait")],
         () if is("bar.arrive") => vec![removed("no named arrival")],

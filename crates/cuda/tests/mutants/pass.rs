@@ -17,6 +17,7 @@ const HEAD_DIM: usize = 128;
 pub(crate) enum Pass {
     Forward,
     Backward,
+    Decode,
     /// Its forward pass. The others are Hopper's.
     Blackwell,
 }
@@ -30,9 +31,11 @@ pub(crate) enum Outcome {
 impl Pass {
     pub(crate) fn variant(self) -> Variant {
         let head = Layout::contiguous(DType::BF16, [1, 1024, 64, HEAD_DIM]).unwrap();
-        let (problem, gpu) = (Problem::new(&head, &head, &head, Options::new()).unwrap(), self.gpu());
+        let q =
+            if self == Self::Decode { Layout::contiguous(DType::BF16, [1, 1, 64, HEAD_DIM]).unwrap() } else { head };
+        let (problem, gpu) = (Problem::new(&q, &head, &head, Options::new()).unwrap(), self.gpu());
         match self {
-            Self::Forward | Self::Blackwell => {
+            Self::Forward | Self::Decode | Self::Blackwell => {
                 Variant::Forward(ForwardKernel::for_problem(gpu.card(), &problem).unwrap())
             }
             Self::Backward => Variant::Backward(BackwardKernel::for_problem(gpu.card(), &problem).unwrap()),
@@ -48,6 +51,8 @@ impl Pass {
     pub(crate) fn run(self, image: Option<&[u8]>) -> Result<Outcome, Failed> {
         let sizes: &[_] = match self {
             Self::Forward | Self::Blackwell => &[[384, 384, 5], [128, 128, 15]],
+            // A cluster of two, and then blocks that are alone.
+            Self::Decode => &[[16, 1024, 1], [3, 400, 2]],
             Self::Backward => &[[256, 256, 3], [64, 64, 15], [64, 3072, 1]],
         };
         let mut outcomes = sizes.iter().map(|&size| self.run_on(size, image));
@@ -65,8 +70,8 @@ impl Pass {
         let shape_of = |elements: usize| [1, elements / (heads * HEAD_DIM), heads, HEAD_DIM];
         let shape = shape_of(q.len());
         let view = |data| View::new::<bf16>(data, shape_of(<[bf16]>::len(data)));
-        let attention =
-            Attention::new(view(&q)?, view(&k)?, view(&v)?, Options::new().causal(true).anchor(Anchor::TopLeft))?;
+        let anchor = if self == Self::Decode { Anchor::BottomRight } else { Anchor::TopLeft };
+        let attention = Attention::new(view(&q)?, view(&k)?, view(&v)?, Options::new().causal(true).anchor(anchor))?;
 
         let gpu = self.gpu();
         // SAFETY: the image ends in NUL, and the emulator runs any PTX safely.

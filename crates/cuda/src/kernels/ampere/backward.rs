@@ -11,7 +11,7 @@ use heedful_ptx::tile::{Accumulator, Adder, FetchedTile, Strips, WARP_ROWS};
 use heedful_ptx::{Kernel, Module, Target, Val};
 
 use super::BackwardTiling;
-use super::inputs::{self, Inputs};
+use crate::kernels::fetch::{self, Inputs};
 use crate::kernels::gradient::{Block, Call, Job, Note, Operands, Step};
 use crate::kernels::strided::{Rows, RowsInKernel};
 use crate::plan::{Draft, PIECE_BYTES};
@@ -38,7 +38,7 @@ impl Backward<BackwardTiling> {
         operands: &Operands,
     ) -> Result<()> {
         self.plan_with(draft, attention, operands, |draft, tiles| {
-            let launch = inputs::launch(draft, attention, Variant::Backward(BackwardKernel::Ampere(self)), tiles)?;
+            let launch = fetch::launch(draft, attention, Variant::Backward(BackwardKernel::Ampere(self)), tiles)?;
             Ok(launch.and(Some(Rows::new(&operands.dout))))
         })
     }
@@ -66,8 +66,8 @@ impl Backward<BackwardTiling> {
         job: Job<'_, 'k>,
     ) {
         let (tiling, zero, Job { call, span, .. }) = (self.tiling, k.value(0), job);
-        inputs.k.fetch(tiles.keys, &span, job.kv_head, job.key);
-        inputs.v.fetch(tiles.values, &span, job.kv_head, job.key);
+        inputs.fetch(inputs.k, tiles.keys, &span, job.kv_head, job.key);
+        inputs.fetch(inputs.v, tiles.values, &span, job.kv_head, job.key);
 
         let (key_warp, slice) = (k.warp_index() / tiling.slices as i32, k.warp_index() % tiling.slices as i32);
         let first_row = key_warp * (tiling.strips * WARP_ROWS) as i32;

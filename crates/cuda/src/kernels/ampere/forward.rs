@@ -7,8 +7,8 @@ use heedful_core::{Attention, DeviceView, Result};
 use heedful_ptx::tile::{Accumulator, FetchedTile, Source, Strips, WARP_ROWS};
 use heedful_ptx::{Kernel, Module, Target, Val};
 
-use super::inputs::{self, Inputs};
 use super::{SHARED_BYTES, Tiling};
+use crate::kernels::fetch::{self, Inputs};
 use crate::kernels::forward::{Epilogue, Job};
 use crate::kernels::softmax::Softmax;
 use crate::plan::Draft;
@@ -25,7 +25,7 @@ impl Forward<Tiling> {
         order: Order,
     ) -> Result<()> {
         self.plan_with(draft, attention, (out, lse), order, |draft, grid| {
-            inputs::launch(draft, attention, Variant::Forward(ForwardKernel::Ampere(self)), grid.tiles)
+            fetch::launch(draft, attention, Variant::Forward(ForwardKernel::Ampere(self)), grid.tiles)
         })
     }
 
@@ -49,9 +49,11 @@ impl Forward<Tiling> {
         };
 
         let fetch_keys = |key: Val<'k, i32>| {
-            k.if_(key.ge(job.tile.first_key).uniform(), || inputs.k.fetch(keys, &job.span, job.tile.kv_head, key));
+            k.if_(key.ge(job.tile.first_key).uniform(), || {
+                inputs.fetch(inputs.k, keys, &job.span, job.tile.kv_head, key)
+            });
         };
-        let fetch_values = |key| inputs.v.fetch(values, &job.span, job.tile.kv_head, key);
+        let fetch_values = |key| inputs.fetch(inputs.v, values, &job.span, job.tile.kv_head, key);
         fetch_keys(job.tile.last_key);
         queries.gather(inputs.q.columns, |row| {
             let place = job.place(row);

@@ -4,7 +4,6 @@
 
 mod backward;
 mod forward;
-mod inputs;
 mod tiling;
 
 pub use tiling::{BackwardTiling, Tiling};

@@ -4,7 +4,6 @@ use heedful_ptx::Val;
 use heedful_ptx::tile::{Accumulator, PerRow};
 
 use super::Job;
-use crate::kernels::combine::SplitsInKernel;
 use crate::kernels::softmax::Total;
 
 /// Writes 16 rows that one warp has. Warps do so independently, so none waits for another.
@@ -26,8 +25,7 @@ impl<'k> Epilogue<'k> {
                 write(row, common.order.number(place.index), place.exists & leads);
             }
         };
-        whole_or_split(
-            job,
+        job.whole_or_split(
             || {
                 k.if_(common.ending.lse.is_given().uniform(), || {
                     for_each_row(&|row, number, writes| common.ending.write_lse(number, writes, closed[row].1));
@@ -50,8 +48,7 @@ impl<'k> Epilogue<'k> {
         normalisers: PerRow<Val<'k, f32>>,
         store: impl FnOnce(&Accumulator<'k>),
     ) {
-        whole_or_split(
-            job,
+        job.whole_or_split(
             || {
                 let mut normalised = sums.snapshot();
                 normalised.scale_rows(normalisers);
@@ -64,12 +61,5 @@ impl<'k> Epilogue<'k> {
                 splits.write_sums(shares, places.map(|place| place.exists), self.first_column, sums);
             },
         );
-    }
-}
-
-fn whole_or_split<'k>(job: &Job<'_, 'k>, whole: impl FnOnce(), split: impl FnOnce(SplitsInKernel<'k>)) {
-    match job.call.splits {
-        Some(splits) => splits.count.kernel().if_(splits.count.eq(1).uniform(), whole).otherwise(|| split(splits)),
-        None => whole(),
     }
 }

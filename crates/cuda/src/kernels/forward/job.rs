@@ -5,6 +5,7 @@ use heedful_ptx::instruction::WARP_THREADS;
 use heedful_ptx::tile::{Accumulator, PerRow};
 
 use super::Call;
+use crate::kernels::combine::SplitsInKernel;
 use crate::kernels::mask::Mask;
 use crate::kernels::schedule::{Shares, TILE_FIELDS, Tile};
 use crate::kernels::scoring::{Patch, PatchRow, Window};
@@ -102,6 +103,14 @@ impl<'a, 'k> Job<'a, 'k> {
             let slot = first_slot + key + Accumulator::first_column_of_thread(key.kernel());
             weights
                 .update(|element, weight| dropout.keeps(rows[element.row], slot, element.column()).select(weight, 0.0));
+        }
+    }
+
+    /// Runs `whole` if the job has all its rows' keys, and else `split`.
+    pub(crate) fn whole_or_split(&self, whole: impl FnOnce(), split: impl FnOnce(SplitsInKernel<'k>)) {
+        match self.call.splits {
+            Some(splits) => splits.count.kernel().if_(splits.count.eq(1).uniform(), whole).otherwise(|| split(splits)),
+            None => whole(),
         }
     }
 

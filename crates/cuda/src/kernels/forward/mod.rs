@@ -59,6 +59,11 @@ pub trait ForwardTiling: Copy + Default + fmt::Debug + Eq + Hash {
 
     /// The size of a tile.
     fn shape(&self) -> TileShape;
+
+    /// The best known order of its work on `problem`.
+    fn order(&self, card: &Card, problem: &Problem) -> Order {
+        Order::new(card, problem, self.shape(), self.shape().rows <= Self::FEW_ROWS)
+    }
 }
 
 impl<T: ForwardTiling> Forward<T> {
@@ -102,10 +107,6 @@ impl<T: ForwardTiling> Forward<T> {
             && self.features == Features::default()
             && !self.negates
             && !self.sinks
-    }
-
-    pub(super) fn order(&self, card: &Card, problem: &Problem) -> Order {
-        Order::new(card, problem, self.tiling.shape(), self.may_split())
     }
 
     fn may_split(&self) -> bool {

@@ -1,7 +1,9 @@
-//! Attention on Hopper: TMA loads, `wgmma` products, specialised warps and persistent blocks.
+//! Attention on Hopper: TMA loads, `wgmma` products, specialised warps and persistent blocks; and for decoding, clusters.
 
 mod backward;
+mod decode;
 mod forward;
 
 pub use backward::BackwardTiling;
+pub use decode::DecodeTiling;
 pub use forward::Tiling;

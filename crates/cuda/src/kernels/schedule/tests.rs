@@ -37,7 +37,7 @@ fn cut(problem: &Problem, shape: TileShape, splits: usize, tail_tiles: usize) ->
         multiprocessors: 132,
         memory_bytes: 0,
     };
-    Schedule::new(&card, problem, shape, Order { tail_tiles, on_demand: true, splits }).unwrap()
+    Schedule::new(&card, problem, shape, Order { tail_tiles, on_demand: true, splits, cluster: 1 }).unwrap()
 }
 
 fn whole(splits: i32) -> Shares<i32> {

@@ -6,12 +6,12 @@ use itertools::iproduct;
 use super::probes::{every_key_dominant, uniform};
 use super::{usual, with_every_option};
 use crate::rig::Role::{AlibiSlopes, Sinks, V};
-use crate::rig::{Case, Data, Keys, Lengths, Sequences, Verdict};
+use crate::rig::{Case, Data, Keys, Lengths, Sequences, Slopes, Verdict};
 use crate::subjects::Subject;
 
 tests!("decode":
     every_key_counts, every_key_counts_in_a_window, groups_and_queries, short_keys_in_a_long_cache, unequal_maxima,
-    a_sink_counts_once, with_options, same_bits_again
+    a_sink_counts_once, with_options, with_options_that_read_no_tensor, more_rows_than_a_warp_has, same_bits_again
 );
 
 const KINDS: [Keys; 6] =
@@ -92,6 +92,29 @@ fn with_options(subject: &dyn Subject) -> Verdict {
         // Gentle slopes, or only the last keys would count.
         let call = every_key_dominant(with_every_option(case).with(|options| options.softcap(50.0)), 2);
         call.fill(AlibiSlopes, |[.., head]| 2e-4 * (head + 1) as f32).run(subject)?;
+    }
+    Ok(())
+}
+
+/// A GPU has a kernel for these, and another for a bias or a mask.
+fn with_options_that_read_no_tensor(subject: &dyn Subject) -> Verdict {
+    for ((keys, width), case) in [(Keys::Paged(16), 64), (Keys::Cached, 256)].into_iter().zip(usual(subject).cycle()) {
+        let list = [Lengths { padding: 70, ..(2, long(subject)).into() }];
+        let case =
+            Case { threads: 7, ..case }.width(width).groups(1, 3).causal().sequences(Sequences::new(keys, &list));
+        let call = every_key_dominant(
+            case.alibi(Slopes::BySequenceAndHead).sinks(0.0).with(|options| options.softcap(50.0)),
+            2,
+        );
+        call.fill(AlibiSlopes, |[.., head]| 2e-4 * (head + 1) as f32).run(subject)?;
+    }
+    Ok(())
+}
+
+fn more_rows_than_a_warp_has(subject: &dyn Subject) -> Verdict {
+    for (keys, case) in [Keys::Cached, Keys::Paged(16)].into_iter().zip(usual(subject).cycle()) {
+        let sequences = Sequences::new(keys, &[(5, long(subject))]);
+        every_key_dominant(Case { threads: 7, ..case }.groups(1, 4).causal().sequences(sequences), 5).run(subject)?;
     }
     Ok(())
 }

@@ -1,4 +1,4 @@
-//! How the kernels reach q, k and v.
+//! How kernels whose threads fetch for themselves reach q, k and v.
 
 use heedful_core::{Attention, DeviceView, Result};
 use heedful_ptx::tile::{FetchedTile, Source};
@@ -33,27 +33,28 @@ pub(super) fn launch(
 #[derive(Clone, Copy)]
 pub(super) struct Inputs<'k> {
     pub q: RowsInKernel<'k>,
-    pub k: Cache<'k>,
-    pub v: Cache<'k>,
+    pub k: RowsInKernel<'k>,
+    pub v: RowsInKernel<'k>,
+    /// A ragged kernel may find its keys and values in pages.
+    pub pages: Option<PageTableInKernel<'k>>,
 }
-
-/// Keys or values, which a ragged kernel may find in pages.
-#[derive(Clone, Copy)]
-pub(super) struct Cache<'k>(RowsInKernel<'k>, Option<PageTableInKernel<'k>>);
 
 impl<'k> Inputs<'k> {
     pub(super) fn declare(kernel: &'k Kernel, features: Features) -> Self {
         let TensorsInKernel { q, k, v } = kernel.argument::<Tensors>("inputs");
-        let pages = features.ragged.then(|| kernel.argument::<PageTable>("pages"));
-        Self { q, k: Cache(k, pages), v: Cache(v, pages) }
+        Self { q, k, v, pages: features.ragged.then(|| kernel.argument::<PageTable>("pages")) }
     }
-}
 
-impl<'k> Cache<'k> {
-    /// Starts to fill `tile` with the block at `key`.
-    pub(super) fn fetch(&self, tile: FetchedTile<'k>, span: &Span<'k>, head: Val<'k, i32>, key: Val<'k, i32>) {
-        let Self(rows, pages) = self;
-        let Some(pages) = pages else {
+    /// Starts to fill `tile` with the block at `key` of `rows`, which are the keys or the values.
+    pub(super) fn fetch(
+        &self,
+        rows: RowsInKernel<'k>,
+        tile: FetchedTile<'k>,
+        span: &Span<'k>,
+        head: Val<'k, i32>,
+        key: Val<'k, i32>,
+    ) {
+        let Some(pages) = self.pages else {
             let Run { batch, row, keys } = Run::unpaged(span, key);
             return rows.fetch(tile, [batch, row, head], keys);
         };

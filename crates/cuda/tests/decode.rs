@@ -1,0 +1,56 @@
+//! Each way in which the decoding kernel shares a tile's keys, on an emulated chip that is as large as a real one.
+
+use heedful_core::check::check;
+use heedful_core::{Attention, Options, Progress, View, ViewMut, bf16};
+use heedful_cuda::{ForwardKernel, Gpu, Staged};
+use rand::rngs::SmallRng;
+use rand::{RngExt, SeedableRng};
+
+/// Checks a call of `[batch, q_len, kv_len, heads, kv_heads, head_dim]`, and returns its cluster size and splits.
+fn sharing_of(sizes: [usize; 6], options: Options) -> [usize; 2] {
+    let [batch, q_len, kv_len, heads, kv_heads, head_dim] = sizes;
+    let (q_shape, kv_shape) = ([batch, q_len, heads, head_dim], [batch, kv_len, kv_heads, head_dim]);
+    let mut random = SmallRng::seed_from_u64(1);
+    // Scores spread so widely that the shares' bases differ.
+    let [q, k, v] = [(q_shape, 4.0), (kv_shape, 1.0), (kv_shape, 1.0)].map(|(shape, spread)| {
+        let normal = |_| bf16::from_f32(spread * random.sample::<f32, _>(rand_distr::StandardNormal));
+        Vec::from_iter((0..shape.iter().product()).map(normal))
+    });
+    let view = |data, shape| View::new::<bf16>(data, shape).unwrap();
+    let attention = Attention::new(view(&q, q_shape), view(&k, kv_shape), view(&v, kv_shape), options).unwrap();
+
+    let gpu = Gpu::emulated_with("sm_90a", 132).unwrap();
+    let (mut out, mut lse) = (vec![bf16::ZERO; q.len()], vec![0.0; attention.problem().rows()]);
+    let mut staged = Staged::new(&gpu, &attention).unwrap();
+    staged.run(1).unwrap_or_else(|finding| panic!("{finding}"));
+    staged.read(ViewMut::new(&mut out, q_shape).unwrap(), Some(&mut lse)).unwrap();
+    let report = check(&attention, view(&out, q_shape), Some(&lse), Progress::NONE).unwrap();
+    assert!(report.passed(), "{report}");
+
+    let kernel = ForwardKernel::for_problem(gpu.card(), attention.problem()).unwrap();
+    assert!(matches!(kernel, ForwardKernel::Decode(_)), "{kernel}");
+    let order = kernel.order(gpu.card(), attention.problem());
+    [order.cluster, order.splits]
+}
+
+#[test]
+fn short_keys_are_left_to_one_block() {
+    assert_eq!(sharing_of([2, 1, 100, 8, 2, 128], Options::new()), [1, 1]);
+}
+
+#[test]
+fn a_cluster_may_have_more_blocks_than_rows() {
+    assert_eq!(sharing_of([1, 1, 1001, 3, 1, 128], Options::new()), [8, 1]);
+}
+
+#[test]
+fn rows_need_not_divide_among_the_blocks() {
+    assert_eq!(sharing_of([1, 2, 700, 7, 1, 256], Options::new().causal(true)), [6, 1]);
+    assert_eq!(sharing_of([2, 16, 3000, 1, 1, 64], Options::new().causal(true).window(700, None)), [3, 1]);
+}
+
+#[test]
+fn one_long_head_is_split_beyond_a_cluster() {
+    let [cluster, splits] = sharing_of([1, 1, 6000, 4, 1, 256], Options::new());
+    assert!(cluster == 1 && splits > 8, "{cluster} blocks, {splits} splits");
+}
