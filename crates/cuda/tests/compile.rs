@@ -62,9 +62,11 @@ fn variants() -> impl Iterator<Item = (Variant, bool)> {
     let forward = ForwardKernel::samples().map(|kernel| (Variant::Forward(kernel), kernel.is_plain()));
     let backward =
         BackwardKernel::samples().flat_map(|kernel| kernel.variants().map(|variant| (variant, kernel.is_plain())));
+    let floats = [Half::BF16.into(), Half::F16.into(), Float::Single];
     let small = [Variant::Copy, Variant::TidyStarts]
         .into_iter()
-        .chain([Half::BF16.into(), Half::F16.into(), Float::Single].map(Variant::Combine))
+        .chain(floats.map(Variant::Combine))
+        .chain(floats.map(Variant::AddParts))
         .chain([false, true].map(|by_blocks| Variant::Sum { by_blocks }))
         .chain([1, 2, 4].map(|element_bytes| Variant::Summary { element_bytes }))
         .chain(AppendKernel::all().map(Variant::Append))

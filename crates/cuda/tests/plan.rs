@@ -1,6 +1,6 @@
 //! What a call is turned into, seen with no GPU.
 
-use heedful_core::{Attention, DType, DeviceView, ErrorKind, Layout, Options, Result};
+use heedful_core::{Attention, Backward, DType, DeviceView, ErrorKind, Gradients, Layout, Options, Output, Result};
 use heedful_cuda::{Card, Family, ForwardKernel, Plan, Step, Variant};
 
 const WORKSPACE: u64 = 1 << 60;
@@ -117,6 +117,24 @@ fn what_has_no_kernel_is_refused_by_name() {
         card("NVIDIA A100", (8, 0), Family::Hopper).check_usable().unwrap_err().to_string(),
         "cuda:0 is not available: NVIDIA A100 is sm_80, and HEEDFUL_KERNELS asks for the hopper kernels"
     );
+}
+
+#[test]
+fn a_group_is_cut_only_where_its_keys_cannot_fill_the_chip() {
+    let is_cut = |[batch, length, heads, kv_heads]: [usize; 4], options| {
+        let at = |nth: u64, heads| DeviceView::new(nth << 50, dense([batch, length, heads, 128])).unwrap();
+        let lse = Layout::contiguous(DType::F32, [1, 1, 1, batch * heads * length]).unwrap();
+        let output = Output { out: at(4, heads), lse: DeviceView::new(5 << 50, lse).unwrap() };
+        let attention = Attention::new(at(1, heads), at(2, kv_heads), at(3, kv_heads), options).unwrap();
+        let backward = Backward::new(attention, output, at(6, heads), None).unwrap();
+        let gradients = Gradients::new(at(7, heads), at(8, kv_heads), at(9, kv_heads));
+        let plan = Plan::backward(&card("H100", (9, 0), Family::Hopper), &backward, &gradients).unwrap();
+        plan.kernels().any(|kernel| matches!(kernel, Variant::AddParts(_)))
+    };
+    let causal = Options::new().causal(true);
+    assert!(is_cut([1, 2048, 32, 8], causal) && is_cut([1, 8192, 8, 1], Options::new()));
+    assert!(!is_cut([2, 8192, 32, 8], causal) && !is_cut([1, 2048, 32, 8], Options::new()));
+    assert!(!is_cut([1, 2048, 8, 8], causal) && !is_cut([1, 2048, 32, 8], causal.deterministic(true)));
 }
 
 #[test]

@@ -7,7 +7,7 @@ use heedful_core::{DType, Error, Problem, Result};
 use heedful_ptx::Module;
 
 use super::forward::{Forward, ForwardTiling};
-use super::gradient::Backward;
+use super::gradient::{Backward, GradientTiling};
 use super::schedule::Order;
 use super::{QueryTiles, Variant, ampere, blackwell, hopper};
 use crate::Card;
@@ -36,9 +36,15 @@ impl Family {
         Ok(Self::asked_for()?.or(own).unwrap_or(Self::Ampere))
     }
 
-    pub(crate) fn asked_for() -> Result<Option<Self>> {
+    /// The one that the environment asks for.
+    pub fn asked_for() -> Result<Option<Self>> {
         let name = std::env::var_os(VARIABLE).filter(|name| !name.is_empty());
-        name.map(|name| name.to_string_lossy().parse()).transpose()
+        name.map(|name| Self::named(&name.to_string_lossy(), VARIABLE)).transpose()
+    }
+
+    fn named(name: &str, what: &'static str) -> Result<Self> {
+        let unknown = || Error::UnknownName { what, given: name.into(), known: "ampere, hopper or blackwell" };
+        Self::ALL.into_iter().find(|family| family.to_string() == name).ok_or_else(unknown)
     }
 
     /// The one that makes the most of a chip's instructions.
@@ -65,12 +71,7 @@ impl FromStr for Family {
     type Err = Error;
 
     fn from_str(name: &str) -> Result<Self> {
-        let unknown = || Error::UnknownName {
-            what: "family of kernels",
-            given: name.into(),
-            known: "ampere, hopper or blackwell",
-        };
-        Self::ALL.into_iter().find(|family| family.to_string() == name).ok_or_else(unknown)
+        Self::named(name, "family of kernels")
     }
 }
 
@@ -206,6 +207,11 @@ impl BackwardKernel {
     /// Whether it is for bf16, and has no option.
     pub fn is_plain(&self) -> bool {
         in_family!(backward self, kernel => kernel.is_plain())
+    }
+
+    /// In a tile.
+    pub(crate) fn keys(&self) -> u32 {
+        in_family!(backward self, kernel => kernel.tiling.keys())
     }
 
     pub(crate) fn query_tiles(&self) -> QueryTiles {

@@ -46,6 +46,8 @@ pub enum Variant {
     Backward(BackwardKernel),
     /// Rounds the gradient of the queries.
     AfterBackward(QueryTiles),
+    /// Adds up the gradients of keys or of values, where a group of heads was cut into parts.
+    AddParts(Float),
     /// Sums a gradient along the axes of a broadcast.
     Sum {
         /// Whether each result takes a block, rather than a thread.
@@ -87,6 +89,7 @@ impl Variant {
             Self::BeforeBackward(tiles) => gradient::before::module(*tiles),
             Self::Backward(backward) => backward.module(),
             Self::AfterBackward(tiles) => gradient::after::module(*tiles),
+            Self::AddParts(dtype) => gradient::parts::module(*dtype),
             Self::Sum { by_blocks } => gradient::sum::module(*by_blocks),
             Self::Summary { element_bytes } => scoring::summary::module(*element_bytes),
             Self::TidyStarts => sequences::tidy::module(),
@@ -106,6 +109,7 @@ impl fmt::Display for Variant {
             Self::BeforeBackward(tiles) => write!(f, "before_backward_{tiles}"),
             Self::Backward(backward) => backward.fmt(f),
             Self::AfterBackward(tiles) => write!(f, "after_backward_{tiles}"),
+            Self::AddParts(dtype) => write!(f, "add_parts_{dtype}"),
             Self::Sum { by_blocks } => f.write_str(if *by_blocks { "long_sums" } else { "short_sums" }),
             Self::Summary { element_bytes } => write!(f, "summary_{element_bytes}"),
             Self::TidyStarts => f.write_str("tidy_starts"),

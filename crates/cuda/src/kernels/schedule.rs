@@ -36,7 +36,7 @@ pub struct Order {
     pub on_demand: bool,
     /// How many tiles share each row's keys.
     pub splits: usize,
-    /// How many blocks share each of those tiles. Only the decoding kernel can have more than one.
+    /// How many blocks share each of those tiles. Only the decoding kernel reads it, and takes 1 to 8.
     pub cluster: usize,
 }
 

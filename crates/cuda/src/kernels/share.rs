@@ -7,6 +7,7 @@ use heedful_ptx::Val;
 use heedful_ptx::instruction::{Float, Global, Space};
 
 use super::softmax::{EndingInKernel, Total};
+use super::strided::store_quad;
 
 /// Four adjacent channels of a row, over some of its keys.
 #[derive(Clone, Copy)]
@@ -53,12 +54,7 @@ impl<'k> Share<'k> {
     pub(crate) fn finish(self, ending: &EndingInKernel<'k>, dtype: Float, to: Destination<'k>) {
         let Destination { number, head, row, column, exists } = to;
         let (normaliser, lse) = ending.close(self.total, head.map(|head| (head, exists)));
-        let [a, b, c, d] = self.sums.map(|sum| sum * normaliser * ending.gain);
-        let channels = row.offset((column * dtype.bytes() as i32).widen());
-        match dtype {
-            Float::Half(half) => channels.store_vector_if(exists, [half.pack(a, b), half.pack(c, d)]),
-            Float::Single => channels.store_vector_if(exists, [a, b, c, d]),
-        }
+        store_quad(dtype, row, column, self.sums.map(|sum| sum * normaliser * ending.gain), exists);
         ending.write_lse(number, exists & column.eq(0) & ending.lse.is_given(), lse);
     }
 

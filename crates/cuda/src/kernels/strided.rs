@@ -51,6 +51,11 @@ impl<'k> TableInKernel<'k> {
         address(self.first, index, &self.byte_strides).load_if(wanted, otherwise)
     }
 
+    /// Starts to bring an element into L2, where it is `wanted`.
+    pub(crate) fn prefetch_if(&self, index: [Val<'k, i32>; 2], wanted: Val<'k, bool>) {
+        address(self.first, index, &self.byte_strides).prefetch_if(wanted);
+    }
+
     /// An element of a vector, or `otherwise` if it is not `wanted` or there is no vector.
     pub(crate) fn entry_if<T: Scalar>(
         &self,
@@ -135,5 +140,20 @@ impl RowOrder<i32> {
 impl<'k> RowOrder<Val<'k, i32>> {
     pub(crate) fn number(&self, [batch, position, head]: [Val<'k, i32>; 3]) -> Val<'k, i64> {
         (batch.widen() * self.heads.widen() + head.widen()) * self.q_len.widen() + position.widen()
+    }
+}
+
+/// Rounds and writes four channels of the row at `start`, from `column` on, where they are `wanted`.
+pub(crate) fn store_quad<'k>(
+    dtype: Float,
+    start: Val<'k, Global>,
+    column: Val<'k, i32>,
+    [a, b, c, d]: [Val<'k, f32>; 4],
+    wanted: Val<'k, bool>,
+) {
+    let channels = start.offset((column * dtype.bytes() as i32).widen());
+    match dtype {
+        Float::Half(half) => channels.store_vector_if(wanted, [half.pack(a, b), half.pack(c, d)]),
+        Float::Single => channels.store_vector_if(wanted, [a, b, c, d]),
     }
 }

@@ -4,7 +4,7 @@ use heedful_core::{Backward, DType, DeviceView, Extra, Gradients, Layout, Proble
 
 use super::{Draft, Plan, Role};
 use crate::kernels::family::in_family;
-use crate::kernels::gradient::{Ledger, Operands, after, before, sum};
+use crate::kernels::gradient::{Ledger, Operands, after, before, parts, sum};
 use crate::kernels::sequences::Ragged;
 use crate::{BackwardKernel, Card};
 
@@ -52,14 +52,19 @@ impl Plan {
         if gradients.k.layout().is_empty() {
             gradients.bias.iter().try_for_each(|dbias| draft.clear(dbias))?;
         } else {
-            let (dk, dv) = (draft.output(&gradients.k)?, draft.output(&gradients.v)?);
+            let whole = [draft.output(&gradients.k)?, draft.output(&gradients.v)?];
+            let parts = parts::fastest(card, problem, kernel.keys());
+            let (dk, dv) = (parts::room(&mut draft, &whole[0], parts)?, parts::room(&mut draft, &whole[1], parts)?);
             if problem.has(Extra::KvLengths) || problem.has(Extra::LeftPadding) {
                 // The kernel writes only the slots that hold keys.
                 [dk, dv].iter().try_for_each(|gradient| draft.clear(gradient))?;
             }
             let dbias = gradients.bias.map(|dbias| bias_terms(&mut draft, problem, dbias)).transpose()?;
-            let operands = Operands { ledger, ragged, dout, dk, dv, dbias };
+            let operands = Operands { ledger, ragged, dout, parts, dk, dv, dbias };
             in_family!(backward kernel, kernel => kernel.plan(&mut draft, attention, &operands))?;
+            for (room, gradient) in [dk, dv].iter().zip(&whole).filter(|_| parts > 1) {
+                draft.push(parts::step(tiles.dtype, room, gradient, parts));
+            }
             if let Some((terms, dbias)) = dbias.zip(gradients.bias).filter(|(terms, dbias)| terms != dbias) {
                 draft.push(sum::step(card, &terms, &dbias));
             }

@@ -100,6 +100,12 @@ impl<'k> Val<'k, Global> {
         self.binary("setp.ne.u64", Global(0))
     }
 
+    /// Starts to bring it into L2, where `wanted` holds.
+    #[track_caller]
+    pub fn prefetch_if(self, wanted: Val<'k, bool>) {
+        emit!(self.kernel(), "@{wanted} prefetch.global.L2 [{self}]");
+    }
+
     /// Adds to a counter that the whole grid shares, and returns what it held.
     #[track_caller]
     pub fn fetch_add(self, amount: impl Operand<i32>) -> Val<'k, i32> {

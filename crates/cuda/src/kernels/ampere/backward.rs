@@ -66,8 +66,8 @@ impl Backward<BackwardTiling> {
         job: Job<'_, 'k>,
     ) {
         let (tiling, zero, Job { call, span, .. }) = (self.tiling, k.value(0), job);
-        inputs.fetch(inputs.k, tiles.keys, &span, job.kv_head, job.key);
-        inputs.fetch(inputs.v, tiles.values, &span, job.kv_head, job.key);
+        inputs.fetch(inputs.k, tiles.keys, &span, job.kv_head(), job.key);
+        inputs.fetch(inputs.v, tiles.values, &span, job.kv_head(), job.key);
 
         let (key_warp, slice) = (k.warp_index() / tiling.slices as i32, k.warp_index() % tiling.slices as i32);
         let first_row = key_warp * (tiling.strips * WARP_ROWS) as i32;

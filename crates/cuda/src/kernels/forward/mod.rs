@@ -49,6 +49,8 @@ pub trait ForwardTiling: Copy + Default + fmt::Debug + Eq + Hash {
     type Element: Element;
     /// Whose they are.
     const FAMILY: Family;
+    /// The word for it in a kernel's name.
+    const PURPOSE: &str = "forward";
     /// The most rows of a KV head that count as few. Tiles of no more may take a share of each row's keys.
     const FEW_ROWS: u32;
     /// The widths that keys and values are rounded up to. The loads fill the rest with zeros.
@@ -144,7 +146,7 @@ impl<T: ForwardTiling> Forward<T> {
 impl<T: ForwardTiling> fmt::Display for Forward<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (Self { dtype, width, v_width, features, .. }, TileShape { rows, keys, .. }) = (self, self.tiling.shape());
-        write!(f, "{}_forward_{dtype}_d{width}", T::FAMILY)?;
+        write!(f, "{}_{}_{dtype}_d{width}", T::FAMILY, T::PURPOSE)?;
         if v_width != width {
             write!(f, "_v{v_width}")?;
         }

@@ -18,10 +18,11 @@ arguments! {
         pub dk: Rows,
         pub dv: Rows,
         pub ledger: Ledger,
-        /// A unit is one KV head of one batch entry, and its first keys rank first.
+        /// A unit is one [part](super::parts) of one batch entry, and its first keys rank first.
         pub queue: Queue<i32>,
-        pub kv_heads: i32,
-        pub group_size: i32,
+        pub parts_per_group: i32,
+        pub parts_per_entry: i32,
+        pub heads_per_part: i32,
         pub scale: f32,
         /// How many tiles have been drawn.
         pub counter: Global,
@@ -48,6 +49,8 @@ pub(crate) struct Operands {
     pub ledger: Ledger,
     pub ragged: Option<Ragged>,
     pub dout: DeviceView,
+    /// Of each group of heads. If there are several, dk and dv are their [room](super::parts::room).
+    pub parts: usize,
     pub dk: DeviceView,
     pub dv: DeviceView,
     /// Zeros, to add to.
@@ -83,7 +86,8 @@ impl<T: GradientTiling> Backward<T> {
         let is_even = !self.features.ragged && problem.band().keys(0) == problem.band().keys(problem.q_len() - 1);
         // Shorter than the forward pass's, since a unit's sums of dq fill much of L2.
         let tail_tiles = if is_even { 0 } else { draft.card.multiprocessors };
-        let queue = Queue::new(draft.card, entries * problem.kv_heads(), tiles_per_unit, tail_tiles as usize)?;
+        let parts_per_entry = problem.kv_heads() * operands.parts;
+        let queue = Queue::new(draft.card, entries * parts_per_entry, tiles_per_unit, tail_tiles as usize)?;
 
         let turns = operands.ledger.records as usize * ADDING_WARPS as usize;
         let common = Common {
@@ -91,8 +95,9 @@ impl<T: GradientTiling> Backward<T> {
             dv: Rows::new(&operands.dv),
             ledger: operands.ledger,
             queue,
-            kv_heads: problem.kv_heads() as i32,
-            group_size: problem.group_size() as i32,
+            parts_per_group: operands.parts as i32,
+            parts_per_entry: parts_per_entry as i32,
+            heads_per_part: (problem.group_size() / operands.parts) as i32,
             scale: problem.scale() as f32,
             counter: Global(draft.zeros(1)?),
             turns: Global(if self.ordered { draft.zeros(turns)? } else { 0 }),

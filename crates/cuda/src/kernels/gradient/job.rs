@@ -1,6 +1,7 @@
 //! One tile of one sequence's keys, and the steps that take it through the queries that see it.
 
 use heedful_ptx::Val;
+use heedful_ptx::instruction::Float;
 use heedful_ptx::tile::{Accumulator, PerRow, Ticket};
 
 use super::{ADDING_WARPS, Call};
@@ -12,7 +13,8 @@ use crate::kernels::strided::Place;
 #[derive(Clone, Copy)]
 pub(crate) struct Job<'a, 'k> {
     pub call: &'a Call<'k>,
-    pub kv_head: Val<'k, i32>,
+    /// Of its batch entry's heads: the group of one KV head, or a [part](super::parts) of that.
+    part: Val<'k, i32>,
     /// The first.
     pub key: Val<'k, i32>,
     pub span: Span<'k>,
@@ -33,8 +35,8 @@ impl<'a, 'k> Job<'a, 'k> {
     pub(crate) fn find(call: &'a Call<'k>, index: Val<'k, i32>, body: impl FnOnce(Self)) {
         let (k, common, keys) = (index.kernel(), &call.common, call.keys as i32);
         let (unit, rank) = common.queue.unit_and_rank(index);
-        let (span, own_tile) = call.batch.find(Side::Keys, unit / common.kv_heads, rank, k.value(keys));
-        let job = Self { call, kv_head: unit % common.kv_heads, key: own_tile * keys, span };
+        let (span, own_tile) = call.batch.find(Side::Keys, unit / common.parts_per_entry, rank, k.value(keys));
+        let job = Self { call, part: unit % common.parts_per_entry, key: own_tile * keys, span };
         k.if_(job.key.lt(span.sequence.kv_len).uniform(), || body(job));
     }
 
@@ -44,11 +46,15 @@ impl<'a, 'k> Job<'a, 'k> {
 
     /// As a message to other warps.
     pub(crate) fn words(&self) -> Vec<Val<'k, i32>> {
-        [vec![self.kv_head, self.key], self.call.batch.words(&self.span)].concat()
+        [vec![self.part, self.key], self.call.batch.words(&self.span)].concat()
     }
 
     pub(crate) fn from_words(call: &'a Call<'k>, words: &[Val<'k, i32>]) -> Self {
-        Self { call, kv_head: words[0], key: words[1], span: call.batch.span(&words[2..]) }
+        Self { call, part: words[0], key: words[1], span: call.batch.span(&words[2..]) }
+    }
+
+    pub(crate) fn kv_head(&self) -> Val<'k, i32> {
+        self.part / self.call.common.parts_per_group
     }
 
     /// Runs `body` on each step in the band, but for those that are wholly hidden.
@@ -59,12 +65,12 @@ impl<'a, 'k> Job<'a, 'k> {
         let first_tile = start / size;
         let tiles = start.lt(end).select((end - 1) / size + 1 - first_tile, 0);
         let (first_head, tile_zero) =
-            (self.kv_head * common.group_size, self.call.batch.first_tile(&self.span, size as u32));
+            (self.part * common.heads_per_part, self.call.batch.first_tile(&self.span, size as u32));
 
-        // A head at a time, and its last queries first: the blocks at work then meet the same few in L2.
-        let (member, tiles_left) = (k.var(tiles.gt(0).select::<i32>(0, common.group_size)), k.var(tiles));
+        // The last queries first, and all heads of each: blocks that start together then meet the same few in L2.
+        let (member, tiles_left) = (k.var(0), k.var(tiles));
         k.while_(
-            || member.get().lt(common.group_size).uniform(),
+            || tiles_left.get().gt(0).uniform(),
             || {
                 let (head, tile) = (first_head + member.get(), first_tile + tiles_left.get() - 1);
                 let record = common.ledger.record(self.span.batch, head, tile_zero + tile);
@@ -76,9 +82,9 @@ impl<'a, 'k> Job<'a, 'k> {
                     }
                     None => body(step),
                 }
-                let ends_head = tiles_left.get().eq(1);
-                member.set(ends_head.select(member.get() + 1, member.get()));
-                tiles_left.set(ends_head.select(tiles, tiles_left.get() - 1));
+                let ends_tile = (member.get() + 1).eq(common.heads_per_part);
+                member.set(ends_tile.select(0, member.get() + 1));
+                tiles_left.set(ends_tile.select(tiles_left.get() - 1, tiles_left.get()));
             },
         );
     }
@@ -109,18 +115,26 @@ impl<'a, 'k> Job<'a, 'k> {
     ) {
         let Call { common, dropout, tiles, .. } = self.call;
         dk.scale_rows([common.scale; 2]);
-        common.dk.store(tiles.dtype, dk, self.places(first_row), slice * dk.columns() as i32);
         if let Some(dropout) = dropout {
             dv.scale_rows([dropout.gain; 2]);
         }
-        common.dv.store(tiles.dtype, dv, self.places(first_row), slice * dv.columns() as i32);
+        let store = |dtype| {
+            for (rows, gradient) in [(common.dk, &*dk), (common.dv, &*dv)] {
+                rows.store(dtype, gradient, self.places(first_row), slice * gradient.columns() as i32);
+            }
+        };
+        if self.call.ordered || tiles.dtype == Float::Single {
+            return store(tiles.dtype);
+        }
+        let is_whole = common.parts_per_group.eq(1).uniform();
+        slice.kernel().if_(is_whole, || store(tiles.dtype)).otherwise(|| store(Float::Single));
     }
 
     /// Where this thread's keys lie in dk and dv, in a warp that has the tile's from `first_row`.
     pub(super) fn places(&self, first_row: Val<'k, i32>) -> PerRow<Place<'k>> {
         Accumulator::rows_of_thread(first_row.kernel()).map(|row| Place {
             exists: (first_row + row).lt(self.keys()),
-            index: [self.span.kv_batch, self.span.first_slot + self.key + first_row + row, self.kv_head],
+            index: [self.span.kv_batch, self.span.first_slot + self.key + first_row + row, self.part],
         })
     }
 

@@ -8,6 +8,7 @@ pub(crate) mod after;
 pub(crate) mod before;
 mod call;
 mod job;
+pub(crate) mod parts;
 pub(crate) mod sum;
 mod variant;
 mod weights;

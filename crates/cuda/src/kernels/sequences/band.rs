@@ -64,6 +64,11 @@ impl<I: Integer> Sequence<I> {
         key(self.band_start)..key(self.band_end)
     }
 
+    /// The keys that any query sees.
+    pub(crate) fn seen(&self) -> Range<I> {
+        self.keys(self.q_len.constant(0)).start..self.keys(self.q_len).end
+    }
+
     /// The same band with queries and keys exchanged, whose [`keys`](Self::keys) are the queries that see a key.
     pub(crate) fn transposed(&self) -> Self {
         let [zero, one] = [0, 1].map(|value| self.q_len.constant(value));

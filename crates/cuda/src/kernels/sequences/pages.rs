@@ -4,6 +4,7 @@ use heedful_core::{Attention, DeviceView, Extra, Tensor};
 use heedful_ptx::{Val, arguments};
 
 use super::Span;
+use crate::kernels::integer::Integer;
 use crate::kernels::strided::Table;
 
 arguments! {
@@ -27,7 +28,7 @@ impl PageTable {
 pub(crate) struct Run<'k> {
     pub batch: Val<'k, i32>,
     pub row: Val<'k, i32>,
-    /// Not positive past the sequence's end, nor in a page that is not in the pool.
+    /// Not positive past the sequence's end, nor in a page that is not in the pool or that no query sees.
     pub keys: Val<'k, i32>,
 }
 
@@ -41,16 +42,41 @@ impl<'k> Run<'k> {
 impl<'k> PageTableInKernel<'k> {
     /// The run that starts at `key`.
     pub(crate) fn locate(&self, span: &Span<'k>, key: Val<'k, i32>) -> Run<'k> {
+        self.run_in(span, key, || self.page_of(span, key))
+    }
+
+    /// Like [`locate`](Self::locate), where `page` gives what [`page_of`](Self::page_of) does.
+    pub(crate) fn run_in(&self, span: &Span<'k>, key: Val<'k, i32>, page: impl FnOnce() -> Val<'k, i32>) -> Run<'k> {
         let (k, unpaged) = (key.kernel(), Run::unpaged(span, key));
         let [batch, row, keys] = [unpaged.batch, unpaged.row, unpaged.keys].map(|initial| k.var(initial));
-        k.if_(self.table.is_given(), || {
-            let column = row.get() / self.page_size;
-            let page: Val<'k, i32> = self.table.get_if([span.index, column], keys.get().gt(0), -1);
+        k.if_(self.is_given(), || {
+            let page = page();
             let is_in_pool = page.ge(0) & page.lt(self.pool);
-            row.set(row.get() - column * self.page_size);
+            row.set(self.column_and_row(span, key).1);
             batch.set(is_in_pool.select(page, 0));
             keys.set(is_in_pool.select(keys.get().min(self.page_size - row.get()), 0));
         });
         Run { batch: batch.get(), row: row.get(), keys: keys.get() }
+    }
+
+    pub(crate) fn is_given(&self) -> Val<'k, bool> {
+        self.table.is_given()
+    }
+
+    /// The page of `key`, or −1 if no query sees it nor any key after it there. Its entry may then name any page, and
+    /// a weight of zero would not hide a NaN in that.
+    pub(crate) fn page_of(&self, span: &Span<'k>, key: Val<'k, i32>) -> Val<'k, i32> {
+        let ((column, row), seen) = (self.column_and_row(span, key), span.sequence.seen());
+        self.table.get_if([span.index, column], key.lt(seen.end) & (seen.start - key).lt(self.page_size - row), -1)
+    }
+
+    /// Starts to bring the entry of `key` into L2, if the sequence has such a key.
+    pub(crate) fn prefetch(&self, span: &Span<'k>, key: Val<'k, i32>) {
+        let exists = key.ge(0) & key.lt(span.sequence.kv_len);
+        self.table.prefetch_if([span.index, self.column_and_row(span, key).0], exists);
+    }
+
+    fn column_and_row(&self, span: &Span<'k>, key: Val<'k, i32>) -> (Val<'k, i32>, Val<'k, i32>) {
+        (span.first_slot + key).div_rem(self.page_size)
     }
 }

@@ -206,9 +206,11 @@ impl Geometry {
                 each(|span| span.slots.start - span.room.start).collect()
             }
             (Role::PageTable, Keys::Paged(size)) => {
-                const UNUSED: [i32; 5] = [-1, -1, i32::MAX, -1, i32::MIN];
+                // A freed page's number may be left in the table. This one holds poison.
+                let freed = (0..self.pool[0]).find(|&page| !self.pages.contains(&Some(page))).expect("one is spare");
+                let unused = [freed as i32, -1, freed as i32, i32::MAX, freed as i32, -1, i32::MIN];
                 let entry = |(page, unused): (&Option<usize>, i32)| page.map_or(unused, |page| page as i32);
-                let entries = self.pages.iter().zip(UNUSED.into_iter().cycle()).map(entry).collect();
+                let entries = self.pages.iter().zip(unused.into_iter().cycle()).map(entry).collect();
                 return Some(([1, 1, self.spans.len(), self.slots[1] / size], entries));
             }
             _ => return None,

@@ -6,18 +6,21 @@ use proptest::prelude::*;
 
 use super::probes::{one_if, tag, uniform};
 use super::property::holds;
-use super::sequences::KINDS;
+use super::sequences::{KINDS, both_sides};
 use super::strategies::{self as any, Features};
 use super::{dtypes, usual, with_every_option};
 use crate::rig::Role::{DBias, DK, DLse, DOut, DQ, DSinks, DV, K, Lse, Q, Sinks, V};
-use crate::rig::{Axis, Bias, Call, Case, Data, Hidden, Keys, Mask, Pass, Placement, Role, Sequences, Verdict, noise};
+use crate::rig::{
+    Axis, Bias, Call, Case, Data, Hidden, Keys, Lengths, Mask, Pass, Placement, Role, Sequences, Verdict, noise,
+};
 use crate::subjects::{Limits, Subject};
 
 tests!("backward":
     shapes, masks, scores, strides, packed, cached, paged, softcap, alibi, f32_bias, narrow_bias, mask, dropout, sinks,
     several, sequences_with_options, widths, scale_not_positive, every_pair_counts, dv_reads_out_the_weights,
     dlse_alone, dbias_of_every_broadcast, the_lowest_bias, dsinks_sum_over_rows, a_share_of_longer_rows, empty_rows,
-    zero_length, nan_stays_in_its_sequence, many_tiles, calls_at_once, wrong_gradient_is_refused, limits_are_exact
+    zero_length, nan_stays_in_its_sequence, many_tiles, calls_at_once, wrong_gradient_is_refused, limits_are_exact,
+    pages_outside_the_window, few_keys_for_many_heads
 );
 
 const CASES: u32 = 20;
@@ -60,6 +63,25 @@ fn cached(subject: &dyn Subject) -> Verdict {
 
 fn paged(subject: &dyn Subject) -> Verdict {
     trained(subject, any::ragged(any::usual(subject.limits()), any::pages()))
+}
+
+fn pages_outside_the_window(subject: &dyn Subject) -> Verdict {
+    for ((size, options), case) in iproduct!([1, 16], both_sides(33)).zip(usual(subject).cycle()) {
+        let sequences = Sequences::new(Keys::Paged(size), &[(5, 230), (5, 80)]);
+        case.sequences(sequences).options(options).backward().run(subject)?;
+    }
+    Ok(())
+}
+
+/// One tile of keys, whose heads a GPU deals to several blocks.
+fn few_keys_for_many_heads(subject: &dyn Subject) -> Verdict {
+    for (case, (group, width)) in usual(subject).cycle().zip([(6, 64), (3, 36), (2, 256)]) {
+        let case = case.lengths(200, 50).heads(1, 1, group).widths(width, width).backward();
+        case.run(subject)?;
+        let lengths = Lengths { padding: 3, spare: 9, ..(200, 40).into() };
+        case.sequences(Sequences::new(Keys::Cached, &[lengths])).run(subject)?;
+    }
+    Ok(())
 }
 
 fn alone(subject: &dyn Subject, feature: fn(&mut Features)) -> Verdict {

@@ -137,16 +137,21 @@ fn shared_prefix(subject: &dyn Subject) -> Verdict {
     Ok(())
 }
 
-/// A server frees the pages that have left the window, and their entries then name none.
+/// A server frees the pages that have left the window, and their entries then mean nothing.
 fn pages_behind_the_window(subject: &dyn Subject) -> Verdict {
     let shapes = iproduct!([1, 16, 40], [(1, 0), (1, 100), (70, 33)]);
     for ((size, (queries, left)), case) in shapes.zip(usual(subject).cycle()) {
         let sequences = Sequences::new(Keys::Paged(size), &[(queries, 1000), (queries, 357), (queries, 80)]);
-        case.sequences(sequences).options(Options::new().causal(true).window(left, None)).run(subject)?;
-        let ahead = Options::new().window(None, left).anchor(Anchor::TopLeft);
-        case.sequences(sequences).options(ahead).run(subject)?;
+        for options in both_sides(left) {
+            case.sequences(sequences).options(options).run(subject)?;
+        }
     }
     Ok(())
+}
+
+/// Windows that leave pages unseen before them, and after them.
+pub(super) fn both_sides(reach: usize) -> [Options; 2] {
+    [Options::new().causal(true).window(reach, None), Options::new().window(None, reach).anchor(Anchor::TopLeft)]
 }
 
 fn chunks_beside_decodes(subject: &dyn Subject) -> Verdict {

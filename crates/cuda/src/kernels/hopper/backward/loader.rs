@@ -65,7 +65,8 @@ pub(super) fn produce<'k>(
     k.if_(warp.eq(1).uniform(), || {
         let rings = [(pipes.keys.writer(), maps.k), (pipes.values.writer(), maps.v)];
         pipes.jobs.follow(|words| {
-            let Job { span, kv_head, key, .. } = Job::from_words(call, &words);
+            let job @ Job { span, key, .. } = Job::from_words(call, &words);
+            let kv_head = job.kv_head();
             // These have no room until the last tile's final product, and are needed right after it.
             rings.iter().for_each(|(ring, from)| cache.prefetch(ring, from, &span, kv_head, key));
             rings.iter().for_each(|(ring, from)| cache.load(ring, from, &span, kv_head, key));

@@ -1,6 +1,6 @@
 //! From the sums of each warp to the tile's result: first within a block, then within its cluster.
 //!
-//! The unit is a *piece*: 128 channels of one row, which a warp takes with a [`Share`] in each lane. The pieces are
+//! The unit is a *segment*: 128 channels of one row, which a warp takes with a [`Share`] in each lane. The segments are
 //! dealt round the blocks of the cluster, and each block is sent every block's share of its own.
 
 use heedful_ptx::Val;
@@ -15,10 +15,10 @@ use crate::kernels::integer::Integer;
 use crate::kernels::share::{Destination, Share};
 use crate::kernels::softmax::Total;
 
-const PIECE_CHANNELS: u32 = 4 * WARP_THREADS;
-const SUMS_BYTES: i32 = 4 * PIECE_CHANNELS as i32;
+const SEGMENT_CHANNELS: u32 = 4 * WARP_THREADS;
+const SUMS_BYTES: i32 = 4 * SEGMENT_CHANNELS as i32;
 const TOTAL_BYTES: i32 = 8;
-/// A piece in the inbox: its sums and then its total, aligned.
+/// A segment in the inbox: its sums and then its total, aligned.
 const LETTER_BYTES: i32 = SUMS_BYTES + 16;
 
 pub(super) struct Join<'a, 'k> {
@@ -32,8 +32,8 @@ pub(super) struct Join<'a, 'k> {
 
 impl<'a, 'k> Join<'a, 'k> {
     pub(super) fn reserve(kernel: &'a Decode, job: Job<'a, 'k>, rooms: Val<'k, Shared>, room_bytes: u32) -> Self {
-        // The pieces, rounded up to a multiple of the blocks.
-        let letters = WARP_ROWS * kernel.v_width.div_ceil(PIECE_CHANNELS) + LARGEST_CLUSTER - 1;
+        // The segments, rounded up to a multiple of the blocks.
+        let letters = WARP_ROWS * kernel.v_width.div_ceil(SEGMENT_CHANNELS) + LARGEST_CLUSTER - 1;
         let inbox = Inbox::reserve(rooms.kernel(), letters * LETTER_BYTES as u32);
         let join = Self { kernel, job, rooms, room_bytes, inbox };
         assert!(WARP_ROWS * join.pitch() as u32 <= room_bytes, "a warp's stages cannot hold its sums");
@@ -44,7 +44,7 @@ impl<'a, 'k> Join<'a, 'k> {
     pub(super) fn prepare(&self) {
         let k = self.rooms.kernel();
         let blocks = k.blocks_in_cluster();
-        k.if_(blocks.gt(1).uniform(), || self.inbox.open(self.own_pieces() * blocks * (SUMS_BYTES + TOTAL_BYTES)));
+        k.if_(blocks.gt(1).uniform(), || self.inbox.open(self.own_segments() * blocks * (SUMS_BYTES + TOTAL_BYTES)));
     }
 
     pub(super) fn finish(&self, room: Val<'k, Shared>, totals: PerRow<Total<'k>>, sums: &Accumulator<'k>) {
@@ -54,17 +54,17 @@ impl<'a, 'k> Join<'a, 'k> {
         k.sync_block();
 
         k.if_(blocks.eq(1).uniform(), || {
-            k.for_(k.warp_index()..self.pieces(), warps, |piece| self.write(piece, self.of_block(piece)));
+            k.for_(k.warp_index()..self.segments(), warps, |segment| self.write(segment, self.of_block(segment)));
         })
         .otherwise(|| {
             self.inbox.connect();
-            k.for_(k.warp_index()..self.pieces(), warps, |piece| {
-                let (Share { total, sums }, (slot, owner)) = (self.of_block(piece), piece.div_rem(blocks));
+            k.for_(k.warp_index()..self.segments(), warps, |segment| {
+                let (Share { total, sums }, (slot, owner)) = (self.of_block(segment), segment.div_rem(blocks));
                 let letter = (slot * blocks + rank) * LETTER_BYTES;
                 self.inbox.send(owner, letter + k.lane() * 16, sums);
                 k.if_(k.lane().eq(0), || self.inbox.send(owner, letter + SUMS_BYTES, [total.base, total.sum]));
             });
-            k.for_(k.warp_index()..self.own_pieces(), warps, |slot| {
+            k.for_(k.warp_index()..self.own_segments(), warps, |slot| {
                 self.write(slot * blocks + rank, self.of_cluster(slot));
             });
         });
@@ -86,8 +86,8 @@ impl<'a, 'k> Join<'a, 'k> {
         }
     }
 
-    fn of_block(&self, piece: Val<'k, i32>) -> Share<'k> {
-        let (row, column) = self.locate(piece);
+    fn of_block(&self, segment: Val<'k, i32>) -> Share<'k> {
+        let (row, column) = self.locate(segment);
         let first = self.rooms.offset(row * self.pitch());
         // Lanes past a narrow row's end repeat its start.
         let own = first.offset((column & (self.kernel.v_width as i32 - 1)) * 4);
@@ -110,8 +110,8 @@ impl<'a, 'k> Join<'a, 'k> {
     }
 
     /// To the output or, if other clusters have more of the keys, to the workspace.
-    fn write(&self, piece: Val<'k, i32>, share: Share<'k>) {
-        let (Job { call, tile, .. }, (row, column)) = (self.job, self.locate(piece));
+    fn write(&self, segment: Val<'k, i32>, share: Share<'k>) {
+        let (Job { call, tile, .. }, (row, column)) = (self.job, self.locate(segment));
         let (common, place) = (&call.common, self.job.place(row));
         let (number, exists) = (common.order.number(place.index), place.exists & column.lt(common.out.columns));
         self.job.whole_or_split(
@@ -127,10 +127,13 @@ impl<'a, 'k> Join<'a, 'k> {
         );
     }
 
-    /// A piece's row, and this lane's first channel.
-    fn locate(&self, piece: Val<'k, i32>) -> (Val<'k, i32>, Val<'k, i32>) {
-        let per_row = self.pieces_per_row();
-        (piece >> per_row.ilog2() as i32, (piece & (per_row - 1)) * PIECE_CHANNELS as i32 + piece.kernel().lane() * 4)
+    /// A segment's row, and this lane's first channel.
+    fn locate(&self, segment: Val<'k, i32>) -> (Val<'k, i32>, Val<'k, i32>) {
+        let per_row = self.segments_per_row();
+        (
+            segment >> per_row.ilog2() as i32,
+            (segment & (per_row - 1)) * SEGMENT_CHANNELS as i32 + segment.kernel().lane() * 4,
+        )
     }
 
     /// Those up to the last that may exist.
@@ -138,17 +141,17 @@ impl<'a, 'k> Join<'a, 'k> {
         (self.job.span.sequence.q_len << self.job.call.common.schedule.pack_log2).min(WARP_ROWS as i32)
     }
 
-    fn pieces(&self) -> Val<'k, i32> {
-        self.rows() * self.pieces_per_row()
+    fn segments(&self) -> Val<'k, i32> {
+        self.rows() * self.segments_per_row()
     }
 
-    fn own_pieces(&self) -> Val<'k, i32> {
+    fn own_segments(&self) -> Val<'k, i32> {
         let k = self.rooms.kernel();
-        (self.pieces() + k.blocks_in_cluster() - 1 - k.rank_in_cluster()) / k.blocks_in_cluster()
+        (self.segments() + k.blocks_in_cluster() - 1 - k.rank_in_cluster()) / k.blocks_in_cluster()
     }
 
-    fn pieces_per_row(&self) -> i32 {
-        self.kernel.v_width.div_ceil(PIECE_CHANNELS) as i32
+    fn segments_per_row(&self) -> i32 {
+        self.kernel.v_width.div_ceil(SEGMENT_CHANNELS) as i32
     }
 
     fn row_bytes(&self) -> i32 {

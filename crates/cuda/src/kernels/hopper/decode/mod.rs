@@ -4,17 +4,17 @@
 //! between a block's start and its first loads, and little between its last ones and its end. The blocks of a cluster
 //! share a tile, and join their results through shared memory: a second kernel would cost a short call a tenth.
 
+mod fetcher;
 mod join;
 mod order;
-mod reader;
 mod tiling;
 
+use fetcher::Fetcher;
 use heedful_core::{Attention, DeviceView, Result};
 use heedful_ptx::instruction::{Shared, WARP_THREADS};
 use heedful_ptx::tile::{Accumulator, FetchedTile, Source, Strips, TileLayout, WARP_ROWS};
 use heedful_ptx::{Kernel, Module, Target, Val};
 use join::Join;
-use reader::Reader;
 pub use tiling::DecodeTiling;
 
 use crate::kernels::fetch::{self, Inputs};
@@ -61,7 +61,7 @@ impl Decode {
         // All the cluster's warps move down the keys side by side, so that memory is read in long runs.
         let stride = k.blocks_in_cluster() * (warps * keys) as i32;
         let own_key = job.tile.last_key - (k.rank_in_cluster() * warps as i32 + warp) * keys as i32;
-        let reader = Reader::new(inputs, job, self.tiles(room)[0], own_key, stride);
+        let fetcher = Fetcher::new(inputs, job, self.tiles(room)[0], own_key, stride);
         k.if_(warp.eq(0).uniform(), || {
             queries.gather(inputs.q.columns, |row| {
                 let place = job.place(row);
@@ -69,7 +69,7 @@ impl Decode {
             });
         });
         k.for_(zero..k.value(room_bytes as i32), self.stage_bytes() as i32, |stage| {
-            reader.fetch_next(self.tiles(room.offset(stage)));
+            fetcher.fetch_next(self.tiles(room.offset(stage)));
         });
         join.prepare();
 
@@ -95,7 +95,7 @@ impl Decode {
                 Accumulator::add_products(&mut sums, Strips::Held(&scores), values_tile.at(zero, zero));
 
                 k.sync_warp();
-                reader.fetch_next(tiles);
+                fetcher.fetch_next(tiles);
                 let next_stage = stage.get() + self.stage_bytes() as i32;
                 stage.set(next_stage.lt(room_bytes as i32).select(next_stage, 0));
                 key.set(key.get() - stride);

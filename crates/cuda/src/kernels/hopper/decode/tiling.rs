@@ -22,6 +22,7 @@ pub struct DecodeTiling {
 impl ForwardTiling for DecodeTiling {
     type Element = Half;
     const FAMILY: Family = Family::Hopper;
+    const PURPOSE: &str = "decode";
     const FEW_ROWS: u32 = WARP_ROWS;
     /// Channels that are not there are not read, so rounding up costs little. Each is a power of two.
     const WIDTHS: &[(u32, u32)] = &[(64, 64), (128, 128), (256, 256)];
@@ -31,7 +32,7 @@ impl ForwardTiling for DecodeTiling {
     fn fastest(kernel: &Decode, _: bool) -> Self {
         match kernel.width {
             ..=64 => Self { warps: 8, keys: 32, stages: 2 },
-            ..=128 => Self { warps: 8, keys: 16, stages: 2 },
+            65..=128 => Self { warps: 8, keys: 16, stages: 2 },
             _ => Self { warps: 4, keys: 16, stages: 3 },
         }
     }

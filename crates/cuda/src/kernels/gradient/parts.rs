@@ -1,0 +1,109 @@
+//! Cutting each group of heads into parts, where its tiles of keys are too few or too long to keep the chip busy.
+//!
+//! A part is then treated as a KV head of its own, whose gradients go to the workspace in f32. A kernel adds them up.
+
+use heedful_core::{DType, DeviceView, Extra, Layout, Problem, Result, Tensor};
+use heedful_ptx::instruction::{Float, Global};
+use heedful_ptx::{Kernel, Module, Target, Val, arguments};
+
+use crate::kernels::integer::Integer;
+use crate::kernels::sequences::Side;
+use crate::kernels::strided::{Rows, store_quad};
+use crate::plan::Draft;
+use crate::{Card, Step, Variant};
+
+const THREADS: u32 = 256;
+/// It bounds the workspace.
+const MOST_TILES_PER_BLOCK: usize = 4;
+
+// Times on an H100, in that which a block takes for one query.
+
+/// Starting and ending a tile.
+const TILE_COST: f64 = 96.0;
+/// Writing a tile's parts and reading them again, with the whole chip's bandwidth.
+const TRAFFIC_COST: f64 = 2.4;
+const LAUNCHES_COST: f64 = 128.0;
+
+/// The number of parts with which the call ends soonest. It divides the group. A tile has so many `keys`.
+pub(crate) fn fastest(card: &Card, problem: &Problem, keys: u32) -> usize {
+    // The sums' order would depend on the batch.
+    if problem.options().deterministic {
+        return 1;
+    }
+    let (entries, tiles_per_unit) = Side::Keys.cut(problem, keys);
+    let (blocks, tiles) = (card.multiprocessors as usize, (entries * problem.kv_heads() * tiles_per_unit).max(1));
+    let (mean, most) = queries_of_a_tile(problem, keys as usize);
+    let time = |parts: usize| {
+        let (heads, tiles) = ((problem.group_size() / parts) as f64, tiles * parts);
+        // Tiles of one length run in waves. Others are evened out, as far as the longest allows.
+        let turns = if mean == most { tiles.div_ceil(blocks) as f64 } else { tiles as f64 / blocks as f64 };
+        let adding = if parts > 1 { tiles as f64 * TRAFFIC_COST + LAUNCHES_COST } else { 0.0 };
+        ((turns * (heads * mean + TILE_COST)).max(heads * most + TILE_COST) + adding) as u64
+    };
+    let choices = 1..=problem.group_size().min(MOST_TILES_PER_BLOCK * blocks / tiles);
+    choices.filter(|&parts| problem.group_size().is_multiple_of(parts)).min_by_key(|&parts| time(parts)).unwrap_or(1)
+}
+
+/// How many queries of a head see a tile, in the mean and at most. Packed sequences are taken to be of one length.
+fn queries_of_a_tile(problem: &Problem, keys: usize) -> (f64, f64) {
+    let each = |length: usize, starts| if problem.has(starts) { length / problem.sequences().max(1) } else { length };
+    let (q_len, kv_len) = (each(problem.q_len(), Extra::CuSeqlensQ), each(problem.kv_len(), Extra::CuSeqlensK));
+    let band = problem.band_of(q_len, kv_len);
+    let most = q_len.min((band.offsets().end - band.offsets().start).max(0) as usize + keys) as f64;
+    ((band.pairs(q_len) as f64 / kv_len.max(1) as f64 + (keys / 2) as f64).min(most), most)
+}
+
+/// Where the main kernel writes: `gradient` itself, or room for its parts.
+pub(crate) fn room(draft: &mut Draft<'_>, gradient: &DeviceView, parts: usize) -> Result<DeviceView> {
+    if parts == 1 {
+        return Ok(*gradient);
+    }
+    let [batch, slots, kv_heads, width] = gradient.layout().shape();
+    let layout = Layout::contiguous(DType::F32, [batch, slots, kv_heads * parts, width])?;
+    DeviceView::new(draft.reserve::<f32>(layout.len() as u128)?, layout)
+}
+
+arguments! {
+    struct Call => CallInKernel {
+        room: Global,
+        gradient: Rows,
+        /// Of the gradient. A thread has four adjacent channels.
+        quads: i32,
+        slots: i32,
+        kv_heads: i32,
+        parts: i32,
+    }
+}
+
+/// Adds up the parts in `room`.
+pub(crate) fn step(dtype: Float, room: &DeviceView, gradient: &DeviceView, parts: usize) -> Step {
+    let ([_, slots, kv_heads, _], quads) = (gradient.layout().shape(), gradient.layout().len() / 4);
+    let call = Call {
+        room: Global(room.address()),
+        gradient: Rows::new(gradient),
+        quads: quads as i32,
+        slots: slots as i32,
+        kv_heads: kv_heads as i32,
+        parts: parts as i32,
+    };
+    Step::launch(Variant::AddParts(dtype), (quads as u32).div_ceil(THREADS), &call)
+}
+
+pub(crate) fn module(dtype: Float) -> Module {
+    let k = &Kernel::new(format!("heedful_add_parts_{dtype}"), Target::Sm80, THREADS);
+    let call = k.argument::<Call>("call");
+    let (quad, width) = (k.block() * THREADS as i32 + k.thread(), call.gradient.columns);
+    k.if_(quad.lt(call.quads), || {
+        let (row, column) = (quad * 4).div_rem(width);
+        let sums = [(); 4].map(|()| k.var(0.0));
+        k.for_(row * call.parts..(row + 1) * call.parts, 1, |part| {
+            let terms: [Val<'_, f32>; 4] = call.room.offset((part * width + column).widen() * 4).load_vector();
+            sums.iter().zip(terms).for_each(|(sum, term)| sum.set(sum.get() + term));
+        });
+        let (token, kv_head) = row.div_rem(call.kv_heads);
+        let (batch, slot) = token.div_rem(call.slots);
+        let start = call.gradient.row([batch, slot, kv_head]);
+        store_quad(dtype, start, column, sums.map(|sum| sum.get()), k.value(true));
+    });
+    k.finish()
+}
