@@ -75,8 +75,8 @@ pub(crate) fn fetch_now<S: Simd>(simd: S, rows: impl Iterator<Item = Range<usize
     }
 }
 
-/// How far ahead the streamed kernel asks for its rows, if at all. Intel's cores read a tenth faster for it, and fetch
-/// each line's neighbour unasked. AMD's do best when they are left alone.
+/// How far ahead the streamed kernel asks for its rows, if at all. Sapphire Rapids reads a tenth faster for it, and
+/// fetches each line's neighbour unasked. AMD's do best when they are left alone.
 pub(crate) fn stream_lead_bytes() -> Option<usize> {
     static IS_INTEL: LazyLock<bool> = LazyLock::new(is_intel);
     IS_INTEL.then_some(2 << 10)

@@ -8,13 +8,13 @@ use std::panic::{self, AssertUnwindSafe};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::thread;
 
-use heedful_core::Progress;
+use heedful_core::{Progress, bf16};
 
 use crate::common::{Case, threads};
 
 #[test]
 fn a_forked_child_gets_workers_of_its_own() {
-    let (cases, cpu) = (Case::one_of_each_kind(), threads(2));
+    let (cases, cpu) = (Case::one_of_each_kind().map(|case| case.rounded::<bf16>()), threads(2));
     let in_parent = cases.each_ref().map(|case| case.bits(&cpu));
     let in_child = || {
         assert!(cases.each_ref().map(|case| case.bits(&cpu)) == in_parent);

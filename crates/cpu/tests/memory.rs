@@ -6,7 +6,8 @@ use std::alloc::{GlobalAlloc, Layout, System};
 use std::ops::ControlFlow::{Break, Continue};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use heedful_core::{Attention, Error, Options, Progress, View, ViewMut};
+use heedful_core::{Attention, Element, Error, Options, Progress, View, ViewMut, bf16};
+use heedful_cpu::Cpu;
 
 use crate::common::{Case, threads};
 
@@ -38,14 +39,19 @@ fn allocated_by(work: impl FnOnce()) -> usize {
     ALLOCATED.load(Relaxed) - before
 }
 
+fn assert_a_repeat_allocates_nothing<T: Element>(case: &Case<T>, cpu: &Cpu) {
+    let mut out = case.q.clone();
+    case.bits(cpu);
+    // A worker allocates when it first joins in, which may be late.
+    let mut repeats = (0..3).map(|_| allocated_by(|| case.forward(cpu, &mut out, Progress::NONE).unwrap()));
+    assert!(repeats.any(|bytes| bytes == 0));
+}
+
 #[test]
 fn memory_is_small_and_reused() {
     for (case, count) in Case::one_of_each_kind().iter().flat_map(|case| [(case, 1), (case, 2)]) {
-        let (cpu, mut out) = (threads(count), case.q.clone());
-        case.bits(&cpu);
-        // A worker allocates when it first joins in, which may be late.
-        let mut repeats = (0..3).map(|_| allocated_by(|| case.forward(&cpu, &mut out, Progress::NONE).unwrap()));
-        assert!(repeats.any(|bytes| bytes == 0));
+        assert_a_repeat_allocates_nothing(case, &threads(count));
+        assert_a_repeat_allocates_nothing(&case.rounded::<bf16>(), &threads(count).with_modelled_pairs());
     }
 
     const TOKENS: usize = 128 << 10;

@@ -8,7 +8,7 @@ use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::thread;
 
-use heedful_core::{Error, Progress};
+use heedful_core::{Element, Error, Progress, bf16};
 use heedful_cpu::{Cpu, Isa};
 
 use crate::common::{Case, threads};
@@ -29,20 +29,25 @@ fn concurrent_calls_give_the_same_bits_as_a_lone_one() {
     }
 }
 
-#[test]
-fn nans_from_an_earlier_call_do_not_linger() {
-    for isa in Isa::ALL.into_iter().filter(|isa| isa.is_available()) {
-        let cpu = threads(2).with_isa(isa).unwrap();
-        for case in Case::one_of_each_kind() {
-            let before = case.bits(&cpu);
-            for mut poisoned in [Case::new(100, 600, 1, 96), Case::new(3, 2000, 4, 96)] {
-                poisoned.q.fill(f32::NAN);
-                poisoned.kv.fill(f32::NAN);
-                poisoned.forward(&cpu, &mut poisoned.q.clone(), Progress::NONE).unwrap();
-                assert!(case.bits(&cpu) == before, "{isa}");
-            }
+fn nans_do_not_linger<T: Element>(cpu: &Cpu) {
+    for case in Case::one_of_each_kind().map(|case| case.rounded::<T>()) {
+        let before = case.bits(cpu);
+        for mut poisoned in [Case::new(100, 600, 1, 96), Case::new(3, 2000, 4, 96)].map(|case| case.rounded::<T>()) {
+            poisoned.q.fill(T::from_f32(f32::NAN));
+            poisoned.kv.fill(T::from_f32(f32::NAN));
+            poisoned.forward(cpu, &mut poisoned.q.clone(), Progress::NONE).unwrap();
+            assert!(case.bits(cpu) == before, "{cpu}");
         }
     }
+}
+
+#[test]
+fn nans_from_an_earlier_call_do_not_linger() {
+    for cpu in Isa::ALL.into_iter().filter_map(|isa| threads(2).with_isa(isa).ok()) {
+        nans_do_not_linger::<f32>(&cpu);
+        nans_do_not_linger::<bf16>(&cpu);
+    }
+    nans_do_not_linger::<bf16>(&threads(2).with_modelled_pairs());
 }
 
 #[test]
@@ -90,13 +95,20 @@ fn a_watchers_panic_reaches_the_caller_and_spares_the_pool() {
     assert!(case.bits(&cpu) == before);
 }
 
-#[test]
-fn a_watcher_may_make_a_call_of_its_own() {
-    let (outer, [_, inner, _], cpu) = (long_case(), Case::one_of_each_kind(), threads(2));
+fn nested_calls_are_unchanged<T: Element>() {
+    let ([_, inner, _], cpu) = (Case::one_of_each_kind(), threads(2));
+    let (outer, inner) = (long_case().rounded::<T>(), inner.rounded::<T>());
     let (expected, mut out) = (inner.bits(&cpu), outer.q.clone());
     let watcher = |_| if inner.bits(&cpu) == expected { Continue(()) } else { Break(()) };
     outer.forward(&cpu, &mut out, Progress::new(&watcher)).unwrap();
-    assert!(out.into_iter().map(f32::to_bits).eq(outer.bits(&cpu)));
+    assert!(out.into_iter().map(|element| element.to_f32().to_bits()).eq(outer.bits(&cpu)));
+}
+
+#[test]
+fn a_watcher_may_make_a_call_of_its_own() {
+    nested_calls_are_unchanged::<f32>();
+    // The inner call gives up AMX's tiles when it ends.
+    nested_calls_are_unchanged::<bf16>();
 }
 
 #[test]

@@ -41,7 +41,7 @@ fn is_supported() -> bool {
     false
 }
 
-/// Asks Linux for the tiles, which makes the whole process's signal frames larger. So only a call on bf16 asks.
+/// Asks Linux for the tiles, which makes the whole process's signal frames larger. So only a call that uses them asks.
 pub(super) fn is_permitted() -> bool {
     #[cfg(target_os = "linux")]
     {

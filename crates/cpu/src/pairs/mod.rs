@@ -39,9 +39,9 @@ impl Unit {
         match isa {
             _ if !isa.is_available() => None,
             #[cfg(target_arch = "x86_64")]
-            Isa::Amx if amx::is_permitted() => Some(Self(Kind::Amx)),
+            Isa::Amx => Some(Self(Kind::Amx)),
             #[cfg(target_arch = "x86_64")]
-            Isa::Amx | Isa::Avx512Bf16 => Some(Self(Kind::Avx512)),
+            Isa::Avx512Bf16 => Some(Self(Kind::Avx512)),
             _ => None,
         }
     }
@@ -50,7 +50,10 @@ impl Unit {
     pub(crate) fn claim(self) -> Claim {
         #[cfg(target_arch = "x86_64")]
         if let Kind::Amx = self.0 {
-            // SAFETY: the unit is proof of AMX.
+            if !amx::is_permitted() {
+                return Claim(Kind::Avx512, PhantomData);
+            }
+            // SAFETY: the unit is proof of AMX, which is permitted.
             unsafe { amx::configure() };
         }
         Claim(self.0, PhantomData)

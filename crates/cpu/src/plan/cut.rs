@@ -15,7 +15,7 @@ const FEWEST_TILED_ROWS: usize = 16;
 /// The bounds on the keys between two updates of the running softmax.
 const SHORTEST_BLOCK: usize = 48;
 const LONGEST_BLOCK: usize = 128;
-/// That of a matrix unit, for which an update costs far more beside the products.
+/// That of a matrix unit, for which an update costs far more beside the products. It is for Sapphire Rapids.
 const PAIRED_BLOCK: usize = 256;
 /// The most f32 numbers in a block of keys and values, and in a task's queries and sums. Together they stay in L2.
 const BLOCK_FLOATS: usize = 24 << 10;

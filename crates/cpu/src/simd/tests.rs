@@ -41,6 +41,15 @@ test_each_isa! {
         converts_like_half::<S, bf16>(simd);
     }
 
+    fn a_pair_is_rounded_with_ties_away_from_zero<S>(simd) {
+        let (step, low) = (bf16::EPSILON.to_f32(), |lane| 1.0 + bf16::EPSILON.to_f32() * (lane as f32 + 0.49));
+        let pairs = [simd.pair(vector(simd, low), vector(simd, |lane| -1.0 - step * (lane as f32 + 0.5)))];
+        for (lane, pair) in lanes(&pairs).iter().enumerate() {
+            let halves = [0, 16].map(|shift| bf16::from_bits((pair.to_bits() >> shift) as u16).to_f32());
+            assert_eq!(halves, [1.0 + step * lane as f32, -1.0 - step * (lane + 1) as f32]);
+        }
+    }
+
     fn bytes_convert_exactly<S>(simd) {
         for bytes in from_fn::<_, 256, _>(|byte| byte as u8).chunks(S::LANES) {
             assert_eq!(lanes(&[simd.load_bytes(bytes)]), lanes(&[vector(simd, |lane| f32::from(bytes[0]) + lane as f32)]));

@@ -2,7 +2,7 @@
 
 use std::num::NonZeroUsize;
 
-use heedful_core::{Attention, Options, Progress, Result, View, ViewMut};
+use heedful_core::{Attention, Element, Options, Progress, Result, View, ViewMut};
 use heedful_cpu::Cpu;
 use rand::rngs::SmallRng;
 use rand::{RngExt, SeedableRng};
@@ -12,9 +12,9 @@ pub(crate) fn threads(count: usize) -> Cpu {
 }
 
 /// Causal attention of one sequence, whose values are its keys.
-pub(crate) struct Case {
-    pub q: Vec<f32>,
-    pub kv: Vec<f32>,
+pub(crate) struct Case<T = f32> {
+    pub q: Vec<T>,
+    pub kv: Vec<T>,
     pub q_shape: [usize; 4],
     pub kv_shape: [usize; 4],
 }
@@ -32,16 +32,22 @@ impl Case {
         [Self::new(301, 301, 3, 40), Self::new(50, 1501, 1, 36), Self::new(1, 3001, 3, 68)]
     }
 
-    pub(crate) fn forward(&self, cpu: &Cpu, out: &mut [f32], progress: Progress<'_>) -> Result<()> {
+    pub(crate) fn rounded<T: Element>(&self) -> Case<T> {
+        let [q, kv] = [&self.q, &self.kv].map(|values| values.iter().copied().map(T::from_f32).collect());
+        Case { q, kv, q_shape: self.q_shape, kv_shape: self.kv_shape }
+    }
+}
+
+impl<T: Element> Case<T> {
+    pub(crate) fn forward(&self, cpu: &Cpu, out: &mut [T], progress: Progress<'_>) -> Result<()> {
         let (q, kv) = (View::new(&self.q, self.q_shape)?, View::new(&self.kv, self.kv_shape)?);
         let attention = Attention::new(q, kv, kv, Options::new().causal(true))?;
         cpu.forward(&attention, ViewMut::new(out, self.q_shape)?, None, progress)
     }
 
     pub(crate) fn bits(&self, cpu: &Cpu) -> Vec<u32> {
-        let mut out = vec![f32::NAN; self.q.len()];
+        let mut out = vec![T::from_f32(f32::NAN); self.q.len()];
         self.forward(cpu, &mut out, Progress::NONE).unwrap();
-        assert!(out.iter().all(|element| element.is_finite()));
-        out.into_iter().map(f32::to_bits).collect()
+        out.into_iter().map(T::to_f32).inspect(|element| assert!(element.is_finite())).map(f32::to_bits).collect()
     }
 }
