@@ -1,7 +1,7 @@
 //! The inputs and outputs of a backward pass.
 
 use crate::expect::{Expect, apart};
-use crate::{Attention, DType, Error, Extra, Output, Result, Tensor};
+use crate::{Attention, DType, Error, Extra, Output, Result, Tensor, ViewMut};
 
 /// A forward call, what it wrote, and the gradient of that: known to fit each other.
 ///
@@ -133,5 +133,13 @@ impl<T> Gradients<T> {
             bias: self.bias.map(&mut convert).transpose()?,
             sinks: self.sinks.map(&mut convert).transpose()?,
         })
+    }
+}
+
+impl Gradients<ViewMut<'_>> {
+    /// The same views, for a call after which these are needed again.
+    pub fn reborrow(&mut self) -> Gradients<ViewMut<'_>> {
+        let [bias, sinks] = [&mut self.bias, &mut self.sinks].map(|view| view.as_mut().map(ViewMut::reborrow));
+        Gradients { q: self.q.reborrow(), k: self.k.reborrow(), v: self.v.reborrow(), bias, sinks }
     }
 }

@@ -58,7 +58,7 @@ pub enum Error {
     Needs { given: &'static str, needed: &'static str },
 
     #[doc(hidden)]
-    #[error("{tensor}[{index}] is {given} but must be from {least} to {most}: {why}")]
+    #[error("{tensor}[{index}] is {given} but must be {}: {why}", range(*least, *most))]
     Entry { tensor: &'static str, index: usize, given: i32, least: usize, most: usize, why: &'static str },
 
     #[doc(hidden)]
@@ -114,6 +114,10 @@ pub enum Error {
     MisalignedIndices { address: u64 },
 
     #[doc(hidden)]
+    #[error("a tensor's buffer cannot be used: {reason}")]
+    Buffer { reason: String },
+
+    #[doc(hidden)]
     #[error("the workspace holds {given} bytes but this call needs {needed}")]
     WorkspaceTooSmall { given: usize, needed: usize },
 
@@ -126,7 +130,7 @@ pub enum Error {
     UnknownName { what: &'static str, given: String, known: &'static str },
 
     #[doc(hidden)]
-    #[error("there is not enough memory for {what} ({bytes} bytes)")]
+    #[error("there is not enough memory for {what}{}", if *bytes > 0 { format!(" ({bytes} bytes)") } else { String::new() })]
     OutOfMemory { what: &'static str, bytes: u128 },
 
     #[doc(hidden)]
@@ -144,6 +148,10 @@ pub enum Error {
     #[doc(hidden)]
     #[error("the call was cancelled")]
     Cancelled,
+}
+
+fn range(least: usize, most: usize) -> String {
+    if least == most { least.to_string() } else { format!("from {least} to {most}") }
 }
 
 /// What a caller can do about an [`Error`].

@@ -178,6 +178,11 @@ impl<'a> ViewMut<'a> {
         Self { layout: self.layout.transposed(), ..self }
     }
 
+    /// The same view, for a call after which this one is needed again.
+    pub fn reborrow(&mut self) -> ViewMut<'_> {
+        ViewMut { first: self.first, layout: self.layout, borrow: PhantomData }
+    }
+
     /// Points at element `[0, 0, 0, 0]`.
     pub fn as_mut_ptr(&mut self) -> *mut u8 {
         self.first

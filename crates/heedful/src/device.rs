@@ -1,5 +1,6 @@
 //! Choosing where attention on host tensors runs.
 
+mod backend;
 mod stages;
 
 use std::fmt;
@@ -8,6 +9,8 @@ use std::num::NonZeroUsize;
 use heedful_core::{
     Append, Appended, Attention, Backward, Error, Gradients, Merge, Problem, Progress, Result, View, ViewMut, reference,
 };
+
+use self::backend::Backend;
 
 /// Something that computes attention on tensors in host memory. It is cheap to clone, and may be shared by threads.
 ///
@@ -20,17 +23,6 @@ pub struct Device {
     fallback: Option<Backend>,
 }
 
-#[derive(Clone, Debug)]
-enum Backend {
-    Reference,
-    #[cfg(feature = "cpu")]
-    Cpu(heedful_cpu::Cpu),
-    #[cfg(feature = "cuda")]
-    Cuda(heedful_cuda::Gpu),
-    #[cfg(feature = "wgpu")]
-    Wgpu(heedful_wgpu::Gpu),
-}
-
 impl Device {
     /// Opens `auto`, `cpu`, `cuda[:N]`, `wgpu[:N]`, `emu:ARCH` or `reference`. One that cannot be had is an error.
     ///
@@ -39,9 +31,9 @@ impl Device {
     pub fn open(name: &str) -> Result<Self> {
         let numbered = name.split_once(':').and_then(|(family, ordinal)| Some((family, ordinal.parse().ok()?)));
         let backend = match (name, numbered) {
-            ("auto", _) => match Backend::cuda(None).or_else(|_| Backend::wgpu(None)) {
-                Ok(backend) => return Ok(Self { backend, fallback: Backend::cpu().ok() }),
-                Err(_) => Backend::cpu()?,
+            ("auto", _) => match Backend::first_gpu()? {
+                Some(backend) => return Ok(Self { backend, fallback: Backend::cpu().ok() }),
+                None => Backend::cpu()?,
             },
             ("cpu", _) => Backend::cpu()?,
             ("cuda", _) => Backend::cuda(Some(0))?,
@@ -99,26 +91,13 @@ impl Device {
     pub fn forward_with_progress(
         &self,
         attention: &Attention<View<'_>>,
-        out: ViewMut<'_>,
-        lse: Option<&mut [f32]>,
+        mut out: ViewMut<'_>,
+        mut lse: Option<&mut [f32]>,
         progress: Progress<'_>,
     ) -> Result<()> {
-        match self.backend_for(attention.problem()) {
-            Backend::Reference => reference::forward(attention, out, lse, progress),
-            #[cfg(feature = "cpu")]
-            Backend::Cpu(cpu) => cpu.forward(attention, out, lse, progress),
-            #[cfg(feature = "cuda")]
-            Backend::Cuda(gpu) => {
-                attention.check_outputs(&out, lse.as_deref())?;
-                let mut staged = heedful_cuda::Staged::new(gpu, attention)?;
-                progress.report(0, 1)?;
-                staged.run(1)?;
-                staged.read(out, lse)?;
-                progress.report(1, 1)
-            }
-            #[cfg(feature = "wgpu")]
-            Backend::Wgpu(gpu) => gpu.forward_staged(attention, out, lse, |plan| plan.run(progress)),
-        }
+        self.or_fallback(self.backend_for(attention.problem()), |backend| {
+            backend.forward(attention, out.reborrow(), lse.as_deref_mut(), progress)
+        })
     }
 
     /// Computes the gradients of a forward call.
@@ -130,22 +109,11 @@ impl Device {
     pub fn backward_with_progress(
         &self,
         backward: &Backward<View<'_>>,
-        gradients: Gradients<ViewMut<'_>>,
+        mut gradients: Gradients<ViewMut<'_>>,
         progress: Progress<'_>,
     ) -> Result<()> {
-        match self.backend_if(|backend| backend.supports_backward(backward.attention().problem())) {
-            Backend::Reference => reference::backward(backward, gradients, progress),
-            #[cfg(feature = "cpu")]
-            Backend::Cpu(cpu) => cpu.backward(backward, gradients, progress),
-            #[cfg(feature = "cuda")]
-            Backend::Cuda(gpu) => {
-                progress.report(0, 1)?;
-                gpu.backward_staged(backward, &mut { gradients })?;
-                progress.report(1, 1)
-            }
-            #[cfg(feature = "wgpu")]
-            Backend::Wgpu(gpu) => gpu.backward_staged(backward, gradients, |plan| plan.run(progress)),
-        }
+        let first = self.backend_if(|backend| backend.supports_backward(backward.attention().problem()));
+        self.or_fallback(first, |backend| backend.backward(backward, gradients.reborrow(), progress))
     }
 
     /// Writes new keys and values into a cache, and rotates them and their queries.
@@ -179,6 +147,14 @@ impl Device {
         self.fallback.as_ref().unwrap_or(&self.backend)
     }
 
+    /// Some limits show only in the tensors, such as the size of a pool of pages. A refused call has written nothing.
+    fn or_fallback(&self, first: &Backend, mut call: impl FnMut(&Backend) -> Result<()>) -> Result<()> {
+        match (call(first), &self.fallback) {
+            (Err(Error::Unsupported { .. }), Some(fallback)) => call(fallback),
+            (result, _) => result,
+        }
+    }
+
     fn backend_for(&self, problem: &Problem) -> &Backend {
         self.backend_if(|backend| backend.supports(problem))
     }
@@ -186,76 +162,6 @@ impl Device {
     fn backend_if(&self, supports: impl Fn(&Backend) -> bool) -> &Backend {
         self.fallback.as_ref().filter(|_| !supports(&self.backend)).unwrap_or(&self.backend)
     }
-}
-
-#[cfg_attr(not(all(feature = "cpu", feature = "emu", feature = "wgpu")), allow(unused_variables))]
-impl Backend {
-    fn cpu() -> Result<Self> {
-        #[cfg(feature = "cpu")]
-        return Ok(Self::Cpu(heedful_cpu::Cpu::new()));
-        #[cfg(not(feature = "cpu"))]
-        Err(left_out("cpu"))
-    }
-
-    /// The GPU with this ordinal, or else the first that is usable.
-    fn cuda(ordinal: Option<usize>) -> Result<Self> {
-        #[cfg(feature = "cuda")]
-        {
-            let first_usable =
-                || heedful_cuda::survey().ok()?.cards.iter().position(|card| card.check_usable().is_ok());
-            heedful_cuda::Gpu::open(ordinal.or_else(first_usable).unwrap_or(0)).map(Self::Cuda)
-        }
-        #[cfg(not(feature = "cuda"))]
-        Err(left_out("cuda"))
-    }
-
-    /// The adapter with this ordinal, or else the first that is hardware.
-    fn wgpu(ordinal: Option<usize>) -> Result<Self> {
-        #[cfg(feature = "wgpu")]
-        return ordinal.map_or_else(heedful_wgpu::Gpu::open_hardware, heedful_wgpu::Gpu::open).map(Self::Wgpu);
-        #[cfg(not(feature = "wgpu"))]
-        Err(left_out("wgpu"))
-    }
-
-    fn emulated(arch: &str) -> Result<Self> {
-        #[cfg(feature = "emu")]
-        return heedful_cuda::Gpu::emulated(arch).map(Self::Cuda);
-        #[cfg(not(feature = "emu"))]
-        Err(left_out("emu"))
-    }
-
-    fn with_threads(self, threads: NonZeroUsize) -> Self {
-        match self {
-            #[cfg(feature = "cpu")]
-            Self::Cpu(cpu) => Self::Cpu(cpu.with_threads(threads)),
-            _ => self,
-        }
-    }
-
-    fn supports(&self, problem: &Problem) -> bool {
-        match self {
-            #[cfg(feature = "cuda")]
-            Self::Cuda(gpu) => gpu.card().check_supports(problem).is_ok(),
-            #[cfg(feature = "wgpu")]
-            Self::Wgpu(gpu) => gpu.check_supports(problem).is_ok(),
-            _ => true,
-        }
-    }
-
-    fn supports_backward(&self, problem: &Problem) -> bool {
-        match self {
-            #[cfg(feature = "cuda")]
-            Self::Cuda(gpu) => gpu.card().check_supports_backward(problem).is_ok(),
-            #[cfg(feature = "wgpu")]
-            Self::Wgpu(gpu) => gpu.check_supports(problem).is_ok(),
-            _ => true,
-        }
-    }
-}
-
-#[cfg(not(all(feature = "cpu", feature = "emu", feature = "wgpu")))]
-fn left_out(device: &str) -> Error {
-    Error::Unavailable { device: device.into(), reason: format!("heedful was built without its feature `{device}`") }
 }
 
 /// For the tests, which choose the instruction set. It is not part of the stable interface.
@@ -280,20 +186,6 @@ impl fmt::Display for Device {
         match &self.fallback {
             Some(fallback) => write!(f, "{}, else {fallback}", self.backend),
             None => self.backend.fmt(f),
-        }
-    }
-}
-
-impl fmt::Display for Backend {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Reference => write!(f, "reference (f64)"),
-            #[cfg(feature = "cpu")]
-            Self::Cpu(cpu) => write!(f, "cpu ({cpu})"),
-            #[cfg(feature = "cuda")]
-            Self::Cuda(gpu) => gpu.fmt(f),
-            #[cfg(feature = "wgpu")]
-            Self::Wgpu(gpu) => gpu.fmt(f),
         }
     }
 }

@@ -22,7 +22,9 @@ pub fn adapters() -> Result<&'static [Adapter]> {
     static FOUND: LazyLock<(u32, Vec<Adapter>)> = LazyLock::new(|| (process::id(), enumerate()));
     let unavailable = |reason: &str| Err(Error::Unavailable { device: "wgpu".into(), reason: reason.into() });
     match &*FOUND {
-        (_, adapters) if adapters.is_empty() => unavailable("no Metal or Vulkan driver offers an adapter"),
+        (_, adapters) if adapters.is_empty() => {
+            unavailable("no Metal or Vulkan driver offers an adapter; install your GPU's driver and Vulkan's loader")
+        }
         (finder, _) if *finder != process::id() => {
             unavailable("a GPU's driver does not survive a fork; start this process with spawn")
         }

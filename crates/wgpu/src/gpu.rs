@@ -122,10 +122,9 @@ impl Gpu {
     pub(crate) fn check_bytes(&self, what: &str, bytes: u128) -> Result<()> {
         match self.most_bytes() {
             most if bytes <= most.into() => Ok(()),
-            most => {
-                Err(self
-                    .unsupported(format!("{what} spans {bytes} bytes, and it binds at most {most}; split the call")))
-            }
+            most => Err(self.unsupported(format!(
+                "{what} spans {bytes} bytes, and it binds at most {most}; split the call, or use the CPU"
+            ))),
         }
     }
 

@@ -112,8 +112,8 @@ impl Tiling {
         quads * QUAD + (5 * KEYS + 2 * self.rows + THREADS) * size_of::<u32>()
     }
 
-    /// A full tile needs little room beside it, and so stays within 24 KiB. Under Vulkan, NVIDIA's chips give a
-    /// multiprocessor's workgroups 48 KiB in all, and a second workgroup makes them half as fast again.
+    /// With a full tile, this keeps the forward pass within 24 KiB. Under Vulkan, NVIDIA's chips give a
+    /// multiprocessor's workgroups 48 KiB in all, and a second workgroup makes them 1.5 times as fast.
     fn staged_quads(&self) -> usize {
         if self.rows == KEYS { 2 * THREADS } else { 9 * KEYS }
     }

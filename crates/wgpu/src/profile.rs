@@ -29,7 +29,7 @@ pub struct Profile {
     pub parallel_jobs: usize,
     /// The most work in one submission. Systems reset a GPU that is busy with one for about two seconds.
     pub submission_flops: f64,
-    /// The most elements of k and v, or of q and `dout`, that one workgroup reads before it ends.
+    /// The most elements of k and v, of q and `dout`, or of a line that it reduces, that a workgroup reads in a launch.
     pub round_elements: usize,
     /// Whether to make do with few, general kernels. A software driver takes seconds to compile each.
     pub is_frugal: bool,

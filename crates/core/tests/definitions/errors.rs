@@ -116,7 +116,7 @@ fn too_many_slots() {
 fn entries_that_point_outside() {
     let scene = |q, kv| Scene::averaging([q, 3, 1, 1], Array::filled([kv, 5, 1, 1], 0.0));
     let starts = |entries: &[i32]| scene(1, 2).table(CuSeqlensQ, entries).attention().map(drop);
-    refused(starts(&[1, 2, 3]), "cu_seqlens_q[0] is 1 but must be from 0 to 0: where the first sequence starts");
+    refused(starts(&[1, 2, 3]), "cu_seqlens_q[0] is 1 but must be 0: where the first sequence starts");
     let why = "from the entry before it to the packed length";
     refused(starts(&[0, 2, 1]), &format!("cu_seqlens_q[2] is 1 but must be from 2 to 3: {why}"));
     refused(starts(&[0, 4, 4]), &format!("cu_seqlens_q[1] is 4 but must be from 0 to 3: {why}"));

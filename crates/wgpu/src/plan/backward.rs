@@ -17,10 +17,11 @@ impl Plan {
         let statistics = add_statistics(&mut draft, backward, gradients.sinks.as_ref())?;
         let scores = [problem.batch(), problem.heads(), problem.q_len(), problem.kv_len()];
         let apart = gradients.bias.as_ref().filter(|dbias| sums_apart(problem, dbias, scores));
-        let workspace = apart.map(|_| gpu.zeros("the gradients of all scores", DType::F32, scores)).transpose()?;
+        let workspace =
+            apart.map(|_| gpu.zeros("the workspace of a deterministic dbias", DType::F32, scores)).transpose()?;
         let dscores = workspace.as_ref().or(gradients.bias.as_ref());
         if let Some(dscores) = dscores {
-            draft.push(Step::sum(None, dscores));
+            draft.sum(None, dscores);
         }
 
         let (call, dout) = (Call::new(&mut draft, backward.attention())?, draft.readable(backward.dout())?);
@@ -36,7 +37,7 @@ impl Plan {
             }
         }
         if let Some(dbias) = apart {
-            draft.push(Step::sum(dscores, dbias));
+            draft.sum(dscores, dbias);
         }
         draft.finish()
     }
@@ -70,15 +71,17 @@ fn add_statistics(
     if let Some(dsinks) = dsinks {
         let by_head = Layout::strided(DType::F32, [1, heads, 1, 1], [0, dsinks.layout().strides()[3], 0, 0])?;
         let terms = statistics.part([0, 0, 0, 2], [batch, heads, q_len, 1])?;
-        draft.push(Step::sum(Some(&terms), &dsinks.with_layout(by_head)?));
+        draft.sum(Some(&terms), &dsinks.with_layout(by_head)?);
     }
     Ok(statistics)
 }
 
-impl Step {
-    fn sum(terms: Option<&BufferView>, total: &BufferView) -> Self {
+impl Draft<'_> {
+    fn sum(&mut self, terms: Option<&BufferView>, total: &BufferView) {
         let count = total.layout().len();
         let length = terms.map_or(0, |terms| terms.layout().len()) / count.max(1);
-        Self::by_line(Kernel::Sum, count, length).tensor("terms", terms).tensor("total", total)
+        for step in Step::by_stretch(self.gpu, Kernel::Sum, count, length) {
+            self.push(step.tensor("terms", terms).tensor("total", total));
+        }
     }
 }

@@ -11,7 +11,7 @@ mod step;
 
 use std::time::{Duration, Instant};
 
-use heedful_core::{Progress, Result};
+use heedful_core::{Error, Progress, Result};
 use wgpu::{BindGroupEntry, BindingResource, BufferBinding, BufferUsages};
 
 use self::step::Step;
@@ -114,7 +114,11 @@ fn dispatches(gpu: &Gpu, step: &Step) -> Result<Vec<Dispatch>> {
         let entries: Vec<_> =
             (0..).zip([call.as_entire_buffer_binding()].into_iter().chain(buffers)).map(entry).collect();
         let descriptor = wgpu::BindGroupDescriptor { label: None, layout: &program.bindings, entries: &entries };
-        let bindings = gpu.checked(|device| device.create_bind_group(&descriptor))?;
+        // Ours are valid, so this fails for a buffer of the caller's that is destroyed, or on another device.
+        let bindings = gpu.checked(|device| device.create_bind_group(&descriptor)).map_err(|error| match error {
+            Error::DeviceFailure { reason, .. } if !gpu.is_lost() => Error::Buffer { reason },
+            other => other,
+        })?;
         Ok(Dispatch { pipeline: program.pipeline.clone(), bindings, jobs: each.min(jobs - first_job) })
     };
     (0..jobs).step_by(each as usize).map(dispatch).collect()

@@ -28,6 +28,10 @@ impl Plan {
             }
             Operation::Softmax(input, problem) => {
                 gpu.check_lengths(problem)?;
+                let most = gpu.profile().round_elements;
+                if columns > most {
+                    return Err(gpu.unsupported(format!("its unfused softmax takes {most} keys, not {columns}")));
+                }
                 Step::by_line(Kernel::Softmax, batch * heads * rows, columns).band(problem).tensor("scores", input)
             }
         };
@@ -47,11 +51,11 @@ impl Plan {
         if overlaps(indices, search.values()) {
             return Err(Error::Overlap { output: "indices", other: "values" });
         }
-        let step = Step::by_line(Kernel::Search, len, lines.shape()[3])
-            .bits("seeks_smallest", (search.extreme() == Extreme::Smallest).into())
-            .tensor("lines", &search.values().with_layout(lines)?)
-            .tensor("indices", indices);
-        Self::new(gpu, &[step])
+        let (values, seeks_smallest) = (search.values().with_layout(lines)?, search.extreme() == Extreme::Smallest);
+        let round = |step: Step| {
+            step.bits("seeks_smallest", seeks_smallest.into()).tensor("lines", &values).tensor("indices", indices)
+        };
+        Self::new(gpu, &Vec::from_iter(Step::by_stretch(gpu, Kernel::Search, len, lines.shape()[3]).map(round)))
     }
 }
 

@@ -56,6 +56,15 @@ impl Step {
         Self::by_element(kernel, count * team, length.div_ceil(team)).count("team", team)
     }
 
+    /// Likewise, in rounds that each take a stretch of the lines, from where the last left off.
+    pub(super) fn by_stretch(gpu: &Gpu, kernel: Kernel, count: usize, length: usize) -> impl Iterator<Item = Self> {
+        let stretch = gpu.profile().round_elements;
+        (0..length.max(1)).step_by(stretch).map(move |start| {
+            let end = length.min(start + stretch);
+            Self::by_line(kernel, count, end - start).count("start", start).count("end", end)
+        })
+    }
+
     /// A tensor that the kernel declares and is not given is absent.
     pub(super) fn tensor<'a>(mut self, name: &'static str, view: impl Into<Option<&'a BufferView>>) -> Self {
         self.tensors.extend(view.into().map(|view| (name, Operand { view: view.clone(), unit: 1 })));

@@ -30,8 +30,9 @@ impl<'a> Journey<'a> {
     }
 
     pub(super) fn attention(&self, attention: &Attention<View<'_>>) -> Result<Attention<BufferView>> {
-        let (q, k, v) = (self.input(attention.q())?, self.input(attention.k())?, self.input(attention.v())?);
-        let extras = attention.extras().try_map(|_, extra| self.input(extra))?;
+        let named = |name, tensor: &View<'_>| self.gpu.upload_packed(name, &Packed::new(tensor)?);
+        let (q, k, v) = (named("q", attention.q())?, named("k", attention.k())?, named("v", attention.v())?);
+        let extras = attention.extras().try_map(|extra, tensor| named(extra.name(), tensor))?;
         Attention::with_extras(q, k, v, attention.problem().options(), extras)
     }
 
@@ -53,7 +54,8 @@ impl<'a> Journey<'a> {
 
     /// For one that is written in part.
     pub(super) fn updated(&mut self, output: ViewMut<'a>) -> Result<BufferView> {
-        let stand_in = self.gpu.upload_packed(&Packed::dense(&output.on_host().expect("it is on the host"))?)?;
+        let stand_in =
+            self.gpu.upload_packed("a cache", &Packed::dense(&output.on_host().expect("it is on the host"))?)?;
         self.outputs.push((stand_in.clone(), output));
         Ok(stand_in)
     }
@@ -71,12 +73,12 @@ impl Gpu {
     /// Copies a tensor into a new buffer.
     #[doc(hidden)]
     pub fn upload(&self, tensor: &View<'_>) -> Result<BufferView> {
-        self.upload_packed(&Packed::new(tensor)?)
+        self.upload_packed("an input", &Packed::new(tensor)?)
     }
 
     /// wgpu would stage the bytes itself, but loses the device if that allocation is refused.
-    fn upload_packed(&self, Packed { bytes, first, layout }: &Packed<'_>) -> Result<BufferView> {
-        let buffer = self.storage("an input", bytes.len())?;
+    fn upload_packed(&self, name: &'static str, Packed { bytes, first, layout }: &Packed<'_>) -> Result<BufferView> {
+        let buffer = self.storage(name, bytes.len())?;
         if !bytes.is_empty() {
             let staging = self.filled_buffer("an input on its way", UPLOAD, bytes)?;
             self.submit(|encoder| encoder.copy_buffer_to_buffer(&staging, 0, &buffer, 0, staging.size()))?;

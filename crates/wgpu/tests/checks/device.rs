@@ -4,7 +4,11 @@ use std::ops::ControlFlow;
 use std::sync::Mutex;
 
 use heedful_core::check::check;
-use heedful_core::{Attention, DType, Error, ErrorKind, Extras, Layout, Options, Progress, Result, View, ViewMut};
+use heedful_core::stages::Kernels;
+use heedful_core::{
+    Attention, Backward, DType, Error, ErrorKind, Extras, Extreme, Gradients, Layout, Options, Output, Progress,
+    Result, Search, View, ViewMut,
+};
 use heedful_wgpu::{BufferView, Gpu, Profile, adapters, wgpu};
 use libtest_mimic::{Failed, Trial};
 use pollster::block_on;
@@ -25,6 +29,7 @@ pub(crate) fn trials() -> Vec<Trial> {
         a_shared_device_is_opened_again_after_a_loss,
         bad_buffers_are_errors,
         searches_in_buffers,
+        long_lines_are_reduced_in_rounds,
         a_call_can_be_cancelled
     ];
     let trial = |(name, test), is_skipped| Trial::test(format!("wgpu::{name}"), test).with_ignored_flag(is_skipped);
@@ -149,8 +154,8 @@ fn bad_buffers_are_errors() -> Verdict {
     assert_fails(gpu.forward(&attention, &out, Some(&vector(&buffer, 16, 1)?)), invalid, "lse is f16");
     let (foreign, destroyed) = (storage(&limited(Limits::default())?, 8), storage(&gpu, 8));
     destroyed.destroy();
-    assert_fails(gpu.forward(&attention, &vector(&foreign, 0, 4)?, None), ErrorKind::Device, "doesn't match");
-    assert_fails(gpu.forward(&attention, &vector(&destroyed, 0, 4)?, None), ErrorKind::Device, "destroyed");
+    assert_fails(gpu.forward(&attention, &vector(&foreign, 0, 4)?, None), invalid, "doesn't match");
+    assert_fails(gpu.forward(&attention, &vector(&destroyed, 0, 4)?, None), invalid, "destroyed");
     gpu.forward(&attention, &out, None)?;
     Ok(gpu.wait()?)
 }
@@ -173,6 +178,32 @@ fn searches_in_buffers() -> Verdict {
     let mut read = [0i32; 6];
     gpu.download(found.buffer(), bytemuck::cast_slice_mut(&mut read))?;
     assert_eq!(read, [0, 1, -1, 1, 0, -1]);
+    Ok(())
+}
+
+fn long_lines_are_reduced_in_rounds() -> Verdict {
+    let gpu = limited(adapters()?[0].raw().limits())?;
+    let profile = Profile { subgroup_size: 1, round_elements: 128, is_frugal: true, ..Profile::APPLE };
+    let gpu = Gpu::with_profile(gpu.device(), gpu.queue(), profile);
+
+    // The first of two equals lies in each round in turn.
+    let peaks = [[5, 299], [200, 290], [280, 281]];
+    let lines: Vec<f32> = peaks.iter().flat_map(|peaks| (0..300).map(|at| peaks.contains(&at).into())).collect();
+    let mut found = [0; 3];
+    gpu.search(&Search::new(View::matrix(&lines, [3, 300])?, 3, Extreme::Largest)?, &mut found)?;
+    assert_eq!(found, [5, 200, 280]);
+
+    // With no key, the sink has all of a row's weight, and takes all of its `dlse`.
+    let (shape, no_keys) = ([1, 300, 1, 4], View::new::<f32>(&[], [1, 0, 1, 4])?);
+    let (zeros, mut dq, mut dsinks) = (vec![0.0f32; 1200], vec![0.0f32; 1200], [0.0f32]);
+    let (rows, sinks) = (View::new(&zeros, shape)?, Extras::new().sinks(View::vector(&zeros[..1])));
+    let attention = Attention::with_extras(rows, no_keys, no_keys, Options::new(), sinks)?;
+    let output = Output { out: rows, lse: View::vector(&zeros[..300]) };
+    let backward = Backward::new(attention, output, rows, Some(View::vector(&[1.0f32; 300])))?;
+    let none = || ViewMut::new::<f32>(&mut [], [1, 0, 1, 4]);
+    let gradients = Gradients::new(ViewMut::new(&mut dq, shape)?, none()?, none()?).sinks(ViewMut::vector(&mut dsinks));
+    gpu.backward_staged(&backward, gradients, |plan| plan.submit())?;
+    assert_eq!(dsinks, [300.0]);
     Ok(())
 }
 

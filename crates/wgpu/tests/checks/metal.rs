@@ -16,7 +16,6 @@ const MOST_BUFFERS: usize = 29;
 pub(crate) fn trials() -> Vec<Trial> {
     // A caller's device may have wgpu's default limits and no subgroups. An AMD GPU in a Mac has more memory.
     let others = [(16 << 10, 1), (32 << 10, 1), (64 << 10, 1), (16 << 10, 64), (64 << 10, 64)];
-    let others = others.into_iter().filter(|_| std::env::var("HEEDFUL_FULL").is_ok_and(|value| value == "1"));
     let others =
         others.map(|(workgroup_bytes, subgroup_size)| Profile { workgroup_bytes, subgroup_size, ..Profile::APPLE });
     let mut trials = BTreeMap::new();

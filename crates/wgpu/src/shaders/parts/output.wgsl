@@ -16,3 +16,8 @@ fn set_NAME_bits(index: vec4u, bits: u32) {
 fn set_NAME(index: vec4u, value: f32) {
     set_NAME_bits(index, narrow(call.NAME.dtype, value));
 }
+
+// What an earlier launch wrote, in a tensor of 32-bit elements.
+fn earlier_NAME_bits(index: vec4u) -> u32 {
+    return atomicLoad(&NAME_buffer[field(call.NAME, index).word]);
+}

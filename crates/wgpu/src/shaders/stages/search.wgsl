@@ -1,6 +1,8 @@
 // Argmax and argmin along the last axis. The first of equals wins, and a NaN beats every number.
 
 @argument(seeks_smallest: u32)
+@argument(start: u32)
+@argument(end: u32)
 @input(lines)
 @output(indices)
 
@@ -21,13 +23,17 @@ fn run(job: u32) {
     let line = unravel(my_line(job), vec4u(call.lines.shape.xyz, 1u));
     let exists = line.x < call.lines.shape.x;
     var best = vec2u();
-    for (var position = my_rank(); exists && position < call.lines.shape.w; position += call.team) {
+    for (var position = call.start + my_rank(); exists && position < call.end; position += call.team) {
         best = better(best, vec2u(merit(lines_bits(line + entry(position))), position));
     }
     offer(best);
     if exists && my_rank() == 0u {
         for (var rank = 1u; rank < call.team; rank++) {
             best = better(best, offer_of(rank));
+        }
+        if call.start > 0u {
+            let earlier = earlier_indices_bits(entry(my_line(job)));
+            best = better(best, vec2u(merit(lines_bits(line + entry(earlier))), earlier));
         }
         set_indices_bits(entry(my_line(job)), best.y);
     }
