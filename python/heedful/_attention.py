@@ -134,8 +134,8 @@ def attention(
         return_lse: Also returns the natural log-sum-exp of each query's scores: float32, `[batch, heads, q_len]`.
         out: An array to write the output into, which shares no memory with the inputs.
         device: `"auto"` or `None` computes where the arrays live. For arrays in host memory, `"reference"` computes
-            slowly in float64, and `"cuda"`, `"cuda:N"`, `"wgpu"` or `"wgpu:N"` copies them to that GPU and back. It may
-            be a `torch.device`.
+            slowly in float64, and `"cuda"`, `"cuda:N"`, `"wgpu"` or `"wgpu:N"` copies them to that GPU and back.
+            `"emu:sm_90a"` and the like run a GPU's kernels on the emulator. It may be a `torch.device`.
         threads: The most CPU threads to use; by default `torch.get_num_threads()` for tensors, else all cores.
 
     Returns:

@@ -162,6 +162,20 @@ def test_gradients_are_judged_and_other_tensors_passed_over(tmp_path):
     assert doctor(tmp_path / "right.npz")[0] == 0
     assert "elements of dK are wrong" in doctor(tmp_path / "wrong.npz")[1]["findings"][0]["evidence"]
 
+    others = {"dout": "grad_output", "dk": "dK"}
+    wrong = tensors | {"dk": 8 * tensors["dk"]}
+    np.savez(tmp_path / "renamed.npz", **{others.get(name, name): array for name, array in wrong.items()})
+    assert doctor(tmp_path / "renamed.npz")[0] == 1
+    status, report = doctor(tmp_path / "right.npz", "--tensor", "dv=")
+    assert (status, report["checks"][-1]["detail"]) == (3, "dv was not saved")
+
+
+def test_a_live_kernel_gets_the_axes_that_the_file_implies(tmp_path):
+    q, k, v = (array.transpose(0, 2, 1, 3) for array in inputs(q_len=200, kv_len=200))
+    np.savez(tmp_path / "heads_first.npz", q=q, k=k, v=v)
+    status, report = doctor(tmp_path / "heads_first.npz", "--example")
+    assert (status, kinds(report)) == (1, ["no-rescale"])
+
 
 def test_rows_that_were_never_stored_are_located(tmp_path):
     q, k, v = inputs(q_len=100)

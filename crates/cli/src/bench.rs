@@ -6,6 +6,7 @@ use std::time::Duration;
 use clap::Args;
 use heedful::check::{check_gradients_at, check_queries};
 use heedful::{Attention, Backward, DType, Device, Element, Layout, Options, Output, Problem, Progress, View};
+use heedful_cuda::Gpu;
 use rand::SeedableRng;
 use rand::rngs::Xoshiro256PlusPlus;
 use rand_distr::{Distribution, StandardNormal};
@@ -16,6 +17,7 @@ use serde_json::{Value, json};
 use crate::array::{Array, Axes, with_values};
 use crate::case::Window;
 use crate::console::with_progress;
+use crate::devices;
 use crate::error::{Error, Status};
 use crate::gradients::GradientArrays;
 use crate::json::{self, Audience};
@@ -26,6 +28,8 @@ use crate::units::{ByteRate, FlopRate, Seconds};
 const TIMING_BUDGET: Duration = Duration::from_secs(1);
 /// Of every head: enough that a wrong kernel does not get a figure unnoticed.
 const CHECKED_QUERIES: usize = 3;
+/// A forward kernel that has never met hardware has twice as many checked as it has warps with rows.
+const UNTRIED_CHECKED_QUERIES: usize = 32;
 
 /// A name, `[batch, heads, kv_heads, q_len, kv_len, head_dim]`, and whether it is causal.
 type Workload = (&'static str, [usize; 6], bool);
@@ -69,7 +73,7 @@ const GPU_WORKLOADS: [Workload; 6] = [
 
 #[derive(Args, Debug)]
 pub(crate) struct Bench {
-    /// f32, f16 or bf16 [default: bf16 on a GPU, f32 otherwise]
+    /// f32, f16 or bf16 [default: bf16 on an NVIDIA GPU, f32 otherwise]
     #[arg(long)]
     dtype: Option<DType>,
 
@@ -128,7 +132,9 @@ impl Bench {
     pub(crate) fn execute(&self) -> Result<Status, Error> {
         let audience = Audience::new(self.json.as_deref(), &[])?;
         let ((device, problems), pool) = (self.problems(&self.device.open()?)?, self.device.pool()?);
-        audience.tell(format_args!("{} on {device}\n", problems[0].1.dtype()))?;
+        let gpu = gpu_ordinal(&device).map(Gpu::open).transpose()?;
+        let kernels = gpu.map_or(String::new(), |gpu| format!(", {}", devices::kernels(gpu.card())));
+        audience.tell(format_args!("{} on {device}{kernels}\n", problems[0].1.dtype()))?;
         let heading =
             ["shape", "pass", "batch", "heads", "queries", "keys", "dim", "mask", "time", "rate", "traffic", "check"];
         audience.tell(row(heading.map(String::from)))?;
@@ -220,7 +226,9 @@ fn time_and_check(device: &Device, pool: &ThreadPool, problem: &Problem, pass: P
     let (q, k, v) = (q?, k?, v?);
     let attention = Attention::new(q.view(Axes::BLHD)?, k.view(Axes::BLHD)?, v.view(Axes::BLHD)?, problem.options())?;
     let mut outputs = Outputs::new(problem, problem.out_shape().into(), Axes::BLHD)?;
-    let queries = spread(problem.q_len(), CHECKED_QUERIES);
+    let gpu = gpu_ordinal(device).map(Gpu::open).transpose()?;
+    let is_untried = pass == Pass::Forward && gpu.is_some_and(|gpu| !gpu.card().family.has_met_hardware());
+    let queries = spread(problem.q_len(), if is_untried { UNTRIED_CHECKED_QUERIES } else { CHECKED_QUERIES });
     if pass == Pass::Forward {
         let timing = measure(device, &attention, &mut outputs, TIMING_BUDGET)?;
         let out = outputs.view()?;

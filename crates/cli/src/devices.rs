@@ -70,7 +70,7 @@ fn gpu(card: &Card, (major, minor): (u32, u32)) -> Row {
     }
 }
 
-fn kernels(&Card { family, compute_capability, .. }: &Card) -> String {
+pub(crate) fn kernels(&Card { family, compute_capability, .. }: &Card) -> String {
     match Family::newest(compute_capability) {
         newest if newest.has_met_hardware() => format!("{family} kernels"),
         newest if newest == family => format!("{family} kernels (never run on hardware)"),

@@ -20,6 +20,7 @@ use crate::units::{FlopRate, Seconds};
 
 /// A backward pass has five products for the forward's two.
 const BACKWARD_WORK: f64 = 2.5;
+const SHORT_CALL_FLOPS: f64 = 1e10;
 const MAX_WARM_RUNS: usize = 200;
 /// A GPU's short kernels are timed about this long at a stretch, so that the wait for the first launch is a small part.
 const GPU_STRETCH: Duration = Duration::from_millis(2);
@@ -186,6 +187,10 @@ fn time_on_gpu(flops: f64, budget: Duration, launcher: &Launcher) -> heedful::Re
 }
 
 fn time_plan(flops: f64, budget: Duration, plan: &Plan) -> heedful::Result<Timing> {
+    // A driver may put off compiling until the first launch, which only a long call can afford to count.
+    if flops < SHORT_CALL_FLOPS {
+        plan.time(1)?;
+    }
     let kernels = plan.kernels().iter().filter(|kernel| **kernel != heedful_wgpu::Kernel::Copy);
     time_kernels(flops, budget, kernels, |launches| plan.time(launches))
 }

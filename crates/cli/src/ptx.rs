@@ -11,9 +11,9 @@ use crate::error::{Error, Status};
 
 #[derive(Args, Debug)]
 pub(crate) struct Ptx {
-    /// Whose instructions it uses: ampere, hopper or blackwell
-    #[arg(long, value_name = "FAMILY", default_value_t = Family::Hopper)]
-    kernels: Family,
+    /// Whose instructions it uses: ampere, hopper or blackwell [default: hopper, and for f32 ampere]
+    #[arg(long, value_name = "FAMILY")]
+    kernels: Option<Family>,
 
     /// f16 or bf16, or for ampere f32
     #[arg(long, default_value_t = DType::BF16)]
@@ -29,7 +29,8 @@ impl Ptx {
         // What no device takes is bad input, not a kernel that the GPU lacks.
         let head = Layout::contiguous(self.dtype, [1, 1, 1, self.head_dim.get()])?;
         Problem::new(&head, &head, &head, Options::new())?;
-        let kernel = Variant::Forward(ForwardKernel::new(self.kernels, self.dtype, self.head_dim.get())?);
+        let family = self.kernels.unwrap_or(if self.dtype == DType::F32 { Family::Ampere } else { Family::Hopper });
+        let kernel = Variant::Forward(ForwardKernel::new(family, self.dtype, self.head_dim.get())?);
         console::print(kernel.module().text.trim_end())?;
         Ok(Status::Fine)
     }

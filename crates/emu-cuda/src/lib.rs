@@ -66,13 +66,20 @@ pub enum Error {
         cause: io::Error,
     },
     /// The program could not be started.
-    #[error("cannot run `{}`: {cause}; check its name, and write ./NAME for one in this folder", program.display())]
+    #[error("cannot run `{}`: {cause}; {}", program.display(), remedy(cause))]
     Start {
         /// As it was named.
         program: OsString,
         /// What went wrong.
         cause: io::Error,
     },
+}
+
+fn remedy(cause: &io::Error) -> &'static str {
+    match cause.kind() {
+        io::ErrorKind::NotFound => "check its name, and write ./NAME for one in this folder",
+        _ => "for a script, name its interpreter first, as in `-- python NAME`",
+    }
 }
 
 /// Runs `command` to its end, with every CUDA call of it and its children going to the emulator.

@@ -3,7 +3,7 @@
 try:
     import transformers
 except ImportError as error:
-    raise ImportError("heedful.transformers needs transformers: pip install 'heedful[transformers]'") from error
+    raise ImportError("heedful.transformers needs transformers: pip install 'transformers>=5.20'") from error
 
 if tuple(map(int, transformers.__version__.split(".")[:2])) < (5, 20):
     raise ImportError(f"heedful.transformers needs transformers 5.20 or later, not {transformers.__version__}")

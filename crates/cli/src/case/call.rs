@@ -3,7 +3,6 @@
 use heedful::{DType, Extra, Tensor as _, View};
 use heedful_doctor::{Call, Tensor};
 
-use super::extras::is_stated;
 use super::{Case, Inputs, Role};
 use crate::array::Axes;
 use crate::error::Error;
@@ -22,8 +21,7 @@ impl Case<'_> {
         let mut call = Call::new(problem.dtype(), tensors, options.softcap(None).dropout(0.0, 0).deterministic(false));
         call.softcap = options.softcap;
 
-        for role in [Role::Mask, Role::Bias].into_iter().filter(|&role| !is_stated(self.names, role)) {
-            let Ok(Some(listed)) = self.names.result(role) else { continue };
+        for (role, listed) in self.passed_over() {
             let Ok(tensor) = like_scores(role, listed, call.shape().scores(), true) else { continue };
             *(if listed.floats().is_ok() { &mut call.bias } else { &mut call.mask }) = Some(tensor);
         }

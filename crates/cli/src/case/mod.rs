@@ -42,7 +42,7 @@ pub(crate) struct CaseFlags {
     /// Take a tensor from another name, as in v=kv, or with no NAME leave it out
     ///
     /// ROLE is q, k, v, out, lse, dout, dlse, mask, bias, alibi_slopes, sinks, cu_seqlens_q, cu_seqlens_k, kv_lengths,
-    /// left_padding, page_table, scores or weights.
+    /// left_padding, page_table, scores, weights, dq, dk or dv.
     #[arg(long = "tensor", value_name = "ROLE=NAME")]
     tensors: Vec<Assignment>,
 
@@ -120,6 +120,13 @@ impl<'a> Case<'a> {
         };
         let stored = out.map(|out| StoredResult::new(out?, lse, &reading, converted.is_some()));
         Ok(Self { tensors, reading, basis, from_metadata, stored, extras, names })
+    }
+
+    /// The tensors that are named like a mask or a bias, and that nothing asks for.
+    pub(crate) fn passed_over(&self) -> impl Iterator<Item = (Role, Listed<'a>)> {
+        let names = self.names;
+        let unstated = [Role::Mask, Role::Bias].into_iter().filter(move |&role| !extras::is_stated(names, role));
+        unstated.filter_map(move |role| Some((role, names.result(role).ok()??)))
     }
 
     /// Loads the inputs, unless they would leave no room for `more` bytes, or do not fit the range of the dtype.

@@ -34,6 +34,9 @@ pub(crate) enum Role {
     PageTable,
     Dout,
     Dlse,
+    Dq,
+    Dk,
+    Dv,
 }
 
 impl Role {
@@ -70,6 +73,9 @@ impl Role {
             Self::PageTable => &["page_table", "block_table"],
             Self::Dout => &["dout", "do", "grad_out", "grad_output"],
             Self::Dlse => &["dlse"],
+            Self::Dq => &["dq", "grad_q", "grad_query"],
+            Self::Dk => &["dk", "grad_k", "grad_key"],
+            Self::Dv => &["dv", "grad_v", "grad_value"],
         }
     }
 

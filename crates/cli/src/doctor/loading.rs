@@ -3,7 +3,7 @@
 use heedful::Options;
 use heedful_doctor::{Call, Contract, Finding, Kind, Order, Output, Product, Saved, Tensor};
 
-use super::reproducer::{ALSO_FITS_KEY, EVIDENCE_KEY, GRADIENTS, KIND_KEY, MEMORY_KEY};
+use super::reproducer::{ALSO_FITS_KEY, EVIDENCE_KEY, KIND_KEY, MEMORY_KEY};
 use crate::array::Axes;
 use crate::case::{self, Case, CaseFlags, Names, Role, Unfit, dense, like_scores};
 use crate::error::Error;
@@ -46,20 +46,8 @@ pub(super) fn saved(catalog: &Catalog, flags: &CaseFlags, contract: Option<Contr
 
     match (&case.stored, names.result(Role::Out)?) {
         (Some(Ok(stored)), _) if !is_first_product || whole(Role::Out, stored.out).is_err() => {
-            let named = |name: &str| {
-                catalog
-                    .tensors()
-                    .find(|tensor| tensor.name == name)
-                    .map(|tensor| dense(tensor, stored.axes))
-                    .transpose()
-            };
-            let fitting =
-                |tensor: Option<Tensor>, like: &Tensor| tensor.filter(|tensor| tensor.shape() == like.shape());
             let out = dense(stored.out, stored.axes)?;
-            let [dq, dk, dv] = GRADIENTS.map(named);
-            let (dq, dk, dv) = (fitting(dq?, &saved.call.q), fitting(dk?, &saved.call.k), fitting(dv?, &saved.call.v));
-            saved.call.dout = fitting(named("dout")?, &out);
-            let gradients = dq.zip(dk).zip(dv).filter(|_| saved.call.dout.is_some()).map(|((dq, dk), dv)| [dq, dk, dv]);
+            let gradients = gradients(names, stored.axes, &out, &mut saved)?;
             let lse = stored.load_lse()?.and_then(|lse| Tensor::new(shape.lse(), lse));
             saved.call.wants_lse = lse.is_some();
             saved.output = Some(Output { out, lse, gradients });
@@ -87,6 +75,25 @@ pub(super) fn saved(catalog: &Catalog, flags: &CaseFlags, contract: Option<Contr
             finding
         });
     Ok(saved)
+}
+
+/// dq, dk and dv. It gives `saved` its `dout`, and says there why gradients that the files have cannot be judged.
+fn gradients(names: Names<'_>, axes: Axes, out: &Tensor, saved: &mut Saved) -> Result<Option<[Tensor; 3]>, Error> {
+    let (mut lacking, mut has_any) = (Vec::new(), false);
+    let mut load = |role, like: &Tensor| -> Result<_, Error> {
+        let found = names.result(role)?;
+        has_any |= found.is_some() && role != Role::Dout;
+        let fitting = found.map(|found| dense(found, axes)).transpose()?.filter(|it| it.shape() == like.shape());
+        if fitting.is_none() {
+            lacking.push(format!("{role} {}", if found.is_some() { "has the wrong shape" } else { "was not saved" }));
+        }
+        Ok(fitting)
+    };
+    let Call { q, k, v, .. } = &saved.call;
+    let (dq, dk, dv) = (load(Role::Dq, q)?, load(Role::Dk, k)?, load(Role::Dv, v)?);
+    saved.call.dout = load(Role::Dout, out)?;
+    saved.unjudged_gradients = (has_any && !lacking.is_empty()).then(|| lacking.join(", "));
+    Ok(dq.zip(dk).zip(dv).filter(|_| lacking.is_empty()).map(|((dq, dk), dv)| [dq, dk, dv]))
 }
 
 /// Without a kernel to run, there has to be something to judge. A reproducer of a crash has its record.

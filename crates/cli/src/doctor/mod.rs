@@ -64,7 +64,7 @@ pub(crate) struct Doctor {
     #[arg(long, value_name = "PATH", requires = "python", help_heading = LIVE)]
     interpreter: Option<OsString>,
 
-    /// Count a call as hung after this long [default: 10, or more where calls have been slow]
+    /// Count a call as hung after this long [default: 60 at first, then 10 or more by the calls so far]
     #[arg(long, value_name = "SECONDS", help_heading = LIVE, value_parser = seconds)]
     timeout: Option<Duration>,
 
@@ -154,7 +154,12 @@ impl Doctor {
         let mut report = match (kernel, self.case.first_that_describes_files()) {
             (None, _) => heedful_doctor::diagnose(&loading::with_a_result(saved(self.contract)?, &catalog)?),
             (Some(kernel), _) if !self.files.is_empty() => {
-                heedful_doctor::replay(kernel, &plan, saved(Some(plan.contract))?)?
+                // A contract that nobody stated settles only what the files leave open.
+                let saved = match saved(self.contract) {
+                    Err(Error::UnclearOrder { .. }) => saved(Some(plan.contract)),
+                    found => found,
+                };
+                heedful_doctor::replay(kernel, &plan, saved?)?
             }
             (Some(_), Some(flag)) => return Err(Error::NeedsFiles(flag)),
             (Some(kernel), None) => heedful_doctor::examine(kernel, &plan, progress)?,

@@ -15,7 +15,7 @@ pub(super) const KIND_KEY: &str = "finding";
 pub(super) const ALSO_FITS_KEY: &str = "also_fits";
 pub(super) const EVIDENCE_KEY: &str = "evidence";
 pub(super) const MEMORY_KEY: &str = "memory";
-pub(super) const GRADIENTS: [&str; 3] = ["dq", "dk", "dv"];
+const GRADIENTS: [&str; 3] = ["dq", "dk", "dv"];
 
 /// Where reproducers go: the folder that the user named, or else a temporary one, made only if there are any.
 pub(super) struct Folder(Option<PathBuf>);

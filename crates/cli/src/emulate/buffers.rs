@@ -147,8 +147,9 @@ impl Buffers {
     fn load(&self, name: &str) -> Result<Array, Error> {
         let Some(listed) = self.catalog.tensors().find(|tensor| tensor.name == name) else {
             let known = self.names().take(20).collect::<Vec<_>>().join(", ");
+            let known = if known.is_empty() { "none".into() } else { format!("[{known}]") };
             let advice = "add it with --input, --empty, --zeros or --raw";
-            return Err(Error::Launch(format!("no buffer is named `{name}` (there are [{known}]); {advice}")));
+            return Err(Error::Launch(format!("no buffer is named `{name}` (there are {known}); {advice}")));
         };
         match listed.floats().map(|stored| stored.float) {
             Ok(Float::F64) | Err(_) => Err(Error::Launch(format!(

@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::Args;
-use heedful::{Attention, DType, View};
+use heedful::{Attention, DType, Device, ErrorKind, View};
 
 use self::backward::Upstream;
 pub(crate) use self::report::Reporter;
@@ -72,9 +72,18 @@ impl Run {
 
         let mut reporter = Reporter::new(&audience);
         reporter.case(&catalog, &case)?;
-        let (device, passed_over) = (device.chosen_for(problem), why_not_the_gpu(&device, problem));
+        let (mut device, passed_over) = (device.chosen_for(problem), why_not_the_gpu(&device, problem));
         reporter.device(&device, passed_over)?;
-        reporter.timing(&measure(&device, &attention, &mut outputs, TIMING_BUDGET)?)?;
+        let mut measure = |device: &Device| measure(device, &attention, &mut outputs, TIMING_BUDGET);
+        let timing = match (measure(&device), self.device.fallback()?) {
+            (Err(Error::Library(reason)), Some(cpu)) if reason.kind() == ErrorKind::Unsupported => {
+                device = cpu;
+                reporter.device(&device, Some(reason))?;
+                measure(&device)?
+            }
+            (timing, _) => timing?,
+        };
+        reporter.timing(&timing)?;
         let checkers = (self.check || self.sample).then_some(&pool);
         let status = match checkers {
             Some(pool) => pool.install(|| check_results(&case, &attention, &outputs, &mut reporter))?,

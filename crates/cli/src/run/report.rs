@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use crate::case::{Case, Given, INPUT_ROLES, NonFinite, StoredResult, Unfit, Verdict, Window};
 use crate::console::one_line;
 use crate::error::{Error, Status};
-use crate::files::{Catalog, Dense};
+use crate::files::{Catalog, Dense, Listed};
 use crate::json::{self, Audience};
 use crate::measure::Timing;
 
@@ -85,9 +85,12 @@ impl<'a> Reporter<'a> {
         self.line("layout", format_args!("{} ({}){exception}", reading.order.name(), case.basis))?;
         self.line("", reading)?;
         match case.from_metadata.join(", ").as_str() {
-            "" => self.line("options", options(problem)),
-            keys => self.line("options", format_args!("{} (from the metadata: {keys})", options(problem))),
+            "" => self.line("options", options(problem))?,
+            keys => self.line("options", format_args!("{} (from the metadata: {keys})", options(problem)))?,
         }
+        case.passed_over().try_for_each(|(role, Listed { name, .. })| {
+            self.line("", format_args!("'{name}' is not applied; if it is meant, give --tensor {role}={name}"))
+        })
     }
 
     pub(crate) fn device(&mut self, device: &Device, passed_over: Option<heedful::Error>) -> Result<(), Error> {

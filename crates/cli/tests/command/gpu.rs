@@ -64,6 +64,13 @@ fn a_gpu_that_is_not_there_is_never_replaced() {
 }
 
 #[test]
+fn auto_does_not_pass_over_a_misspelt_family() {
+    let sandbox = Sandbox::new();
+    let run = sandbox.command("run bf16.npz").env("HEEDFUL_KERNELS", "Ampere").assert().code(2);
+    assert!(String::from_utf8_lossy(&run.get_output().stderr).contains("unknown HEEDFUL_KERNELS 'Ampere'"));
+}
+
+#[test]
 fn a_gpu_runs_what_it_has_a_kernel_for() {
     let sandbox = Sandbox::new();
     let Some(gpu) = gpus(&sandbox).into_iter().find(|gpu| gpu["usable"] == true) else {
@@ -92,8 +99,8 @@ fn ptx_prints_the_kernel_that_a_call_would_get() {
     let sandbox = Sandbox::new();
     let kernel = heedful_cuda::Variant::Forward(ForwardKernel::new(Family::Hopper, heedful::DType::F16, 72).unwrap());
     assert_eq!(sandbox.succeeds("ptx --dtype f16 --head-dim 72").trim_end(), kernel.module().text.trim_end());
-    assert!(sandbox.fails(3, "ptx --dtype f32").contains("the hopper kernels take no f32"));
-    assert!(sandbox.succeeds("ptx --kernels ampere --dtype f32").contains("ampere_forward_f32_d128"));
+    assert!(sandbox.fails(3, "ptx --kernels hopper --dtype f32").contains("the hopper kernels take no f32"));
+    assert!(sandbox.succeeds("ptx --dtype f32").contains("ampere_forward_f32_d128"));
     assert!(sandbox.succeeds("ptx --head-dim 576").contains("hopper_forward_bf16_d576_v512"));
     assert!(sandbox.succeeds("ptx --kernels blackwell --head-dim 72").contains("blackwell_forward_bf16_d128"));
     assert!(sandbox.fails(3, "ptx --kernels blackwell --head-dim 129").contains("at most 128"));

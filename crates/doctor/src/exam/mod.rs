@@ -133,7 +133,13 @@ pub fn replay(kernel: &mut dyn Kernel, plan: &Plan, saved: Saved) -> Result<Repo
             report.findings.extend(trespass.map(|evidence| Finding::new(Kind::WritesOutOfBounds, evidence)));
         }
         Err(Failure::Stopped(reason)) => return Err(Error::Stopped(reason)),
-        Err(refusal @ Failure::Refused(_)) => report.notes.push(format!("Nothing was checked, since {refusal}")),
+        Err(refusal @ Failure::Refused(_)) => {
+            report.notes.push(format!("Nothing was checked, since {refusal}"));
+            let contract = plan.contract.name();
+            report
+                .notes
+                .push(format!("It was called by the contract {contract}. Give the one that it was examined by."));
+        }
         Err(crash) => report.findings.push(Finding::new(Kind::RefusalOrCrash, format!("On this call {crash}"))),
     }
     Ok(report)

@@ -45,6 +45,8 @@ pub struct Saved {
     pub scores: Option<Tensor>,
     /// What V was multiplied by, in the same shape.
     pub weights: Option<Tensor>,
+    /// Why the gradients that were saved are not in `output`.
+    pub unjudged_gradients: Option<String>,
     /// Set if this is only a part of attention.
     pub product: Option<Product>,
     /// For a reproducer: what the examination that saved it found.
@@ -56,7 +58,17 @@ pub struct Saved {
 impl Saved {
     /// A result with no stage of its making.
     pub fn new(name: String, call: Call, output: Option<Output>) -> Self {
-        Self { name, call, output, scores: None, weights: None, product: None, recorded: None, is_fresh: false }
+        Self {
+            name,
+            call,
+            output,
+            scores: None,
+            weights: None,
+            unjudged_gradients: None,
+            product: None,
+            recorded: None,
+            is_fresh: false,
+        }
     }
 }
 
@@ -99,6 +111,7 @@ pub fn diagnose(saved: &Saved) -> Report {
     let plainness = plainness::of(saved);
     let is_judged = |(check, (_, is_saved)): (&CheckResult, (Stage, bool))| !is_saved || check.status == Status::Passed;
     let is_sure = stages.iter().any(|(_, is_saved)| *is_saved) && report.checks.iter().zip(stages).all(is_judged);
+    let is_sure = is_sure && saved.unjudged_gradients.is_none();
     report.clean_verdict = if is_sure && plainness.is_empty() { Verdict::Correct } else { Verdict::Inconclusive };
     report
         .notes
@@ -197,6 +210,9 @@ fn one_head(saved: &Saved, kind: Kind, (batch, head): (usize, usize)) -> Option<
 
 /// No model of a fault covers the backward pass, so this can only say where it is wrong.
 fn check_gradients(saved: &Saved, report: &mut Report) {
+    if let Some(reason) = &saved.unjudged_gradients {
+        return report.checks.push(CheckResult { name: "the gradients", status: Status::NotTestable(reason.clone()) });
+    }
     let Some(output) = saved.output.as_ref().filter(|output| output.gradients.is_some() && report.findings.is_empty())
     else {
         return;

@@ -1,7 +1,7 @@
 //! A kernel's process. When it dies or hangs, the next call starts another.
 
 use std::collections::VecDeque;
-use std::io::{BufRead, BufReader, Read, Write};
+use std::io::{BufRead, BufReader, ErrorKind, Read, Write};
 use std::path::Path;
 use std::process::{self, Command, Stdio};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
@@ -57,7 +57,10 @@ impl Child {
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())
             .stderr(Stdio::piped());
-        let mut process = command.spawn().map_err(|cause| Failure::Stopped(cause.to_string()))?;
+        let mut process = command.spawn().map_err(|cause| {
+            let hint = if cause.kind() == ErrorKind::NotFound { "; write ./NAME for one in this folder" } else { "" };
+            Failure::Stopped(format!("the program `{}`: {cause}{hint}", command.get_program().display()))
+        })?;
         let (stdout, stderr) = process.stdout.take().zip(process.stderr.take()).expect("both are piped");
         let ((sender, replies), complaints) = (mpsc::channel(), Arc::<Mutex<VecDeque<String>>>::default());
         thread::spawn(move || {

@@ -151,7 +151,9 @@ impl Torch {
             return Ok(Place::Cuda(object.call_method0(intern!(py, "get_device"))?.extract()?));
         }
         let device = object.getattr("device")?;
-        Err(PyNotImplementedError::new_err(format!("{name} is on {device}; move it to the CPU or to an NVIDIA GPU")))
+        let other = if device.getattr("type")?.eq("mps")? { ", or use heedful.compat.mps_flash_attn" } else { "" };
+        let message = format!("{name} is on {device}; move it to the CPU or to an NVIDIA GPU{other}");
+        Err(PyNotImplementedError::new_err(message))
     }
 
     fn dtype(&self, argument: Argument<'_, '_>) -> PyResult<DType> {
