@@ -45,9 +45,14 @@ pub(crate) fn count_tiles(card: &Card, factors: &[usize]) -> Result<i32> {
 }
 
 impl<I: Integer> Queue<I> {
+    /// The number of the tail's first tile.
+    pub(crate) fn tail(&self) -> I {
+        self.units_before_tail * self.tiles_per_unit
+    }
+
     /// The unit of the tile that is taken as number `index`, and its rank. Within a unit, ranks are taken in order.
     pub(crate) fn unit_and_rank(&self, index: I) -> (I, I) {
-        let tail = self.units_before_tail * self.tiles_per_unit;
+        let tail = self.tail();
         let before_tail = |before: I, within: I| index.if_below(tail, before, within);
         let (slow, fast) = before_tail(index, index - tail).div_rem(before_tail(self.tiles_per_unit, self.tail_units));
         (before_tail(slow, self.units_before_tail + fast), before_tail(fast, slow))

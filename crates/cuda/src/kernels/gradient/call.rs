@@ -20,6 +20,8 @@ arguments! {
         pub ledger: Ledger,
         /// A unit is one [part](super::parts) of one batch entry, and its first keys rank first.
         pub queue: Queue<i32>,
+        /// Tiles from this number on take their queries from first to last.
+        pub first_rising: i32,
         pub parts_per_group: i32,
         pub parts_per_entry: i32,
         pub heads_per_part: i32,
@@ -95,6 +97,7 @@ impl<T: GradientTiling> Backward<T> {
             dv: Rows::new(&operands.dv),
             ledger: operands.ledger,
             queue,
+            first_rising: queue.tail().max(draft.card.multiprocessors as i32),
             parts_per_group: operands.parts as i32,
             parts_per_entry: parts_per_entry as i32,
             heads_per_part: (problem.group_size() / operands.parts) as i32,

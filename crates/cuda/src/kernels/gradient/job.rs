@@ -18,6 +18,9 @@ pub(crate) struct Job<'a, 'k> {
     /// The first.
     pub key: Val<'k, i32>,
     pub span: Span<'k>,
+    /// −1 to take the last queries first, and 1 to take them last. Blocks that meet the same queries at the same time
+    /// find them in L2. Most start at about the same time, but those of the tail end so.
+    direction: Val<'k, i32>,
 }
 
 /// One tile of queries of one head.
@@ -36,21 +39,23 @@ impl<'a, 'k> Job<'a, 'k> {
         let (k, common, keys) = (index.kernel(), &call.common, call.keys as i32);
         let (unit, rank) = common.queue.unit_and_rank(index);
         let (span, own_tile) = call.batch.find(Side::Keys, unit / common.parts_per_entry, rank, k.value(keys));
-        let job = Self { call, part: unit % common.parts_per_entry, key: own_tile * keys, span };
+        // The order of an ordered kernel's sums must not depend on the batch.
+        let direction = if call.ordered { k.value(-1) } else { index.ge(common.first_rising).select(1, -1) };
+        let job = Self { call, part: unit % common.parts_per_entry, key: own_tile * keys, span, direction };
         k.if_(job.key.lt(span.sequence.kv_len).uniform(), || body(job));
     }
 
     pub(crate) fn word_count(call: &Call<'k>) -> usize {
-        2 + call.batch.word_count()
+        3 + call.batch.word_count()
     }
 
     /// As a message to other warps.
     pub(crate) fn words(&self) -> Vec<Val<'k, i32>> {
-        [vec![self.part, self.key], self.call.batch.words(&self.span)].concat()
+        [vec![self.part, self.key, self.direction], self.call.batch.words(&self.span)].concat()
     }
 
     pub(crate) fn from_words(call: &'a Call<'k>, words: &[Val<'k, i32>]) -> Self {
-        Self { call, part: words[0], key: words[1], span: call.batch.span(&words[2..]) }
+        Self { call, part: words[0], key: words[1], direction: words[2], span: call.batch.span(&words[3..]) }
     }
 
     pub(crate) fn kv_head(&self) -> Val<'k, i32> {
@@ -67,12 +72,12 @@ impl<'a, 'k> Job<'a, 'k> {
         let (first_head, tile_zero) =
             (self.part * common.heads_per_part, self.call.batch.first_tile(&self.span, size as u32));
 
-        // The last queries first, and all heads of each: blocks that start together then meet the same few in L2.
-        let (member, tiles_left) = (k.var(0), k.var(tiles));
+        let own_first = self.direction.gt(0).select::<i32>(first_tile, first_tile + tiles - 1);
+        let (member, next_tile, own_end) = (k.var(0), k.var(own_first), own_first + tiles * self.direction);
         k.while_(
-            || tiles_left.get().gt(0).uniform(),
+            || next_tile.get().ne(own_end).uniform(),
             || {
-                let (head, tile) = (first_head + member.get(), first_tile + tiles_left.get() - 1);
+                let (head, tile) = (first_head + member.get(), next_tile.get());
                 let record = common.ledger.record(self.span.batch, head, tile_zero + tile);
                 let step = Step { head, query: tile * size, record };
                 // An ordered kernel counts on every step in the band being taken.
@@ -84,7 +89,7 @@ impl<'a, 'k> Job<'a, 'k> {
                 }
                 let ends_tile = (member.get() + 1).eq(common.heads_per_part);
                 member.set(ends_tile.select(0, member.get() + 1));
-                tiles_left.set(ends_tile.select(tiles_left.get() - 1, tiles_left.get()));
+                next_tile.set(ends_tile.select(tile + self.direction, tile));
             },
         );
     }
