@@ -63,6 +63,8 @@ def main() -> None:
         if isinstance(row["ms"]["ours"], float):
             least = max(amount / rate for amount, rate in zip(versus.work(row), limits[device], strict=True))
             shares[row["group"]].append(least / row["ms"]["ours"])
+        else:
+            print(f"{row['group']:9}{row['name']} is left out: {row['ms']['ours']}")
     for group, values in shares.items():
         print(f"{group:9}{statistics.geometric_mean(values):5.0%}  rows:", *(f"{value:.0%}" for value in values))
 
