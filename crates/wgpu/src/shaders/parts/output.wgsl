@@ -18,6 +18,6 @@ fn set_NAME(index: vec4u, value: f32) {
 }
 
 // What an earlier launch wrote, in a tensor of 32-bit elements.
-fn earlier_NAME_bits(index: vec4u) -> u32 {
+fn written_NAME_bits(index: vec4u) -> u32 {
     return atomicLoad(&NAME_buffer[field(call.NAME, index).word]);
 }

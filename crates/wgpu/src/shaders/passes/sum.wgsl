@@ -16,7 +16,7 @@ fn run(job: u32) {
     var total = team_sum(share);
     if exists && my_rank() == 0u {
         if call.start > 0u {
-            total += bitcast<f32>(earlier_total_bits(index));
+            total += bitcast<f32>(written_total_bits(index));
         }
         set_total(index, total);
     }

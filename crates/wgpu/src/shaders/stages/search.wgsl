@@ -32,7 +32,7 @@ fn run(job: u32) {
             best = better(best, offer_of(rank));
         }
         if call.start > 0u {
-            let earlier = earlier_indices_bits(entry(my_line(job)));
+            let earlier = written_indices_bits(entry(my_line(job)));
             best = better(best, vec2u(merit(lines_bits(line + entry(earlier))), earlier));
         }
         set_indices_bits(entry(my_line(job)), best.y);
