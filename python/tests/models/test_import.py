@@ -41,7 +41,7 @@ def test_it_registers_two_functions_and_patches_nothing():
 
 @pytest.mark.parametrize(
     ("installed", "message"),
-    [(None, r"pip install 'heedful\[transformers\]'"), (types.SimpleNamespace(__version__="4.57.1"), "not 4.57.1")],
+    [(None, r"pip install 'transformers>=5.20'"), (types.SimpleNamespace(__version__="4.57.1"), "not 4.57.1")],
     ids=["missing", "old"],
 )
 def test_it_says_which_transformers_it_needs(installed, message, monkeypatch):
