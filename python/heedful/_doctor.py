@@ -104,7 +104,7 @@ def doctor(
         channel = _Channel(kernel, contract, arrays, timeout or _SECONDS_IN_THIS_PROCESS)
         text, report, html = _native.doctor([*arguments, f"--python={name}"], channel)
     else:
-        raise TypeError(f'the kernel is a {type(kernel).__name__}; give a function, or "MODULE:FUNCTION"')
+        raise TypeError(f'the kernel has the type {type(kernel).__name__}; give a function, or "MODULE:FUNCTION"')
 
     parsed = json.loads(report)
     findings = [

@@ -11,8 +11,8 @@ import heedful
 
 # What to change in a good call, the exception, and part of its message.
 BAD = {
-    "a list": (lambda q, k, v: {"q": [[1.0]]}, TypeError, "q is a list; give a NumPy array"),
-    "None": (lambda q, k, v: {"v": None}, TypeError, "v is a NoneType"),
+    "a list": (lambda q, k, v: {"q": [[1.0]]}, TypeError, "q has the type list; give a NumPy array"),
+    "None": (lambda q, k, v: {"v": None}, TypeError, "v has the type NoneType"),
     "two kinds": (lambda q, k, v: {"k": k.cpu().numpy()}, TypeError, "q is a torch.Tensor but k is a numpy.ndarray"),
     "two dtypes": (lambda q, k, v: {"v": v.bfloat16()}, TypeError, "q is f16 but v is bf16"),
     "float64": (lambda q, k, v: {"q": q.double()}, TypeError, "q is torch.float64; convert it"),

@@ -83,7 +83,7 @@ def test_a_malformed_window_raises_by_name(window_size):
 @pytest.mark.parametrize("name", ["dropout_p", "softmax_scale", "causal", "softcap", "return_attn_probs"])
 @pytest.mark.parametrize("value", [torch.zeros((), requires_grad=True), "a"], ids=["tensor", "text"])
 def test_what_is_not_a_number_raises_by_name(name, value):
-    with pytest.raises(TypeError, match=f"^{name} is a "):
+    with pytest.raises(TypeError, match=f"^{name} has the type "):
         flash_attn_func(*inputs(), **{name: value})
 
 

@@ -122,9 +122,9 @@ def test_a_converted_input_gets_its_gradient(make):
 
 BAD = {
     "float lengths": (lambda m: {"kv_lengths": m.floats(2)}, TypeError, "kv_lengths is torch.float32; give integers"),
-    "one length": (lambda m: {"kv_lengths": 5}, TypeError, "kv_lengths is a int"),
+    "one length": (lambda m: {"kv_lengths": 5}, TypeError, "kv_lengths has the type int"),
     "ragged table": (lambda m: {"page_table": [[0], [0, 1]]}, TypeError, "page_table cannot be made into an array"),
-    "NumPy lengths": (lambda m: {"kv_lengths": np.ones(2, np.int32)}, TypeError, "but kv_lengths is a "),
+    "NumPy lengths": (lambda m: {"kv_lengths": np.ones(2, np.int32)}, TypeError, "Tensor but kv_lengths "),
     "too few lengths": (lambda m: {"kv_lengths": [1]}, ValueError, "kv_lengths has shape [1] where [2] is expected"),
     "listed parameters": (
         lambda m: {"sinks": list(m.floats(4).requires_grad_())},

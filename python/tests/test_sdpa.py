@@ -153,7 +153,7 @@ WRONG = {
     "batches": (lambda q: drop_in(q, q[:2], q[:2]), ValueError, "batch axes must be equal"),
     "a vector": (lambda q: drop_in(q[0, 0, 0], q, q), ValueError, "at least 2 axes"),
     "a scalar": (lambda q: drop_in(q, q.sum(), q.sum()), ValueError, "at least 2 axes"),
-    "no key": (lambda q: drop_in(q, None, q), TypeError, "key is a NoneType"),
+    "no key": (lambda q: drop_in(q, None, q), TypeError, "key has the type NoneType"),
     "dtypes": (lambda q: drop_in(q, q.half(), q), TypeError, "f16"),
     "integer mask": (lambda q: drop_in(q, q, q, q[..., :5].int()), TypeError, "attn_mask is torch.int32"),
     "wider mask": (lambda q: drop_in(q[0], q[0], q[0], q[..., :5]), ValueError, "attn_mask has the batch axes"),

@@ -82,5 +82,5 @@ def test_bad_arguments(name):
         search(torch.ones(1).expand(2**31))
     with pytest.raises(TypeError, match="values is int64"):
         search(np.arange(3, dtype=np.int64))
-    with pytest.raises(TypeError, match="values is a list"):
+    with pytest.raises(TypeError, match="values has the type list"):
         search([1.0])

@@ -161,7 +161,7 @@ pub(crate) fn of(argument: Argument<'_, '_>) -> PyResult<&'static dyn Library> {
         return Ok(&dlpack::DlPack);
     }
     Err(PyTypeError::new_err(format!(
-        "{name} is a {}; give a NumPy array, a PyTorch tensor or an array with __dlpack__",
+        "{name} has the type {}; give a NumPy array, a PyTorch tensor or an array with __dlpack__",
         type_name(object)
     )))
 }

@@ -45,7 +45,7 @@ def backward(
 def _pack(q: Tensor, k: Tensor, v: Tensor, extras: Extras, settings: Settings) -> tuple[Any, ...]:
     for name, array in {"k": k, "v": v, **extras}.items():
         if not isinstance(array, Tensor):
-            raise TypeError(f"q is a torch.Tensor but {name} is a {type(array).__qualname__}; give a tensor")
+            raise TypeError(f"q is a torch.Tensor but {name} has the type {type(array).__qualname__}; give a tensor")
     return q, k, v, *[extras.get(name) for name in _EXTRAS], *flatten(settings)
 
 

@@ -23,7 +23,7 @@ def find(target: str) -> Callable[..., Any]:
         module = file.stem
     function: object = reduce(getattr, name.split("."), importlib.import_module(module))
     if not callable(function):
-        raise TypeError(f"{name} is a {type(function).__name__}, not a function")
+        raise TypeError(f"{name} has the type {type(function).__name__}; give a function")
     return function
 
 

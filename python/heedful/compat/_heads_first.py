@@ -10,7 +10,7 @@ from heedful._attention import attention
 def check_arrays(**arrays: Any) -> None:
     for name, array in arrays.items():
         if not hasattr(array, "ndim"):
-            raise TypeError(f"{name} is a {type(array).__qualname__}; give a tensor or an array")
+            raise TypeError(f"{name} has the type {type(array).__qualname__}; give a tensor or an array")
 
 
 def attend_broadcast(q: Any, k: Any, v: Any, is_grouped: bool, options: dict[str, Any]) -> Any:

@@ -53,7 +53,7 @@ def unshard(part: Tensor, *, dim: int = 1, group: ProcessGroup | None = None) ->
 def require_tensors(**named: object) -> None:
     for name, given in named.items():
         if not isinstance(given, Tensor):
-            raise TypeError(f"{name} is a {type(given).__qualname__}; give a torch.Tensor")
+            raise TypeError(f"{name} has the type {type(given).__qualname__}; give a torch.Tensor")
 
 
 def require_two_chunks(length: int) -> None:

@@ -30,7 +30,7 @@ def check_scalars(**arguments: object) -> None:
         if value is None or isinstance(value, (int, float)) or is_traced_scalar(value):
             continue
         if hasattr(value, "__dlpack__") or not hasattr(value, "__float__"):
-            raise TypeError(f"{name} is a {type(value).__qualname__}; give a Python number or bool")
+            raise TypeError(f"{name} has the type {type(value).__qualname__}; give a Python number or bool")
 
 
 def constant(array: Any) -> Any:

@@ -85,7 +85,7 @@ def flash_attn_with_kvcache(
 def _check_arrays(**arrays: Any) -> None:
     for name, array in arrays.items():
         if not hasattr(array, "shape"):
-            raise TypeError(f"{name} is a {type(array).__qualname__}; give an array")
+            raise TypeError(f"{name} has the type {type(array).__qualname__}; give an array")
         if len(array.shape) != 4:
             raise ValueError(f"{name} has {len(array.shape)} axes; give it 4 (batch, length, heads, head_dim)")
         if array.dtype != arrays["q"].dtype:
