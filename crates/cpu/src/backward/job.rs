@@ -62,13 +62,15 @@ impl<'a> Plan<'a> {
             (pairs, longest) = (pairs + own, longest.max(keys));
             padded_pairs += own + (rows * machine.lanes + keys * MAX_STRIP) as f64;
         }
+        let [k_width, v_width] = machine.padded_widths(problem);
+        let panel_floats = panel_keys * (3 * k_width + 2 * v_width);
         let block_floats = 2 * problem.head_dim() + problem.v_head_dim();
         Self {
             attention,
             threads: machine.threads_for(padded_pairs * (problem.kv_heads() * work_per_pair(problem)) as f64),
             pairs: pairs * problem.kv_heads() as f64,
             panel_keys,
-            chunk_panels: (CHUNK_FLOATS / work_per_pair(problem) / panel_keys).min(longest.div_ceil(panel_keys)).max(1),
+            chunk_panels: (CHUNK_FLOATS / panel_floats).min(longest.div_ceil(panel_keys)).max(1),
             block_rows: (BLOCK_FLOATS / block_floats / MAX_STRIP * MAX_STRIP).clamp(SHORTEST_BLOCK, LONGEST_BLOCK),
         }
     }
@@ -170,6 +172,8 @@ mod tests {
     use proptest::test_runner::RngSeed;
 
     use super::*;
+    use crate::backward::tile::Panel;
+    use crate::simd::portable::Portable;
 
     fn attention([q_len, kv_len, heads, head_dim]: [usize; 4], options: Options) -> Attention<View<'static>> {
         let [q, k] = [[1, q_len, heads, head_dim], [1, kv_len, 1, head_dim]]
@@ -199,6 +203,16 @@ mod tests {
                 prop_assert_eq!(job.blocks_seeing(chunk).contains(&block), meet);
                 prop_assert_eq!(job.chunks_seen_by(block).contains(&chunk), meet);
             }
+        }
+    }
+
+    #[test]
+    fn a_chunk_keeps_to_its_budget_at_any_width() {
+        for head_dim in 1..=576 {
+            let attention = attention([128 << 10, 128 << 10, 1, head_dim], Options::new());
+            let plan = Plan::new(&attention, Machine::of::<Portable>(1));
+            let floats = plan.chunk_panels * plan.panel_keys * Panel::<Portable>::room(attention.problem());
+            assert!(floats <= CHUNK_FLOATS, "{floats} numbers for {head_dim} channels");
         }
     }
 

@@ -17,6 +17,8 @@ const SHORTEST_BLOCK: usize = 48;
 const LONGEST_BLOCK: usize = 128;
 /// That of a matrix unit, for which an update costs far more beside the products. It is for Sapphire Rapids.
 const PAIRED_BLOCK: usize = 256;
+/// Heads wider than this get blocks half as long, to bound each thread's memory.
+const PAIRED_WIDTH: usize = 256;
 /// The most f32 numbers in a block of keys and values, and in a task's queries and sums. Together they stay in L2.
 const BLOCK_FLOATS: usize = 24 << 10;
 const TASK_FLOATS: usize = 64 << 10;
@@ -85,7 +87,8 @@ impl Cut {
         let (heads_per_job, panels_per_job, key_block) = match kernel {
             Kernel::Tiled => {
                 let (longest, step) = if machine.has_pairs {
-                    (PAIRED_BLOCK, 2 * machine.lanes)
+                    let width = problem.head_dim().max(problem.v_head_dim());
+                    (if width > PAIRED_WIDTH { PAIRED_BLOCK / 2 } else { PAIRED_BLOCK }, 2 * machine.lanes)
                 } else {
                     ((BLOCK_FLOATS / channels).clamp(SHORTEST_BLOCK, LONGEST_BLOCK), MAX_STRIP)
                 };
@@ -93,7 +96,7 @@ impl Cut {
             }
             Kernel::Streamed => (adjacent_heads(attention.k().layout(), rows), 1, keys.len().clamp(1, STREAM_BLOCK)),
         };
-        let panel_floats = machine.panel_vectors * machine.lanes * channels;
+        let panel_floats = machine.panel_vectors * machine.lanes * machine.padded_widths(problem).iter().sum::<usize>();
 
         Self {
             sequences: first.index..first.index + count,

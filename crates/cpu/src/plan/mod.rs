@@ -10,7 +10,7 @@ mod tests;
 use std::ops::Range;
 use std::slice;
 
-use heedful_core::{Attention, Extra, Result, View};
+use heedful_core::{Attention, Extra, Problem, Result, View};
 
 pub(crate) use self::cut::Cut;
 use crate::head::Head;
@@ -48,6 +48,11 @@ impl Machine {
 
     pub(crate) fn in_pairs(self) -> Self {
         Self { panel_vectors: pairs::PANEL_VECTORS, has_pairs: true, ..self }
+    }
+
+    /// The channels of a key and of a value as a panel holds them: in whole vectors.
+    pub(crate) fn padded_widths(&self, problem: &Problem) -> [usize; 2] {
+        [problem.head_dim(), problem.v_head_dim()].map(|width| width.next_multiple_of(self.lanes))
     }
 
     /// The threads that this many multiply-adds are worth.

@@ -9,7 +9,7 @@ use super::{MAX_LANES, Simd, intrinsics, read, write};
 use crate::Isa;
 
 #[derive(Clone, Copy)]
-pub(super) struct Avx2(());
+pub(crate) struct Avx2(());
 
 impl Avx2 {
     pub(super) fn detect() -> Option<Self> {

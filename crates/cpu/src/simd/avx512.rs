@@ -8,7 +8,7 @@ use super::{MAX_LANES, Simd, intrinsics, read, transpose_by_interleaving, write}
 use crate::Isa;
 
 #[derive(Clone, Copy)]
-pub(super) struct Avx512(());
+pub(crate) struct Avx512(());
 
 impl Avx512 {
     pub(super) fn detect() -> Option<Self> {

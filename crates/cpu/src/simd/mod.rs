@@ -1,12 +1,12 @@
 //! The vector operations that the kernels are written in, once for each instruction set.
 
 #[cfg(target_arch = "x86_64")]
-mod avx2;
+pub(crate) mod avx2;
 #[cfg(target_arch = "x86_64")]
-mod avx512;
+pub(crate) mod avx512;
 #[cfg(all(target_arch = "aarch64", target_feature = "neon"))]
-mod neon;
-mod portable;
+pub(crate) mod neon;
+pub(crate) mod portable;
 #[cfg(test)]
 mod tests;
 

@@ -9,7 +9,7 @@ use super::{MAX_LANES, Simd, intrinsics, read, transpose_by_interleaving, write}
 
 /// This module is compiled only for targets that always have NEON.
 #[derive(Clone, Copy)]
-pub(super) struct Neon;
+pub(crate) struct Neon;
 
 impl Simd for Neon {
     type Vector = float32x4_t;

@@ -7,7 +7,7 @@ use heedful_core::{bf16, f16};
 use super::{MAX_LANES, Simd, read, transpose_by_interleaving, write};
 
 #[derive(Clone, Copy)]
-pub(super) struct Portable;
+pub(crate) struct Portable;
 
 type Vector = [f32; 4];
 

@@ -3,6 +3,7 @@
 mod options;
 mod paired;
 mod panel;
+mod room;
 mod transfer;
 
 use std::ops::Range;
@@ -10,15 +11,16 @@ use std::ops::Range;
 use heedful_core::Result;
 
 use self::panel::{Block, Panel, Step};
+use self::room::Room;
 use crate::forward::Call;
 use crate::meter::{PAIRS_PER_ROW, Tally};
 use crate::pairs::Unit;
 use crate::plan::{Task, intersect};
-use crate::prefetch::{Prefetcher, WISHLIST_BYTES, Wishlist};
+use crate::prefetch::{Prefetcher, Wishlist};
 use crate::product::strip;
 use crate::queue::Queue;
-use crate::scratch::{self, Buffer, CACHE_LINE};
-use crate::simd::{MAX_LANES, Simd, Stored};
+use crate::scratch::{self, Buffer};
+use crate::simd::{Simd, Stored};
 
 /// Runs tasks until none is left.
 pub(crate) fn run<S: Simd, T: Stored>(
@@ -27,25 +29,9 @@ pub(crate) fn run<S: Simd, T: Stored>(
     tally: &mut Tally<'_, '_>,
 ) -> Result<()> {
     let Some(first) = queue.take() else { return Ok(()) };
-    let [k_vectors, v_vectors] = [call.k, call.v].map(|source| source.width().div_ceil(S::LANES));
-    let key_block = queue.most(|cut| cut.key_block);
-    let ([k_pitch, v_pitch], v_lines) = if call.has_pairs() {
-        (paired::pitches::<S>(call.k.width(), key_block), v_vectors * S::LANES)
-    } else {
-        // Not a power of two, which would put all of a value's vectors in one cache set.
-        ([k_vectors, key_block + CACHE_LINE / size_of::<S::Vector>()], v_vectors)
-    };
-    let vectors = |count| count * size_of::<S::Vector>();
-    let sizes = [
-        vectors(queue.most(|cut| cut.panels_per_task) * Panel::<S>::room(call.attention.problem())),
-        vectors((key_block + MAX_LANES) * k_pitch),
-        vectors(v_lines * v_pitch),
-        vectors((key_block + MAX_LANES) * S::PANEL_VECTORS),
-        vectors(if call.scoring.is_plain() { 0 } else { key_block.next_multiple_of(S::LANES) * S::PANEL_VECTORS }),
-        vectors(S::LANES * k_vectors.max(2 * v_vectors)),
-        WISHLIST_BYTES,
-    ];
-    scratch::with_buffers(&scratch::TILES, sizes, |[tiles @ .., wishes]| {
+    let Room { k_pitch, v_pitch, bytes } =
+        Room::new::<S>(call.attention.problem(), queue, call.has_pairs(), !call.scoring.is_plain());
+    scratch::with_buffers(&scratch::TILES, bytes, |[tiles @ .., wishes]| {
         let [panels, k, v, scores, offsets, staged] = tiles.map(Buffer::typed);
         let block = Block { keys: 0..0, k, k_pitch, v, v_pitch };
         let mut worker = Worker { call, queue, panels, block, scores, offsets, staged };
