@@ -1,6 +1,7 @@
 import os
 import random
 
+import numpy as np
 import pytest
 import torch
 from calls import Maker
@@ -62,4 +63,6 @@ def strict(monkeypatch):
 
 @pytest.fixture(autouse=True)
 def seeded():
+    """No test's inputs depend on which tests its worker ran before."""
     torch.manual_seed(0)
+    np.random.seed(0)

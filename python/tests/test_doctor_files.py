@@ -13,8 +13,6 @@ from patients.planted.tiled import Tiled, to_bf16
 
 from heedful.testing import save_case
 
-RANDOM = np.random.default_rng(0)
-
 
 @pytest.fixture(autouse=True)
 def private_folders(tmp_path, monkeypatch):
@@ -32,7 +30,7 @@ def kinds(report):
 
 
 def normal(*shape, dtype=np.float32):
-    return RANDOM.standard_normal(shape).astype(dtype)
+    return np.random.standard_normal(shape).astype(dtype)
 
 
 def inputs(q_len=128, kv_len=192, dim=64, heads=(2, 2), dtype=np.float32):
@@ -102,6 +100,14 @@ def test_faults_of_range_are_named_where_the_scores_are_large(tmp_path, name, sh
     q[..., 0], k[..., 0] = 16, shift / 2
     [finding] = doctor(saved(tmp_path, getattr(planted, name), q, k, v))[1]["findings"]
     assert kind in [finding["kind"], *finding["also_fits"]]
+
+
+def test_a_score_on_a_tie_may_be_rounded_either_way(tmp_path):
+    q, k, v = inputs(q_len=512, heads=(1, 1))
+    q[..., 0], k[..., 0] = 16, 250
+    # Two keys lead the first row. One's product is just over 4,049, which f32 makes the tie between two f16s.
+    q[0, 0, 0, 1:], q[0, 0, 0, 1], k[0, :2, 0, 1] = 0, 1, (50, 49 + 2**-16)
+    assert kinds(doctor(saved(tmp_path, planted.score_low_precision_1, q, k, v))[1]) == ["score-low-precision"]
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float16])

@@ -164,24 +164,31 @@ fn error(given: f64, predicted: f64, stage: Stage, is_exact: bool) -> f64 {
     }
 }
 
+/// Each element's error, beyond the prediction's play.
+fn absolute_errors(given: &Matrix, prediction: &Prediction, stage: Stage, is_exact: bool) -> Matrix {
+    Matrix::from_fn(given.rows(), given.columns(), |row, column| {
+        let play = prediction.play.as_ref().map(|play| play[(row, column)]).filter(|play| play.is_finite());
+        (error(given[(row, column)], prediction.values[(row, column)], stage, is_exact) - play.unwrap_or(0.0)).max(0.0)
+    })
+}
+
 /// Each element's error over the size of its terms.
 pub(super) fn relative_errors(given: &Matrix, prediction: &Prediction, stage: Stage, is_exact: bool) -> Matrix {
-    let Prediction { values, sizes } = prediction;
+    let (Prediction { values, sizes, .. }, errors) = (prediction, absolute_errors(given, prediction, stage, is_exact));
     let floor = sizes.values().iter().copied().filter(|size| size.is_finite()).fold(1e-30, f64::max) / 1024.0;
     Matrix::from_fn(given.rows(), given.columns(), |row, column| {
         let size = sizes[(row, column)] + values[(row, column)].abs();
-        error(given[(row, column)], values[(row, column)], stage, is_exact)
-            / if size.is_finite() { size + floor } else { 1.0 }
+        errors[(row, column)] / if size.is_finite() { size + floor } else { 1.0 }
     })
 }
 
 /// The RMS error over the RMS value. An element that is finite on one side only counts as wholly wrong.
-pub(super) fn misfit(given: &Matrix, predicted: &Matrix, stage: Stage) -> f64 {
-    let pairs = || given.values().iter().zip(predicted.values());
-    let sizes = pairs().filter(|(a, b)| a.is_finite() && b.is_finite()).map(|(a, b)| a.abs().max(b.abs()));
+pub(super) fn misfit(given: &Matrix, prediction: &Prediction, stage: Stage) -> f64 {
+    let pairs = given.values().iter().zip(prediction.values.values());
+    let sizes = pairs.filter(|(a, b)| a.is_finite() && b.is_finite()).map(|(a, b)| a.abs().max(b.abs()));
     let size = rms(&sizes.collect_vec()).max(1e-30);
-    let errors = pairs().map(|(&given, &predicted)| error(given, predicted, stage, false) / size);
-    rms(&errors.map(|error| if error.is_finite() { error } else { 1.0 }).collect_vec())
+    let errors = absolute_errors(given, prediction, stage, false).map(|error| error / size);
+    rms(errors.map(|error| if error.is_finite() { error } else { 1.0 }).values())
 }
 
 pub(super) fn rms(values: &[f64]) -> f64 {

@@ -13,6 +13,7 @@ mod placement;
 mod plainness;
 mod search;
 mod softmax;
+mod ties;
 
 use self::build::Stage;
 use self::comparison::Comparison;

@@ -7,6 +7,7 @@ use itertools::Itertools;
 use super::Saved;
 use super::build::{Build, Stage};
 use super::fault::{Fault, HeadMap, Transpose, Unpacked};
+use super::ties;
 use crate::Call;
 
 /// Some queries of one head, with what no fault changes worked out once.
@@ -22,6 +23,8 @@ pub(super) struct Sample<'a> {
 pub(super) struct Prediction {
     pub values: Matrix,
     pub sizes: Matrix,
+    /// How far each value may lie from this one because of [ties](super::ties), if the faults round the scores.
+    pub play: Option<Matrix>,
 }
 
 impl<'a> Sample<'a> {
@@ -47,6 +50,8 @@ impl<'a> Sample<'a> {
     /// `stage` as a kernel of this build and with these faults gives it. `sizes` is left empty unless `wants_sizes`.
     pub(super) fn predict(&self, stage: Stage, build: Build, faults: &[Fault], wants_sizes: bool) -> Prediction {
         let (head, products) = self.inputs(faults);
+        let is_weighed = matches!(build, Build::Softmax | Build::Unnormalised);
+        let steps = is_weighed.then(|| ties::steps(&head, &products, faults)).flatten();
         let is_open = self.saved.call.band(self.place.0, 0, [0, 0]).end == self.saved.call.shape().kv_len
             && !self.saved.call.options.causal;
         let mut weights = match build {
@@ -60,13 +65,13 @@ impl<'a> Sample<'a> {
         if stage == Stage::Scores {
             let scale = if build == Build::Products { 1.0 } else { head.scale.abs() };
             let sizes = head.q.map(f64::abs).times(&head.k.map(f64::abs).transposed()).map(|size| size * scale);
-            return Prediction { values: weights, sizes };
+            return Prediction { values: weights, sizes, play: None };
         }
 
         let mut lse = Matrix::zeros(weights.rows(), 1);
         let faulty =
             faults.iter().find_map(|fault| if let Fault::Softmax(fault) = fault { Some(*fault) } else { None });
-        for row in (0..weights.rows()).filter(|_| matches!(build, Build::Softmax | Build::Unnormalised)) {
+        for row in (0..weights.rows()).filter(|_| is_weighed) {
             let weights = weights.row_mut(row);
             match faulty {
                 Some(fault) if stage != Stage::Lse => super::softmax::apply(fault, weights, is_open),
@@ -80,17 +85,19 @@ impl<'a> Sample<'a> {
         if stage == Stage::Lse {
             let factor =
                 faults.iter().find_map(|fault| if let Fault::LseFactor(factor) = fault { Some(*factor) } else { None });
-            return Prediction { sizes: lse.map(|_| 1.0), values: lse.map(|lse| lse * factor.unwrap_or(1.0)) };
+            let values = lse.map(|lse| lse * factor.unwrap_or(1.0));
+            return Prediction { sizes: lse.map(|_| 1.0), values, play: None };
         }
 
+        let play = steps.map(|steps| ties::play(&weights, &steps));
         let weights = faults.iter().fold(weights, |weights, &fault| self.misplaced(weights, fault));
         if stage == Stage::Weights {
             let mean = 1.0 / weights.columns() as f64;
-            return Prediction { sizes: weights.map(|weight| weight.abs() + mean / 64.0), values: weights };
+            return Prediction { sizes: weights.map(|weight| weight.abs() + mean / 64.0), values: weights, play };
         }
         let values = output(&weights, &head.v, faults);
         let sizes = if wants_sizes { weights.map(f64::abs).times(&head.v.map(f64::abs)) } else { Matrix::default() };
-        Prediction { values, sizes }
+        Prediction { values, sizes, play: play.map(|play| play.times(&head.v.map(f64::abs))) }
     }
 
     /// For each query, the weighted mean size of its scores' terms, which their rounding goes by.

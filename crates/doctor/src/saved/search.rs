@@ -51,7 +51,7 @@ impl<'a> Search<'a> {
         // Scores may be saved at any step, and weights before they are divided. None of that is a fault.
         let first = Sample::new(saved, shape.all_heads().next()?, (0..shape.q_len.min(4 * BLOCK)).collect());
         let given = first.given(stage)?;
-        let distance = |&build: &Build| misfit(&given, &first.predict(stage, build, &[], false).values, stage);
+        let distance = |&build: &Build| misfit(&given, &first.predict(stage, build, &[], false), stage);
         let rightful = builds.iter().copied().filter(|build| *build == builds[0] || build.departure(stage).is_none());
         let due = rightful.min_by(|a, b| distance(a).total_cmp(&distance(b)))?;
         builds.sort_by_key(|&build| build != due);
@@ -116,7 +116,7 @@ impl<'a> Search<'a> {
         let misfits = self
             .samples
             .iter()
-            .map(|(sample, given)| misfit(given, &sample.predict(stage, build, &faults, false).values, stage));
+            .map(|(sample, given)| misfit(given, &sample.predict(stage, build, &faults, false), stage));
         Theory { build, misfit: rms(&misfits.collect_vec()), faults }
     }
 
