@@ -1,6 +1,8 @@
 //! The inputs and outputs of a backward pass.
 
 use crate::expect::{Expect, apart};
+use crate::expr::MAX_TENSORS;
+use crate::extras::SCORE_TENSOR_GRADIENTS;
 use crate::{Attention, DType, Error, Extra, Output, Result, Tensor, ViewMut};
 
 /// A forward call, what it wrote, and the gradient of that: known to fit each other.
@@ -69,11 +71,9 @@ impl<T: Tensor> Backward<T> {
         for ((name, gradient), (dtype, shape, axes)) in gradients.iter().zip(of_inputs) {
             Expect(name, gradient.layout()).dtype(&[dtype])?.shape(&shape, axes)?;
         }
-        for (name, gradient, extra) in
-            [("dbias", &gradients.bias, Extra::Bias), ("dsinks", &gradients.sinks, Extra::Sinks)]
-        {
-            let Some(gradient) = gradient else { continue };
+        for (name, extra, gradient) in gradients.of_extras() {
             let input = self.attention.extras().get(extra).ok_or(Error::Needs { given: name, needed: extra.name() })?;
+            Expect(extra.name(), input.layout()).float()?;
             Expect(name, gradient.layout())
                 .dtype(&[DType::F32])?
                 .shape(&input.layout().shape(), "that of its input")?;
@@ -97,12 +97,14 @@ pub struct Gradients<T> {
     pub bias: Option<T>,
     /// f32, shaped like the sinks.
     pub sinks: Option<T>,
+    /// f32, each shaped like that tensor of the `score_mod`: summed over the scores that load each element.
+    pub score_tensors: [Option<T>; MAX_TENSORS],
 }
 
 impl<T> Gradients<T> {
     /// dQ, dK and dV, each in the dtype of its tensor.
     pub fn new(q: T, k: T, v: T) -> Self {
-        Self { q, k, v, bias: None, sinks: None }
+        Self { q, k, v, bias: None, sinks: None, score_tensors: [const { None }; MAX_TENSORS] }
     }
 
     /// Sets [`bias`](field@Self::bias).
@@ -117,23 +119,42 @@ impl<T> Gradients<T> {
         Self { sinks: sinks.into(), ..self }
     }
 
+    /// Sets the `nth` of [`score_tensors`](Self::score_tensors).
+    ///
+    /// # Panics
+    /// If `nth` is not below [`MAX_TENSORS`].
+    #[must_use]
+    pub fn score_tensor(mut self, nth: u8, gradient: impl Into<Option<T>>) -> Self {
+        self.score_tensors[usize::from(nth)] = gradient.into();
+        self
+    }
+
+    /// Those of optional tensors that are wanted, each with its name and its tensor.
+    #[doc(hidden)]
+    pub fn of_extras(&self) -> impl Iterator<Item = (&'static str, Extra, &T)> + Clone {
+        let named = [("dbias", Extra::Bias, &self.bias), ("dsinks", Extra::Sinks, &self.sinks)];
+        let numbered = self.score_tensors.iter().enumerate();
+        let numbered = numbered.map(|(nth, it)| (SCORE_TENSOR_GRADIENTS[nth], Extra::ScoreTensor(nth as u8), it));
+        named.into_iter().chain(numbered).filter_map(|(name, extra, it)| Some((name, extra, it.as_ref()?)))
+    }
+
     /// Those that are wanted, in the order of the fields, with their names.
     #[doc(hidden)]
     pub fn iter(&self) -> impl Iterator<Item = (&'static str, &T)> + Clone {
-        let all = [Some(&self.q), Some(&self.k), Some(&self.v), self.bias.as_ref(), self.sinks.as_ref()];
-        ["dq", "dk", "dv", "dbias", "dsinks"].into_iter().zip(all).filter_map(|(name, tensor)| Some((name, tensor?)))
+        let of_extras = self.of_extras().map(|(name, _, gradient)| (name, gradient));
+        [("dq", &self.q), ("dk", &self.k), ("dv", &self.v)].into_iter().chain(of_extras)
     }
 
     /// The same gradients in another form.
     #[doc(hidden)]
     pub fn try_map<U, E>(self, mut convert: impl FnMut(T) -> Result<U, E>) -> Result<Gradients<U>, E> {
-        Ok(Gradients {
-            q: convert(self.q)?,
-            k: convert(self.k)?,
-            v: convert(self.v)?,
-            bias: self.bias.map(&mut convert).transpose()?,
-            sinks: self.sinks.map(&mut convert).transpose()?,
-        })
+        let mut converted = Gradients::new(convert(self.q)?, convert(self.k)?, convert(self.v)?)
+            .bias(self.bias.map(&mut convert).transpose()?)
+            .sinks(self.sinks.map(&mut convert).transpose()?);
+        for (converted, gradient) in converted.score_tensors.iter_mut().zip(self.score_tensors) {
+            *converted = gradient.map(&mut convert).transpose()?;
+        }
+        Ok(converted)
     }
 }
 
@@ -141,6 +162,7 @@ impl Gradients<ViewMut<'_>> {
     /// The same views, for a call after which these are needed again.
     pub fn reborrow(&mut self) -> Gradients<ViewMut<'_>> {
         let [bias, sinks] = [&mut self.bias, &mut self.sinks].map(|view| view.as_mut().map(ViewMut::reborrow));
-        Gradients { q: self.q.reborrow(), k: self.k.reborrow(), v: self.v.reborrow(), bias, sinks }
+        let score_tensors = self.score_tensors.each_mut().map(|view| view.as_mut().map(ViewMut::reborrow));
+        Gradients { q: self.q.reborrow(), k: self.k.reborrow(), v: self.v.reborrow(), bias, sinks, score_tensors }
     }
 }

@@ -46,6 +46,14 @@ pub enum Error {
     Dropout(f64),
 
     #[doc(hidden)]
+    #[error("the {name} cannot be used: {reason}")]
+    Function { name: &'static str, reason: String },
+
+    #[doc(hidden)]
+    #[error("the block size is {0}; it must be a power of two, from 64")]
+    BlockSize(usize),
+
+    #[doc(hidden)]
     #[error("{tensor} is {given} but must be {expected}")]
     DType { tensor: &'static str, given: DType, expected: String },
 
@@ -185,6 +193,8 @@ impl Error {
             | Self::Scale(_)
             | Self::Softcap(_)
             | Self::Dropout(_)
+            | Self::Function { .. }
+            | Self::BlockSize(_)
             | Self::DType { .. }
             | Self::Shape { .. }
             | Self::Needs { .. }

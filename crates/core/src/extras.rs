@@ -2,6 +2,8 @@
 
 use std::fmt;
 
+use crate::expr::MAX_TENSORS;
+
 /// One of the [`Extras`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
@@ -17,12 +19,43 @@ pub enum Extra {
     AlibiSlopes,
     Sinks,
     Seed,
+    BlockMask,
+    ScoreTensor(u8),
+    MaskTensor(u8),
 }
+
+macro_rules! numbered {
+    ($name:literal) => {
+        numbered!($name: 0 1 2 3 4 5 6 7)
+    };
+    ($name:literal: $($nth:literal)*) => {
+        [$(concat!($name, $nth)),*]
+    };
+}
+
+const SCORE_TENSORS: [&str; MAX_TENSORS] = numbered!("score_tensor_");
+const MASK_TENSORS: [&str; MAX_TENSORS] = numbered!("mask_tensor_");
+pub(crate) const SCORE_TENSOR_GRADIENTS: [&str; MAX_TENSORS] = numbered!("dscore_tensor_");
 
 impl Extra {
     /// Every one, in order.
     #[doc(hidden)]
-    pub const ALL: [Self; 10] = [
+    pub const ALL: [Self; Self::NAMED.len() + 2 * MAX_TENSORS] = {
+        let (mut all, mut nth) = ([Self::Seed; Self::NAMED.len() + 2 * MAX_TENSORS], 0);
+        while nth < all.len() {
+            all[nth] = match nth.checked_sub(Self::NAMED.len()) {
+                None => Self::NAMED[nth],
+                Some(nth) if nth < MAX_TENSORS => Self::ScoreTensor(nth as u8),
+                Some(nth) => Self::MaskTensor((nth - MAX_TENSORS) as u8),
+            };
+            nth += 1;
+        }
+        all
+    };
+
+    /// All but the tensors that functions load from.
+    #[doc(hidden)]
+    pub const NAMED: [Self; 11] = [
         Self::CuSeqlensQ,
         Self::CuSeqlensK,
         Self::KvLengths,
@@ -33,6 +66,7 @@ impl Extra {
         Self::AlibiSlopes,
         Self::Sinks,
         Self::Seed,
+        Self::BlockMask,
     ];
 
     /// The name of its setter, which is also its name in messages and files.
@@ -48,6 +82,37 @@ impl Extra {
             Self::AlibiSlopes => "alibi_slopes",
             Self::Sinks => "sinks",
             Self::Seed => "seed",
+            Self::BlockMask => "block_mask",
+            Self::ScoreTensor(nth) => SCORE_TENSORS[usize::from(nth)],
+            Self::MaskTensor(nth) => MASK_TENSORS[usize::from(nth)],
+        }
+    }
+
+    /// Its place in [`ALL`](Self::ALL).
+    #[doc(hidden)]
+    #[inline]
+    pub fn index(self) -> usize {
+        let numbered = |first: usize, nth: u8| {
+            assert!(
+                usize::from(nth) < MAX_TENSORS,
+                "a function has {MAX_TENSORS} tensors, so there is no number {nth}"
+            );
+            first + usize::from(nth)
+        };
+        match self {
+            Self::CuSeqlensQ => 0,
+            Self::CuSeqlensK => 1,
+            Self::KvLengths => 2,
+            Self::LeftPadding => 3,
+            Self::PageTable => 4,
+            Self::Bias => 5,
+            Self::Mask => 6,
+            Self::AlibiSlopes => 7,
+            Self::Sinks => 8,
+            Self::Seed => 9,
+            Self::BlockMask => 10,
+            Self::ScoreTensor(nth) => numbered(Self::NAMED.len(), nth),
+            Self::MaskTensor(nth) => numbered(Self::NAMED.len() + MAX_TENSORS, nth),
         }
     }
 }
@@ -110,24 +175,42 @@ impl<T> Extras<T> {
         sinks: Sinks,
         /// i32 `[2]`, the low half first: added to dropout's seed. It lets each replay of a CUDA graph differ.
         seed: Seed,
+        /// i32 `[sequences, heads, blocks of queries, words]`, of which the first two may be 1: which
+        /// [blocks](crate::Block) are skipped, and which need no `mask_mod`. A device [makes](crate::BlockMasking) it.
+        block_mask: BlockMask,
+    }
+
+    /// The `nth` tensor that the `score_mod` [loads](crate::expr::Builder::load) from.
+    ///
+    /// # Panics
+    /// If `nth` is not below [`MAX_TENSORS`].
+    #[must_use]
+    pub fn score_tensor(self, nth: u8, tensor: T) -> Self {
+        self.with(Extra::ScoreTensor(nth), Some(tensor))
+    }
+
+    /// Likewise, for the `mask_mod`.
+    #[must_use]
+    pub fn mask_tensor(self, nth: u8, tensor: T) -> Self {
+        self.with(Extra::MaskTensor(nth), Some(tensor))
     }
 
     /// Sets or removes one.
     #[must_use]
     pub fn with(mut self, extra: Extra, tensor: Option<T>) -> Self {
-        self.0[extra as usize] = tensor;
+        self.0[extra.index()] = tensor;
         self
     }
 
     /// One, if it was given.
     #[inline]
     pub fn get(&self, extra: Extra) -> Option<&T> {
-        self.0[extra as usize].as_ref()
+        self.0[extra.index()].as_ref()
     }
 
     /// Those that were given.
     pub fn iter(&self) -> impl Iterator<Item = (Extra, &T)> + Clone {
-        Extra::ALL.into_iter().filter_map(|extra| Some((extra, self.get(extra)?)))
+        self.0.iter().enumerate().filter_map(|(index, tensor)| Some((Extra::ALL[index], tensor.as_ref()?)))
     }
 
     /// The same extras in another form.
@@ -139,7 +222,11 @@ impl<T> Extras<T> {
     /// [`map`](Self::map), where that can fail.
     #[doc(hidden)]
     pub fn try_map<'a, U, E>(&'a self, mut convert: impl FnMut(Extra, &'a T) -> Result<U, E>) -> Result<Extras<U>, E> {
-        self.iter().try_fold(Extras::new(), |done, (extra, tensor)| Ok(done.with(extra, Some(convert(extra, tensor)?))))
+        let mut converted = Extras::new();
+        for (extra, tensor) in self.iter() {
+            converted.0[extra.index()] = Some(convert(extra, tensor)?);
+        }
+        Ok(converted)
     }
 }
 

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::str::FromStr;
 
-use crate::Error;
+use crate::{BlockSize, Error, MaskMod, ScoreMod};
 
 /// The choices that are not tensors. By default every query sees every key, and scores are scaled by `1/√head_dim`.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -22,6 +22,12 @@ pub struct Options {
     pub anchor: Anchor,
     /// The soft cap: the `c` that turns each scaled score `s` into `c · tanh(s / c)`.
     pub softcap: Option<f64>,
+    /// A function that changes each score.
+    pub score_mod: Option<ScoreMod>,
+    /// A function that hides keys, besides those that the other options hide.
+    pub mask_mod: Option<MaskMod>,
+    /// That of the [block mask](crate::Extras::block_mask), which is 128 × 128 by default.
+    pub block_size: BlockSize,
     /// The probability that a weight is dropped. The others grow by `1 / (1 − dropout)`.
     pub dropout: f64,
     /// Decides which weights are dropped. Give each call another, and its backward pass the same.
@@ -65,6 +71,24 @@ impl Options {
     #[must_use]
     pub fn softcap(self, softcap: impl Into<Option<f64>>) -> Self {
         Self { softcap: softcap.into(), ..self }
+    }
+
+    /// Sets [`score_mod`](field@Self::score_mod).
+    #[must_use]
+    pub fn score_mod(self, score_mod: impl Into<Option<ScoreMod>>) -> Self {
+        Self { score_mod: score_mod.into(), ..self }
+    }
+
+    /// Sets [`mask_mod`](field@Self::mask_mod).
+    #[must_use]
+    pub fn mask_mod(self, mask_mod: impl Into<Option<MaskMod>>) -> Self {
+        Self { mask_mod: mask_mod.into(), ..self }
+    }
+
+    /// Sets [`block_size`](field@Self::block_size).
+    #[must_use]
+    pub fn block_size(self, block_size: BlockSize) -> Self {
+        Self { block_size, ..self }
     }
 
     /// Sets [`dropout`](field@Self::dropout) and its [`seed`](Self::seed).

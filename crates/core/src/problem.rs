@@ -3,6 +3,8 @@
 use std::ops::{Range, RangeInclusive};
 
 use crate::expect::{BATCH, Expect, HEAD_DIM, HEADS, LENGTH};
+use crate::expr::mods::Closure;
+use crate::expr::{Interned, Scores, ScoresKey};
 use crate::{Anchor, DType, DTypes, Dropout, Error, Extra, Extras, Layout, Options, Result};
 
 /// The widest head on any device.
@@ -82,6 +84,8 @@ impl Problem {
             extras: extras.map(Layout::dtype),
         };
         extras.iter().try_for_each(|(extra, layout)| problem.check_extra(extra, layout))?;
+        options.score_mod.map_or(Ok(()), |it| it.0.check_given(Extra::ScoreTensor, extras))?;
+        options.mask_mod.map_or(Ok(()), |it| it.0.check_given(Extra::MaskTensor, extras))?;
         // A broadcast q can be small while its result is not addressable.
         Layout::contiguous(DType::F32, problem.out_shape())?;
         Ok(problem)
@@ -102,6 +106,20 @@ impl Problem {
             Extra::AlibiSlopes => floats()?.shape(&[sequences, self.heads], "[sequences, heads], or [heads]"),
             Extra::Sinks => floats()?.shape(&[self.heads], "[heads]"),
             Extra::Seed => integers()?.shape(&[2], "the low and the high half"),
+            Extra::BlockMask => {
+                // Where tensors give the lengths, the longest sequence is not known here.
+                let q_len = if self.has(Extra::CuSeqlensQ) { 0 } else { self.q_len };
+                let kv_len = if self.has_own_key_lengths() { 0 } else { self.kv_len };
+                let [.., rows, words] = layout.shape();
+                let shape = [sequences.max(1), self.heads.max(1), rows, words];
+                integers()?
+                    .broadcasts_to(&shape, "[sequences, heads, blocks, words], of which the first two may be 1")?;
+                return self.options.block_size.check_covers(layout, q_len, kv_len);
+            }
+            Extra::ScoreTensor(nth) => {
+                return Closure::check_tensor(self.options.score_mod.map(|it| it.0), nth, tensor);
+            }
+            Extra::MaskTensor(nth) => return Closure::check_tensor(self.options.mask_mod.map(|it| it.0), nth, tensor),
         }
         .map(drop)
     }
@@ -167,7 +185,19 @@ impl Problem {
     /// Whether it has no more than a scale, a causal mask and a window.
     #[doc(hidden)]
     pub fn is_plain(&self) -> bool {
-        self.extras.iter().next().is_none() && self.options.softcap.is_none() && self.dropout().is_none()
+        self.extras.iter().next().is_none() && ScoresKey::of(self) == ScoresKey::default() && self.dropout().is_none()
+    }
+
+    /// The graph of its score options, if it has any.
+    #[doc(hidden)]
+    pub fn scores(&self) -> Option<Interned<Scores>> {
+        ScoresKey::of(self).scores()
+    }
+
+    /// Whether it has a `score_mod`, a `mask_mod` or a block mask.
+    #[doc(hidden)]
+    pub fn has_functions(&self) -> bool {
+        self.options.score_mod.is_some() || self.options.mask_mod.is_some() || self.has(Extra::BlockMask)
     }
 
     /// Dropout, unless it is off. [`Extra::Seed`] is still to be added to its seed.

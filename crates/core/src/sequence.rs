@@ -76,9 +76,17 @@ impl Attention<View<'_>> {
         for (extra, most) in [(Extra::CuSeqlensQ, problem.q_len()), (Extra::CuSeqlensK, problem.kv_len())] {
             extras.get(extra).map_or(Ok(()), |starts| check_starts(extra.name(), starts, most))?;
         }
-        if !problem.has_own_key_lengths() {
-            return Ok(());
+        if problem.has_own_key_lengths() {
+            self.check_keys()?;
         }
+        let Some(block_mask) = extras.get(Extra::BlockMask) else { return Ok(()) };
+        (0..problem.sequences()).map(|index| self.sequence(index)).try_for_each(|Sequence { rows, slots, .. }| {
+            problem.options().block_size.check_covers(block_mask.layout(), rows.len(), slots.len())
+        })
+    }
+
+    fn check_keys(&self) -> Result<()> {
+        let (problem, extras) = (self.problem(), self.extras());
         (0..problem.sequences()).try_for_each(|index| {
             let starts = extras.get(Extra::CuSeqlensK);
             let room = starts.map_or(problem.kv_len(), |at| (at.integer(0, index + 1) - at.integer(0, index)) as usize);

@@ -2,7 +2,8 @@
 
 use crate::transfer::{Packed, dense, unpack};
 use crate::{
-    Append, Appended, Attention, Backward, Gradients, Layout, Merge, Output, Result, Rotary, Tensor, View, ViewMut,
+    Append, Appended, Attention, Backward, BlockMasking, Gradients, Layout, Merge, Output, Result, Rotary, Tensor,
+    View, ViewMut,
 };
 
 /// A handle to a GPU's memory. `name` is what an error calls a buffer.
@@ -59,6 +60,11 @@ impl<M: DeviceMemory> Uploads<M> {
             self.add(backward.dout())?,
             self.add_if_given(backward.dlse())?,
         )
+    }
+
+    /// Copies those of a block mask's function.
+    pub fn block_masking(&mut self, masking: &BlockMasking<View<'_>>) -> Result<BlockMasking<M::View>> {
+        masking.try_map(|extra, tensor| self.add_named(extra.name(), tensor))
     }
 
     /// Copies those of an append.

@@ -123,6 +123,16 @@ impl<'a> View<'a> {
         }
     }
 
+    /// [`get`](Self::get), with every bit of an integer.
+    #[inline]
+    pub(crate) fn get_exactly(&self, index: [usize; 4]) -> f64 {
+        if self.layout.dtype() != DType::I32 {
+            return self.get(index).into();
+        }
+        // SAFETY: the index is inside the layout, whose elements are aligned and readable.
+        unsafe { self.first.cast::<i32>().offset(checked_offset(&self.layout, index)).read() }.into()
+    }
+
     /// [`get`](Self::get), where an axis of size 1 takes any index.
     #[doc(hidden)]
     #[inline]
@@ -135,8 +145,7 @@ impl<'a> View<'a> {
     #[inline]
     pub fn integer(&self, row: usize, column: usize) -> i32 {
         assert_eq!(self.layout.dtype(), DType::I32);
-        // SAFETY: the index is inside the layout, whose elements are aligned and readable.
-        unsafe { self.first.cast::<i32>().offset(checked_offset(&self.layout, [0, 0, row, column])).read() }
+        self.get_exactly([0, 0, row, column]) as i32
     }
 }
 

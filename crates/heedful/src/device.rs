@@ -7,7 +7,8 @@ use std::fmt;
 use std::num::NonZeroUsize;
 
 use heedful_core::{
-    Append, Appended, Attention, Backward, Error, Gradients, Merge, Problem, Progress, Result, View, ViewMut, reference,
+    Append, Appended, Attention, Backward, BlockMasking, Error, Gradients, Merge, Problem, Progress, Result, View,
+    ViewMut, reference,
 };
 
 use self::backend::Backend;
@@ -114,6 +115,21 @@ impl Device {
     ) -> Result<()> {
         let first = self.backend_if(|backend| backend.supports_backward(backward.attention().problem()));
         self.or_fallback(first, |backend| backend.backward(backward, gradients.reborrow(), progress))
+    }
+
+    /// Makes a block mask, which calls with the same function and lengths can share.
+    pub fn block_mask(&self, masking: &BlockMasking<View<'_>>, out: ViewMut<'_>) -> Result<()> {
+        self.block_mask_with_progress(masking, out, Progress::NONE)
+    }
+
+    /// [`block_mask`](Self::block_mask), with a watcher that can cancel it.
+    pub fn block_mask_with_progress(
+        &self,
+        masking: &BlockMasking<View<'_>>,
+        mut out: ViewMut<'_>,
+        progress: Progress<'_>,
+    ) -> Result<()> {
+        self.or_fallback(&self.backend, |backend| backend.block_mask(masking, out.reborrow(), progress))
     }
 
     /// Writes new keys and values into a KV cache, and applies RoPE to the keys and their queries.

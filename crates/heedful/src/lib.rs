@@ -24,6 +24,7 @@
 //! | Varlen (packed sequences) | [`Extras::cu_seqlens_q`] and [`Extras::cu_seqlens_k`] |
 //! | Decode over a KV cache, or a paged KV cache | [`Extras::kv_lengths`] and [`Extras::page_table`] |
 //! | A bias, a mask, ALiBi, attention sinks | [`Extras`] |
+//! | Any score or mask, as in FlexAttention | [`ScoreMod`], [`MaskMod`] and [`Device::block_mask`] |
 //! | Appending to a KV cache, with RoPE | [`Append`] and [`Rotary`] |
 //! | The LSE (log-sum-exp) | the argument `lse` of [`Device::forward`] |
 //! | dQ, dK and dV | [`Backward`] and [`Device::backward`] |
@@ -41,9 +42,16 @@ pub use device::Device;
 #[doc(hidden)]
 pub use heedful_core::coarse;
 pub use heedful_core::{
-    Anchor, Append, Appended, Attention, Backward, DType, DTypes, Element, Error, ErrorKind, Extra, Extras, Gradients,
-    Layout, Merge, Options, Output, Problem, Progress, Result, Rotary, Scalar, Tensor, View, ViewMut, bf16, f16,
+    Anchor, Append, Appended, Attention, BLOCKS_PER_WORD, Backward, Block, BlockMasking, BlockSize, DType, DTypes,
+    Element, Error, ErrorKind, Extra, Extras, Gradients, Layout, MaskMod, Merge, Options, Output, Problem, Progress,
+    Result, Rotary, Scalar, ScoreMod, Tensor, View, ViewMut, bf16, f16,
 };
+
+pub mod expr {
+    //! The typed builder with which a [`ScoreMod`](crate::ScoreMod) or a [`MaskMod`](crate::MaskMod) is written.
+
+    pub use heedful_core::expr::{Builder, Expr, Indices, MAX_ARGUMENTS, MAX_TENSORS, Number, Operand, Value};
+}
 
 pub mod check {
     //! Judging any kernel's result against the f64 reference, within a tolerance derived from the dtype and the data.

@@ -17,7 +17,7 @@ use crate::library::Elements;
 use crate::scalars::{self, flag, real, word};
 
 /// What each optional tensor holds.
-const EXTRAS: [(Extra, Elements); Extra::ALL.len()] = [
+const EXTRAS: [(Extra, Elements); Extra::NAMED.len()] = [
     (Extra::CuSeqlensQ, Elements::Integers),
     (Extra::CuSeqlensK, Elements::Integers),
     (Extra::KvLengths, Elements::Integers),
@@ -28,6 +28,7 @@ const EXTRAS: [(Extra, Elements); Extra::ALL.len()] = [
     (Extra::AlibiSlopes, Elements::Floats),
     (Extra::Sinks, Elements::Floats),
     (Extra::Seed, Elements::Integers),
+    (Extra::BlockMask, Elements::Integers),
 ];
 
 /// The optional tensor of this name.

@@ -5,6 +5,8 @@ mod tally;
 use std::fmt;
 
 pub use self::tally::{Comparison, Tally};
+use crate::expr::MAX_TENSORS;
+use crate::extras::SCORE_TENSOR_GRADIENTS;
 pub use crate::reference::RowIndex;
 use crate::reference::backward::{Gradient, Purpose, Wanted, for_each_element};
 use crate::reference::{Row, for_each_row};
@@ -88,23 +90,27 @@ pub fn check_gradients_at(
     progress: Progress<'_>,
 ) -> Result<GradientReport> {
     backward.check_shapes(gradients)?;
-    let wanted = Wanted { bias: gradients.bias.is_some(), sinks: gradients.sinks.is_some(), position: &wanted };
-    let tensors = [Some(gradients.q), Some(gradients.k), Some(gradients.v), gradients.bias, gradients.sinks];
-    let mut tallies = [Tally::default(); 5];
+    let (wanted, mut report) = (Wanted::of(gradients, &wanted), GradientReport::default());
     for_each_element(backward, wanted, Purpose::Judging, progress, |gradient, index, element| {
-        let tensor = tensors[gradient as usize].expect("only what is wanted is computed");
-        let row = match (gradient, index) {
-            (Gradient::Q | Gradient::K | Gradient::V, [batch, query, head, _]) => RowIndex { batch, head, query },
-            (Gradient::Bias | Gradient::Sinks, [batch, head, query, _]) => RowIndex { batch, head, query },
+        let [batch, second, third, _] = index;
+        let by_position = RowIndex { batch, query: second, head: third };
+        let by_head = RowIndex { batch, head: second, query: third };
+        let (tensor, tally, row) = match gradient {
+            Gradient::Q => (Some(gradients.q), &mut report.q, by_position),
+            Gradient::K => (Some(gradients.k), &mut report.k, by_position),
+            Gradient::V => (Some(gradients.v), &mut report.v, by_position),
+            Gradient::Bias => (gradients.bias, &mut report.bias, by_head),
+            Gradient::Sinks => (gradients.sinks, &mut report.sinks, by_head),
+            Gradient::ScoreTensor(nth) => (gradients.score_tensors[nth], &mut report.score_tensors[nth], by_head),
         };
+        let tensor = tensor.expect("only what is wanted is computed");
         // A gradient may be finite in f64 and not in its dtype.
         let stored = tensor.layout().dtype().round(element.value);
         let (given, expected) = (tensor.get(index).into(), if stored.is_finite() { element.value } else { stored });
         let comparison = Comparison { row, channel: Some(index[3]), given, expected, tolerance: element.error };
-        tallies[gradient as usize].add(comparison, element.size, |_| ());
+        tally.add(comparison, element.size, |_| ());
     })?;
-    let [q, k, v, bias, sinks] = tallies;
-    Ok(GradientReport { q, k, v, bias, sinks })
+    Ok(report)
 }
 
 /// How gradients compare with the reference's. In those of k and v, a [`RowIndex`] names a KV head and a slot.
@@ -117,21 +123,22 @@ pub struct GradientReport {
     pub v: Tally,
     pub bias: Tally,
     pub sinks: Tally,
+    pub score_tensors: [Tally; MAX_TENSORS],
 }
 
 impl GradientReport {
     /// Whether every element is within its tolerance, and that [shows them to be right](Self::is_inconclusive).
     pub fn passed(&self) -> bool {
-        self.tallies().iter().all(Tally::passed)
+        self.tallies().all(|tally| tally.passed())
     }
 
     /// Whether no element is outside its tolerance, and yet a gradient is [far off](Tally::is_inconclusive).
     pub fn is_inconclusive(&self) -> bool {
-        !self.passed() && self.tallies().iter().all(|tally| tally.failed == 0)
+        !self.passed() && self.tallies().all(|tally| tally.failed == 0)
     }
 
-    fn tallies(&self) -> [Tally; 5] {
-        [self.q, self.k, self.v, self.bias, self.sinks]
+    fn tallies(&self) -> impl Iterator<Item = Tally> {
+        [self.q, self.k, self.v, self.bias, self.sinks].into_iter().chain(self.score_tensors)
     }
 }
 
@@ -140,7 +147,8 @@ impl fmt::Display for GradientReport {
         write!(f, "dq: {}; dk: {}; dv: {}", self.q, self.k, self.v)?;
         let optional = [("dbias", self.bias), ("dsinks", self.sinks)];
         optional
-            .iter()
+            .into_iter()
+            .chain(SCORE_TENSOR_GRADIENTS.into_iter().zip(self.score_tensors))
             .filter(|(_, tally)| tally.compared > 0)
             .try_for_each(|(name, tally)| write!(f, "; {name}: {tally}"))
     }

@@ -5,8 +5,9 @@ use rayon::prelude::*;
 use super::forward::{ROWS_AT_ONCE, row};
 use super::{Head, RowIndex, Score, Softmax};
 use crate::coarse;
+use crate::expr::MAX_TENSORS;
 use crate::tolerance::{GradientBounds, Leeway, Rounded, RowErrors, Terms, weighted_sum};
-use crate::{Backward, DType, DTypes, Gradients, Progress, Result, Tensor, View, ViewMut, try_filled};
+use crate::{Backward, DType, DTypes, Extra, Gradients, Progress, Result, Tensor, View, ViewMut, try_filled};
 
 /// Writes the reference's gradients, rounded once.
 pub fn backward(
@@ -15,7 +16,7 @@ pub fn backward(
     progress: Progress<'_>,
 ) -> Result<()> {
     backward.check_outputs(&gradients)?;
-    let wanted = Wanted { bias: gradients.bias.is_some(), sinks: gradients.sinks.is_some(), position: &|_| true };
+    let wanted = Wanted::of(&gradients, &|_| true);
     for_each_element(backward, wanted, Purpose::Computing, progress, |gradient, index, element| {
         let tensor = match gradient {
             Gradient::Q => Some(&mut gradients.q),
@@ -23,12 +24,13 @@ pub fn backward(
             Gradient::V => Some(&mut gradients.v),
             Gradient::Bias => gradients.bias.as_mut(),
             Gradient::Sinks => gradients.sinks.as_mut(),
+            Gradient::ScoreTensor(nth) => gradients.score_tensors[nth].as_mut(),
         };
         tensor.expect("only what is wanted is computed").set(index, element.value);
     })
 }
 
-/// In the order of [`Gradients`]' fields.
+/// One of [`Gradients`].
 #[derive(Clone, Copy)]
 pub(crate) enum Gradient {
     Q,
@@ -36,6 +38,7 @@ pub(crate) enum Gradient {
     V,
     Bias,
     Sinks,
+    ScoreTensor(usize),
 }
 
 impl Gradient {
@@ -44,17 +47,25 @@ impl Gradient {
             Self::Q => operands.q,
             Self::K => operands.k,
             Self::V => operands.v,
-            Self::Bias | Self::Sinks => DType::F32,
+            Self::Bias | Self::Sinks | Self::ScoreTensor(_) => DType::F32,
         }
     }
 }
 
 #[derive(Clone, Copy)]
 pub(crate) struct Wanted<'a> {
-    pub bias: bool,
-    pub sinks: bool,
+    bias: bool,
+    sinks: bool,
+    score_tensors: [bool; MAX_TENSORS],
     /// Which rows of dq, and which slots of dk and dv.
-    pub position: &'a (dyn Fn(usize) -> bool + Sync),
+    position: &'a (dyn Fn(usize) -> bool + Sync),
+}
+
+impl<'a> Wanted<'a> {
+    pub(crate) fn of<T>(gradients: &Gradients<T>, position: &'a (dyn Fn(usize) -> bool + Sync)) -> Self {
+        let score_tensors = gradients.score_tensors.each_ref().map(Option::is_some);
+        Self { bias: gradients.bias.is_some(), sinks: gradients.sinks.is_some(), score_tensors, position }
+    }
 }
 
 /// Whose scores decide whether a coarse row is whole.
@@ -90,7 +101,7 @@ pub(crate) struct Pair {
     pub dp: f64,
     /// dS, the gradient of the score.
     pub ds: f64,
-    /// The slope of the soft cap.
+    /// The slope of the soft cap and the `score_mod`.
     pub slope: f64,
 }
 
@@ -103,9 +114,13 @@ pub(crate) fn for_each_element(
     mut emit: impl FnMut(Gradient, [usize; 4], Rounded),
 ) -> Result<()> {
     let (attention, problem) = (backward.attention(), backward.attention().problem());
-    let bias = attention.extras().get(crate::Extra::Bias).filter(|_| wanted.bias).map(|bias| bias.layout().shape());
-    let mut dbias = bias.map(BroadcastGradient::new).transpose()?;
-    let mut dsinks = wanted.sinks.then(|| BroadcastGradient::new([1, 1, 1, problem.heads()])).transpose()?;
+    let sums_of = |extra, is_wanted: bool| {
+        let tensor = attention.extras().get(extra).filter(|_| is_wanted);
+        tensor.map(|tensor| BroadcastGradient::new(tensor.layout().shape())).transpose()
+    };
+    let (mut dbias, mut dsinks) = (sums_of(Extra::Bias, wanted.bias)?, sums_of(Extra::Sinks, wanted.sinks)?);
+    let dtensors = (0..).zip(wanted.score_tensors).map(|(nth, is_wanted)| sums_of(Extra::ScoreTensor(nth), is_wanted));
+    let mut dtensors = dtensors.collect::<Result<Vec<_>>>()?;
     let [kv_batches, slots, kv_heads, _] = problem.dk_shape();
     let mut is_used = try_filled("the reference's list of slots", false, kv_batches * slots * kv_heads.min(1))?;
     let mut emit_row = |gradient: Gradient, [batch, position, head]: [usize; 3], row: Vec<Rounded>| {
@@ -150,6 +165,14 @@ pub(crate) fn for_each_element(
                     dbias.add([at.batch, at.head, at.query, sequence.slots.start + key], pair.ds);
                 }
             }
+            if wanted.score_tensors.contains(&true) {
+                for (key, pair) in pairs(&bounds, query) {
+                    let score = head.score(*at, &query.q, key).expect("a pair is visible");
+                    head.partials(*at, &score, |nth, element, slope| {
+                        dtensors[nth].iter_mut().for_each(|sums| sums.add(element, pair.ds.times(slope)));
+                    });
+                }
+            }
             // Rows that belong to no sequence are padding, and may hold anything.
             if let Some(dsinks) = dsinks.as_mut().filter(|_| sequence.index < problem.sequences()) {
                 dsinks.add([0, 0, 0, at.head], dsink(&bounds, query, head.sink(*at)));
@@ -165,7 +188,8 @@ pub(crate) fn for_each_element(
             emit_row(Gradient::V, at, vec![Rounded::ZERO; problem.v_head_dim()]);
         }
     }
-    for (gradient, sums) in [(Gradient::Bias, dbias), (Gradient::Sinks, dsinks)] {
+    let dtensors = (0..).map(Gradient::ScoreTensor).zip(dtensors);
+    for (gradient, sums) in [(Gradient::Bias, dbias), (Gradient::Sinks, dsinks)].into_iter().chain(dtensors) {
         sums.into_iter()
             .flat_map(BroadcastGradient::finish)
             .for_each(|(index, element)| emit(gradient, index, element));
@@ -220,6 +244,7 @@ fn pair(bounds @ GradientBounds(head): &GradientBounds<'_>, query: &Query, key: 
     let score = sees.then(|| head.score(query.at, &query.q, key))??;
     let (p, dp) = (query.p(score.value), query.dp(head, &score));
     let slope = head.problem().options().softcap.map_or(1.0, |cap| 1.0 - (score.capped / cap).powi(2));
+    let slope = slope * score.modified.map_or(1.0, |modified| modified.slope.value);
     Some(bounds.pair(query, &score, Pair { p, dp, ds: p * (dp - query.delta), slope }))
 }
 

@@ -2,13 +2,17 @@
 
 use std::ops::Range;
 
-use super::{RowIndex, swallowed_by};
+use super::functions::{Functions, Place};
+use super::{Modified, RowIndex, swallowed_by};
+use crate::expr::evaluate::Bounded;
+use crate::tolerance::capped_error;
 use crate::{Anchor, Attention, Dropout, Extra, Options, Problem, Result, Sequence, Tensor, View, try_filled};
 
 pub(crate) struct Head<'a> {
     pub attention: &'a Attention<View<'a>>,
     pub sequence: Sequence,
     pub kv_head: usize,
+    functions: &'a Functions<'a>,
     keys: Vec<f64>,
     values: Vec<f64>,
     dropout: Option<Dropout>,
@@ -23,6 +27,8 @@ pub(crate) struct Score {
     pub value: f64,
     /// `scale · q·k`, after the soft cap.
     pub capped: f64,
+    /// That after the `score_mod`, if there is one.
+    pub modified: Option<Modified>,
     /// `|scale| · Σ |qᵢ · kᵢ|`.
     pub product_magnitude: f64,
     /// The magnitudes of the bias and of ALiBi's penalty.
@@ -36,21 +42,23 @@ pub(crate) struct Score {
 impl<'a> Head<'a> {
     /// Runs `visit` on each KV head of each sequence, unless there is no query at all.
     pub(crate) fn for_each(
-        attention: &'a Attention<View<'a>>,
-        mut visit: impl FnMut(&Head<'a>) -> Result<()>,
+        attention: &Attention<View<'_>>,
+        mut visit: impl FnMut(&Head<'_>) -> Result<()>,
     ) -> Result<()> {
         if attention.problem().rows() == 0 {
             return Ok(());
         }
         let (dropout, scale) = (attention.dropout(), attention.problem().scale());
+        let functions = &Functions::new(attention.problem().options(), attention.extras());
         for sequence in attention.sequences() {
             for kv_head in 0..attention.problem().kv_heads() {
                 let places = || sequence.slots.clone().map(|slot| attention.locate(&sequence, slot));
                 let [keys, values] = [attention.k(), attention.v()].map(|tensor| gather(tensor, places(), kv_head));
-                visit(&Self {
+                visit(&Head {
                     attention,
                     sequence: sequence.clone(),
                     kv_head,
+                    functions,
                     keys: keys?,
                     values: values?,
                     dropout,
@@ -91,14 +99,17 @@ impl<'a> Head<'a> {
         keys_around(&self.problem().options(), self.position(at), self.sequence.slots.len())
     }
 
-    /// The score of a key in the row's band, unless the mask or the bias hides it.
+    /// The score of a key in the row's band, unless a mask, the bias or a function hides it.
     #[inline]
     pub(crate) fn score(&self, at: RowIndex, query: &[f64], key: usize) -> Option<Score> {
         let slot = self.sequence.slots.start + key;
         let read = |extra, index| Some(f64::from(self.attention.extras().get(extra)?.broadcast(index)));
         let place = [at.batch, at.head, at.query, slot];
         let bias = read(Extra::Bias, place).unwrap_or(0.0);
-        if read(Extra::Mask, place) == Some(0.0) || bias == f64::NEG_INFINITY {
+        if read(Extra::Mask, place) == Some(0.0)
+            || bias == f64::NEG_INFINITY
+            || !self.functions.shows(self.place(at, key))
+        {
             return None;
         }
         let slope = read(Extra::AlibiSlopes, [0, 0, self.sequence.index, at.head]);
@@ -109,16 +120,36 @@ impl<'a> Head<'a> {
         let scaled = self.scale * sum;
         let capped = self.problem().options().softcap.map_or(scaled, |cap| cap * (scaled / cap).tanh());
         let keeps = |dropout: &Dropout| dropout.keeps(dropout.row(at.lse_index(self.problem())), slot);
-        let spare = swallowed_by(bias) - capped.abs() - penalty.abs();
+        let product_magnitude = self.scale.abs() * magnitude;
+        let modified = self.functions.modify(self.place(at, key), || self.bounded(capped, product_magnitude));
+        let transformed = modified.map_or(capped, |modified| modified.score.value);
+        if modified.is_some() && transformed == f64::NEG_INFINITY {
+            return None;
+        }
+        let spare = swallowed_by(bias) - transformed.abs() - penalty.abs();
         Some(Score {
             key,
-            value: if spare > 0.0 { bias } else { capped - penalty + bias },
+            value: if spare > 0.0 { bias } else { transformed - penalty + bias },
             capped,
-            product_magnitude: self.scale.abs() * magnitude,
+            modified,
+            product_magnitude,
             added_magnitude: bias.abs() + penalty.abs(),
             spare,
             gain: self.dropout.as_ref().map_or(1.0, |dropout| if keeps(dropout) { dropout.gain } else { 0.0 }),
         })
+    }
+
+    /// Gives `add` each element of the nth score tensor that `score` depends on, with the derivative by it.
+    pub(crate) fn partials(&self, at: RowIndex, score: &Score, add: impl FnMut(usize, [usize; 4], Bounded)) {
+        self.functions.partials(self.place(at, score.key), self.bounded(score.capped, score.product_magnitude), add);
+    }
+
+    fn bounded(&self, capped: f64, product_magnitude: f64) -> Bounded {
+        Bounded { value: capped, error: capped_error(self.problem(), capped, product_magnitude) }
+    }
+
+    fn place(&self, at: RowIndex, key: usize) -> Place {
+        [self.sequence.index, at.head, at.query - self.sequence.rows.start, key]
     }
 
     fn position(&self, at: RowIndex) -> i128 {

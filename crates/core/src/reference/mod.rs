@@ -3,6 +3,7 @@
 mod append;
 pub(crate) mod backward;
 mod forward;
+mod functions;
 mod head;
 mod merge;
 mod softmax;
@@ -11,6 +12,8 @@ pub use append::append;
 pub use backward::backward;
 pub(crate) use forward::{Row, for_each_row};
 pub use forward::{RowIndex, forward};
+pub(crate) use functions::Modified;
+pub use functions::block_mask;
 pub(crate) use head::{Head, Score, visible_keys, widen};
 pub use merge::merge;
 pub(crate) use softmax::{Softmax, swallowed_by};

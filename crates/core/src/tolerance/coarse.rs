@@ -3,7 +3,7 @@
 //! Those weights are the softmax of slightly other scores. So however large the scores' errors are, the weights sum to
 //! 1, and the gradients of the scores to zero. That is what tells them from weights that an LSE has spoilt.
 
-use super::{capped_error, exp_error, few_roundings, score_error, sum_error};
+use super::{exp_error, few_roundings, score_error, sum_error, transformed_error};
 use crate::coarse::slack;
 use crate::reference::{Row, Score, Softmax};
 use crate::{DType, Problem};
@@ -66,7 +66,7 @@ impl Leeway {
 
     /// Keys whose scores one bias has swallowed stay equal, however that bias is then scaled and rounded.
     fn score_error(&self, problem: &Problem, score: &Score) -> f64 {
-        let is_tied = score.value == self.softmax.max && capped_error(problem, score) < score.spare;
+        let is_tied = score.value == self.softmax.max && transformed_error(problem, score) < score.spare;
         if is_tied { 0.0 } else { score_error(problem, score) }
     }
 

@@ -7,6 +7,7 @@
 use super::sum::add;
 use super::{Factor, Leeway, Rounded, capped_error, exp_error, few_roundings, score_error, sum_error, weighted_sum};
 use crate::DType;
+use crate::expr::evaluate::Bounded;
 use crate::reference::backward::{Pair, Query};
 use crate::reference::{Head, Row, Score};
 
@@ -92,12 +93,14 @@ impl GradientBounds<'_> {
         let typical = magnitude / (query.dout.len() as f64).sqrt();
         let size = exact.p * (exact.dp - query.delta).abs().max(typical);
 
-        // The slope is `1 − t²`, which moves by at most twice as much as `t`.
-        let slope_error = problem
-            .options()
-            .softcap
-            .filter(|_| !is_hidden)
-            .map_or(0.0, |cap| (2.0 * capped_error(problem, score) / cap + exp_error(DType::F32)).min(1.0));
+        // The cap's slope is `1 − t²`, which moves by at most twice as much as `t`.
+        let cap_error = problem.options().softcap.filter(|_| !is_hidden).map_or(0.0, |cap| {
+            let moved = 2.0 * capped_error(problem, score.capped, score.product_magnitude) / cap;
+            (moved + exp_error(DType::F32)).min(1.0)
+        });
+        let of_function = score.modified.map_or(Bounded::exact(1.0), |modified| modified.slope);
+        let steepness = of_function.value.abs();
+        let slope_error = steepness * cap_error + of_function.error * (1.0 + cap_error);
         let (scale, of_slope) = (problem.scale().abs(), (exact.ds.abs() + errors.total()) * slope_error);
         // Long sums leave the exponential's error to chance, as they do the dtype's.
         let operand = |dtype: DType, value: f64, error: f64, size: f64, factor: f64| {
@@ -107,8 +110,9 @@ impl GradientBounds<'_> {
         };
         let p = exact.p * score.gain;
         let dproduct = exact.ds * exact.slope * problem.scale();
-        let dproduct = operand(dtypes.ds(), dproduct, scale * (errors.total() + of_slope), scale * size, scale);
-        let row_wide = scale * (errors.balanced + errors.common);
+        let dproduct_error = scale * (steepness * errors.total() + of_slope);
+        let dproduct = operand(dtypes.ds(), dproduct, dproduct_error, scale * steepness * size, scale);
+        let row_wide = scale * steepness * (errors.balanced + errors.common);
         let of_exp = (exact.ds.abs() + errors.total()) * exp_error(dtypes.p());
         Terms {
             p: operand(dtypes.p(), p, of_p * score.gain, p, score.gain),

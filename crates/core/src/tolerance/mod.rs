@@ -13,7 +13,8 @@ pub(crate) use forward::Tolerance;
 pub(crate) use gradients::{GradientBounds, RowErrors, Terms};
 pub(crate) use sum::{Factor, weighted_sum};
 
-use crate::reference::Score;
+use crate::expr::evaluate::Bounded;
+use crate::reference::{Modified, Score};
 use crate::{DType, Problem};
 
 /// The relative error of a fast exponential. Kernels whose weights have 16 bits use coarser ones.
@@ -46,16 +47,24 @@ fn few_roundings(magnitude: f64) -> f64 {
     4.0 * DType::F32.roundoff() * magnitude.abs()
 }
 
-/// The error of a score before the bias and ALiBi.
-fn capped_error(problem: &Problem, score: &Score) -> f64 {
+/// The error of a score after the soft cap.
+pub(crate) fn capped_error(problem: &Problem, capped: f64, product_magnitude: f64) -> f64 {
     let capping =
-        if problem.options().softcap.is_some() { tanh_error(problem.dtypes().p()) * score.capped.abs() } else { 0.0 };
-    sum_error(problem.head_dim()) * score.product_magnitude + capping
+        if problem.options().softcap.is_some() { tanh_error(problem.dtypes().p()) * capped.abs() } else { 0.0 };
+    sum_error(problem.head_dim()) * product_magnitude + capping
+}
+
+/// The error of a score before the bias and ALiBi.
+fn transformed_error(problem: &Problem, score: &Score) -> f64 {
+    match score.modified {
+        Some(Modified { score, .. }) => score.error + few_roundings(score.value),
+        None => capped_error(problem, score.capped, score.product_magnitude),
+    }
 }
 
 /// The error of a score, apart from that of what is subtracted from it.
 fn score_error(problem: &Problem, score: &Score) -> f64 {
-    capped_error(problem, score) + few_roundings(score.added_magnitude)
+    transformed_error(problem, score) + few_roundings(score.added_magnitude)
 }
 
 /// An exact sum, and how far an honest kernel's may lie from it.
@@ -76,6 +85,13 @@ impl Rounded {
         let underflow = magnitude.min(dtype.underflow());
         let error = self.error + magnitude * dtype.roundoff() + underflow;
         Self { error, size: self.size.max(least_size(underflow)), ..self }
+    }
+
+    /// Times a factor that has an error too.
+    pub(crate) fn times(self, factor: Bounded) -> Self {
+        let value = self.value * factor.value;
+        let error = self.error * factor.value.abs() + (self.value.abs() + self.error) * factor.error;
+        Self { value, error: error + few_roundings(value), size: self.size * factor.value.abs() }
     }
 
     pub(crate) fn summed_in_f32(self, terms: usize, magnitude: f64) -> Self {

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::num::NonZeroUsize;
 
-use heedful_core::{Attention, Backward, Gradients, Problem, Progress, Result, View, ViewMut, reference};
+use heedful_core::{Attention, Backward, BlockMasking, Gradients, Problem, Progress, Result, View, ViewMut, reference};
 
 #[derive(Clone, Debug)]
 pub(super) enum Backend {
@@ -113,6 +113,23 @@ impl Backend {
             Self::Cuda(gpu) => gpu.watched(progress, |gpu| gpu.backward_staged(backward, &mut { gradients })),
             #[cfg(feature = "wgpu")]
             Self::Wgpu(gpu) => gpu.backward_staged(backward, gradients, |plan| plan.run(progress)),
+        }
+    }
+
+    pub(super) fn block_mask(
+        &self,
+        masking: &BlockMasking<View<'_>>,
+        out: ViewMut<'_>,
+        progress: Progress<'_>,
+    ) -> Result<()> {
+        match self {
+            Self::Reference => reference::block_mask(masking, out, progress),
+            #[cfg(feature = "cpu")]
+            Self::Cpu(_) => reference::block_mask(masking, out, progress),
+            #[cfg(feature = "cuda")]
+            Self::Cuda(_) => reference::block_mask(masking, out, progress),
+            #[cfg(feature = "wgpu")]
+            Self::Wgpu(_) => reference::block_mask(masking, out, progress),
         }
     }
 
