@@ -5,7 +5,7 @@
 use std::fmt;
 
 pub use heedful_core::DeviceView;
-use heedful_core::{Append, Appended, Attention, Backward, Extreme, Gradients, Merge, Result, Search};
+use heedful_core::{Append, Appended, Attention, Backward, BlockMasking, Extreme, Gradients, Merge, Result, Search};
 pub use heedful_cuda::{Stream, Workspace};
 
 /// A GPU and the kernels compiled for it. It is cheap to clone, and may be shared by threads.
@@ -87,6 +87,15 @@ impl Gpu {
     ) -> Result<()> {
         // SAFETY: the caller's promise.
         unsafe { self.0.queue(stream, |card| heedful_cuda::Plan::append(card, append, outputs)) }
+    }
+
+    /// Queues making a block mask, into an i32 tensor of [`BlockMasking::shape`]. It needs no workspace.
+    ///
+    /// # Safety
+    /// As for [`forward`](Self::forward).
+    pub unsafe fn block_mask(&self, masking: &BlockMasking<DeviceView>, out: DeviceView, stream: Stream) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.0.queue(stream, |card| heedful_cuda::Plan::block_mask(card, masking, out)) }
     }
 
     /// Queues merging results over different keys, into outputs like those of [`forward`](Self::forward).

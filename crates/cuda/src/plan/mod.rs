@@ -3,6 +3,7 @@
 mod access;
 mod append;
 mod backward;
+mod block_mask;
 mod builder;
 mod forward;
 mod merge;
