@@ -2,10 +2,10 @@
 
 use std::fmt;
 
-use heedful::{DType, Options};
+use heedful::{BlockSize, DType, MaskMod, Options, ScoreMod};
 
 use super::sequences::Geometry;
-use super::{Bias, Call, Data, Mask, Outcome, Placement, Placements, Poison, Role};
+use super::{Bias, Blocks, Call, Captured, Data, Functions, Mask, Outcome, Placement, Placements, Poison, Role};
 use super::{SETTINGS, Scores, Sequences, Slopes, Verdict};
 use crate::subjects::Subject;
 
@@ -35,6 +35,7 @@ pub(crate) struct Case {
     pub v_head_dim: usize,
     pub options: Options,
     pub scores: Scores,
+    pub functions: Functions,
     pub placements: Placements,
     pub poison: Poison,
     pub data: Data,
@@ -42,7 +43,7 @@ pub(crate) struct Case {
     pub lse: bool,
     /// Whether a backward pass is given the gradient of the log-sum-exp.
     pub dlse: bool,
-    /// Whether it is asked for those of the bias and the sinks, where it has them.
+    /// Whether it is asked for those of the bias, the sinks and the score tensors, where it has them.
     pub trains_scores: bool,
     /// For devices that have threads.
     pub threads: usize,
@@ -67,6 +68,7 @@ impl Case {
             v_head_dim: 64,
             options: Options::new(),
             scores: Scores::default(),
+            functions: Functions::default(),
             placements: Placements::DENSE,
             poison: Poison::NaN,
             data: Data::Normal,
@@ -144,6 +146,21 @@ impl Case {
         Self { scores: Scores { seed: Some(seed), ..self.scores }, ..self }
     }
 
+    pub(crate) fn score_mod(mut self, function: heedful::Result<ScoreMod>, tensors: &[Captured]) -> Self {
+        self.functions.score_tensors = std::array::from_fn(|nth| tensors.get(nth).copied());
+        self.with(|options| options.score_mod(function.expect("the test's function is valid")))
+    }
+
+    pub(crate) fn mask_mod(mut self, function: heedful::Result<MaskMod>, tensors: &[Captured]) -> Self {
+        self.functions.mask_tensors = std::array::from_fn(|nth| tensors.get(nth).copied());
+        self.with(|options| options.mask_mod(function.expect("the test's function is valid")))
+    }
+
+    pub(crate) fn blocks(mut self, blocks: Blocks, [queries, keys]: [usize; 2]) -> Self {
+        self.functions.blocks = Some(blocks);
+        self.with(|options| options.block_size(BlockSize::new(queries, keys).expect("the test's blocks are valid")))
+    }
+
     pub(crate) fn data(self, data: Data) -> Self {
         Self { data, ..self }
     }
@@ -176,7 +193,8 @@ impl Case {
         let gradient_of = |input| Some((DType::F32, self.tensor(geometry, input).filter(|_| self.trains_scores)?.1));
         let is_forward = self.pass == Pass::Forward;
         match role {
-            _ if is_forward && Role::BACKWARD.contains(&role) => None,
+            _ if is_forward && (Role::BACKWARD.contains(&role) || Role::DSCORE_TENSORS.contains(&role)) => None,
+            _ if role.is_of_functions() => self.tensor_of_functions(geometry, role),
             Role::Q | Role::DQ => tokens(*rows, heads, self.head_dim),
             Role::Out | Role::DOut => tokens(*rows, heads, self.v_head_dim),
             Role::K => tokens(*pool, self.kv_heads, self.head_dim),
@@ -216,6 +234,9 @@ impl fmt::Display for Case {
         }
         if self.scores != Scores::default() {
             write!(f, "{:?}, ", self.scores)?;
+        }
+        if !self.functions.is_empty() {
+            write!(f, "{}, ", format!("{:?}", self.functions).replace(", None", ""))?;
         }
         write!(f, "{data:?} data from seed {seed}, {threads} threads, ")?;
         write!(f, "lends workspace {lends_workspace}, placements {placements:?} in {poison:?}")

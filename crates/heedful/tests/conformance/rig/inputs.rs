@@ -27,7 +27,7 @@ impl Call {
                 _ => self.fill(role, |index| case.data.value(&case, role, index)),
             };
         }
-        self
+        self.with_tensors_of_functions()
     }
 
     /// Replaces an input with `value` of each index. Wherever the tokens of q, k, v, `dout` and `dlse` lie, their index

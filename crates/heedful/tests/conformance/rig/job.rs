@@ -6,8 +6,8 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::{fmt, slice};
 
 use heedful::{
-    Append, Appended, Attention, Backward, Device, Extras, Gradients, Merge, Options, Output, Result, Rotary, Tensor,
-    View, ViewMut,
+    Append, Appended, Attention, Backward, BlockMasking, Device, Extras, Gradients, Merge, Options, Output, Result,
+    Rotary, Tensor, View, ViewMut,
 };
 use itertools::Itertools;
 
@@ -19,7 +19,11 @@ use crate::subjects::Subject;
 pub(crate) enum Operation {
     Forward(Options),
     Backward(Options),
-    Append { interleaved: bool },
+    /// With `[sequences, heads, q_len, kv_len]`.
+    BlockMask(Options, [usize; 4]),
+    Append {
+        interleaved: bool,
+    },
     Merge(Vec<Output<Region>>),
 }
 
@@ -51,6 +55,9 @@ impl Job {
                 Operation::Backward(options) => {
                     device.backward(&tensors.backward(*options, view)?, tensors.gradients(view_mut)?)
                 }
+                Operation::BlockMask(options, sizes) => {
+                    device.block_mask(&tensors.masking(*options, *sizes, view)?, view_mut(tensors[Role::BlockMask])?)
+                }
                 Operation::Append { interleaved } => {
                     device.append(&tensors.append(*interleaved, view)?, tensors.appended(view_mut)?)
                 }
@@ -65,7 +72,8 @@ impl Job {
     pub(super) fn outputs(&self) -> Vec<(Role, Region)> {
         let roles: &[Role] = match self.operation {
             Operation::Forward(_) | Operation::Merge(_) => &[Role::Out, Role::Lse],
-            Operation::Backward(_) => &Role::GRADIENTS,
+            Operation::Backward(_) => &[&Role::GRADIENTS[..], &Role::DSCORE_TENSORS].concat(),
+            Operation::BlockMask(..) => &[Role::BlockMask],
             Operation::Append { .. } => &[Role::K, Role::V, Role::Out, Role::NewLengths],
         };
         roles.iter().filter_map(|&role| Some((role, self.tensors.get(role)?))).collect()
@@ -104,8 +112,24 @@ impl Tensors {
     }
 
     pub(crate) fn gradients<T>(&self, view: impl Fn(Region) -> Result<T>) -> Result<Gradients<T>> {
-        let gradients = Gradients::new(view(self[Role::DQ])?, view(self[Role::DK])?, view(self[Role::DV])?);
+        let mut gradients = Gradients::new(view(self[Role::DQ])?, view(self[Role::DK])?, view(self[Role::DV])?);
+        for (nth, role) in (0..).zip(Role::DSCORE_TENSORS) {
+            gradients = gradients.score_tensor(nth, self.optional(role, &view)?);
+        }
         Ok(gradients.bias(self.optional(Role::DBias, &view)?).sinks(self.optional(Role::DSinks, &view)?))
+    }
+
+    pub(crate) fn masking<T: Tensor>(
+        &self,
+        options: Options,
+        sizes: [usize; 4],
+        view: impl Fn(Region) -> Result<T>,
+    ) -> Result<BlockMasking<T>> {
+        let mut tensors = Extras::new();
+        for (role, extra) in Role::extras().filter(|(role, _)| Role::MASK_TENSORS.contains(role)) {
+            tensors = tensors.with(extra, self.optional(role, &view)?);
+        }
+        BlockMasking::new(options.mask_mod.expect("a block mask is made of one"), tensors, sizes, options.block_size)
     }
 
     pub(crate) fn append<T: Tensor>(&self, interleaved: bool, view: impl Fn(Region) -> Result<T>) -> Result<Append<T>> {

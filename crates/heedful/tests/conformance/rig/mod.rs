@@ -6,6 +6,7 @@ mod call;
 mod case;
 mod data;
 mod errand;
+mod functions;
 mod inputs;
 mod job;
 mod memory;
@@ -26,6 +27,7 @@ pub(crate) use call::Call;
 pub(crate) use case::{Case, Pass};
 pub(crate) use data::{Data, noise};
 pub(crate) use errand::Errand;
+pub(crate) use functions::{Bits, Blocks, Captured, Contents, Functions};
 #[cfg(any(feature = "cuda", feature = "wgpu"))]
 pub(crate) use job::view_parts;
 pub(crate) use job::{Job, Operation};

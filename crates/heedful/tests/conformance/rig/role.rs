@@ -1,6 +1,7 @@
 //! What a tensor is to its call.
 
 use heedful::Extra;
+use heedful::expr::MAX_TENSORS;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Role {
@@ -32,6 +33,31 @@ pub(crate) enum Role {
     Cos,
     Sin,
     NewLengths,
+    BlockMask,
+    ScoreTensor0,
+    ScoreTensor1,
+    ScoreTensor2,
+    ScoreTensor3,
+    ScoreTensor4,
+    ScoreTensor5,
+    ScoreTensor6,
+    ScoreTensor7,
+    MaskTensor0,
+    MaskTensor1,
+    MaskTensor2,
+    MaskTensor3,
+    MaskTensor4,
+    MaskTensor5,
+    MaskTensor6,
+    MaskTensor7,
+    DScoreTensor0,
+    DScoreTensor1,
+    DScoreTensor2,
+    DScoreTensor3,
+    DScoreTensor4,
+    DScoreTensor5,
+    DScoreTensor6,
+    DScoreTensor7,
 }
 
 use Role::*;
@@ -46,7 +72,29 @@ impl Role {
     pub(crate) const GRADIENTS: [Self; 5] = [DQ, DK, DV, DBias, DSinks];
     /// Those of the backward pass alone.
     pub(crate) const BACKWARD: [Self; 7] = [DOut, DLse, DQ, DK, DV, DBias, DSinks];
-    pub(super) const COUNT: usize = NewLengths as usize + 1;
+    pub(crate) const SCORE_TENSORS: [Self; MAX_TENSORS] = [
+        ScoreTensor0,
+        ScoreTensor1,
+        ScoreTensor2,
+        ScoreTensor3,
+        ScoreTensor4,
+        ScoreTensor5,
+        ScoreTensor6,
+        ScoreTensor7,
+    ];
+    pub(crate) const MASK_TENSORS: [Self; MAX_TENSORS] =
+        [MaskTensor0, MaskTensor1, MaskTensor2, MaskTensor3, MaskTensor4, MaskTensor5, MaskTensor6, MaskTensor7];
+    pub(crate) const DSCORE_TENSORS: [Self; MAX_TENSORS] = [
+        DScoreTensor0,
+        DScoreTensor1,
+        DScoreTensor2,
+        DScoreTensor3,
+        DScoreTensor4,
+        DScoreTensor5,
+        DScoreTensor6,
+        DScoreTensor7,
+    ];
+    pub(super) const COUNT: usize = DScoreTensor7 as usize + 1;
 
     pub(crate) fn all() -> impl Iterator<Item = Self> + Clone {
         Self::PLAIN
@@ -55,10 +103,20 @@ impl Role {
             .chain(Self::EXTRAS)
             .chain(Self::BACKWARD)
             .chain([NewK, NewV, Cos, Sin, NewLengths])
+            .chain(Self::of_functions())
+    }
+
+    /// The block mask, the tensors that functions read, and their gradients.
+    pub(crate) fn of_functions() -> impl Iterator<Item = Self> + Clone {
+        [BlockMask].into_iter().chain(Self::SCORE_TENSORS).chain(Self::MASK_TENSORS).chain(Self::DSCORE_TENSORS)
+    }
+
+    pub(crate) fn is_of_functions(self) -> bool {
+        self >= BlockMask
     }
 
     pub(super) fn extras() -> impl Iterator<Item = (Self, Extra)> {
-        Self::EXTRAS.into_iter().zip(Extra::ALL)
+        Self::EXTRAS.into_iter().chain(Self::of_functions()).zip(Extra::ALL)
     }
 
     /// Whether it is `[batch, length, heads, width]`, in the call's dtype.
@@ -69,5 +127,6 @@ impl Role {
     /// Whether its elements may share an address, and the call still be what its case describes.
     pub(crate) fn may_be_broadcast(self) -> bool {
         matches!(self, Q | K | V | Bias | Mask | AlibiSlopes | Sinks | Seed | DOut | DLse | NewK | NewV | Cos | Sin)
+            || (ScoreTensor0..=MaskTensor7).contains(&self)
     }
 }

@@ -43,6 +43,7 @@ mod contract;
 mod decode;
 mod deterministic;
 mod far;
+mod functions;
 mod large;
 mod large_scores;
 mod merge;
@@ -74,6 +75,12 @@ pub(crate) fn tests() -> impl Iterator<Item = Test> {
         append::TESTS,
         merge::TESTS,
         far::TESTS,
+        functions::written::TESTS,
+        functions::nodes::TESTS,
+        functions::blocks::TESTS,
+        functions::hidden::TESTS,
+        functions::combined::TESTS,
+        functions::random::TESTS,
     ];
     groups.into_iter().flatten().copied()
 }

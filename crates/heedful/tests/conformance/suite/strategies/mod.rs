@@ -132,8 +132,10 @@ pub(super) fn placements() -> impl Strategy<Value = Placements> {
 pub(super) fn all_placements() -> impl Strategy<Value = Placements> {
     let one = prop_oneof![2 => Just(Placement::Dense), 1 => aligned(), 2 => awkward()];
     let others = Role::all().filter(|role| !Role::PLAIN.contains(role));
-    (placements(), proptest::collection::vec(one, others.clone().count()))
-        .prop_map(move |(plain, placements)| others.clone().zip(placements).fold(plain, place))
+    // Functions have many tensors and use few, so those take the same draws again.
+    let draws = others.clone().filter(|role| !role.is_of_functions()).count();
+    (placements(), proptest::collection::vec(one, draws))
+        .prop_map(move |(plain, placements)| others.clone().zip(placements.into_iter().cycle()).fold(plain, place))
 }
 
 fn place(placements: Placements, (role, placement): (Role, Placement)) -> Placements {
