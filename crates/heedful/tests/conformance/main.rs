@@ -28,8 +28,10 @@ fn main() -> ExitCode {
     trials.extend(subjects::table::trials());
     let mut notes = Vec::new();
     for Candidate { name, subject, runs, needs_full, sample } in subjects::candidates() {
-        let sample = Sample::one_in(sample);
         for (index, test) in suite::tests().filter(runs).enumerate() {
+            // Each of those tests takes kernels of its own, which a software driver compiles for seconds.
+            let is_dear = test.group == "functions" && subject.as_ref().is_ok_and(|it| it.limits().emulated);
+            let sample = Sample::one_in(if is_dear { sample.max(4) } else { sample });
             let title = format!("{name}::{}::{}", test.group, test.name);
             let note = match &subject {
                 Err(reason) => Some(format!("{name} is skipped: {reason}")),
@@ -42,7 +44,9 @@ fn main() -> ExitCode {
                 Ok(subject) if subject.limits().emulated && test.group == "large" && !SETTINGS.full => {
                     Some(format!("{name}::large is skipped: set HEEDFUL_FULL=1 to run it"))
                 }
-                Ok(_) if !sample.has(index) => Some(format!("{name}'s tests: {sample}")),
+                Ok(_) if !sample.has(index) => {
+                    Some(format!("{name}'s tests{}: {sample}", if is_dear { " of functions" } else { "" }))
+                }
                 Ok(_) => None,
             };
             let subject = subject.clone();

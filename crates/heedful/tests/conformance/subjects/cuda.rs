@@ -128,7 +128,9 @@ impl Pointers {
             Operation::Backward(options) => {
                 Plan::backward(card, &tensors.backward(*options, view)?, &tensors.gradients(view)?)
             }
-            Operation::BlockMask(..) => unreachable!("it is made from host slices"),
+            Operation::BlockMask(options, sizes) => {
+                Plan::block_mask(card, &tensors.masking(*options, *sizes, view)?, view(tensors[Role::BlockMask])?)
+            }
             Operation::Append { interleaved } => {
                 Plan::append(card, &tensors.append(*interleaved, view)?, &tensors.appended(view)?)
             }
@@ -178,9 +180,6 @@ impl Subject for Pointers {
     }
 
     fn run(&self, job: &mut Job) -> Result<()> {
-        if let Operation::BlockMask(..) = job.operation {
-            return job.on_host(&Device::open(if self.limits.emulated { "emu:sm_90a" } else { "cuda" })?);
-        }
         let memory = self.gpu.upload(job.memory.bytes())?;
         let result = self.plan(job, &memory).and_then(|plan| {
             if job.lends_workspace { self.launch_in_lent_workspace(&plan) } else { self.launch(&plan, None) }

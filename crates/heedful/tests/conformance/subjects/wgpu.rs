@@ -69,7 +69,9 @@ impl Buffers {
             Operation::Backward(options) => {
                 self.gpu.backward(&tensors.backward(*options, view)?, &tensors.gradients(view)?)
             }
-            Operation::BlockMask(..) => unreachable!("it is made from host slices"),
+            Operation::BlockMask(options, sizes) => {
+                self.gpu.block_mask(&tensors.masking(*options, *sizes, view)?, &view(tensors[Role::BlockMask])?)
+            }
             Operation::Append { interleaved } => {
                 self.gpu.append(&tensors.append(*interleaved, view)?, &tensors.appended(view)?)
             }
@@ -84,9 +86,6 @@ impl Subject for Buffers {
     }
 
     fn run(&self, job: &mut Job) -> Result<()> {
-        if let Operation::BlockMask(..) = job.operation {
-            return job.on_host(&self.gpu.clone().into());
-        }
         let memory = self.gpu.upload(&View::vector::<i32>(bytemuck::cast_slice(job.memory.bytes())))?;
         let result = self.submit(job, memory.buffer());
         self.gpu.download(memory.buffer(), job.memory.bytes_mut())?;

@@ -1,6 +1,7 @@
 //! The tests. Each is a function of a [`Subject`], and knows nothing else about the device.
 
 use std::cell::Cell;
+use std::{panic, thread};
 
 use heedful::DType;
 
@@ -15,6 +16,9 @@ pub(crate) struct Test {
     pub needs_full: bool,
 }
 
+/// Unoptimised, proptest's nested trees of values take more than the 2 MiB that a thread has by default.
+const STACK_BYTES: usize = 16 << 20;
+
 thread_local! {
     /// The group and the name of the test, which seed its random cases.
     static RUNNING: Cell<(&'static str, &'static str)> = const { Cell::new(("", "")) };
@@ -22,8 +26,14 @@ thread_local! {
 
 impl Test {
     pub(crate) fn run(&self, subject: &dyn Subject) -> Verdict {
-        RUNNING.set((self.group, self.name));
-        (self.body)(subject)
+        let run = || {
+            RUNNING.set((self.group, self.name));
+            (self.body)(subject)
+        };
+        thread::scope(|scope| {
+            let thread = thread::Builder::new().stack_size(STACK_BYTES).spawn_scoped(scope, run)?;
+            thread.join().unwrap_or_else(|payload| panic::resume_unwind(payload))
+        })
     }
 }
 

@@ -131,13 +131,12 @@ fn wide_heads(subject: &dyn Subject) -> Verdict {
 
 fn any_combination(subject: &dyn Subject) -> Verdict {
     let limits = subject.limits();
-    // Unboxed, their trees of values overflow a thread's stack.
-    let cases = prop_oneof![any::usual(limits).boxed(), any::ragged(any::usual(limits), any::any_keys()).boxed()];
+    let cases = prop_oneof![any::usual(limits), any::ragged(any::usual(limits), any::any_keys())];
     let bits = select(&[Blocks::MADE, Blocks::RANDOM]).prop_map(|blocks| blocks.bits);
     let size = || select(&[64, 128, 256]);
     let blocks = proptest::option::of((any::<[bool; 2]>(), bits, [size(), size()]));
-    let cases = any::dressed(cases, Features::several(limits)).boxed();
-    let cases = (cases, blocks, any::all_placements().boxed(), select(&[Pass::Forward, Pass::Both]), any::<bool>());
+    let cases = any::dressed(cases, Features::several(limits));
+    let cases = (cases, blocks, any::all_placements(), select(&[Pass::Forward, Pass::Both]), any::<bool>());
     let combine = |(case, blocks, placements, pass, deterministic): (Case, Option<_>, _, _, _)| {
         let case = with_both(Case { placements, ..case }).with(|options| options.deterministic(deterministic));
         blocks.map_or(case, |(broadcast, bits, size)| case.blocks(Blocks { broadcast, bits }, size)).pass(pass)
