@@ -1,6 +1,6 @@
 //! The calls on tensors in buffers. Each submits its work to the device's queue, and does not wait for it.
 
-use heedful_core::{Append, Appended, Attention, Backward, Extreme, Gradients, Merge, Result, Search};
+use heedful_core::{Append, Appended, Attention, Backward, BlockMasking, Extreme, Gradients, Merge, Result, Search};
 
 use crate::{BufferView, Gpu, Plan};
 
@@ -14,6 +14,11 @@ impl Gpu {
     /// Submits the gradients of a forward call.
     pub fn backward(&self, backward: &Backward<BufferView>, gradients: &Gradients<BufferView>) -> Result<()> {
         Plan::backward(self, backward, gradients)?.submit()
+    }
+
+    /// Submits making a block mask, into an i32 tensor of [`BlockMasking::shape`].
+    pub fn block_mask(&self, masking: &BlockMasking<BufferView>, out: &BufferView) -> Result<()> {
+        Plan::block_mask(self, masking, out)?.submit()
     }
 
     /// Submits writing new keys and values into a KV cache, with RoPE.

@@ -2,9 +2,11 @@
 
 use std::fmt;
 
-use heedful_core::{DType, Float, Problem};
+use heedful_core::expr::{Interned, Scores, ScoresKey};
+use heedful_core::{BLOCKS_PER_WORD, DType, Extra, Float, MaskMod, Problem};
 
 use crate::Shader;
+use crate::lowering::Lowering;
 use crate::shader::Constant::{self, Count, Flag};
 
 /// The size of every workgroup.
@@ -13,12 +15,19 @@ pub(crate) const THREADS: usize = 128;
 pub(crate) const KEYS: usize = 64;
 /// The side of the square that a workgroup of [`Kernel::Gemm`] computes.
 pub(crate) const GEMM_SIDE: usize = 16;
+/// The queries and the keys that a workgroup of [`Kernel::BlockMask`] asks about: one word of the smallest blocks.
+pub(crate) const BLOCK_SIDE: usize = 64;
+pub(crate) const BLOCK_STRIP: usize = BLOCKS_PER_WORD * BLOCK_SIDE;
+/// The words of an exact sum. The bits of any f32 lie within 277 places, which leaves 11 for the sign and for carries.
+pub(crate) const LIMBS: usize = 9;
 
-/// One shader. Only those of attention have variants: the others take dtypes and options as arguments.
+/// One shader. Only the first two have variants: the others take dtypes and options as arguments.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[expect(missing_docs, reason = "each is described at the top of the file of its name")]
 pub enum Kernel {
     Attention(Tiling),
+    BlockMask(Interned<Scores>),
+    ExactSums,
     Statistics,
     Sum,
     Copy,
@@ -38,7 +47,7 @@ pub enum KernelKind {
     Forward,
     /// The softmax of rows whose LSE is too coarse to rebuild P.
     Coarse,
-    /// dQ, and the gradient of the bias.
+    /// dQ, and the gradients of the bias and of score tensors.
     Dq,
     /// dK.
     Dk,
@@ -53,14 +62,27 @@ pub struct Tiling {
     pub kind: KernelKind,
     /// That of q, k, v and the output, which these kernels load as quads of one width.
     pub dtype: Float,
-    /// Whether it takes more than a scale, a causal mask and a window. Which options apply is then an argument.
-    pub has_extras: bool,
+    /// The options that it takes.
+    pub variant: Variant,
     /// The rows in a tile: 8, 16, 32 or 64.
     pub rows: usize,
     /// The channels of the result that one workgroup accumulates: 64 or 128.
     pub slice: usize,
     /// Whether the threads that share a row are sure to be in one subgroup.
     pub uses_subgroups: bool,
+}
+
+/// What a kernel of attention takes besides a scale, a causal mask and a window.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Variant {
+    /// Whether it takes lengths, pages, sinks and dropout. Which of them apply is then an argument.
+    pub has_extras: bool,
+    /// The graph of its score options and functions.
+    pub scores: Option<Interned<Scores>>,
+    /// Whether it takes a block mask.
+    pub has_blocks: bool,
+    /// Whether `scores` has the soft cap, ALiBi, the bias and the mask, of which a call may lack any.
+    pub is_general: bool,
 }
 
 macro_rules! files {
@@ -75,19 +97,27 @@ macro_rules! files {
 
 impl Kernel {
     /// Those that have no variants.
-    pub(crate) const FIXED: [Self; 10] = {
+    pub(crate) const FIXED: [Self; 11] = {
         use Kernel::*;
-        [Statistics, Sum, Copy, Combine, Append, Lengths, Gemm, Scale, Softmax, Search]
+        [Statistics, Sum, ExactSums, Copy, Combine, Append, Lengths, Gemm, Scale, Softmax, Search]
     };
 
     /// Assembles it.
     pub fn shader(self) -> Shader {
-        let mut constants = vec![("THREADS", Count(THREADS as u32))];
-        let files = match self {
+        let mut constants = vec![("THREADS", Count(THREADS as u32)), ("LIMBS", Count(LIMBS as u32))];
+        let mut lowered = None;
+        let mut files = match self {
             Self::Attention(tiling) => {
                 constants.extend(tiling.constants());
+                lowered = tiling.variant.scores.map(|scores| tiling.lowering().of(&scores));
                 tiling.files()
             }
+            Self::BlockMask(scores) => {
+                constants.extend([("SIDE", Count(BLOCK_SIDE as u32)), ("STRIP", Count(BLOCK_STRIP as u32))]);
+                lowered = Some(Lowering::default().of(&scores));
+                files!["functions/blocks", "passes/block_mask"]
+            }
+            Self::ExactSums => files!["passes/exact_sums"],
             Self::Statistics => files!["parts/reduce", "parts/coarse", "passes/statistics"],
             Self::Sum => files!["parts/reduce", "passes/sum"],
             Self::Copy => files!["passes/copy"],
@@ -102,6 +132,7 @@ impl Kernel {
             Self::Softmax => files!["parts/reduce", "parts/band", "unfused/softmax"],
             Self::Search => files!["parts/reduce", "unfused/search"],
         };
+        files.extend(lowered.iter().flat_map(|lowered| [include_str!("shaders/functions/operations.wgsl"), lowered]));
         Shader::assemble(&files, constants)
     }
 }
@@ -111,7 +142,7 @@ impl Tiling {
     pub fn workgroup_bytes(&self) -> usize {
         const QUAD: usize = size_of::<[f32; 4]>();
         let quads = self.kind.tiles() * self.rows * (KEYS / 4 + 1) + self.staging_quads();
-        quads * QUAD + (5 * KEYS + 2 * self.rows + THREADS) * size_of::<u32>()
+        (quads + 1) * QUAD + (5 * KEYS + 2 * self.rows + THREADS) * size_of::<u32>()
     }
 
     /// With a full tile, this keeps the forward pass within 24 KiB. Under Vulkan, NVIDIA's chips give a
@@ -120,9 +151,20 @@ impl Tiling {
         if self.rows == KEYS { 2 * THREADS } else { 9 * KEYS }
     }
 
+    fn lowering(&self) -> Lowering {
+        let slope = matches!(self.kind, KernelKind::Dq | KernelKind::Dk);
+        Lowering { slope, partials: self.kind == KernelKind::Dq, softcap_is_optional: self.variant.is_general }
+    }
+
     fn files(&self) -> Vec<&'static str> {
         let mut files = files!["parts/band", "attention/sequences", "attention/scores", "attention/tiles"];
-        files.extend(self.has_extras.then_some(include_str!("shaders/attention/dropout.wgsl")));
+        let optional = [
+            (self.variant.has_extras, include_str!("shaders/attention/dropout.wgsl")),
+            (self.variant.has_masks(), include_str!("shaders/attention/masks.wgsl")),
+            (self.variant.has_blocks, include_str!("shaders/functions/blocks.wgsl")),
+            (self.variant.has_masks() || self.kind == KernelKind::Coarse, include_str!("shaders/parts/vote.wgsl")),
+        ];
+        files.extend(optional.into_iter().filter_map(|(is_needed, file)| is_needed.then_some(file)));
         let (accumulator, row) =
             (include_str!("shaders/attention/accumulator.wgsl"), include_str!("shaders/attention/row.wgsl"));
         let gradients = include_str!("shaders/attention/gradients.wgsl");
@@ -138,7 +180,7 @@ impl Tiling {
     }
 
     fn constants(&self) -> impl Iterator<Item = (&'static str, Constant)> {
-        let Self { kind, dtype, has_extras, rows, slice, uses_subgroups } = *self;
+        let Self { kind, dtype, variant, rows, slice, uses_subgroups } = *self;
         let counts = [
             ("DTYPE", dtype_code(dtype.dtype()) as usize),
             ("ROWS", rows),
@@ -162,15 +204,44 @@ impl Tiling {
         };
         let flags = [
             ("HALVES", has_halves),
-            ("EXTRAS", has_extras),
+            ("EXTRAS", variant.has_extras),
+            ("SCORES", variant.scores.is_some()),
+            ("MASKS", variant.has_masks()),
+            ("BLOCKS", variant.has_blocks),
+            ("GENERAL", variant.is_general),
             ("SUBGROUPS", uses_subgroups),
             ("BACKWARD", kind != KernelKind::Forward),
             ("BY_KEY", kind.is_by_key()),
             ("OF_VALUES", kind == KernelKind::Dv),
-            ("ADDS_DS", kind == KernelKind::Dq && has_extras),
+            ("PARTIALS", kind == KernelKind::Dq && variant.scores.is_some_and(|scores| !scores.partials.is_empty())),
         ];
         let counts = counts.into_iter().map(|(name, count)| (name, Count(count as u32)));
         counts.chain(flags.into_iter().map(|(name, flag)| (name, Flag(flag))))
+    }
+}
+
+impl Variant {
+    /// That of a call.
+    pub fn of(problem: &Problem) -> Self {
+        let tensors = [Extra::CuSeqlensQ, Extra::Sinks].map(|extra| problem.has(extra));
+        let has_extras = tensors.contains(&true) || problem.has_own_key_lengths() || problem.dropout().is_some();
+        let has_blocks = problem.has(Extra::BlockMask);
+        // A block mask with no function has the graph of one that shows every key.
+        let shows_all =
+            || MaskMod::new(|f, _| f.constant(true)).ok().and_then(|it| ScoresKey::of_mods(None, Some(it)).scores());
+        let scores = problem.scores().or_else(|| has_blocks.then(shows_all)?);
+        Self { has_extras, scores, has_blocks, is_general: false }
+    }
+
+    /// The one that takes any call with no function and no block mask.
+    pub fn general() -> Self {
+        let key = ScoresKey { softcap: true, alibi: true, bias: true, mask: true, ..ScoresKey::default() };
+        Self { has_extras: true, scores: key.scores(), has_blocks: false, is_general: true }
+    }
+
+    /// Whether a tile within the band may be hidden.
+    fn has_masks(&self) -> bool {
+        self.has_blocks || self.scores.is_some_and(|scores| scores.mask.or(scores.mask_mod).is_some())
     }
 }
 
@@ -214,9 +285,16 @@ pub(crate) fn dtype_code(dtype: DType) -> u32 {
 
 impl fmt::Display for Kernel {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let name = if let Self::Attention(Tiling { kind, dtype, has_extras, rows, slice, uses_subgroups }) = self {
-            let extras = if *has_extras { "-extras" } else { "" };
-            format!("{kind:?}-{dtype}-{rows}x{slice}{extras}{}", if *uses_subgroups { "-subgroups" } else { "" })
+        let name = if let Self::Attention(Tiling { kind, dtype, variant, rows, slice, uses_subgroups }) = self {
+            let Variant { has_extras, scores, has_blocks, is_general } = *variant;
+            let words = [
+                (has_extras, "-extras"),
+                (has_blocks, "-blocks"),
+                (is_general, "-general"),
+                (*uses_subgroups, "-subgroups"),
+            ];
+            let words: String = words.into_iter().filter_map(|(applies, word)| applies.then_some(word)).collect();
+            format!("{kind:?}-{dtype}-{rows}x{slice}{words}{}", scores.map_or(String::new(), |it| format!("-{it:?}")))
         } else {
             format!("{self:?}")
         };

@@ -13,6 +13,7 @@ mod calls;
 mod gpu;
 mod instance;
 mod kernel;
+mod lowering;
 mod plan;
 mod profile;
 mod receipts;
@@ -22,7 +23,7 @@ mod view;
 
 pub use adapters::{Adapter, adapters};
 pub use gpu::Gpu;
-pub use kernel::{Kernel, KernelKind, Tiling};
+pub use kernel::{Kernel, KernelKind, Tiling, Variant};
 pub use plan::Plan;
 pub use profile::Profile;
 pub use shader::Shader;

@@ -6,7 +6,7 @@ use heedful_core::{Extra, Float, Problem};
 use wgpu::{DeviceType, Features};
 
 use crate::kernel::{KEYS, THREADS};
-use crate::{Kernel, KernelKind, Tiling};
+use crate::{Kernel, KernelKind, Tiling, Variant};
 
 /// Up to this many rows of a KV head, two small tiles cost less than a large one.
 const FEW_ROWS: usize = 16;
@@ -15,7 +15,7 @@ const ROOMY_BYTES: usize = 48 << 10;
 /// Fewer keys than this are not worth a partial result of their own.
 const LEAST_SPLIT_KEYS: usize = 4 * KEYS;
 const MOST_SPLITS: usize = 64;
-/// The buffers of the gradient of the queries, with every option.
+/// The buffers of the gradient of the queries, with every option but functions.
 const MOST_BINDINGS: u32 = 16;
 
 /// An adapter, as plain data.
@@ -72,14 +72,14 @@ impl Profile {
         }
     }
 
-    /// Every kernel that a plan may name.
-    pub fn kernels(&self) -> Vec<Kernel> {
+    /// Every kernel that a plan may name, where attention has one of these variants.
+    pub fn kernels(&self, variants: &[Variant]) -> Vec<Kernel> {
         let mut kernels = Kernel::FIXED.to_vec();
         for kind in [KernelKind::Forward, KernelKind::Coarse, KernelKind::Dq, KernelKind::Dk, KernelKind::Dv] {
             for dtype in Float::ALL {
-                for choice in 0..8 {
-                    let [has_extras, is_wide, has_few_rows] = [1, 2, 4].map(|bit| choice & bit != 0);
-                    kernels.push(Kernel::Attention(self.fit(kind, dtype, has_extras, is_wide, has_few_rows)));
+                for (&variant, choice) in variants.iter().flat_map(|variant| [variant; 4].into_iter().zip(0..)) {
+                    let [is_wide, has_few_rows] = [1, 2].map(|bit| choice & bit != 0);
+                    kernels.push(Kernel::Attention(self.fit(kind, dtype, variant, is_wide, has_few_rows)));
                 }
             }
         }
@@ -93,7 +93,12 @@ impl Profile {
         let usual_rows = if problem.has(Extra::CuSeqlensQ) { rows / problem.sequences().max(1) } else { rows };
         // A sequence's bits depend on its tiling, so then the other sequences must not choose it.
         let has_few_rows = usual_rows <= FEW_ROWS && !problem.options().deterministic;
-        self.fit(kind, dtype, !problem.is_plain(), kind.width(problem) > 64, has_few_rows)
+        let variant = match (self.is_frugal, problem.has_functions()) {
+            (false, _) => Variant::of(problem),
+            (true, false) => Variant::general(),
+            (true, true) => Variant { has_extras: true, ..Variant::of(problem) },
+        };
+        self.fit(kind, dtype, variant, kind.width(problem) > 64, has_few_rows)
     }
 
     /// How many keys, or rows, a workgroup takes in one launch. It does not depend on the lengths, since bits do.
@@ -107,8 +112,8 @@ impl Profile {
         if problem.options().deterministic { 1 } else { wanted }
     }
 
-    fn fit(&self, kind: KernelKind, dtype: Float, has_extras: bool, is_wide: bool, has_few_rows: bool) -> Tiling {
-        let (has_extras, is_wide) = (has_extras || self.is_frugal, is_wide && !self.is_frugal);
+    fn fit(&self, kind: KernelKind, dtype: Float, variant: Variant, is_wide: bool, has_few_rows: bool) -> Tiling {
+        let is_wide = is_wide && !self.is_frugal;
         let most_rows = if kind == KernelKind::Forward && has_few_rows {
             8
         } else if self.is_frugal || is_wide && self.workgroup_bytes < ROOMY_BYTES {
@@ -118,7 +123,7 @@ impl Profile {
         };
         let tiling = |rows: usize| {
             let uses_subgroups = kind == KernelKind::Forward && THREADS / rows <= self.subgroup_size;
-            Tiling { kind, dtype, has_extras, rows, slice: if is_wide { 128 } else { 64 }, uses_subgroups }
+            Tiling { kind, dtype, variant, rows, slice: if is_wide { 128 } else { 64 }, uses_subgroups }
         };
         let fits = |tiling: &Tiling| tiling.rows <= most_rows && tiling.workgroup_bytes() <= self.workgroup_bytes;
         // The smallest fits in the least that wgpu offers by default.

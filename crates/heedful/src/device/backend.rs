@@ -129,7 +129,7 @@ impl Backend {
             #[cfg(feature = "cuda")]
             Self::Cuda(_) => reference::block_mask(masking, out, progress),
             #[cfg(feature = "wgpu")]
-            Self::Wgpu(_) => reference::block_mask(masking, out, progress),
+            Self::Wgpu(gpu) => gpu.block_mask_staged(masking, out, progress),
         }
     }
 

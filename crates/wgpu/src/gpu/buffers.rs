@@ -38,7 +38,8 @@ impl Gpu {
         self.buffer(what, BufferUsages::STORAGE | BufferUsages::COPY_SRC | BufferUsages::COPY_DST, bytes, false)
     }
 
-    /// What is bound for a tensor that is empty or not given, since Metal aborts on a binding of no bytes.
+    /// What is bound for a tensor that is empty or not given, since Metal aborts on a binding of no bytes. It
+    /// holds zeros, which a general kernel reads for a bias or slopes that the call lacks.
     pub(crate) fn placeholder(&self) -> Result<Buffer> {
         if let Some(buffer) = self.0.placeholder.get() {
             return Ok(buffer.clone());

@@ -36,8 +36,11 @@ impl Gpu {
         let (shader, name) = (kernel.shader(), kernel.to_string());
         let (needed, allowed) = (shader.tensors.len(), self.limits().max_storage_buffers_per_shader_stage as usize);
         if needed > allowed {
-            let remedy = "request a higher max_storage_buffers_per_shader_stage";
-            return Err(self.unsupported(format!("the kernel {name} binds {needed} buffers of {allowed}; {remedy}")));
+            let binds =
+                format!("the kernel {name} binds {needed} buffers of {allowed} ({})", shader.tensors.join(", "));
+            let remedy =
+                "request a higher max_storage_buffers_per_shader_stage, or join a function's tensors into fewer";
+            return Err(self.unsupported(format!("{binds}; {remedy}")));
         }
         let kinds = iter::once(BufferBindingType::Uniform)
             .chain(iter::repeat_n(BufferBindingType::Storage { read_only: false }, needed));

@@ -118,11 +118,13 @@ impl<'a> AttentionInputs<'a> {
         let channels = problem.head_dim() + problem.v_head_dim() + jobs.tiling.slice;
         // A small tile is no faster than half a large one.
         let held = if jobs.tiling.kind.is_by_key() { KEYS } else { jobs.tiling.rows.max(KEYS / 2) };
-        let flops = (2 * held * channels) as f64 * jobs.streamed.clamp(KEYS, jobs.round_length) as f64;
+        let scores = jobs.tiling.variant.scores;
+        let per_score = (2 * channels) as f64 + problem.scores().map_or(0.0, |own| Step::flops_per_score(&own));
+        let flops = per_score * held as f64 * jobs.streamed.clamp(KEYS, jobs.round_length) as f64;
         let dropout = problem.dropout();
         let seed = dropout.map_or(0, |dropout| dropout.seed);
 
-        let step = Step::new(Kernel::Attention(jobs.tiling), jobs.count, flops)
+        Step::new(Kernel::Attention(jobs.tiling), jobs.count, flops)
             .quads("q", q)
             .quads("k", k)
             .quads("v", v)
@@ -135,13 +137,12 @@ impl<'a> AttentionInputs<'a> {
             .count("splits", jobs.splits)
             .count("round", round)
             .count("round_length", jobs.round_length)
-            .bits("zero", 0)
+            .functions(scores.as_deref(), &problem.options())
+            .extras(self.attention.extras())
             .float("scale", problem.scale())
-            .float("softcap", problem.options().softcap.unwrap_or(0.0))
             .float("dropout_gain", dropout.map_or(1.0, |dropout| dropout.gain))
             .bits("dropout_threshold", dropout.map_or(0, |dropout| dropout.threshold))
             .bits("seed_low", seed as u32)
-            .bits("seed_high", (seed >> 32) as u32);
-        self.attention.extras().iter().fold(step, |step, (extra, tensor)| step.tensor(extra.name(), tensor))
+            .bits("seed_high", (seed >> 32) as u32)
     }
 }

@@ -1,9 +1,10 @@
 //! The backward pass: each row's delta and other statistics, and then a kernel for each gradient.
 
-use heedful_core::{Backward, DType, Extra, Gradients, Layout, Problem, Result, Tensor, coarse};
+use heedful_core::{Backward, DType, Extra, Gradients, Layout, Result, Tensor, coarse};
 
 use super::attention::AttentionInputs;
 use super::builder::PlanBuilder;
+use super::partials::Partials;
 use super::{Plan, Step};
 use crate::{BufferView, Gpu, Kernel, KernelKind};
 
@@ -17,14 +18,7 @@ impl Plan {
         let (inputs, dout) =
             (AttentionInputs::new(&mut builder, backward.attention())?, builder.readable(backward.dout())?);
         let statistics = add_statistics(&mut builder, (&inputs, &dout), backward, gradients.sinks.as_ref())?;
-        let scores = [problem.batch(), problem.heads(), problem.q_len(), problem.kv_len()];
-        let apart = gradients.bias.as_ref().filter(|dbias| sums_apart(problem, dbias, scores));
-        let workspace =
-            apart.map(|_| gpu.zeros("the workspace of a deterministic dbias", DType::F32, scores)).transpose()?;
-        let ds = workspace.as_ref().or(gradients.bias.as_ref());
-        if let Some(ds) = ds {
-            builder.sum(None, ds);
-        }
+        let partials = Partials::new(&mut builder, problem, gradients)?;
 
         for (kind, gradient) in
             [(KernelKind::Dq, &gradients.q), (KernelKind::Dk, &gradients.k), (KernelKind::Dv, &gradients.v)]
@@ -36,19 +30,12 @@ impl Plan {
             let out = builder.writable(gradient, jobs.dtype())?;
             for round in 0..jobs.rounds() {
                 let step = inputs.step(&jobs, round).quads("out", &out).quads("dout", &dout);
-                builder.push(step.tensor("statistics", &statistics).tensor("ds", ds));
+                builder.push(partials.give_to(step.tensor("statistics", &statistics)));
             }
         }
-        if let Some(dbias) = apart {
-            builder.sum(ds, dbias);
-        }
+        partials.finish(&mut builder);
         builder.finish()
     }
-}
-
-/// Whether dS must be stored, since adding it to a broadcast bias as it comes has no fixed order.
-fn sums_apart(problem: &Problem, dbias: &BufferView, scores: [usize; 4]) -> bool {
-    problem.options().deterministic && dbias.layout().shape() != scores
 }
 
 /// Returns the rows' statistics, and sums the last of them into `dsinks`.
@@ -85,14 +72,4 @@ fn add_statistics(
         builder.sum(Some(&terms), &dsinks.with_layout(by_head)?);
     }
     Ok(statistics)
-}
-
-impl PlanBuilder<'_> {
-    fn sum(&mut self, terms: Option<&BufferView>, total: &BufferView) {
-        let count = total.layout().len();
-        let length = terms.map_or(0, |terms| terms.layout().len()) / count.max(1);
-        for step in Step::by_stretch(self.gpu, Kernel::Sum, count, length) {
-            self.push(step.tensor("terms", terms).tensor("total", total));
-        }
-    }
 }

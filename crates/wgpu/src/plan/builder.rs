@@ -27,6 +27,20 @@ impl<'a> PlanBuilder<'a> {
         Plan::new(self.gpu, &self.steps)
     }
 
+    /// Sums `terms` along the axes on which `total` has size 1.
+    pub(super) fn sum(&mut self, terms: Option<&BufferView>, total: &BufferView) {
+        let count = total.layout().len();
+        let length = terms.map_or(0, |terms| terms.layout().len()) / count.max(1);
+        for step in Step::by_stretch(self.gpu, Kernel::Sum, count, length) {
+            self.push(step.tensor("terms", terms).tensor("total", total));
+        }
+    }
+
+    /// Fills a tensor with zeros, each time that the plan runs.
+    pub(super) fn clear(&mut self, tensor: &BufferView) {
+        self.sum(None, tensor);
+    }
+
     /// `input`, or a copy whose rows are padded with zeros to whole quads. Rows that are broadcast are copied once.
     pub(super) fn readable(&mut self, input: &BufferView) -> Result<BufferView> {
         if is_in_quads(input) {

@@ -3,9 +3,11 @@
 mod append;
 mod attention;
 mod backward;
+mod block_mask;
 mod builder;
 mod forward;
 mod merge;
+mod partials;
 mod step;
 mod unfused;
 

@@ -1,14 +1,19 @@
 //! One launch of a kernel, with its arguments by name.
 
+use std::borrow::Cow;
 use std::num::NonZeroU64;
 
-use heedful_core::{Anchor, Problem, Result, Tensor};
+use heedful_core::expr::{Node, Scores};
+use heedful_core::{Anchor, Extras, Options, Problem, Result, Tensor};
 
 use crate::kernel::{THREADS, dtype_code};
+use crate::lowering::argument_name;
 use crate::{BufferView, Gpu, Kernel, Shader};
 
 /// A pass over memory takes about as long for each element as this many operations of a product.
 const FLOPS_PER_ELEMENT: f64 = 256.0;
+/// And a node of a graph, which is no fused product and may be a load or a division, about this many.
+const FLOPS_PER_NODE: f64 = 16.0;
 /// The threads that share a line, if it is long enough to give each two elements.
 const LINE_THREADS: usize = 32;
 /// How far a side of a window with no limit reaches: past any key, as `parts/band.wgsl` needs.
@@ -21,7 +26,7 @@ pub(super) struct Step {
     /// An upper bound.
     pub flops_per_job: f64,
     tensors: Vec<(&'static str, Operand)>,
-    numbers: Vec<(&'static str, u32)>,
+    numbers: Vec<(Cow<'static, str>, u32)>,
 }
 
 #[derive(Clone, Debug)]
@@ -79,7 +84,7 @@ impl Step {
     }
 
     pub(super) fn bits(mut self, name: &'static str, bits: u32) -> Self {
-        self.numbers.push((name, bits));
+        self.numbers.push((name.into(), bits));
         self
     }
 
@@ -98,6 +103,27 @@ impl Step {
         self.count("window_left", left).count("window_right", right).bits("is_top_left", is_top_left.into())
     }
 
+    /// The arguments of a lowered graph, and of the files in `functions`.
+    pub(super) fn functions(mut self, scores: Option<&Scores>, options: &Options) -> Self {
+        for (graph, id) in scores.iter().flat_map(|scores| scores.graph.ids().map(|id| (&scores.graph, id))) {
+            if let Node::Argument(_, argument) = graph.node(id) {
+                self.numbers.push((argument_name(id).into(), argument.bits(options)));
+            }
+        }
+        self.bits("zero", 0)
+            .bits("has_softcap", options.softcap.is_some().into())
+            .bits("block_queries_log2", options.block_size.queries().ilog2())
+            .bits("block_keys_log2", options.block_size.keys().ilog2())
+    }
+
+    pub(super) fn extras(self, extras: &Extras<BufferView>) -> Self {
+        extras.iter().fold(self, |step, (extra, tensor)| step.tensor(extra.name(), tensor))
+    }
+
+    pub(super) fn flops_per_score(scores: &Scores) -> f64 {
+        scores.graph.ids().len() as f64 * FLOPS_PER_NODE
+    }
+
     /// The tensors, in the order of the shader's bindings.
     pub(super) fn bind(&self, gpu: &Gpu, shader: &Shader) -> Result<Vec<Bound>> {
         let absent = || Ok(Bound { buffer: gpu.placeholder()?, offset: 0, size: None, words: [0; 12] });
@@ -114,7 +140,7 @@ impl Step {
     /// The numbers, in the order of the shader's fields.
     pub(super) fn numbers(&self, shader: &Shader, first_job: u32) -> impl Iterator<Item = u32> {
         shader.numbers.iter().map(move |(name, _)| {
-            let mut given = self.numbers.iter().copied().chain([("first_job", first_job)]);
+            let mut given = self.numbers.iter().map(|(name, bits)| (&**name, *bits)).chain([("first_job", first_job)]);
             given.find(|given| given.0 == name).unwrap_or_else(|| panic!("{} needs {name}", self.kernel)).1
         })
     }

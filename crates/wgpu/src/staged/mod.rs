@@ -5,7 +5,8 @@ mod memory;
 use heedful_core::stages::{Kernels, Operation};
 use heedful_core::staging::{Downloads, Uploads};
 use heedful_core::{
-    Append, Appended, Attention, Backward, Gradients, Merge, Result, Search, View, ViewMut, try_filled,
+    Append, Appended, Attention, Backward, BlockMasking, Gradients, Merge, Progress, Result, Search, View, ViewMut,
+    try_filled,
 };
 
 use crate::{Gpu, Plan};
@@ -39,6 +40,19 @@ impl Gpu {
         let gradients = outputs.gradients(gradients)?;
         let ran = run(&Plan::backward(self, &inputs.backward(backward)?, &gradients)?)?;
         outputs.finish().map(|()| ran)
+    }
+
+    /// Makes a block mask on the host.
+    pub fn block_mask_staged(
+        &self,
+        masking: &BlockMasking<View<'_>>,
+        out: ViewMut<'_>,
+        progress: Progress<'_>,
+    ) -> Result<()> {
+        masking.check_output(&out)?;
+        let (mut inputs, mut outputs) = (Uploads::new(self), Downloads::new(self));
+        Plan::block_mask(self, &inputs.block_masking(masking)?, &outputs.add(out)?)?.run(progress)?;
+        outputs.finish()
     }
 
     /// Appends to a cache on the host, all of which is copied in and out.

@@ -2,7 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use heedful_wgpu::{Kernel, Profile};
+use heedful_core::expr::{Interned, Scores, ScoresKey};
+use heedful_core::{Float, MaskMod, ScoreMod};
+use heedful_wgpu::{Kernel, Profile, Variant};
 use libtest_mimic::{Failed, Trial};
 use naga::back::msl;
 use naga::valid::{Capabilities, ValidationFlags, Validator};
@@ -19,14 +21,41 @@ pub(crate) fn trials() -> Vec<Trial> {
     let others =
         others.map(|(workgroup_bytes, subgroup_size)| Profile { workgroup_bytes, subgroup_size, ..Profile::APPLE });
     let mut trials = BTreeMap::new();
-    for profile in [Profile::APPLE].into_iter().chain(others) {
-        for kernel in profile.kernels() {
+    let usual = [Variant::default(), Variant { is_general: false, ..Variant::general() }];
+    let functions =
+        Variant { has_extras: true, scores: Some(every_operation(true)), has_blocks: true, is_general: false };
+    let rare = [Variant { has_extras: true, ..Variant::default() }, Variant::general(), functions];
+    // What those add does not depend on the dtype or the tile.
+    let is_sampled =
+        |kernel: &Kernel| matches!(kernel, Kernel::Attention(it) if it.dtype == Float::F16 && it.slice == 64);
+    for (nth, profile) in [Profile::APPLE].into_iter().chain(others).enumerate() {
+        let rare = profile.kernels(if nth == 0 { &rare } else { &[] }).into_iter().filter(is_sampled);
+        for kernel in profile.kernels(&usual).into_iter().chain(rare).chain([Kernel::BlockMask(every_operation(false))])
+        {
             let name = format!("metal::{kernel}");
             trials.entry(name.clone()).or_insert_with(|| Trial::test(name, move || translates(kernel, &profile)));
         }
     }
     let receipt = || translate(include_str!("../../src/shaders/receipt.wgsl"), Capabilities::empty(), 1).map(drop);
     trials.into_values().chain([Trial::test("metal::receipt", receipt)]).collect()
+}
+
+/// A `mask_mod` with every operation on integers, and perhaps every option and a `score_mod` with those on floats.
+fn every_operation(has_scores: bool) -> Interned<Scores> {
+    let mask_mod = MaskMod::new(|f, at| {
+        let (a, b) = (f.load::<i32>(0, &[at.batch, at.query]) + f.argument(3), at.key * at.head - i32::MIN);
+        let integer = ((a.floor_div(b) << a.modulo(b)) & (-a >> b.abs()) | a.min(b)) ^ a.max(b);
+        let float = (a.to_f32() / b.to_f32().sqrt()).floor().round_ties_even();
+        let bools = [integer.lt(a), integer.le(b), float.to_i32().eq(a), float.ne(f32::NAN), !f.load::<bool>(1, &[b])];
+        bools.into_iter().fold(f.argument(true), |all, one| (all ^ one) & all.select(one, true) | one)
+    });
+    let score_mod = ScoreMod::new(|f, score, at| {
+        let x = f.load::<f32>(0, &[at.head, at.key]) * f.load::<f32>(1, &[]) - score;
+        let y = (x.exp2() + x.log2()).min(x.sqrt() / x.tanh()).max(x.sin() * -x.cos().abs());
+        (x.lt(y) | x.le(0.5) | x.eq(f.argument(1.0))).select(y, f32::NEG_INFINITY)
+    });
+    let key = ScoresKey::of_mods(has_scores.then(|| score_mod.unwrap()), Some(mask_mod.unwrap()));
+    ScoresKey { softcap: has_scores, alibi: has_scores, bias: has_scores, mask: has_scores, ..key }.scores().unwrap()
 }
 
 fn translates(kernel: Kernel, profile: &Profile) -> Result<(), Failed> {

@@ -7,8 +7,6 @@
 
 const DP_TILE = ROWS * PITCH;
 
-var<workgroup> coarse_rows: atomic<u32>;
-
 fn run(job: u32) {
     let tile = tile_at(QUERY_AXIS, job);
     let keys = this_round(tile_band(tile));
@@ -31,18 +29,20 @@ fn run(job: u32) {
     }
     locate_rows(tile);
     for (var first = keys.start; first < keys.end; first += KEYS) {
+        @if(MASKS) if skips_tile(query, first) {
+            continue;
+        }
         locate_keys(tile, first, keys);
         workgroupBarrier();
         multiply(Q, K, params.scale, 0u); // S = Q·Kᵀ
         multiply(DOUT, V, 1.0, DP_TILE); // dP = dO·Vᵀ
         for (var n = 0u; n < OWN; n++) {
             let at = my_row() * PITCH + my_quad(n);
-            let slots = four_slots(first + 4u * my_quad(n));
-            let scores = scores_of(query, slots, tiles[at]);
+            let scores = scores_of(query, first, n, tiles[at]);
             let seen = select(vec4f(row_max), scores.values, scores.is_seen);
             let largest = max(row_max, max(max(seen.x, seen.y), max(seen.z, seen.w)));
             let p = select(vec4f(), exp(scores.values - largest), scores.is_seen);
-            let dp = select(vec4f(), gains_of(query, slots) * tiles[DP_TILE + at], scores.is_seen);
+            let dp = select(vec4f(), gains_of(query, my_slots(first, n)) * tiles[DP_TILE + at], scores.is_seen);
             totals = totals * exp(row_max - largest) + vec2f(dot(p, vec4f(1.0)), dot(p, dp));
             row_max = largest;
         }
@@ -59,16 +59,4 @@ fn run(job: u32) {
         set_statistics(query.index + entry(1u), totals.x);
         set_statistics(query.index + entry(2u), totals.y);
     }
-}
-
-fn in_any_thread(holds: bool) -> bool {
-    if thread == 0u {
-        atomicStore(&coarse_rows, 0u);
-    }
-    workgroupBarrier();
-    if holds {
-        atomicStore(&coarse_rows, 1u);
-    }
-    workgroupBarrier();
-    return atomicLoad(&coarse_rows) != 0u;
 }

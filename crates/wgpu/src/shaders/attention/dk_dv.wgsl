@@ -22,8 +22,12 @@ fn run(job: u32) {
 
     for (var row = rows.start; row < rows.end; row += ROWS) {
         let tile = Tile(sequence, slots.kv_head, Span(row, min(row + ROWS, rows.end)));
+        let query = my_query(tile);
+        @if(MASKS) if skips_tile(query, first) {
+            continue;
+        }
         locate_rows(tile);
-        differentiate(my_query(tile), first, slice);
+        differentiate(query, first, slice);
         accumulate(select(Q, DOUT, OF_VALUES), slice, count_of(tile.span)); // dK += dSᵀ·Q, or dV += Pᵀ·dO
     }
     workgroupBarrier();

@@ -1,4 +1,4 @@
-// dQ, the gradient of the queries. A workgroup keeps a tile of rows while keys stream by.
+// dQ, and the gradients of the bias and of score tensors. A workgroup keeps a tile of rows while keys stream by.
 
 fn run(job: u32) {
     var rest = job;
@@ -18,10 +18,14 @@ fn run(job: u32) {
     }
 
     for (var first = keys.start; first < keys.end; first += KEYS) {
+        @if(MASKS) if skips_tile(query, first) {
+            continue;
+        }
         locate_keys(tile, first, keys);
         differentiate(query, first, slice);
         accumulate(K, slice, min(KEYS, keys.end - first)); // dQ += dS·K
     }
+    @if(PARTIALS) flush_partials();
     workgroupBarrier();
     store_accumulator(slice, params.scale);
 }

@@ -42,6 +42,9 @@ fn run(job: u32) {
     let start = start_softmax(query, split, in_lse);
     var softmax = start;
     for (var first = keys.start; first < keys.end; first += KEYS) {
+        @if(MASKS) if skips_tile(query, first) {
+            continue;
+        }
         locate_keys(tile, first, keys);
         workgroupBarrier();
         multiply(Q, K, params.scale, 0u); // S = Q·Kᵀ
@@ -92,24 +95,22 @@ fn earlier_share(row: u32) -> f32 {
 
 // Turns the tile from S into P. Returns the factor on the row's earlier O.
 fn online_softmax(query: Query, first: u32, softmax: ptr<function, Softmax>) -> f32 {
-    const BITS = vec4u(1u, 2u, 4u, 8u);
     let row = my_row() * PITCH;
     var seen = 0u;
     var largest = vec4f((*softmax).row_max);
     for (var n = 0u; n < OWN; n++) {
-        let scores = scores_of(query, four_slots(first + 4u * my_quad(n)), tiles[row + my_quad(n)]);
-        @if(EXTRAS) tiles[row + my_quad(n)] = scores.values;
+        let scores = scores_of(query, first, n, tiles[row + my_quad(n)]);
+        @if(SCORES) tiles[row + my_quad(n)] = scores.values;
         largest = select(largest, max(largest, scores.values), scores.is_seen);
-        seen |= dot(select(vec4u(), BITS, scores.is_seen), vec4u(1u)) << (4u * n);
+        seen |= pack_quad(scores.is_seen, n);
     }
     let row_max = reduce_max(max(max(largest.x, largest.y), max(largest.z, largest.w)));
 
     var totals = vec4f();
     for (var n = 0u; n < OWN; n++) {
-        let is_seen = (vec4u(seen >> (4u * n)) & BITS) != vec4u();
-        let p = select(vec4f(), exp(tiles[row + my_quad(n)] - row_max), is_seen);
+        let p = select(vec4f(), exp(tiles[row + my_quad(n)] - row_max), unpack_quad(seen, n));
         totals += p;
-        tiles[row + my_quad(n)] = p * gains_of(query, four_slots(first + 4u * my_quad(n)));
+        tiles[row + my_quad(n)] = p * gains_of(query, my_slots(first, n));
     }
     let rescale = exp((*softmax).row_max - row_max);
     *softmax = Softmax(row_max, (*softmax).row_sum * rescale + dot(totals, vec4f(1.0)));

@@ -2,8 +2,6 @@
 
 // `[batch, heads, q_len, 4]`, from `statistics.wgsl`.
 @input(statistics)
-// dS, for the gradient of the bias. Zeros at first. It is shaped like the scores, or broadcast like a bias.
-@if(ADDS_DS) @buffer(ds: atomic<u32>)
 
 const DP_TILE = ROWS * PITCH;
 
@@ -12,7 +10,7 @@ fn earlier_share(row: u32) -> f32 {
     return 1.0;
 }
 
-// Leaves in the first tile P after dropout if `OF_VALUES`, or else dS, taken back through the soft cap.
+// Leaves in the first tile P after dropout if `OF_VALUES`, or else dS, taken back to the product.
 fn differentiate(query: Query, first: u32, slice: u32) {
     var base = MINUS_INFINITY;
     var normaliser = 0.0;
@@ -28,33 +26,22 @@ fn differentiate(query: Query, first: u32, slice: u32) {
 
     for (var n = 0u; n < OWN; n++) {
         let at = my_row() * PITCH + my_quad(n);
-        let slots = four_slots(first + 4u * my_quad(n));
-        let scores = scores_of(query, slots, tiles[at]);
+        let slots = my_slots(first, n);
+        let products = tiles[at];
+        let scores = scores_of(query, first, n, products);
         let is_seen = scores.is_seen & vec4(base != MINUS_INFINITY);
         let p = exp(scores.values - bitcast<f32>(base)) * normaliser; // P = exp(S − LSE)
         @if(OF_VALUES) tiles[at] = select(vec4f(), p * gains_of(query, slots), is_seen);
         @if(!OF_VALUES) {
             let ds = p * (gains_of(query, slots) * tiles[DP_TILE + at] - delta); // dS = P ∘ (dP − delta)
-            tiles[at] = select(vec4f(), ds * scores.cap_slopes, is_seen);
-            @if(ADDS_DS) if has(params.ds) && slice == 0u {
+            tiles[at] = select(vec4f(), ds * scores.slopes, is_seen);
+            @if(PARTIALS) if wants_partials() && slice == 0u {
                 for (var nth = 0u; nth < 4u; nth++) {
                     if is_seen[nth] {
-                        add_ds(place(params.ds, query.index + entry(slots[nth])), ds[nth]);
+                        add_partials(query.terms, place_of(query, slots[nth]), products[nth], ds[nth]);
                     }
                 }
             }
         }
-    }
-}
-
-// WGSL has no atomic sum of floats. The first guess is right wherever the term is alone.
-@if(ADDS_DS) fn add_ds(at: u32, term: f32) {
-    var guess = 0u;
-    loop {
-        let swap = atomicCompareExchangeWeak(&ds_buffer[at], guess, bitcast<u32>(bitcast<f32>(guess) + term));
-        if swap.exchanged {
-            return;
-        }
-        guess = swap.old_value;
     }
 }

@@ -1,14 +1,9 @@
-// From products to the scores S: every mask and score option, for both passes.
+// From products to the scores S, for both passes. `lowering.rs` writes the functions of the call's options.
 //
 // Between two products, each row of the tile is shared by a few adjacent threads, which take `OWN` quads of it each.
 
 @argument(scale: f32)
-// Zero if there is none.
-@if(EXTRAS) @argument(softcap: f32)
-@if(EXTRAS) @input(bias)
-@if(EXTRAS) @input(mask)
-@if(EXTRAS) @input(alibi_slopes)
-@if(EXTRAS) @argument(zero: u32)
+@if(GENERAL) @argument(has_softcap: u32)
 
 const SHARERS = THREADS / ROWS;
 
@@ -32,9 +27,10 @@ struct Query {
     // Its index in the log-sum-exp.
     number: u32,
     band: Span,
-    // The slot at which it stands.
-    position: i32,
-    slope: f32,
+    // The slot of its sequence's first key.
+    first_key: u32,
+    @if(SCORES) at: Place,
+    @if(SCORES) terms: RowTerms,
     dropout_words: vec2u,
 }
 
@@ -45,9 +41,13 @@ fn my_query(tile: Tile) -> Query {
         query.index = row_index(tile, my_row()).xzyw;
         query.number = (query.index.x * params.q.shape.z + query.index.y) * params.q.shape.y + query.index.z;
         query.band = row_band(tile, my_row());
-        query.position = i32(tile.sequence.keys.start) + row_position(tile, my_row());
-        @if(EXTRAS) if has(params.alibi_slopes) && tile.sequence.index < params.sequences {
-            query.slope = alibi_slopes_float(vec4u(0u, 0u, tile.sequence.index, query.index.y));
+        query.first_key = tile.sequence.keys.start;
+        // With no key to see, a tensor that the terms read may be empty.
+        @if(SCORES) if count_of(query.band) > 0u {
+            let index = vec4i(query.index);
+            let own = index.z - i32(tile.sequence.rows.start);
+            query.at = Place(i32(tile.sequence.index), index.y, own, row_position(tile, my_row()), index.x, index.z, 0, 0);
+            query.terms = row_terms(query.at);
         }
         @if(EXTRAS) if drops_weights() {
             query.dropout_words = dropout_words(query.number);
@@ -56,45 +56,55 @@ fn my_query(tile: Tile) -> Query {
     return query;
 }
 
-fn four_slots(first: u32) -> vec4u {
-    return first + vec4u(0u, 1u, 2u, 3u);
+@if(SCORES) fn place_of(query: Query, slot: u32) -> Place {
+    var at = query.at;
+    at.key = bitcast<i32>(slot - query.first_key);
+    at.slot = i32(slot);
+    return at;
+}
+
+// Those of this thread's `nth` quad, in the tile that starts at the slot `first`.
+fn my_slots(first: u32, nth: u32) -> vec4u {
+    return first + 4u * my_quad(nth) + vec4u(0u, 1u, 2u, 3u);
+}
+
+fn is_in_band(query: Query, slots: vec4u) -> vec4<bool> {
+    return slots - query.band.start < vec4u(count_of(query.band));
+}
+
+// One word has a bit for each of a thread's keys.
+const QUAD_BITS = vec4u(1u, 2u, 4u, 8u);
+
+fn pack_quad(flags: vec4<bool>, nth: u32) -> u32 {
+    return dot(select(vec4u(), QUAD_BITS, flags), vec4u(1u)) << (4u * nth);
+}
+
+fn unpack_quad(word: u32, nth: u32) -> vec4<bool> {
+    return (vec4u(word >> (4u * nth)) & QUAD_BITS) != vec4u();
 }
 
 // Those of four adjacent slots. Where a key is not seen, the numbers may be anything.
 struct Scores {
     is_seen: vec4<bool>,
     values: vec4f,
-    // The derivative of the soft cap.
-    cap_slopes: vec4f,
+    // Their derivatives by the products.
+    slopes: vec4f,
 }
 
-// `products` are already scaled.
-fn scores_of(query: Query, slots: vec4u, products: vec4f) -> Scores {
-    var scores = Scores(slots - query.band.start < vec4u(count_of(query.band)), products, vec4f(1.0));
-    @if(EXTRAS) if any(scores.is_seen) {
-        if params.softcap != 0.0 {
-            let squashed = precise_tanh(products / params.softcap);
-            scores.values = params.softcap * squashed;
-            scores.cap_slopes = 1.0 - squashed * squashed;
-        }
-        if has(params.alibi_slopes) {
-            scores.values -= query.slope * vec4f(abs(query.position - vec4i(slots)));
-        }
-        let inside = clamp(slots, vec4u(query.band.start), vec4u(query.band.end - 1u));
-        if has(params.bias) {
-            let dtype = params.bias.dtype;
-            @unroll(n < 4) {
-                let bits = bias_bits(query.index + entry(inside[n]));
-                scores.is_seen[n] &= bits != (sign_bit(dtype) | infinity(dtype));
-                scores.values[n] += widen(dtype, bits);
-            }
-        }
-        // Fast math could subtract a row's maximum from a large bias first, and round otherwise in each kernel.
-        scores.values = bitcast<vec4f>(bitcast<vec4u>(scores.values) | vec4u(params.zero));
-        if has(params.mask) {
-            @unroll(n < 4) {
-                scores.is_seen[n] &= mask_bits(query.index + entry(inside[n])) != 0u;
-            }
+// Those of this thread's `nth` quad. `products` are already scaled.
+fn scores_of(query: Query, first: u32, nth: u32, products: vec4f) -> Scores {
+    let slots = my_slots(first, nth);
+    var scores = Scores(is_in_band(query, slots), products, vec4f(1.0));
+    @if(MASKS) scores.is_seen &= unpack_quad(shown_keys, nth);
+    @if(GENERAL) if params.has_softcap == 0u && !has(params.alibi_slopes) && !has(params.bias) {
+        return scores;
+    }
+    @if(SCORES) if any(scores.is_seen) {
+        @unroll(n < 4) {
+            let score = score_of(query.terms, place_of(query, slots[n]), products[n]);
+            scores.is_seen[n] &= score.is_seen;
+            scores.values[n] = score.value;
+            scores.slopes[n] = score.slope;
         }
     }
     return scores;
@@ -106,12 +116,4 @@ fn gains_of(query: Query, slots: vec4u) -> vec4f {
         return dropout_gains(query.dropout_words, slots);
     }
     return vec4f(1.0);
-}
-
-// The built-in `tanh` may overflow, and may have no relative accuracy near zero.
-@if(EXTRAS) fn precise_tanh(x: vec4f) -> vec4f {
-    let square = x * x;
-    let series = ((62.0 / 2835.0 * square - 17.0 / 315.0) * square + 2.0 / 15.0) * square - 1.0 / 3.0;
-    let decay = exp(-2.0 * abs(x));
-    return select(x + x * square * series, sign(x) * (1.0 - decay) / (1.0 + decay), abs(x) >= vec4f(0.25));
 }

@@ -26,3 +26,8 @@ fn unravel(nth: u32, shape: vec4u) -> vec4u {
     let y = take_digit(&rest, shape.y);
     return vec4u(rest, y, z, w);
 }
+
+// The inverse of `unravel`.
+fn ravel(index: vec4u, shape: vec4u) -> u32 {
+    return ((index.x * shape.y + index.y) * shape.z + index.z) * shape.w + index.w;
+}

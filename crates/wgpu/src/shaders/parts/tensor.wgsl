@@ -46,7 +46,10 @@ struct Field {
 }
 
 fn field(tensor: Tensor, index: vec4u) -> Field {
-    let at = place(tensor, index);
+    return field_at(tensor, place(tensor, index));
+}
+
+fn field_at(tensor: Tensor, at: u32) -> Field {
     let width = 32u >> tensor.packing;
     return Field(at >> tensor.packing, (at * width) & 31u, 0xFFFFFFFFu >> (32u - width));
 }
