@@ -13,7 +13,7 @@ pub const BLOCKS_PER_WORD: usize = 16;
 
 /// What a block mask says of one block. Its value is its two bits: the low one says that it shows some keys, and the high
 /// one that it hides some.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[repr(u32)]
 pub enum Block {
     /// Every key is hidden. The bits `0b00` mean this too.

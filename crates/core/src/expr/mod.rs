@@ -13,6 +13,7 @@ pub(crate) mod evaluate;
 mod functions;
 mod graph;
 mod interned;
+mod interval;
 pub(crate) mod mods;
 mod node;
 mod scores;
@@ -22,6 +23,8 @@ pub use builder::{Builder, Expr, Indices, Number, Operand, Value};
 pub use graph::{Graph, Varies};
 #[doc(hidden)]
 pub use interned::Interned;
+#[doc(hidden)]
+pub use interval::{Interval, MaskBounds, Region};
 #[doc(hidden)]
 pub use mods::Function;
 pub use mods::{MAX_ARGUMENTS, MAX_TENSORS, MaskMod, ScoreMod};
