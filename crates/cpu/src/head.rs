@@ -5,8 +5,10 @@
 
 use std::ops::Range;
 
+use heedful_core::expr::Region;
 use heedful_core::{Attention, Band, Extra, Problem, Sequence, Tensor, View};
 
+use crate::interpreter::Site;
 use crate::rows::RowIndex;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -78,6 +80,32 @@ impl Head {
             (position, member) = if member + 1 == group_size { (position + 1, 0) } else { (position, member + 1) };
             at
         })
+    }
+
+    /// The least that holds some rows and keys, of this head and the next, `count` in all.
+    #[inline]
+    pub(crate) fn region(&self, count: usize, [rows, keys]: [&Range<usize>; 2]) -> Region {
+        let (heads, queries) = (self.query_heads(count), self.queries_of(rows));
+        Region { sequence: self.sequence.index, heads, queries, keys: keys.clone() }
+    }
+
+    #[inline]
+    pub(crate) fn site(&self, [rows, keys]: [&Range<usize>; 2]) -> Site {
+        Site {
+            sequence: self.sequence.index,
+            batch: self.sequence.batch,
+            heads: self.query_heads(1),
+            rows: rows.clone(),
+            keys: keys.clone(),
+            first_row: self.sequence.rows.start,
+            first_position: self.band().position(),
+            first_slot: self.sequence.slots.start,
+        }
+    }
+
+    #[inline]
+    fn query_heads(&self, count: usize) -> Range<usize> {
+        self.kv_head * self.group_size..(self.kv_head + count) * self.group_size
     }
 
     /// The slots of some keys: their columns in the bias and the mask.

@@ -2,7 +2,7 @@
 //!
 //! A forward call is cut into tasks by a `plan`, which a `queue` hands to `threads`. Each runs the `tiled` kernel for
 //! prefill, or the `streamed` one for decode, where there are few queries. They share `scoring` with the `backward`
-//! pass, and all are written once, over the vector operations in `simd`.
+//! pass, whose options the `interpreter` evaluates. All are written once, over the vector operations in `simd`.
 //!
 //! This crate is an implementation detail of `heedful`.
 
@@ -13,8 +13,10 @@
 
 mod append;
 mod backward;
+mod block_mask;
 mod forward;
 mod head;
+mod interpreter;
 mod isa;
 mod merge;
 mod meter;
@@ -40,11 +42,13 @@ use std::fmt;
 use std::num::NonZeroUsize;
 
 use heedful_core::{
-    Append, Appended, Attention, Backward, DTypes, Error, Float, Gradients, Merge, Progress, Result, View, ViewMut,
+    Append, Appended, Attention, Backward, BlockMasking, DTypes, Error, Float, Gradients, Merge, Progress, Result,
+    View, ViewMut,
 };
 
 use crate::append::Appending;
 use crate::backward::Differentiating;
+use crate::block_mask::Masking;
 use crate::forward::Forward;
 pub use crate::isa::Isa;
 use crate::merge::Merging;
@@ -126,6 +130,13 @@ impl Cpu {
         backward.check_outputs(&gradients)?;
         let has_pairs = self.unit(backward.attention().problem().dtypes()).is_some();
         self.dispatch(Differentiating { backward, gradients, progress, threads: self.caller_threads(), has_pairs })??;
+        progress.report(1, 1)
+    }
+
+    /// Makes a block mask in `out`.
+    pub fn block_mask(&self, masking: &BlockMasking<View<'_>>, out: ViewMut<'_>, progress: Progress<'_>) -> Result<()> {
+        masking.check_output(&out)?;
+        self.dispatch(Masking { masking, out, progress, threads: self.caller_threads() })??;
         progress.report(1, 1)
     }
 

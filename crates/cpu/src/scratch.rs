@@ -28,21 +28,21 @@ pub(crate) fn with_buffers<const N: usize>(
 ) -> Result<()> {
     // Taken out rather than borrowed: a watcher or a stolen rayon job may start another call on this thread.
     let mut memory = store.try_with(Cell::take).unwrap_or_default();
-    let needed = CACHE_LINE + sizes.iter().map(|size| size.next_multiple_of(CACHE_LINE)).sum::<usize>();
+    let needed = CACHE_LINE + total(sizes);
     if memory.len() < needed {
         drop(memory);
         memory = try_filled("the CPU kernel's working memory", 0, needed)?;
     }
     let misalignment = memory.as_ptr().addr().wrapping_neg() % CACHE_LINE;
-    let mut rest = &mut memory[misalignment..];
-    let result = body(sizes.map(|size| {
-        let (buffer, after) = std::mem::take(&mut rest).split_at_mut(size.next_multiple_of(CACHE_LINE));
-        rest = after;
-        Buffer(&mut buffer[..size])
-    }));
+    let result = body(Buffer(&mut memory[misalignment..]).split(sizes));
     // A thread that is exiting has nowhere to keep it.
     let _ = store.try_with(|store| store.set(memory));
     result
+}
+
+/// The bytes of a buffer that [splits](Buffer::split) into these.
+pub(crate) fn total<const N: usize>(sizes: [usize; N]) -> usize {
+    sizes.iter().map(|size| size.next_multiple_of(CACHE_LINE)).sum()
 }
 
 /// `Vec::with_capacity`, but an error where that would abort.
@@ -56,6 +56,13 @@ pub(crate) fn try_with_capacity<T>(what: &'static str, capacity: usize) -> Resul
 pub(crate) struct Buffer<'a>(&'a mut [u8]);
 
 impl<'a> Buffer<'a> {
+    pub(crate) fn split<const N: usize>(mut self, sizes: [usize; N]) -> [Self; N] {
+        sizes.map(|size| {
+            let own = self.0.split_off_mut(..size.next_multiple_of(CACHE_LINE)).expect("there is room for the total");
+            Self(&mut own[..size])
+        })
+    }
+
     pub(crate) fn typed<T: Pod>(self) -> &'a mut [T] {
         bytemuck::cast_slice_mut(self.0)
     }

@@ -78,6 +78,9 @@ fn sum_block<S: Simd>(
     let mut running = try_filled("the sums of rows with large scores", blank, rows.len())?;
     params.load_block(&job.head, rows.clone(), &mut worker.block);
     for keys in job.chunks_seen_by(block).map(|chunk| job.chunks.get(chunk)) {
+        if worker.last_shown(job, &keys, block..block + 1).is_none() {
+            continue;
+        }
         worker.load_chunk(job, &keys);
         for panel in Panel::all(params.problem(), keys.clone(), worker.panels) {
             let seeing = intersect(&job.rows_seeing(&panel.keys), &rows);

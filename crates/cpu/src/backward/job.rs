@@ -4,8 +4,9 @@ use std::ops::Range;
 
 use heedful_core::{Attention, Problem, Sequence, View};
 
+use crate::block_mask::{Table, shown_pairs};
 use crate::head::Head;
-use crate::plan::{Machine, even_part, intersect};
+use crate::plan::{Machine, Parts, even_part, intersect};
 use crate::product::MAX_STRIP;
 
 // The constants below were chosen on Zen 4 with AVX-512, where a third more or less changes little.
@@ -48,6 +49,8 @@ pub(super) struct Plan<'a> {
     pub chunk_panels: usize,
     /// The most rows in a block.
     pub block_rows: usize,
+    /// Under a block mask, the keys of a chunk and the rows of a block, which keep within its own.
+    aligned: Option<[usize; 2]>,
 }
 
 impl<'a> Plan<'a> {
@@ -58,21 +61,34 @@ impl<'a> Plan<'a> {
         let mut padded_pairs = 0.0;
         for sequence in attention.sequences() {
             let (rows, keys) = (sequence.rows.len() * problem.group_size(), seen_keys(&sequence).len());
-            let own = sequence.band.pairs(sequence.rows.len()) as f64 * problem.group_size() as f64;
+            let own = shown_pairs(attention, &sequence, 1) as f64 * problem.group_size() as f64;
             (pairs, longest) = (pairs + own, longest.max(keys));
             padded_pairs += own + (rows * machine.lanes + keys * MAX_STRIP) as f64;
         }
         let [k_width, v_width] = machine.padded_widths(problem);
         let panel_floats = panel_keys * (3 * k_width + 2 * v_width);
         let block_floats = 2 * problem.head_dim() + problem.v_head_dim();
+        let most_panels = (CHUNK_FLOATS / panel_floats).max(1);
+        let block_rows = (BLOCK_FLOATS / block_floats / MAX_STRIP * MAX_STRIP).clamp(SHORTEST_BLOCK, LONGEST_BLOCK);
+        let aligned = Table::of(attention).map(|Table { size, .. }| {
+            let sides = [(most_panels * panel_keys, size.keys()), (block_rows, size.queries() * problem.group_size())];
+            sides.map(|(most, period)| 1 << most.ilog2().min(period.trailing_zeros()))
+        });
         Self {
             attention,
             threads: machine.threads_for(padded_pairs * (problem.kv_heads() * work_per_pair(problem)) as f64),
             pairs: pairs * problem.kv_heads() as f64,
             panel_keys,
-            chunk_panels: (CHUNK_FLOATS / panel_floats).min(longest.div_ceil(panel_keys)).max(1),
-            block_rows: (BLOCK_FLOATS / block_floats / MAX_STRIP * MAX_STRIP).clamp(SHORTEST_BLOCK, LONGEST_BLOCK),
+            chunk_panels: most_panels.min(longest.div_ceil(panel_keys)).max(1),
+            block_rows,
+            aligned,
         }
+    }
+
+    /// A sequence's keys may be cut at multiples of this, at little cost.
+    pub(super) fn key_step(&self) -> usize {
+        let panels = if self.attention.problem().options().deterministic { self.chunk_panels } else { 1 };
+        self.aligned.map_or(panels * self.panel_keys, |[keys, _]| keys)
     }
 
     /// Those in which any query sees a key.
@@ -96,11 +112,8 @@ impl<'a> Plan<'a> {
         let head = Head::new(problem, sequence, 0);
         let rows = head.rows_of(&queries_seeing(&head.sequence, &keys));
         let block_rows = even_part(rows.len(), self.block_rows).next_multiple_of(MAX_STRIP);
-        Job {
-            head,
-            chunks: Parts { whole: keys, length: chunk_keys },
-            blocks: Parts { whole: rows, length: block_rows },
-        }
+        let [chunk_keys, block_rows] = self.aligned.unwrap_or([chunk_keys, block_rows]);
+        Job { head, chunks: Parts::of(keys, chunk_keys), blocks: Parts::of(rows, block_rows) }
     }
 }
 
@@ -138,30 +151,6 @@ impl Job {
     pub(super) fn pairs(&self, rows: &Range<usize>, keys: &Range<usize>) -> usize {
         let queries = self.head.queries_of(rows);
         rows.len() * intersect(&self.head.band().keys(queries.start.midpoint(queries.end)), keys).len()
-    }
-}
-
-/// A range in parts of one length, of which the last may be shorter.
-#[derive(Clone, Debug)]
-pub(super) struct Parts {
-    pub whole: Range<usize>,
-    pub length: usize,
-}
-
-impl Parts {
-    pub(super) fn count(&self) -> usize {
-        self.whole.len().div_ceil(self.length)
-    }
-
-    pub(super) fn get(&self, index: usize) -> Range<usize> {
-        let start = self.whole.start + index * self.length;
-        start..self.whole.end.min(start + self.length)
-    }
-
-    /// The parts that have anything in common with `range`, of which there is at least one.
-    fn touching(&self, range: &Range<usize>) -> Range<usize> {
-        let range = intersect(range, &self.whole);
-        (range.start - self.whole.start) / self.length..(range.end - self.whole.start).div_ceil(self.length)
     }
 }
 

@@ -9,18 +9,18 @@
 //! its caches, and runs over the *blocks* of rows that see them. The chunks' shares of dq are added in the order of the
 //! chunks, whichever threads made them, so the bits never depend on timing.
 
-mod bias;
 mod coarse;
 mod dq_accumulator;
 mod job;
 mod preprocess;
 mod scheduler;
+mod tensors;
 mod tile;
 mod transfer;
 mod worker;
 
 use heedful_core::coarse::is_coarse;
-use heedful_core::{Attention, Backward, Gradients, Problem, Progress, Result, View, ViewMut};
+use heedful_core::{Attention, Backward, Extra, Gradients, Problem, Progress, Result, View, ViewMut};
 
 use self::job::Plan;
 use self::preprocess::RowStats;
@@ -98,7 +98,12 @@ impl WithSimd for Differentiating<'_> {
             BackwardParams { simd, backward, attention, plan, scoring, q, k, v, dout, rows, is_reordered, dq, dk, dv };
 
         let coarse_rows = params.rows.iter().filter(|row| is_coarse(-row.offset, problem.dtypes().p())).count();
-        let passes = if gradients.bias.is_some() { 2.0 } else { 1.0 } + coarse_rows as f64 / problem.rows() as f64;
+        let of_scores = (0..).map(Extra::ScoreTensor).zip(gradients.score_tensors);
+        let wanted = [(Extra::Bias, gradients.bias)].into_iter().chain(of_scores).filter_map(|(tensor, gradient)| {
+            params.scoring.gradients().iter().find(|(own, _)| *own == tensor).zip(gradient)
+        });
+        let wanted: Vec<_> = wanted.collect();
+        let passes = (1 + wanted.len()) as f64 + coarse_rows as f64 / problem.rows() as f64;
         let meter = Meter::new(passes * plan.pairs, job::work_per_pair(problem), progress);
         if coarse_rows > 0 {
             for (index, row) in coarse::refine(&params, coarse_rows, threads, &meter)? {
@@ -116,6 +121,6 @@ impl WithSimd for Differentiating<'_> {
             });
         });
         meter.status()?;
-        gradients.bias.map_or(Ok(()), |dbias| bias::run(&params, dbias, threads, &meter))
+        wanted.into_iter().try_for_each(|(program, gradient)| tensors::run(&params, program, gradient, threads, &meter))
     }
 }

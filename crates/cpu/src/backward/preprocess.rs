@@ -82,7 +82,7 @@ pub(super) fn write_dsinks(attention: &Attention<View<'_>>, rows: &[RowStats], d
     });
 }
 
-/// Zeroes the rows of dq, and the slots of dk and dv, that no job writes, and all of dbias.
+/// Zeroes the rows of dq, and the slots of dk and dv, that no job writes, and the gradients of the bias and score tensors.
 pub(super) fn clear_unreached(
     attention: &Attention<View<'_>>,
     gradients: &mut Gradients<ViewMut<'_>>,
@@ -97,8 +97,8 @@ pub(super) fn clear_unreached(
     clear_between(&mut gradients.q, &mut sequences().map(rows), threads);
     clear_between(&mut gradients.k, &mut sequences().map(slots), threads);
     clear_between(&mut gradients.v, &mut sequences().map(slots), threads);
-    if let Some(dbias) = &mut gradients.bias {
-        clear_between(dbias, &mut std::iter::empty(), threads);
+    for gradient in gradients.score_tensors.iter_mut().flatten().chain(&mut gradients.bias) {
+        clear_between(gradient, &mut std::iter::empty(), threads);
     }
 }
 

@@ -52,7 +52,7 @@ impl<Jobs: Iterator<Item = Job>, V> Scheduler<Jobs, V> {
             let keys_left = |started: &&Arc<Started<V>>| left(started) * started.job.chunks.length;
             return Ok(started.iter().max_by_key(keys_left).filter(|_| !IS_IN_CHUNK.get()).cloned());
         };
-        let dq_accumulator = DqAccumulator::new(if job.chunks.count() > 1 { job.blocks.count() } else { 0 })?;
+        let dq_accumulator = DqAccumulator::new(&job)?;
         started.push(Arc::new(Started { job, taken: AtomicUsize::new(0), dq_accumulator }));
         Ok(started.last().cloned())
     }

@@ -11,10 +11,11 @@ use std::ops::Range;
 use heedful_core::Problem;
 
 use super::preprocess::RowStats;
+use crate::block_mask::Cover;
 use crate::head::Head;
 use crate::prefetch::Prefetcher;
 use crate::product::{Scalars, product, strip, with_width};
-use crate::scoring::{Scoring, offset_by, unhidden};
+use crate::scoring::{Scorer, Scoring, offset_by, unhidden};
 use crate::simd::{Simd, lanes, lanes_mut};
 use crate::softmax::Softmax;
 
@@ -102,12 +103,15 @@ pub(super) struct Tile<'a, S: Simd> {
     pub simd: S,
     pub problem: &'a Problem,
     pub scoring: &'a Scoring<'a>,
+    pub scorer: Scorer<'a, S>,
     /// S, and then P.
     pub p: &'a mut [S::Vector],
     /// dP, and then dS.
     pub ds: &'a mut [S::Vector],
-    /// Under a soft cap they make way for its slopes.
     pub offsets: &'a mut [S::Vector],
+    /// The transform's slopes, or the products, if it `keeps_products` for the gradient of a tensor.
+    pub kept: &'a mut [S::Vector],
+    pub keeps_products: bool,
 }
 
 impl<S: Simd> Tile<'_, S> {
@@ -141,10 +145,15 @@ impl<S: Simd> Tile<'_, S> {
     ) -> bool {
         let Self { simd, problem, scoring, .. } = *self;
         let (width, place) = (panel.width, [rows, &panel.keys]);
-        let has_offsets = scoring.has_offsets() || !head.sees_all(rows, &panel.keys);
+        let cover = self.scorer.cover(|| head.region(1, place));
+        if cover == Cover::EMPTY {
+            return false;
+        }
+        let program = scoring.offsets(cover);
+        let has_offsets = program.is_some() || !head.sees_all(rows, &panel.keys);
         if has_offsets {
             let offsets = &mut self.offsets[..rows.len() * width];
-            scoring.write_offsets(simd, head, place, offsets, width);
+            self.scorer.write_offsets(program, head, place, offsets, width);
             if unhidden(simd, offsets, width, &panel.keys).is_empty() {
                 return false;
             }
@@ -162,17 +171,26 @@ impl<S: Simd> Tile<'_, S> {
         if let Some(dropper) = &scoring.dropper {
             dropper.drop_in_rows(simd, head, place, self.ds, width);
         }
-        simd.enter(
-            #[inline(always)]
-            || {
-                if block.sums_by_lane {
-                    self.multiply_by_lane(&block.q, first..first + rows.len(), panel);
-                }
-                if has_offsets || !scoring.is_plain() {
-                    self.apply_options(rows.len() * width, has_offsets);
-                }
-            },
-        );
+        if block.sums_by_lane {
+            simd.enter(
+                #[inline(always)]
+                || self.multiply_by_lane(&block.q, first..first + rows.len(), panel),
+            );
+        }
+        let count = rows.len() * width;
+        if self.keeps_products {
+            self.kept[..count].copy_from_slice(&self.p[..count]);
+        }
+        if let Some(transform) = scoring.transform() {
+            let program = transform.with_slope.as_ref().filter(|_| !self.keeps_products).unwrap_or(&transform.alone);
+            self.scorer.interpreter.run(program, &head.site(place), &mut [self.p, self.kept], width, None);
+        }
+        if has_offsets {
+            simd.enter(
+                #[inline(always)]
+                || self.add_offsets(count),
+            );
+        }
         true
     }
 
@@ -202,18 +220,12 @@ impl<S: Simd> Tile<'_, S> {
         }
     }
 
-    /// Turns the first `count` vectors of products into scores.
+    /// To the first `count` vectors.
     #[inline(always)]
-    fn apply_options(&mut self, count: usize, has_offsets: bool) {
-        let simd = self.simd;
-        let factor = simd.splat(if self.scoring.is_plain() { 1.0 } else { self.scoring.product_factor });
-        for (score, offset) in self.p[..count].iter_mut().zip(self.offsets.iter_mut()) {
-            let added = if has_offsets { *offset } else { simd.zero() };
-            *score = simd.mul(*score, factor);
-            if let Some(cap) = self.scoring.cap {
-                (*score, *offset) = cap.apply_with_slope(simd, *score);
-            }
-            *score = offset_by(simd, *score, added);
+    fn add_offsets(&mut self, count: usize) {
+        let (simd, factor) = (self.simd, self.simd.splat(self.scoring.factor_before_offset()));
+        for (score, &offset) in self.p[..count].iter_mut().zip(&*self.offsets) {
+            *score = offset_by(simd, simd.mul(*score, factor), offset);
         }
     }
 
@@ -259,12 +271,13 @@ impl<S: Simd> Tile<'_, S> {
         if let Some(dropper) = &self.scoring.dropper {
             dropper.drop_in_rows(simd, head, [rows, &panel.keys], self.p, width);
         }
-        if self.scoring.cap.is_some() {
+        if self.scoring.transform().is_some_and(|transform| transform.with_slope.is_some()) {
             simd.enter(
                 #[inline(always)]
                 || {
-                    for (ds, &slope) in self.ds[..count].iter_mut().zip(&*self.offsets) {
-                        *ds = simd.mul(*ds, slope);
+                    for (ds, &slope) in self.ds[..count].iter_mut().zip(&*self.kept) {
+                        // A hidden score's slope may be anything.
+                        *ds = simd.product_or(*ds, slope, simd.zero());
                     }
                 },
             );

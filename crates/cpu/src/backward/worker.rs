@@ -13,7 +13,8 @@ use crate::meter::Tally;
 use crate::plan::intersect;
 use crate::prefetch::{PREFETCH_QUEUE_BYTES, PrefetchQueue};
 use crate::product::{MAX_STRIP, strip};
-use crate::scratch::{self, Buffer, CACHE_LINE, try_with_capacity};
+use crate::scoring::Scorer;
+use crate::scratch::{Buffer, CACHE_LINE, try_with_capacity};
 use crate::simd::Simd;
 
 pub(super) struct Worker<'a, S: Simd> {
@@ -44,16 +45,18 @@ pub(super) fn with<S: Simd>(
         vectors(rows * S::PANEL_VECTORS),
         vectors(rows * S::PANEL_VECTORS),
         vectors(rows * S::PANEL_VECTORS),
+        vectors(rows * S::PANEL_VECTORS),
         vectors(plan.panel_keys * k_vectors.max(v_vectors)),
         rows * size_of::<RowStats>(),
         PREFETCH_QUEUE_BYTES,
     ];
-    scratch::with_buffers(&scratch::TILES, sizes, |[tiles @ .., stats, prefetches]| {
-        let [panels, q, dout, dq, p, ds, offsets, staging] = tiles.map(Buffer::typed);
+    Scorer::with_buffers(params.simd, &params.scoring, sizes, |scorer, [tiles @ .., stats, prefetches]| {
+        let [panels, q, dout, dq, p, ds, offsets, kept, staging] = tiles.map(Buffer::typed);
         let [q, dout, dq] =
             [(q, q_pitch), (dout, dout_pitch), (dq, k_vectors)].map(|(vectors, pitch)| Matrix { vectors, pitch });
         let block = Block { rows: 0..0, q, dout, dq, stats: stats.typed(), sums_by_lane: false };
-        let tile = Tile { simd: params.simd, problem, scoring: &params.scoring, p, ds, offsets };
+        let (simd, scoring) = (params.simd, &params.scoring);
+        let tile = Tile { simd, problem, scoring, scorer, p, ds, offsets, kept, keeps_products: false };
         body(&mut Worker { params, panels, block, tile, staging, prefetches: prefetches.typed() })
     })
 }
@@ -71,34 +74,60 @@ impl<S: Simd> Worker<'_, S> {
         tally: &mut Tally<'_, '_>,
     ) -> Result<()> {
         let (params, keys, blocks) = (self.params, job.chunks.get(chunk), job.blocks_seeing(chunk));
+        // No later chunk reaches the blocks below this one, so it writes their dq, even where it has no share.
+        let is_last = chunk + 1 == job.chunks.count();
+        let passed = if is_last { blocks.end } else { job.blocks_seeing(chunk + 1).start };
+        // One past the next block to visit, among those below `end`, or 0.
+        let due = |shown: Option<usize>, end: usize| {
+            shown.map_or(0, |block| block + 1).max(if end.min(passed) > blocks.start { end.min(passed) } else { 0 })
+        };
+        let mut shown = self.last_shown(job, &keys, blocks.clone());
+        let mut end = due(shown, blocks.end);
+        if !is_last && end < blocks.end {
+            dq_accumulator.advance(chunk, end, None);
+        }
         self.load_chunk(job, &keys);
-        for block in blocks.clone().rev() {
-            let next = if block > blocks.start { job.blocks.get(block - 1) } else { 0..0 };
-            params.load_block(&job.head, job.blocks.get(block), &mut self.block);
-            self.run_block(job, &keys, next);
+        while let Some(block) = end.checked_sub(1) {
+            let (rows, has_share) = (job.blocks.get(block), shown == Some(block));
+            let vectors = rows.len() * self.block.dq.pitch;
+            if has_share {
+                shown = self.last_shown(job, &keys, blocks.start..block);
+                params.load_block(&job.head, rows.clone(), &mut self.block);
+                self.run_block(job, &keys, shown.map_or(0..0, |next| job.blocks.get(next)));
+            } else {
+                bytemuck::fill_zeroes(&mut self.block.dq.vectors[..vectors]);
+            }
 
-            let chunks = job.chunks_seen_by(block);
-            let earlier = if chunk == chunks.start {
+            let is_first = chunk == job.chunks_seen_by(block).start;
+            let earlier = if is_first { Some(Vec::new()) } else { dq_accumulator.take(block, chunk) };
+            let Some(earlier) = earlier else { return Ok(()) };
+            let own = &self.block.dq.vectors[..vectors];
+            let total = (!earlier.is_empty()).then(|| add(params.simd, earlier, own));
+            let left = if block < passed {
+                // SAFETY: only a block's last chunk writes it.
+                unsafe { params.write_dq(&job.head, rows.clone(), total.as_deref().unwrap_or(own)) };
                 None
             } else {
-                let Some(dq) = dq_accumulator.take(block, chunk) else { return Ok(()) };
-                Some(dq)
+                Some((block, total.map_or_else(|| copy(own), Ok)?))
             };
-            let own = &self.block.dq.vectors[..self.block.rows.len() * self.block.dq.pitch];
-            let total = earlier.map(|earlier| add(params.simd, earlier, own));
-            if chunk + 1 == chunks.end {
-                // SAFETY: only a block's last chunk writes it.
-                unsafe { params.write_dq(&job.head, self.block.rows.clone(), total.as_deref().unwrap_or(own)) };
-            } else {
-                dq_accumulator.pass(block, chunk, total.map_or_else(|| copy(own), Ok)?);
+            end = due(shown, block);
+            if !is_last {
+                dq_accumulator.advance(chunk, end, left);
             }
-            tally.add(job.pairs(&self.block.rows, &keys))?;
+            tally.add(if has_share { job.pairs(&rows, &keys) } else { 0 })?;
         }
         for panel in Panel::all(params.problem(), keys, self.panels) {
             // SAFETY: each chunk goes to one thread.
             unsafe { params.write_panel(&job.head, &panel, self.staging) };
         }
         Ok(())
+    }
+
+    /// The last of some blocks to which any of `keys` may be shown.
+    pub(super) fn last_shown(&mut self, job: &Job, keys: &Range<usize>, blocks: Range<usize>) -> Option<usize> {
+        let rows = |back: Range<usize>| job.blocks.span(blocks.end - back.end..blocks.end - back.start);
+        let empty = self.tile.scorer.count_empty(blocks.len(), |back| job.head.region(1, [&rows(back), keys]));
+        (empty < blocks.len()).then(|| blocks.end - 1 - empty)
     }
 
     pub(super) fn load_chunk(&mut self, job: &Job, keys: &Range<usize>) {

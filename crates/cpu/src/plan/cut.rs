@@ -4,7 +4,9 @@ use std::ops::Range;
 
 use heedful_core::{Attention, Layout, Problem, Sequence, Tensor, View};
 
-use super::{Kernel, Machine, even_part};
+use super::{Kernel, Machine, Parts, even_part};
+use crate::block_mask::{Table, shown_pairs};
+use crate::head::Head;
 use crate::meter::PAIRS_PER_ROW;
 use crate::product::MAX_STRIP;
 
@@ -72,26 +74,50 @@ pub(crate) struct Cut {
     pub(super) work: f64,
     /// The visible pairs of one query head.
     pairs: u64,
+    /// The keys of an average row, as they count for splitting.
+    keys_per_row: usize,
     lanes: usize,
-    /// Panels have this many vectors, and the first `wider_panels` have one more.
-    narrow_panel: usize,
-    wider_panels: usize,
+    period: Period,
     /// The keys that any query sees.
     keys: Range<usize>,
+}
+
+/// The vectors of rows after which the widths of the panels repeat: all, or one block of a block mask.
+#[derive(Clone, Copy, Debug)]
+struct Period {
+    vectors: usize,
+    panels: usize,
+}
+
+impl Period {
+    /// The vector at which a panel starts. In each period the first few are wider by one.
+    #[inline]
+    fn start(self, panel: usize) -> usize {
+        let (narrow, wider, own) = (self.vectors / self.panels, self.vectors % self.panels, panel % self.panels);
+        panel / self.panels * self.vectors + own * narrow + own.min(wider)
+    }
+
+    fn panels_in(self, vectors: usize) -> usize {
+        let whole = vectors / self.vectors * self.panels;
+        whole + (whole..).take_while(|&panel| self.start(panel) < vectors).count()
+    }
 }
 
 impl Cut {
     /// Cuts `count` sequences from `first` on, which have rows, without splitting their keys.
     pub(super) fn new(attention: &Attention<View<'_>>, first: &Sequence, count: usize, machine: Machine) -> Self {
         let (problem, band, q_len) = (attention.problem(), first.band, first.rows.len());
-        let (rows, pairs) = (problem.group_size() * q_len, band.pairs(q_len));
+        let (rows, pairs) = (problem.group_size() * q_len, shown_pairs(attention, first, count));
         let keys = band.keys(0).start..band.keys(q_len - 1).end;
         let channels = problem.head_dim() + problem.v_head_dim();
-        let work_per_channel = pairs as f64 * problem.group_size() as f64 + (keys.len() + rows) as f64 * ROWS_PER_FETCH;
+        let fetches = (keys.len() as f64).min(pairs as f64) + rows as f64;
+        let work_per_channel = pairs as f64 * problem.group_size() as f64 + fetches * ROWS_PER_FETCH;
 
         let kernel = Kernel::for_rows(rows, machine.lanes);
-        let vectors = rows.div_ceil(machine.lanes);
-        let (heads_per_job, panels_per_job, key_block) = match kernel {
+        // Tiles keep within the blocks of a block mask.
+        let (vectors, table) = (rows.div_ceil(machine.lanes), Table::of(attention));
+        let aligned = |longest: usize| table.map(|table| longest.next_power_of_two().min(table.size.keys()));
+        let (heads_per_job, period, key_block) = match kernel {
             Kernel::Tiled => {
                 let (longest, step) = if machine.has_pairs {
                     let width = problem.head_dim().max(problem.v_head_dim());
@@ -99,11 +125,30 @@ impl Cut {
                 } else {
                     ((BLOCK_FLOATS / channels).clamp(SHORTEST_BLOCK, LONGEST_BLOCK), MAX_STRIP)
                 };
-                (1, vectors.div_ceil(machine.panel_vectors), even_part(keys.len(), longest).next_multiple_of(step))
+                let queries = table.map_or(q_len, |table| table.size.queries().min(q_len));
+                let vectors = (queries * problem.group_size()).div_ceil(machine.lanes);
+                let key_block = aligned(longest).unwrap_or(even_part(keys.len(), longest).next_multiple_of(step));
+                (1, Period { vectors, panels: vectors.div_ceil(machine.panel_vectors) }, key_block)
             }
-            Kernel::Streamed => (adjacent_heads(attention.k().layout(), rows), 1, keys.len().clamp(1, STREAM_BLOCK)),
+            Kernel::Streamed => {
+                let are_alike = table.is_none_or(|table| !table.differs_by_head());
+                let heads = if are_alike { adjacent_heads(attention.k().layout(), rows) } else { 1 };
+                (
+                    heads,
+                    Period { vectors, panels: 1 },
+                    aligned(STREAM_BLOCK).unwrap_or(keys.len().clamp(1, STREAM_BLOCK)),
+                )
+            }
         };
+        let panels_per_job = period.panels_in(vectors);
         let panel_floats = machine.panel_vectors * machine.lanes * machine.padded_widths(problem).iter().sum::<usize>();
+        let most_panels = (TASK_FLOATS / panel_floats).max(1);
+        let panels_per_task = match most_panels / period.panels {
+            0 => even_part(period.panels, most_panels),
+            periods => panels_per_job.min(periods * period.panels),
+        };
+        // Other sequences of the cut have a part in `pairs`.
+        let split_pairs = if problem.options().deterministic { band.pairs(q_len) } else { pairs };
 
         Self {
             sequences: first.index..first.index + count,
@@ -113,23 +158,23 @@ impl Cut {
             heads_per_job,
             splits: 1,
             panels_per_job,
-            panels_per_task: even_part(panels_per_job, (TASK_FLOATS / panel_floats).max(1)),
+            panels_per_task,
             key_block,
             panels: 0..count * problem.kv_heads().div_ceil(heads_per_job) * panels_per_job,
             panels_worth_after: 0,
             first_partial: 0,
             work: work_per_channel * channels as f64 * (count * problem.kv_heads()) as f64,
             pairs,
+            keys_per_row: (split_pairs / q_len as u64) as usize,
             lanes: machine.lanes,
-            narrow_panel: vectors / panels_per_job,
-            wider_panels: vectors % panels_per_job,
+            period,
             keys,
         }
     }
 
     /// Split-K: splits the keys if there are too few panels for this cut's `share` of the call's work.
     pub(super) fn split(&mut self, problem: &Problem, threads: usize, share: f64) {
-        let keys_per_row = (self.pairs / self.q_len as u64) as usize;
+        let keys_per_row = self.keys_per_row;
         let splits = if problem.options().deterministic {
             // Not the streamed kernel's own panels, whose number depends on strides.
             let panels = if self.kernel == Kernel::Tiled { problem.kv_heads() * self.panels_per_job } else { 1 };
@@ -164,28 +209,27 @@ impl Cut {
         self.work / self.panels.len() as f64
     }
 
-    pub(super) fn keys_of_split(&self, split: usize) -> Range<usize> {
-        let edge =
-            |split: usize| self.keys.start + (self.keys.len() as u64 * split as u64 / self.splits as u64) as usize;
+    /// Under a block mask, the splits of a job's first `head` share its blocks that are not empty.
+    pub(super) fn keys_of_split(&self, split: usize, head: &Head, table: Option<Table<'_>>) -> Range<usize> {
+        let edge = |split: usize| match table.filter(|_| self.splits > 1) {
+            Some(table) => table.edge(&head.region(1, [&(0..self.rows), &self.keys]), split, self.splits),
+            None => self.keys.start + (self.keys.len() as u64 * split as u64 / self.splits as u64) as usize,
+        };
         edge(split)..edge(split + 1)
     }
 
     /// Which of a KV head's rows these panels hold.
     #[inline]
     pub(crate) fn rows_of(&self, panels: &Range<usize>) -> Range<usize> {
-        let start = |panel: usize| (panel * self.narrow_panel + panel.min(self.wider_panels)) * self.lanes;
+        let start = |panel: usize| self.period.start(panel) * self.lanes;
         start(panels.start)..start(panels.end).min(self.rows)
     }
 
-    /// Cuts keys into blocks at fixed places, so that a row's result does not depend on the task that it fell into.
+    /// The blocks that hold some keys, of which the first may start before them. They lie at fixed places, so that a
+    /// row's result does not depend on the task that it fell into.
     #[inline]
-    pub(crate) fn blocks(&self, keys: &Range<usize>) -> impl Iterator<Item = Range<usize>> + use<> {
-        let (origin, length, mut rest) = (self.keys.start, self.key_block, keys.clone());
-        std::iter::from_fn(move || {
-            let start = (!rest.is_empty()).then_some(rest.start)?;
-            rest.start = (start + length - (start - origin) % length).min(rest.end);
-            Some(start..rest.start)
-        })
+    pub(super) fn blocks(&self, keys: &Range<usize>) -> Parts {
+        Parts::of(keys.start - (keys.start - self.keys.start) % self.key_block..keys.end, self.key_block)
     }
 }
 

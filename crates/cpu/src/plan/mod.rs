@@ -4,6 +4,7 @@
 //! (split-K). Its [rows](crate::head) are cut into *panels*, and a [`Task`] is a run of one job's panels.
 
 mod cut;
+mod parts;
 #[cfg(test)]
 mod tests;
 
@@ -13,8 +14,11 @@ use std::slice;
 use heedful_core::{Attention, Extra, Problem, Result, View};
 
 pub(crate) use self::cut::Cut;
+pub(crate) use self::parts::Parts;
+use crate::block_mask::Table;
 use crate::head::Head;
 use crate::pairs;
+use crate::scoring::Scorer;
 use crate::scratch::try_with_capacity;
 use crate::simd::Simd;
 use crate::threads::MAX_THREADS;
@@ -134,7 +138,8 @@ impl<'a> Plan<'a> {
         let (heads, split, runs) = (job / cut.splits, job % cut.splits, problem.kv_heads().div_ceil(cut.heads_per_job));
         let sequence = self.attention.sequence(cut.sequences.start + heads / runs);
         let head = Head::new(problem, sequence, heads % runs * cut.heads_per_job);
-        let keys = intersect(&head.keys_of(&cut.rows_of(&panels)), &cut.keys_of_split(split));
+        let own_keys = cut.keys_of_split(split, &head, Table::of(self.attention));
+        let keys = intersect(&head.keys_of(&cut.rows_of(&panels)), &own_keys);
         Task { cut, heads: cut.heads_per_job.min(problem.kv_heads() - head.kv_head), head, split, panels, keys }
     }
 }
@@ -158,6 +163,16 @@ impl Task<'_> {
     #[inline]
     pub(crate) fn rows(&self) -> Range<usize> {
         self.cut.rows_of(&self.panels)
+    }
+
+    /// Its first block of keys from the key `start` on that may show one.
+    pub(crate) fn next_block<S: Simd>(&self, scorer: &mut Scorer<'_, S>, start: usize) -> Option<Range<usize>> {
+        let rest = Some(start..self.keys.end).filter(|rest| !rest.is_empty())?;
+        let blocks = self.cut.blocks(&rest);
+        let keys = |indices| intersect(&blocks.span(indices), &rest);
+        let next =
+            scorer.count_empty(blocks.count(), |indices| self.head.region(self.heads, [&self.rows(), &keys(indices)]));
+        (next < blocks.count()).then(|| keys(next..next + 1))
     }
 }
 

@@ -81,7 +81,6 @@ proptest! {
         let mut rows = BTreeMap::new();
         for task in tasks(&plan) {
             prop_assert!(task.panels.len() <= task.cut.panels_per_task);
-            prop_assert!(task.cut.blocks(&task.keys).all(|block| block.len() <= task.cut.key_block));
             for at in (0..task.heads).flat_map(|index| task.head.after(index).locate(task.rows())) {
                 let (_, keys, parts) = rows.entry(at).or_insert((task.cut.splits, task.head.keys_at(at), Vec::new()));
                 parts.push((task.split, intersect(keys, &task.keys)));

@@ -48,19 +48,9 @@ impl<'a> AnySource<'a> {
         of_dtype!(view, Source::new(view))
     }
 
-    /// As [`Source::broadcast`].
-    pub(crate) fn broadcast(view: &View<'a>) -> Self {
-        of_dtype!(view, Source::broadcast(view))
-    }
-
     #[inline(always)]
     pub(crate) fn addresses(&self, at: RowIndex) -> Range<usize> {
         with_typed!(self, source => source.addresses(at))
-    }
-
-    #[inline(always)]
-    pub(crate) fn addresses_of_part(&self, at: RowIndex, part: Range<usize>) -> Range<usize> {
-        with_typed!(self, source => source.part(part).addresses(at))
     }
 
     /// As [`Source::widen`], into adjacent vectors.

@@ -9,7 +9,7 @@ use std::slice;
 use heedful_core::{Layout, MAX_HEAD_DIM, Scalar, Tensor, View, ViewMut};
 
 pub(crate) use self::any::{AnySource, AnyTarget};
-use crate::simd::{MAX_LANES, Simd, Stored, lanes_mut};
+use crate::simd::{MAX_LANES, Simd, Stored};
 
 /// `[batch, position, head]`.
 pub(crate) type RowIndex = [usize; 3];
@@ -30,14 +30,6 @@ impl<T: Scalar> Grid<T> {
     fn new(first: *const u8, layout: &Layout) -> Self {
         assert_eq!(layout.dtype(), T::DTYPE);
         Self { first: first.cast(), shape: layout.shape(), strides: layout.strides() }
-    }
-
-    /// The same tensor, in which an axis of size 1 takes any index.
-    fn broadcast(mut self) -> Self {
-        for (size, stride) in self.shape.iter_mut().zip(&mut self.strides).filter(|(size, _)| **size == 1) {
-            (*size, *stride) = (usize::MAX, 0);
-        }
-        self
     }
 
     /// Some of the channels of every row.
@@ -79,11 +71,6 @@ impl<'a, T: Stored> Source<'a, T> {
     #[inline]
     pub(crate) fn new(view: &View<'a>) -> Self {
         Self(Grid::new(view.as_ptr(), view.layout()), PhantomData)
-    }
-
-    /// An input whose axes of size 1 take any index. Only a [`part`](Self::part) of its rows can be read.
-    fn broadcast(view: &View<'a>) -> Self {
-        Self(Self::new(view).0.broadcast(), PhantomData)
     }
 
     #[inline(always)]
@@ -160,44 +147,6 @@ impl<'a, T: Stored> Source<'a, T> {
     }
 }
 
-/// A boolean input, whose axes of size 1 take any index.
-pub(crate) struct Mask<'a>(Grid<bool>, PhantomData<&'a [u8]>);
-
-impl<'a> Mask<'a> {
-    pub(crate) fn new(view: &View<'a>) -> Self {
-        Self(Grid::new(view.as_ptr(), view.layout()).broadcast(), PhantomData)
-    }
-
-    #[inline(always)]
-    pub(crate) fn addresses(&self, at: RowIndex, part: Range<usize>) -> Range<usize> {
-        self.0.part(part).addresses(at)
-    }
-
-    /// Puts `value` in each lane of `to` whose element, in a part of a row, is false.
-    #[inline(always)]
-    pub(crate) fn replace_false<S: Simd>(
-        &self,
-        simd: S,
-        at: RowIndex,
-        part: Range<usize>,
-        to: &mut [S::Vector],
-        value: f32,
-    ) {
-        let part = self.0.part(part);
-        // Read as bytes, since a caller's true may be any but 0.
-        let first = part.row(at).cast::<u8>();
-        // SAFETY: `row` checks the index, and these are adjacent elements of the borrowed view.
-        let whole = unsafe { slice::from_raw_parts(first, part.vector_channels::<S>()) };
-        for (bytes, vector) in whole.chunks_exact(S::LANES).zip(to.iter_mut()) {
-            *vector = simd.if_less(simd.zero(), simd.load_bytes(bytes), *vector, simd.splat(value));
-        }
-        for (column, lane) in lanes_mut(to)[..part.shape[3]].iter_mut().enumerate().skip(whole.len()) {
-            // SAFETY: the column is below the part's width, so this is an element of the borrowed view.
-            *lane = if unsafe { *first.offset(column as isize * part.strides[3]) } == 0 { value } else { *lane };
-        }
-    }
-}
-
 /// Room for one row of any head, on the stack.
 #[repr(align(64))]
 pub(crate) struct RowBuffer([f32; Self::WIDTH]);
@@ -269,29 +218,11 @@ impl<'a, T: Stored> Target<'a, T> {
     }
 }
 
-impl<'a> Target<'a, f32> {
-    /// An output whose axes of size 1 take any index, and so collect sums.
-    pub(crate) fn broadcast(view: ViewMut<'a>) -> Self {
-        Self(Self::new(view).0.broadcast(), PhantomData)
-    }
-
+impl Target<'_, f32> {
     /// # Safety
     /// No other thread may be using that element.
     pub(crate) unsafe fn set(&self, at: RowIndex, channel: usize, value: f32) {
         // SAFETY: `part` and `row` check the index.
         unsafe { self.0.part(channel..channel + 1).row(at).cast_mut().write(value) };
-    }
-
-    /// Adds `terms * factor`, in order, to a part of a row.
-    ///
-    /// # Safety
-    /// No other thread may be using those elements.
-    #[inline]
-    pub(crate) unsafe fn add(&self, at: RowIndex, part: Range<usize>, terms: &[f32], factor: f32) {
-        let (terms, first) = (&terms[..part.len()], self.0.part(part).row(at).cast_mut());
-        for (channel, term) in terms.iter().enumerate() {
-            // SAFETY: `part` and `row` check the index, and the channel is within the part.
-            unsafe { *first.offset(channel as isize * self.0.strides[3]) += term * factor };
-        }
     }
 }

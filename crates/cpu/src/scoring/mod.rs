@@ -1,22 +1,22 @@
 //! What the options do between a product `q·k` and P, written once for every kernel.
 //!
-//! ALiBi, the bias, the mask and the band's edge are summed up in one *offset* for each score, which is -∞ where the
-//! key is hidden. Offsets are made before the products, so that a tile in which they hide everything is skipped.
+//! The terms that need no product, the masks and the band's edge are summed up in one *offset* for each score, which is
+//! -∞ where the key is hidden. Offsets are made before the products, so that a tile in which they hide everything is
+//! skipped. What does need the product is the *transform*.
 
-mod cap;
 mod dropout;
+mod scorer;
 
 use std::ops::Range;
 
-use heedful_core::{Attention, Extra, View};
+use heedful_core::expr::MaskBounds;
+use heedful_core::{Attention, Block, Extra, View};
 
-pub(crate) use self::cap::Cap;
 pub(crate) use self::dropout::Dropper;
-use crate::head::Head;
-use crate::plan::intersect;
-use crate::prefetch::fetch_now;
-use crate::rows::{AnySource, Mask, RowIndex};
-use crate::simd::{Simd, lanes, lanes_mut};
+pub(crate) use self::scorer::Scorer;
+use crate::block_mask::{Cover, Table};
+use crate::interpreter::{Bindings, Program, Programs, Transform};
+use crate::simd::{Simd, lanes};
 use crate::softmax::Softmax;
 
 const HIDDEN: f32 = f32::NEG_INFINITY;
@@ -26,107 +26,74 @@ pub(crate) struct Scoring<'a> {
     pub query_factor: f32,
     /// The rest of the scale, which is positive.
     pub product_factor: f32,
-    /// Takes products if the scoring [is plain](Self::is_plain), and else [scores](Self::score).
+    /// Takes products if the scoring [is plain](Self::is_plain), and else scores.
     pub softmax: Softmax,
-    pub cap: Option<Cap>,
     pub dropper: Option<Dropper<'a>>,
     /// Dropout's factor on the weights that it keeps.
     pub gain: f32,
-    bias: Option<AnySource<'a>>,
-    mask: Option<Mask<'a>>,
-    slopes: Option<&'a View<'a>>,
+    programs: Option<&'static Programs>,
+    bindings: Bindings<'a>,
 }
 
 impl<'a> Scoring<'a> {
     pub(crate) fn new(attention: &'a Attention<View<'a>>) -> Self {
         let (problem, extras, dropout) = (attention.problem(), attention.extras(), attention.dropout());
         let (query_factor, product_factor) = split(problem.scale());
+        let (scores, table) = (problem.scores(), Table::of(attention));
         let scoring = Self {
             query_factor: query_factor as f32,
             product_factor: product_factor as f32,
             softmax: Softmax::new(product_factor),
-            cap: problem.options().softcap.map(Cap::new),
             dropper: dropout.map(|dropout| Dropper { dropout, problem }),
             gain: dropout.map_or(1.0, |dropout| dropout.gain as f32),
-            bias: extras.get(Extra::Bias).map(AnySource::broadcast),
-            mask: extras.get(Extra::Mask).map(Mask::new),
-            slopes: extras.get(Extra::AlibiSlopes),
+            programs: (scores.is_some() || table.is_some()).then(|| Programs::of(scores)),
+            bindings: Bindings { options: problem.options(), extras, table, product_factor: product_factor as f32 },
         };
         if scoring.is_plain() { scoring } else { Self { softmax: Softmax::new(1.0), ..scoring } }
     }
 
-    /// Whether a score is only a scaled product, so that the softmax can apply the scale in passing.
+    /// Whether it has any option but dropout.
+    #[inline(always)]
+    pub(crate) fn has_options(&self) -> bool {
+        self.programs.is_some()
+    }
+
+    /// Whether a visible score is only a scaled product, so that the softmax can apply the scale in passing.
     #[inline(always)]
     pub(crate) fn is_plain(&self) -> bool {
-        self.cap.is_none() && !self.has_offsets()
-    }
-
-    /// Whether there are offsets inside the band.
-    #[inline(always)]
-    pub(crate) fn has_offsets(&self) -> bool {
-        self.bias.is_some() || self.mask.is_some() || self.slopes.is_some()
-    }
-
-    /// Scales and caps a product.
-    #[inline(always)]
-    pub(crate) fn score<S: Simd>(&self, simd: S, product: S::Vector) -> S::Vector {
-        let scaled = simd.mul(product, simd.splat(self.product_factor));
-        match self.cap {
-            Some(cap) => cap.apply(simd, scaled),
-            None => scaled,
-        }
-    }
-
-    /// Writes the offsets of some rows and keys as `[row][pitch]` vectors, with keys along the lanes.
-    pub(crate) fn write_offsets<S: Simd>(
-        &self,
-        simd: S,
-        head: &Head,
-        [rows, keys]: [&Range<usize>; 2],
-        offsets: &mut [S::Vector],
-        pitch: usize,
-    ) {
-        simd.enter(
-            #[inline(always)]
-            || {
-                let places =
-                    || head.locate(rows.clone()).map(|[batch, position, query_head]| [batch, query_head, position]);
-                if let Some(bias) = &self.bias {
-                    fetch_now(simd, places().map(|at| bias.addresses_of_part(at, head.slots_of(keys))));
-                }
-                if let Some(mask) = &self.mask {
-                    fetch_now(simd, places().map(|at| mask.addresses(at, head.slots_of(keys))));
-                }
-                for (at, offsets) in head.locate(rows.clone()).zip(offsets.chunks_mut(pitch)) {
-                    self.write_row(simd, head, at, keys, &mut offsets[..keys.len().div_ceil(S::LANES)]);
-                }
-            },
-        );
+        self.programs.is_none_or(|it| !it.has_terms && it.transform.is_none())
     }
 
     #[inline(always)]
-    fn write_row<S: Simd>(&self, simd: S, head: &Head, at: RowIndex, keys: &Range<usize>, offsets: &mut [S::Vector]) {
-        let [batch, position, query_head] = at;
-        match &self.bias {
-            Some(bias) => bias.widen_part(simd, [batch, query_head, position], head.slots_of(keys), offsets),
-            None => offsets.fill(simd.zero()),
+    pub(crate) fn transform(&self) -> Option<&'static Transform> {
+        self.programs?.transform.as_ref()
+    }
+
+    /// What an offset's score is still to be multiplied by: the scale, unless the transform or the softmax applies it.
+    #[inline(always)]
+    pub(crate) fn factor_before_offset(&self) -> f32 {
+        if self.is_plain() || self.transform().is_some() { 1.0 } else { self.product_factor }
+    }
+
+    /// The program for the offsets of a tile that is not empty, unless they are zero inside the band.
+    #[inline(always)]
+    pub(crate) fn offsets(&self, cover: Cover) -> Option<&'static Program> {
+        let programs = self.programs?;
+        match cover {
+            Cover::All(Block::Full) => programs.of_full.as_ref(),
+            Cover::All(Block::Partial) => programs.of_partial.as_ref(),
+            Cover::All(Block::Empty) | Cover::Mixed => Some(&programs.of_mixed),
         }
-        if let Some(slopes) = self.slopes {
-            let gain = simd.splat(-slopes.broadcast([0, 0, head.sequence.index, query_head]));
-            let ahead = keys.start as i64 - head.query_at(at) as i64 - head.band().position();
-            let (ahead, mut steps) = (simd.splat(ahead as f32), simd.count());
-            for offset in offsets.iter_mut() {
-                let distance = simd.add(ahead, steps);
-                *offset = simd.mul_add(simd.max(distance, simd.sub(simd.zero(), distance)), gain, *offset);
-                steps = simd.add(steps, simd.splat(S::LANES as f32));
-            }
-        }
-        if let Some(mask) = &self.mask {
-            mask.replace_false(simd, [batch, query_head, position], head.slots_of(keys), offsets, HIDDEN);
-        }
-        let visible = intersect(&head.keys_at(at), keys);
-        lanes_mut(offsets)[..visible.start - keys.start].fill(HIDDEN);
-        lanes_mut(offsets)[visible.end - keys.start..].fill(HIDDEN);
+    }
+
+    /// The tensors on which a score has a slope, each with the program for its gradient.
+    pub(crate) fn gradients(&self) -> &'static [(Extra, Program)] {
+        self.programs.map_or(&[], |programs| &programs.gradients)
+    }
+
+    #[inline(always)]
+    fn bounds(&self) -> Option<&'static MaskBounds> {
+        self.programs?.bounds.as_ref()
     }
 }
 

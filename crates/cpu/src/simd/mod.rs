@@ -99,11 +99,44 @@ pub(crate) trait Simd: Copy + Send + Sync {
         self.splat(0.0)
     }
 
-    /// Each lane's number.
     #[inline(always)]
-    fn count(self) -> Self::Vector {
-        read(&std::array::from_fn::<_, MAX_LANES, _>(|lane| lane as f32))
+    fn abs(self, a: Self::Vector) -> Self::Vector {
+        lanewise(self, [a], |[a]: [f32; 1]| a.abs())
     }
+
+    /// `a * b`, or `otherwise` where `a` is zero or subnormal.
+    #[inline(always)]
+    fn product_or(self, a: Self::Vector, b: Self::Vector, otherwise: Self::Vector) -> Self::Vector {
+        self.if_less(self.abs(a), self.splat(f32::MIN_POSITIVE), otherwise, self.mul(a, b))
+    }
+
+    /// The lanes, last first.
+    #[inline(always)]
+    fn reverse(self, a: Self::Vector) -> Self::Vector {
+        let mut reversed = [a];
+        for lane in 0..Self::LANES {
+            lanes_mut(&mut reversed)[lane] = lanes(&[a])[Self::LANES - 1 - lane];
+        }
+        reversed[0]
+    }
+}
+
+/// Applies a function of numbers of 32 bits to each lane.
+#[inline(always)]
+pub(crate) fn lanewise<S: Simd, const N: usize, T: Pod, U: Pod>(
+    simd: S,
+    vectors: [S::Vector; N],
+    function: impl Fn([T; N]) -> U,
+) -> S::Vector {
+    let mut result = [simd.zero()];
+    for lane in 0..S::LANES {
+        let mut operands = [T::zeroed(); N];
+        for nth in 0..N {
+            operands[nth] = bytemuck::cast(lanes(&vectors)[nth * S::LANES + lane]);
+        }
+        lanes_mut(&mut result)[lane] = bytemuck::cast(function(operands));
+    }
+    result[0]
 }
 
 /// Work that is generic over the instruction set.

@@ -16,10 +16,10 @@ pub(crate) const NO_SCORE: f32 = f32::MIN;
 
 /// The minimax polynomial for 2^x on [-1/2, 1/2] that is exact at 0, highest power first; its relative error is 1e-7.
 #[expect(clippy::approx_constant, reason = "the fit is not the Taylor series")]
-const EXP2: [f32; 6] = [0.001_326_472_7, 0.009_671_513, 0.055_507_336, 0.240_222_42, 0.693_147, 1.0];
+pub(crate) const EXP2: [f32; 6] = [0.001_326_472_7, 0.009_671_513, 0.055_507_336, 0.240_222_42, 0.693_147, 1.0];
 
 /// Adding this rounds a small number to an integer, and leaves that integer's biased exponent in the lowest bits.
-const ROUNDER: f32 = (3 << 22) as f32 + 127.0;
+pub(crate) const ROUNDER: f32 = (3 << 22) as f32 + 127.0;
 
 /// A row's online softmax over the keys so far.
 #[derive(Clone, Copy, Debug)]

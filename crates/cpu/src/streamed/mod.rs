@@ -9,12 +9,13 @@ use heedful_core::Result;
 
 use self::sweep::{MultiplyPv, MultiplyQk, QUAD, sweep};
 use crate::forward::{ForwardParams, Operands};
+use crate::interpreter::Program;
 use crate::meter::{PAIRS_PER_ROW, Tally};
 use crate::plan::{Task, intersect};
 use crate::queue::Queue;
 use crate::rows::RowIndex;
-use crate::scoring::{offset_by, unhidden};
-use crate::scratch;
+use crate::scoring::{Scorer, offset_by, unhidden};
+use crate::scratch::Buffer;
 use crate::simd::{Simd, lanes, lanes_mut};
 use crate::softmax::{NO_SCORE, SoftmaxState};
 
@@ -27,13 +28,27 @@ pub(crate) fn run<S: Simd, T: Operands>(
     let Some(first) = queue.take() else { return Ok(()) };
     let (rows, key_block) = (queue.most(|cut| cut.heads_per_job * cut.rows), queue.most(|cut| cut.key_block));
     let [k_vectors, v_vectors, pitch] = [params.k.width(), params.v.width(), key_block].map(|n| n.div_ceil(S::LANES));
-    let per_row = [k_vectors, v_vectors, v_vectors, pitch, if params.scoring.has_offsets() { pitch } else { 0 }, 1, 1];
+    let per_row = [k_vectors, v_vectors, v_vectors, pitch, if params.scoring.has_options() { pitch } else { 0 }, 1, 1];
     let [q, o, block_o, scores, offsets, row_max, row_sum] = per_row.map(|vectors| rows * vectors);
     let vectors = [q, o, block_o, scores, offsets, row_max, row_sum, QUAD * k_vectors.max(v_vectors)];
-    scratch::with_buffers(&scratch::TILES, vectors.map(|count| count * size_of::<S::Vector>()), |buffers| {
-        let [q, o, block_o, scores, offsets, row_max, row_sum, staging] = buffers.map(scratch::Buffer::typed);
-        let mut worker =
-            Worker { params, k_vectors, v_vectors, pitch, q, o, block_o, scores, offsets, row_max, row_sum, staging };
+    let bytes = vectors.map(|count| count * size_of::<S::Vector>());
+    Scorer::with_buffers(params.simd, params.scoring, bytes, |scorer, buffers| {
+        let [q, o, block_o, scores, offsets, row_max, row_sum, staging] = buffers.map(Buffer::typed);
+        let mut worker = Worker {
+            params,
+            scorer,
+            k_vectors,
+            v_vectors,
+            pitch,
+            q,
+            o,
+            block_o,
+            scores,
+            offsets,
+            row_max,
+            row_sum,
+            staging,
+        };
         for task in [first].into_iter().chain(std::iter::from_fn(|| queue.take())) {
             params.simd.enter(
                 #[inline(always)]
@@ -47,6 +62,7 @@ pub(crate) fn run<S: Simd, T: Operands>(
 /// Each buffer but `staging` has a part for each row of each head of a task.
 struct Worker<'a, S: Simd, T: Operands> {
     params: &'a ForwardParams<'a, S, T>,
+    scorer: Scorer<'a, S>,
     k_vectors: usize,
     v_vectors: usize,
     /// The vectors in a row of `scores` and of `offsets`.
@@ -88,7 +104,9 @@ impl<S: Simd, T: Operands> Worker<'_, S, T> {
         self.row_sum[..rows].fill(simd.zero());
         self.o[..rows * self.v_vectors].fill(simd.zero());
 
-        for keys in task.cut.blocks(&task.keys) {
+        let mut start = task.keys.start;
+        while let Some(keys) = task.next_block(&mut self.scorer, start) {
+            start = keys.end;
             self.attend(task, &keys);
             tally.add(rows * keys.len())?;
         }
@@ -109,16 +127,23 @@ impl<S: Simd, T: Operands> Worker<'_, S, T> {
     fn attend(&mut self, task: &Task<'_>, block: &Range<usize>) {
         let ForwardParams { simd, attention, scoring, k, v, .. } = *self.params;
         let (rows, per_head, pitch) = (0..task.cut.rows, task.cut.rows * self.pitch, self.pitch * S::LANES);
-        let keys = if scoring.has_offsets() { self.write_offsets(task, block) } else { block.clone() };
+        let program = scoring.offsets(self.scorer.cover(|| task.head.region(task.heads, [&rows, block])));
+        let keys = program.map_or(block.clone(), |program| self.write_offsets(program, task, block));
         if keys.is_empty() {
             return;
         }
         // S = Q·Kᵀ
         let scores = lanes_mut(self.scores);
         sweep(simd, attention, k, task, &keys, self.staging, MultiplyQk { q: self.q, scores, pitch });
+        if let Some(transform) = scoring.transform() {
+            for (index, scores) in self.scores.chunks_mut(per_head).take(task.heads).enumerate() {
+                let site = task.head.after(index).site([&rows, &keys]);
+                self.scorer.interpreter.run(&transform.alone, &site, &mut [scores], self.pitch, None);
+            }
+        }
         for (row, at) in rows_of(task) {
-            if !scoring.is_plain() {
-                self.rescore(row, (keys.start - block.start) / S::LANES, keys.len());
+            if program.is_some() {
+                self.add_offsets(row, (keys.start - block.start) / S::LANES, keys.len());
             }
             let visible = intersect(&task.head.keys_at(at), &keys);
             self.online_softmax(row, keys.len(), visible.start - keys.start..visible.end - keys.start);
@@ -139,27 +164,25 @@ impl<S: Simd, T: Operands> Worker<'_, S, T> {
 
     /// Fills `offsets`, and returns the part of the block that has to be read.
     #[inline(always)]
-    fn write_offsets(&mut self, task: &Task<'_>, block: &Range<usize>) -> Range<usize> {
-        let ForwardParams { simd, attention, scoring, .. } = *self.params;
+    fn write_offsets(&mut self, program: &Program, task: &Task<'_>, block: &Range<usize>) -> Range<usize> {
+        let ForwardParams { simd, attention, .. } = *self.params;
         let (rows, per_head) = (0..task.cut.rows, task.cut.rows * self.pitch);
         let offsets = &mut self.offsets[..task.heads * per_head];
         for (index, offsets) in offsets.chunks_mut(per_head).enumerate() {
-            scoring.write_offsets(simd, &task.head.after(index), [&rows, block], offsets, self.pitch);
+            self.scorer.write_offsets(Some(program), &task.head.after(index), [&rows, block], offsets, self.pitch);
         }
         let keys = unhidden(simd, offsets, self.pitch, block);
         // Trimming moves the quarters, and so the order of sums, by what the task's other heads see.
         if attention.problem().options().deterministic && !keys.is_empty() { block.clone() } else { keys }
     }
 
-    /// Turns a row's products into scores, whose offsets start at the vector `first`.
+    /// Adds a row's offsets, which start at the vector `first`.
     #[inline(always)]
-    fn rescore(&mut self, row: usize, first: usize, keys: usize) {
+    fn add_offsets(&mut self, row: usize, first: usize, keys: usize) {
         let ForwardParams { simd, scoring, .. } = *self.params;
-        for (index, score) in self.scores[row * self.pitch..][..keys.div_ceil(S::LANES)].iter_mut().enumerate() {
-            *score = scoring.score(simd, *score);
-            if scoring.has_offsets() {
-                *score = offset_by(simd, *score, self.offsets[row * self.pitch + first + index]);
-            }
+        let (factor, offsets) = (simd.splat(scoring.factor_before_offset()), &self.offsets[row * self.pitch + first..]);
+        for (score, &offset) in self.scores[row * self.pitch..][..keys.div_ceil(S::LANES)].iter_mut().zip(offsets) {
+            *score = offset_by(simd, simd.mul(*score, factor), offset);
         }
     }
 

@@ -19,8 +19,14 @@ use crate::plan::{Task, intersect};
 use crate::prefetch::{PrefetchQueue, Prefetcher};
 use crate::product::strip;
 use crate::queue::Queue;
-use crate::scratch::{self, Buffer};
+use crate::scoring::Scorer;
+use crate::scratch::Buffer;
 use crate::simd::Simd;
+
+/// The stages of a panel: it has seen no key, it holds a running result, or that has been written.
+const FRESH: u8 = 0;
+const RUNNING: u8 = 1;
+const WRITTEN: u8 = 2;
 
 /// Runs tasks until none is left.
 pub(crate) fn run<S: Simd, T: Operands>(
@@ -30,11 +36,11 @@ pub(crate) fn run<S: Simd, T: Operands>(
 ) -> Result<()> {
     let Some(first) = queue.take() else { return Ok(()) };
     let ScratchSizes { k_pitch, v_pitch, bytes } =
-        ScratchSizes::new::<S>(params.attention.problem(), queue, params.has_pairs(), !params.scoring.is_plain());
-    scratch::with_buffers(&scratch::TILES, bytes, |[tiles @ .., prefetches]| {
-        let [panels, k, v, scores, offsets, staging] = tiles.map(Buffer::typed);
-        let block = Block { keys: 0..0, k, k_pitch, v, v_pitch };
-        let mut worker = Worker { params, queue, panels, block, scores, offsets, staging };
+        ScratchSizes::new::<S>(params.attention.problem(), queue, params.has_pairs(), params.scoring.has_options());
+    Scorer::with_buffers(params.simd, params.scoring, bytes, |scorer, [tiles @ .., prefetches, stages]| {
+        let [panels, k, v, scores, offsets, spare, staging] = tiles.map(Buffer::typed);
+        let (block, stages) = (Block { keys: 0..0, k, k_pitch, v, v_pitch }, stages.typed());
+        let mut worker = Worker { params, queue, scorer, panels, stages, block, scores, offsets, spare, staging };
         let (prefetches, mut next) = (prefetches.typed(), Some(first));
         while let Some(task) = next.or_else(|| queue.take()) {
             next = worker.run(&task, prefetches, tally)?;
@@ -46,10 +52,13 @@ pub(crate) fn run<S: Simd, T: Operands>(
 struct Worker<'a, S: Simd, T: Operands> {
     params: &'a ForwardParams<'a, S, T>,
     queue: &'a Queue<'a>,
+    scorer: Scorer<'a, S>,
     panels: &'a mut [S::Vector],
+    stages: &'a mut [u8],
     block: Block<'a, S>,
     scores: &'a mut [S::Vector],
     offsets: &'a mut [S::Vector],
+    spare: &'a mut [S::Vector],
     /// A vector of rows on their way into or out of a panel.
     staging: &'a mut [S::Vector],
 }
@@ -64,11 +73,13 @@ impl<'a, S: Simd, T: Operands> Worker<'a, S, T> {
     ) -> Result<Option<Task<'a>>> {
         let width = task.rows().len().div_ceil(S::LANES) / task.panels.len();
         let mut next = None;
-        let mut blocks = task.cut.blocks(&task.keys).peekable();
-        while let Some(keys) = blocks.next() {
+        self.stages.fill(FRESH);
+        let mut following = task.next_block(&mut self.scorer, task.keys.start);
+        while let Some(keys) = following {
+            following = task.next_block(&mut self.scorer, keys.end);
             let products = task.panels.len() * (keys.len() + self.params.v.width()) / strip::<S>(width);
             let mut prefetch_queue = PrefetchQueue::new(prefetches);
-            if let Some(keys) = blocks.peek() {
+            if let Some(keys) = &following {
                 self.prefetch_block(&mut prefetch_queue, task, keys.clone());
             } else {
                 next = self.queue.take_early();
@@ -76,7 +87,7 @@ impl<'a, S: Simd, T: Operands> Worker<'a, S, T> {
             }
             tally.add(self.attend(task, keys, &mut prefetch_queue.spread_over(products)))?;
         }
-        self.write_empty_panels(task);
+        self.write_remaining_panels(task);
         tally.add(task.rows().len() * PAIRS_PER_ROW / task.cut.splits)?;
         Ok(next)
     }
@@ -86,7 +97,7 @@ impl<'a, S: Simd, T: Operands> Worker<'a, S, T> {
     /// A panel is loaded just before its first keys and written just after its last, while it is in L1. The block is
     /// packed when a panel first needs it, which under a mask may be never.
     fn attend(&mut self, task: &Task<'_>, block_keys: Range<usize>, prefetcher: &mut Prefetcher<'_>) -> usize {
-        let (params @ &ForwardParams { simd, attention, scoring, .. }, head) = (self.params, &task.head);
+        let (params @ &ForwardParams { simd, attention, .. }, head) = (self.params, &task.head);
         // With one block no panel outlives its turn, so all use the same memory.
         let spacing = if block_keys == task.keys { 0 } else { Panel::<S>::room(attention.problem()) };
         let unit = params.unit.map(DotUnit::claim);
@@ -98,8 +109,13 @@ impl<'a, S: Simd, T: Operands> Worker<'a, S, T> {
             if keys.is_empty() {
                 continue;
             }
-            let (first, last) = (keys.start == all_keys.start, keys.end == all_keys.end);
-            let (keys, offsets) = options::visible(simd, scoring, head, [&panel.rows, &keys], self.offsets);
+            let (stage, last) = (&mut self.stages[place], keys.end == all_keys.end);
+            let (keys, offsets) = options::visible(&mut self.scorer, head, [&panel.rows, &keys], self.offsets);
+            let first = *stage == FRESH;
+            if keys.is_empty() && first {
+                continue;
+            }
+            *stage = if last { WRITTEN } else { RUNNING };
             if !keys.is_empty() && !is_packed {
                 simd.enter(
                     #[inline(always)]
@@ -121,11 +137,11 @@ impl<'a, S: Simd, T: Operands> Worker<'a, S, T> {
             }
             if !keys.is_empty() {
                 let (head_dim, v_head_dim, block) = (params.k.width(), params.v.width(), &self.block);
-                let (unit, scores) = (unit.as_ref(), &mut *self.scores);
-                let mut step = Step { simd, unit, scoring, head, head_dim, v_head_dim, block, scores, prefetcher };
+                let (unit, scorer, scores, spare) =
+                    (unit.as_ref(), &mut self.scorer, &mut *self.scores, &mut *self.spare);
+                let mut step =
+                    Step { simd, unit, scorer, head, head_dim, v_head_dim, block, scores, spare, prefetcher };
                 step.attend(&mut panel, keys, offsets, first);
-            } else if first {
-                panel.clear();
             }
             if last {
                 write_rows(params, task, &panel, self.staging);
@@ -136,14 +152,15 @@ impl<'a, S: Simd, T: Operands> Worker<'a, S, T> {
         pairs
     }
 
-    /// Writes the panels that see none of the task's keys.
-    fn write_empty_panels(&mut self, task: &Task<'_>) {
-        for index in task.panels.clone() {
-            if intersect(&task.head.keys_of(&task.cut.rows_of(&(index..index + 1))), &task.keys).is_empty() {
-                let mut panel = Panel::new(self.params.attention.problem(), task, index, self.panels);
+    /// Writes the panels that saw no key, or whose last block was skipped.
+    fn write_remaining_panels(&mut self, task: &Task<'_>) {
+        let problem = self.params.attention.problem();
+        for (place, index) in task.panels.clone().enumerate().filter(|&(place, _)| self.stages[place] != WRITTEN) {
+            let mut panel = Panel::new(problem, task, index, &mut self.panels[place * Panel::<S>::room(problem)..]);
+            if self.stages[place] == FRESH {
                 panel.clear();
-                write_rows(self.params, task, &panel, self.staging);
             }
+            write_rows(self.params, task, &panel, self.staging);
         }
     }
 
@@ -154,11 +171,13 @@ impl<'a, S: Simd, T: Operands> Worker<'a, S, T> {
     }
 
     /// What is needed from the last block of `task` to the first of `next`, in that order.
-    fn prefetch_handover(&self, prefetch_queue: &mut PrefetchQueue<'_>, task: &Task<'_>, next: Option<&Task<'_>>) {
+    fn prefetch_handover(&mut self, prefetch_queue: &mut PrefetchQueue<'_>, task: &Task<'_>, next: Option<&Task<'_>>) {
         let ForwardParams { q, ref output, .. } = *self.params;
         prefetch_queue.add(task.head.locate(task.rows()).map(|at| output.addresses(task, at)));
         if let Some(next) = next {
-            next.cut.blocks(&next.keys).take(1).for_each(|keys| self.prefetch_block(prefetch_queue, next, keys));
+            if let Some(keys) = next.next_block(&mut self.scorer, next.keys.start) {
+                self.prefetch_block(prefetch_queue, next, keys);
+            }
             prefetch_queue.add(next.head.locate(next.rows()).map(|at| q.addresses(at)));
         }
     }

@@ -1,9 +1,11 @@
-//! The score options on a panel. Offsets come with keys along the lanes, as a bias does, and are transposed here.
+//! The score options on a panel. They have keys along the lanes, as a bias does, and are transposed here.
 
 use std::ops::Range;
 
+use crate::block_mask::Cover;
 use crate::head::Head;
-use crate::scoring::{Scoring, offset_by, unhidden};
+use crate::interpreter::{Site, Transform};
+use crate::scoring::{Scorer, offset_by, unhidden};
 use crate::simd::{MAX_LANES, Simd};
 
 /// A panel's offsets as `[row][pitch]` vectors, for whole vectors of rows.
@@ -15,54 +17,101 @@ pub(super) struct Offsets<'a, S: Simd> {
 
 /// The part of `keys` that is not hidden from all `rows`, and its offsets, written in `memory` unless all are zero.
 pub(super) fn visible<'a, S: Simd>(
-    simd: S,
-    scoring: &Scoring<'_>,
+    scorer: &mut Scorer<'_, S>,
     head: &Head,
-    [rows, keys]: [&Range<usize>; 2],
+    place @ [rows, keys]: [&Range<usize>; 2],
     memory: &'a mut [S::Vector],
 ) -> (Range<usize>, Option<Offsets<'a, S>>) {
-    if scoring.is_plain() || !scoring.has_offsets() && head.sees_all(rows, keys) {
+    let (scoring, cover) = (scorer.scoring, scorer.cover(|| head.region(1, place)));
+    if cover == Cover::EMPTY {
+        return (0..0, None);
+    }
+    // The product hides what is outside the band, but a transform may bring that back.
+    let program = scoring.offsets(cover);
+    if program.is_none() && (scoring.transform().is_none() || head.sees_all(rows, keys)) {
         return (keys.clone(), None);
     }
     let pitch = keys.len().div_ceil(S::LANES);
     let memory = &mut memory[..rows.len().next_multiple_of(S::LANES) * pitch];
     let (written, padding) = memory.split_at_mut(rows.len() * pitch);
-    scoring.write_offsets(simd, head, [rows, keys], written, pitch);
+    scorer.write_offsets(program, head, place, written, pitch);
     bytemuck::fill_zeroes(padding);
-    let visible = unhidden(simd, written, pitch, keys);
+    let visible = unhidden(scorer.simd, written, pitch, keys);
     let vectors = &memory[(visible.start - keys.start) / S::LANES..];
     (visible, Some(Offsets { vectors, pitch }))
 }
 
-/// Turns `[key][vector of rows]` products into scores, and raises `row_max` to them.
-pub(super) fn rescore<S: Simd>(
-    simd: S,
-    scoring: &Scoring<'_>,
-    offsets: Option<Offsets<'_, S>>,
-    scores: &mut [S::Vector],
-    row_max: &mut [S::Vector],
+/// Transforms `[key][vector of rows]` products, which are followed by room for whole vectors of keys. `spare` is as large.
+pub(super) fn transform<S: Simd>(
+    scorer: &mut Scorer<'_, S>,
+    transform: &Transform,
+    head: &Head,
+    place @ [rows, keys]: [&Range<usize>; 2],
+    [scores, spare]: [&mut [S::Vector]; 2],
 ) {
-    let width = row_max.len();
+    let (simd, [width, pitch]) = (scorer.simd, [rows, keys].map(|range| range.len().div_ceil(S::LANES)));
+    if transform.ignores_places {
+        let site = Site { rows: 0..keys.len(), keys: 0..width * S::LANES, ..Site::default() };
+        scorer.interpreter.run(&transform.alone, &site, &mut [scores], width, None);
+    } else {
+        transpose(simd, scores, spare, [pitch, width]);
+        scorer.interpreter.run(&transform.alone, &head.site(place), &mut [spare], pitch, None);
+        transpose(simd, spare, scores, [width, pitch]);
+    }
+}
+
+/// Of a matrix of so many squares down and across.
+fn transpose<S: Simd>(simd: S, from: &[S::Vector], to: &mut [S::Vector], [down, across]: [usize; 2]) {
     simd.enter(
         #[inline(always)]
         || {
-            for (index, scores) in scores.chunks_mut(S::LANES * width).enumerate() {
-                for column in 0..width {
-                    let mut square = [simd.zero(); MAX_LANES];
-                    if let Some(Offsets { vectors, pitch }) = offsets {
-                        for lane in 0..S::LANES {
-                            square[lane] = vectors[(column * S::LANES + lane) * pitch + index];
-                        }
-                        simd.transpose(&mut square);
-                    }
-                    let mut highest = row_max[column];
-                    for (line, &offset) in scores.chunks_mut(width).zip(&square) {
-                        line[column] = offset_by(simd, scoring.score(simd, line[column]), offset);
-                        highest = simd.max(highest, line[column]);
-                    }
-                    row_max[column] = highest;
+            for (row, column) in (0..down).flat_map(|row| (0..across).map(move |column| (row, column))) {
+                let square = transposed_square(simd, &from[row * S::LANES * across + column..], across);
+                for lane in 0..S::LANES {
+                    to[(column * S::LANES + lane) * down + row] = square[lane];
                 }
             }
         },
     );
+}
+
+#[inline(always)]
+fn transposed_square<S: Simd>(simd: S, from: &[S::Vector], pitch: usize) -> [S::Vector; MAX_LANES] {
+    let mut square = [simd.zero(); MAX_LANES];
+    for lane in 0..S::LANES {
+        square[lane] = from[lane * pitch];
+    }
+    simd.transpose(&mut square);
+    square
+}
+
+/// Multiplies `[key][vector of rows]` by `factor`, adds any offsets, and raises `row_max` to the results.
+#[inline(always)]
+pub(super) fn finish_scores<S: Simd, const N: usize>(
+    simd: S,
+    factor: f32,
+    offsets: Option<Offsets<'_, S>>,
+    scores: &mut [[S::Vector; N]],
+    mut row_max: [S::Vector; N],
+) -> [S::Vector; N] {
+    let factor = simd.splat(factor);
+    let Some(Offsets { vectors, pitch }) = offsets else {
+        for line in scores {
+            for column in 0..N {
+                line[column] = simd.mul(line[column], factor);
+                row_max[column] = simd.max(row_max[column], line[column]);
+            }
+        }
+        return row_max;
+    };
+    for (index, scores) in scores.chunks_mut(S::LANES).enumerate() {
+        for (column, highest) in row_max.iter_mut().enumerate() {
+            let square = transposed_square(simd, &vectors[column * S::LANES * pitch + index..], pitch);
+            for (line, &offset) in scores.iter_mut().zip(&square[..S::LANES]) {
+                line[column] = offset_by(simd, simd.mul(line[column], factor), offset);
+                *highest = simd.max(*highest, line[column]);
+            }
+        }
+    }
+    row_max
 }

@@ -82,7 +82,7 @@ fn pair_count<S: Simd>(lines: usize) -> usize {
     lines.div_ceil(2).next_multiple_of(S::LANES)
 }
 
-impl<S: Simd> Step<'_, '_, S> {
+impl<S: Simd> Step<'_, '_, '_, S> {
     /// `S = Q·Kᵀ`, with -∞ where a key is hidden. Raises `row_max` to it.
     #[inline(always)]
     pub(super) fn multiply_qk_in_pairs<const N: usize>(

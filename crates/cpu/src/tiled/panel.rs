@@ -13,7 +13,7 @@ use crate::pairs::{self, Claim};
 use crate::plan::Task;
 use crate::prefetch::Prefetcher;
 use crate::product::{Scalars, product, strip, with_width};
-use crate::scoring::Scoring;
+use crate::scoring::Scorer;
 use crate::simd::{Simd, lanes, lanes_mut};
 use crate::softmax::NO_SCORE;
 
@@ -75,20 +75,22 @@ impl<'a, S: Simd> Panel<'a, S> {
 }
 
 /// What a panel needs besides its own state.
-pub(super) struct Step<'a, 'list, S: Simd> {
+pub(super) struct Step<'a, 'task, 'list, S: Simd> {
     pub simd: S,
     pub unit: Option<&'a Claim>,
-    pub scoring: &'a Scoring<'a>,
+    pub scorer: &'a mut Scorer<'task, S>,
     pub head: &'a Head,
     pub head_dim: usize,
     pub v_head_dim: usize,
     pub block: &'a Block<'a, S>,
     /// S and then P: room for a panel's on the whole block and one more strip.
     pub scores: &'a mut [S::Vector],
+    /// As much again, for a transform.
+    pub spare: &'a mut [S::Vector],
     pub prefetcher: &'a mut Prefetcher<'list>,
 }
 
-impl<S: Simd> Step<'_, '_, S> {
+impl<S: Simd> Step<'_, '_, '_, S> {
     /// Adds `keys`, a part of the block, to the panel's running result, or starts that with its `first` keys.
     pub(super) fn attend(
         &mut self,
@@ -110,7 +112,7 @@ impl<S: Simd> Step<'_, '_, S> {
         offsets: Option<Offsets<'_, S>>,
         first: bool,
     ) {
-        let (simd, scoring) = (self.simd, self.scoring);
+        let (simd, scoring) = (self.simd, self.scorer.scoring);
         let mut row_max = panel.row_max.as_chunks::<N>().0[0];
         let unit = if const { N <= pairs::PANEL_VECTORS } { self.unit } else { None };
         match unit {
@@ -123,9 +125,15 @@ impl<S: Simd> Step<'_, '_, S> {
                 || self.multiply_qk(panel, &keys, &mut row_max),
             ),
         }
-        if !scoring.is_plain() {
-            row_max.copy_from_slice(panel.row_max);
-            options::rescore(simd, scoring, offsets, &mut self.scores[..keys.len() * N], &mut row_max);
+        if let Some(transform) = scoring.transform() {
+            options::transform(self.scorer, transform, self.head, [&panel.rows, &keys], [self.scores, self.spare]);
+        }
+        if offsets.is_some() || !scoring.is_plain() {
+            let (scores, earlier) = (&mut self.scores.as_chunks_mut().0[..keys.len()], panel.row_max.as_chunks().0[0]);
+            row_max = simd.enter(
+                #[inline(always)]
+                || options::finish_scores(simd, scoring.factor_before_offset(), offsets, scores, earlier),
+            );
         }
         let rescale = simd.enter(
             #[inline(always)]
@@ -185,7 +193,7 @@ impl<S: Simd> Step<'_, '_, S> {
         keys: usize,
         row_max: [S::Vector; N],
     ) -> [S::Vector; N] {
-        let (simd, softmax) = (self.simd, self.scoring.softmax);
+        let (simd, softmax) = (self.simd, self.scorer.scoring.softmax);
         let (quads, rest) = self.scores.as_chunks_mut::<N>().0[..keys].as_chunks_mut::<4>();
         let mut rescale = row_max;
         for index in 0..N {

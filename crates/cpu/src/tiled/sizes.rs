@@ -13,12 +13,13 @@ pub(super) struct ScratchSizes {
     /// The pitches of a [block](super::panel::Block).
     pub k_pitch: usize,
     pub v_pitch: usize,
-    /// For panels, keys, values, scores, offsets, rows on their way in or out, and the prefetch queue.
-    pub bytes: [usize; 7],
+    /// For panels, keys, values, scores, offsets, transposed scores, rows on their way in or out, the prefetch queue, and
+    /// each panel's stage.
+    pub bytes: [usize; 9],
 }
 
 impl ScratchSizes {
-    pub(super) fn new<S: Simd>(problem: &Problem, queue: &Queue<'_>, has_pairs: bool, has_offsets: bool) -> Self {
+    pub(super) fn new<S: Simd>(problem: &Problem, queue: &Queue<'_>, has_pairs: bool, has_options: bool) -> Self {
         let [k_vectors, v_vectors] = [problem.head_dim(), problem.v_head_dim()].map(|width| width.div_ceil(S::LANES));
         let key_block = queue.most(|cut| cut.key_block);
         let ([k_pitch, v_pitch], v_lines) = if has_pairs {
@@ -28,14 +29,17 @@ impl ScratchSizes {
             ([k_vectors, key_block + CACHE_LINE / size_of::<S::Vector>()], v_vectors)
         };
         let vectors = |count| count * size_of::<S::Vector>();
+        let by_rows = vectors(if has_options { key_block.next_multiple_of(S::LANES) * S::PANEL_VECTORS } else { 0 });
         let bytes = [
             vectors(queue.most(|cut| cut.panels_per_task) * Panel::<S>::room(problem)),
             vectors((key_block + MAX_LANES) * k_pitch),
             vectors(v_lines * v_pitch),
             vectors((key_block + MAX_LANES) * S::PANEL_VECTORS),
-            vectors(if has_offsets { key_block.next_multiple_of(S::LANES) * S::PANEL_VECTORS } else { 0 }),
+            by_rows,
+            by_rows,
             vectors(S::LANES * k_vectors.max(2 * v_vectors)),
             PREFETCH_QUEUE_BYTES,
+            queue.most(|cut| cut.panels_per_task),
         ];
         Self { k_pitch, v_pitch, bytes }
     }

@@ -125,7 +125,7 @@ impl Backend {
         match self {
             Self::Reference => reference::block_mask(masking, out, progress),
             #[cfg(feature = "cpu")]
-            Self::Cpu(_) => reference::block_mask(masking, out, progress),
+            Self::Cpu(cpu) => cpu.block_mask(masking, out, progress),
             #[cfg(feature = "cuda")]
             Self::Cuda(_) => reference::block_mask(masking, out, progress),
             #[cfg(feature = "wgpu")]
