@@ -3,10 +3,24 @@
 from heedful._append import Append, Rotary
 from heedful._attention import attention
 from heedful._backward import Gradients, backward
+from heedful._blocks import BlockMask, block_mask
 from heedful._doctor import Report, doctor
 from heedful._merge import merge
 from heedful._native import VERSION as _VERSION
 from heedful._search import argmax, argmin
 
-__all__ = ["Append", "Gradients", "Report", "Rotary", "argmax", "argmin", "attention", "backward", "doctor", "merge"]
+__all__ = [
+    "Append",
+    "BlockMask",
+    "Gradients",
+    "Report",
+    "Rotary",
+    "argmax",
+    "argmin",
+    "attention",
+    "backward",
+    "block_mask",
+    "doctor",
+    "merge",
+]
 __version__: str = _VERSION

@@ -62,8 +62,8 @@ def attention(
     float32, float16 or bfloat16. They may have any strides, and are read in place. On a GPU they must be PyTorch's;
     the work is queued on its current stream, and the call neither waits for it nor reads any array on the host.
 
-    Tensors get gradients for q, k, v, `bias` and `sinks`, through the output and the LSE. Autocast converts q, k and v,
-    unless they share a 16-bit dtype or the call has `out` or `append`.
+    Tensors get gradients for q, k, v, `bias`, `sinks` and what `score_mod` captures, through the output and the LSE.
+    Autocast converts q, k and v, unless they share a 16-bit dtype or the call has `out` or `append`.
 
     Lengths, tables and the other small arrays may also be lists, or of another width of integer or float. A *slot* is
     a position along the length of k and v, or along a sequence's pages.
@@ -84,6 +84,12 @@ def attention(
             score.
         bias: Added to the scores. It broadcasts to `[batch, heads, q_len, slots]`.
         mask: Booleans that broadcast likewise. False hides the key.
+        score_mod: A function of `(score, batch, head, query, key)` that returns the new score, as in FlexAttention. It
+            is traced, and may index arrays of q's kind, which get gradients. The last two count from each sequence's
+            first query and key. It comes after the soft cap, and before ALiBi and the bias.
+        mask_mod: A function of `(batch, head, query, key)`, likewise. False hides the key.
+        block_mask: From `heedful.block_mask`, or PyTorch's `BlockMask`. It brings its own function, and spares the
+            kernels the blocks that this hides or shows whole.
         sinks: Attention sinks, `[heads]`: one more logit in each softmax, with no value.
         dropout: The probability that a weight is dropped. The others grow by `1 / (1 - dropout)`.
         seed: Decides which are dropped: an int, or an array of its low and high half as int32. By default it is drawn
@@ -115,7 +121,7 @@ def attention(
         no key gives zeros, and an LSE of `-inf`.
 
     Raises:
-        TypeError: An argument is of the wrong kind or dtype.
+        TypeError: An argument is of the wrong kind or dtype, or a function cannot be traced.
         ValueError: Shapes, devices or options do not fit, or `out` overlaps an input.
         NotImplementedError: The device has no kernel for these arguments, or a gradient is needed with `out`, with
             `append` or for `alibi_slopes`.

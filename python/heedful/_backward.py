@@ -6,11 +6,14 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Generic
 
 from heedful import _native, _pages
-from heedful._arrays import Array
+from heedful._arrays import Array, dtype_name, torch_of
+from heedful._blocks import open_block_mask
 from heedful._extras import take_extras
-from heedful._options import Keywords, Settings, show_keywords
+from heedful._functions import bind, bind_functions, has_functions, narrow_for_call, take_functions
+from heedful._options import Extras, Keywords, Settings, show_keywords
 from heedful._seeds import split_seed
-from heedful._tracking import OPERATOR, demands, is_tracked
+from heedful._tracing import trace
+from heedful._tracking import OPERATOR, demands, is_dynamo_tracing, is_tracked
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -24,6 +27,8 @@ class Gradients(Generic[Array]):
         q: In q's dtype, as are `k` and `v`. Rows and slots that the call did not use have zeros.
         bias: float32, if there was a bias.
         sinks: float32, if there were sinks.
+        captured: Each float array that the `score_mod` indexed, with its float32 gradient. One that the function
+            computed from another, as by `table.T`, is an array of its own.
     """
 
     q: Array
@@ -31,6 +36,7 @@ class Gradients(Generic[Array]):
     v: Array
     bias: Array | None
     sinks: Array | None
+    captured: tuple[tuple[Array, Array], ...] = ()
 
 
 def backward(
@@ -61,18 +67,41 @@ def backward(
     settings: Settings = {**options}
     if settings.get("seed") is None and settings.get("dropout"):
         raise ValueError("dropout needs the seed that the forward call had; give both calls one")
+    functions = take_functions(settings)
+    if functions is not None and is_dynamo_tracing():
+        # Dynamo cannot follow the tracing, nor know beforehand which arrays get gradients.
+        eager: Gradients[Array] = torch_of(q).compiler.disable(backward)(q, k, v, out, lse, dout, dlse=dlse, **options)
+        return eager
+    score_mod, mask_mod, blocks = functions or (None, None, None)
     extras = take_extras(q, settings)
     split_seed(q, settings, extras)
     bias, sinks = extras.get("bias"), extras.get("sinks")
+    if blocks is not None:
+        mask_mod = open_block_mask(q, k, blocks, mask_mod, extras, settings)
+    bind_functions(q, k, None, mask_mod, extras, settings)
+    learned = [] if score_mod is None else _bind_score_mod(q, score_mod, extras, settings)
 
     run: Any = _pages.backward if "page_table" in extras else _native.backward
-    if demands(q, k, v) & OPERATOR or is_tracked(q, k, v, out, lse, dout, dlse, bias, sinks):
+    if demands(q, k, v) & OPERATOR or is_tracked(q, k, v, out, lse, dout, dlse, bias, sinks, *learned):
         from heedful import _operators
 
         run = _operators.backward
+    elif has_functions(settings):
+        narrow_for_call(q, k, extras, settings)
     wanted = (bias is not None, sinks is not None)
     dq, dk, dv, *others = run((q, k, v), extras, settings, (out, lse, dout), dlse, wanted)
-    return Gradients(dq, dk, dv, others[0] if wanted[0] else None, others[-1] if wanted[1] else None)
+    dbias, dsinks = (others.pop(0) if is_wanted else None for is_wanted in wanted)
+    return Gradients(dq, dk, dv, dbias, dsinks, tuple(zip(learned, others, strict=True)))
+
+
+def _bind_score_mod(q: Any, score_mod: Any, extras: Extras, settings: Settings) -> list[Any]:
+    """Returns the float arrays that it reads, and asks for their gradients."""
+    program = trace("score", score_mod, q, is_backward=True)
+    bind("score", program, q, extras, settings)
+    learned = {nth: array for nth, array in enumerate(program.tensors) if "float" in dtype_name(array)}
+    if learned:
+        settings["score_gradients"] = sum(1 << nth for nth in learned)
+    return list(learned.values())
 
 
 show_keywords(backward)

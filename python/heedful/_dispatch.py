@@ -5,12 +5,22 @@ from typing import Any
 from heedful import _native
 from heedful._append import Append, store
 from heedful._autocast import autocast_inputs
+from heedful._blocks import open_block_mask
 from heedful._extras import FLOAT_EXTRAS, needs_missing_gradient, take_extras
-from heedful._options import SETTINGS, Extras, flag
+from heedful._functions import bind_functions, narrow_for_call, take_functions
+from heedful._options import FUNCTIONS, GIVEN_SETTINGS, Extras, flag
 from heedful._seeds import split_seed
-from heedful._tracking import AUTOCAST, GRADIENT, OPERATOR, autograd, deliver, demands, is_tracked, refuse_gradients
-
-_SETTING_NAMES = frozenset(SETTINGS)
+from heedful._tracking import (
+    AUTOCAST,
+    GRADIENT,
+    OPERATOR,
+    autograd,
+    deliver,
+    demands,
+    is_dynamo_tracing,
+    is_tracked,
+    refuse_gradients,
+)
 
 
 def attend(
@@ -28,16 +38,33 @@ def attend(
         q, k, v = autocast_inputs(q, k, v)
 
     extras: Extras = {}
-    settings = options
+    settings, functions = options, None
     if options:
         # Most calls have no optional tensor, and should not pay for looking at each option.
-        if not _SETTING_NAMES.issuperset(options):
+        if not GIVEN_SETTINGS.issuperset(options):
+            if not FUNCTIONS.isdisjoint(options):
+                functions = take_functions(options)
             extras = take_extras(q, options)
         if "dropout" in settings or "seed" in settings:
             split_seed(q, settings, extras)
     if append is not None:
         refuse_gradients("a call that appends has none", extras)
         q, extras["kv_lengths"] = store(append, q, k, v, extras, settings)
+    if functions is not None:
+        score_mod, mask_mod, blocks = functions
+        if blocks is not None:
+            mask_mod = open_block_mask(q, k, blocks, mask_mod, extras, settings)
+        if found & OPERATOR and is_dynamo_tracing():
+            from heedful._operators import capturing
+
+            if out is not None:
+                refuse_gradients("a call with out has none", {"q": q, "k": k, "v": v, "out": out, **extras})
+            return deliver(capturing.attention(q, k, v, score_mod, mask_mod, extras, settings), return_lse, out)
+        bind_functions(q, k, score_mod, mask_mod, extras, settings)
+        if append is not None:
+            refuse_gradients("a call that appends has none", extras)
+        if not found & OPERATOR:
+            narrow_for_call(q, k, extras, settings)
 
     if not found and out is None and (not extras or FLOAT_EXTRAS.isdisjoint(extras)):
         return _native.attention(q, k, v, extras, settings, return_lse, out)

@@ -4,14 +4,14 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from heedful._arrays import beside, cast, dtype_name, elementwise, namespace, on_host, torch_of
-from heedful._options import EXTRAS, SETTINGS, Elements, Extras
+from heedful._options import EXTRAS, GIVEN_SETTINGS, Elements, Extras, Keywords
 from heedful._tracking import refuse_gradients
 
 INT32 = (-(2**31), 2**31 - 1)
 _FLOATS = ("float", "bfloat")
 
 # The extras that can require a gradient, and those of them for which there is none.
-FLOAT_EXTRAS = frozenset(name for name, extra in EXTRAS.items() if extra.elements in ("float32", "like q"))
+FLOAT_EXTRAS = frozenset(name for name, extra in EXTRAS.items() if extra.has_gradient or extra.elements == "float32")
 CONSTANT_EXTRAS = tuple(name for name, extra in EXTRAS.items() if name in FLOAT_EXTRAS and not extra.has_gradient)
 
 
@@ -22,9 +22,9 @@ def take_extras(q: Any, options: dict[str, Any]) -> Extras:
     """
     extras, torch = {}, torch_of(q)
     for name in [*options]:
-        if name in SETTINGS:
+        if name in GIVEN_SETTINGS:
             continue
-        if name not in EXTRAS:
+        if name not in _READY_DTYPES:
             raise TypeError(f"got an unexpected keyword argument {name!r}; help(heedful.attention) lists the options")
         if (value := options.pop(name)) is not None:
             # Each layer of a model passes the same few tensors, which should not pay for the rules.
@@ -108,4 +108,8 @@ _RULES: dict[Elements, Callable[[Any, str, Any], Any]] = {
     "like q": _like_q,
 }
 # A dtype that each extra's rule leaves as it is.
-_READY_DTYPES = {name: "float32" if extra.elements == "like q" else extra.elements for name, extra in EXTRAS.items()}
+_READY_DTYPES = {
+    name: "float32" if extra.elements == "like q" else extra.elements
+    for name, extra in EXTRAS.items()
+    if name in Keywords.__annotations__
+}

@@ -8,6 +8,7 @@ __all__ = [
     "append",
     "attention",
     "backward",
+    "block_mask",
     "coarse_limit",
     "command",
     "doctor",
@@ -41,6 +42,7 @@ def backward(
     wanted: Sequence[bool],
     /,
 ) -> list[Any]: ...
+def block_mask(like: object, extras: Extras, settings: Settings, sizes: Sequence[int], /) -> Any: ...
 def merge(
     outs: Sequence[object], lses: Sequence[object], settings: Settings, return_lse: bool, out: object | None, /
 ) -> Any: ...

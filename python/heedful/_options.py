@@ -5,6 +5,7 @@ of `crates/python/src/options.rs`.
 """
 
 import inspect
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol, TypeAlias, TypedDict
 
@@ -12,7 +13,7 @@ Anchor: TypeAlias = Literal["bottom-right", "top-left"]
 Layout: TypeAlias = Literal["blhd", "bhld", "bhld->blhd"]
 Window: TypeAlias = tuple[int | None, int | None]
 # What an optional tensor is converted to. "like q" is q's dtype if it has that, and otherwise float32.
-Elements: TypeAlias = Literal["int32", "bool", "float32", "like q"]
+Elements: TypeAlias = Literal["int32", "bool", "float32", "like q", "any"]
 
 # The optional tensors that a call was given, by name.
 Extras: TypeAlias = dict[str, Any]
@@ -41,6 +42,9 @@ class Keywords(TypedDict, total=False):
     alibi_slopes: Any
     bias: Any
     mask: Any
+    score_mod: Callable[..., Any] | None
+    mask_mod: Callable[..., Any] | None
+    block_mask: Any
     sinks: Any
     dropout: float
     seed: Any
@@ -87,6 +91,9 @@ class Setting:
     schema_names: tuple[str, ...] = ()
 
 
+# The names of the tensors that each function loads from.
+LOADED = {role: tuple(f"{role}_tensor_{nth}" for nth in range(8)) for role in ("score", "mask")}
+
 # In the order of the operators' arguments. Exported graphs pass those by position, so a new one goes last.
 OPTIONS: tuple[Extra | Setting, ...] = (
     Extra("bias", "like q", has_gradient=True, is_per_score=True),
@@ -110,9 +117,22 @@ OPTIONS: tuple[Extra | Setting, ...] = (
     Setting("layout", "str", "blhd"),
     Setting("device", "str", "auto"),
     Setting("threads", "int?"),
+    # `_functions` and `_blocks` make all these from the three keywords in `FUNCTIONS`.
+    Setting("score_mod", "str?"),
+    Setting("score_scalars", "SymInt[]?"),
+    # A bit for each score tensor whose gradient a backward pass returns.
+    Setting("score_gradients", "int", 0),
+    Setting("mask_mod", "str?"),
+    Setting("mask_scalars", "SymInt[]?"),
+    Setting("block_size", "int[]?"),
+    Extra("block_mask", "int32", sequence_rank=4),
+    *(Extra(name, "any", has_gradient=role == "score") for role, names in LOADED.items() for name in names),
 )
 EXTRAS = {option.name: option for option in OPTIONS if isinstance(option, Extra)}
 SETTINGS = {option.name: option for option in OPTIONS if isinstance(option, Setting)}
+FUNCTIONS = frozenset({"score_mod", "mask_mod", "block_mask"})
+# The settings that a caller's keywords are, as they come.
+GIVEN_SETTINGS = frozenset(SETTINGS.keys() & Keywords.__annotations__.keys() - FUNCTIONS)
 
 
 def setting(settings: Settings, name: str) -> Any:

@@ -10,6 +10,7 @@ from typing import Any
 
 from heedful import _native
 from heedful._arrays import cast, namespace, torch_of
+from heedful._functions import learned_names
 from heedful._options import EXTRAS, Extras, Settings, setting
 
 # The slots of one launch are no more than the pool's, or than hold this many elements, which keep a GPU busy.
@@ -34,12 +35,15 @@ def backward(
         sequences, columns = extras["page_table"].shape
         step = max(1, max(k.shape[0], _LEAST_ELEMENTS // math.prod(k.shape[1:])) // columns)
         # Which weights are dropped depends on a row's batch entry, and a part of the batch would renumber those.
-        if step < sequences and (is_packed or not dropout):
+        # Likewise for a function that asks which sequence it is in.
+        asks = any("batch" in settings.get(name, "") for name in ("score_mod", "mask_mod"))
+        if step < sequences and (is_packed or not dropout) and not asks:
             spans = [slice(start, min(start + step, sequences)) for start in range(0, sequences, step)]
 
     pools = _Pool(k, layout, deterministic), _Pool(v, layout, deterministic)
-    # The gradients of q, the bias and the sinks: a part for each span if they have the batch's axis, and else one sum.
+    # The other gradients: a part for each span if they have the batch's axis, and else one sum.
     is_batched = [not is_packed, *([_has_batch(extras["bias"], 4)] if wanted[0] else []), *[False] * wanted[1]]
+    is_batched += [False] * len(learned_names(settings))
     parts: list[list[Any]] = [[] for _ in is_batched]
     for span in spans:
         own_q, own, own_results, own_dlse = q, extras, results, dlse

@@ -56,6 +56,11 @@ def is_recorded(torch: Any) -> bool:
     return core._len_torch_dispatch_stack() > 0 and bool(core._get_dispatch_mode(core._TorchDispatchModeKey.PROXY))
 
 
+def is_dynamo_tracing() -> bool:
+    compiler = getattr(sys.modules.get("torch"), "compiler", None)
+    return compiler is not None and bool(compiler.is_dynamo_compiling())
+
+
 def is_traced_scalar(value: Any) -> bool:
     """Whether this is a NumPy scalar as the compiler shows it: an array with no axes."""
     ndarray: Any = getattr(sys.modules.get("numpy"), "ndarray", ())

@@ -23,7 +23,7 @@ def formula(q, k, v, *, kept=None, dropout=0.0, deterministic=False, **options):
         own = {name: term[batch, :, rows, slots] for name, term in terms.items()}
         if (slopes := options.get("alibi_slopes")) is not None:
             own["slopes"] = slopes if slopes.dim() == 1 else slopes[index]
-        results = one_sequence(q[batch, rows], k[kv_batch, slots], v[kv_batch, slots], own, options)
+        results = one_sequence(q[batch, rows], k[kv_batch, slots], v[kv_batch, slots], own | {"index": index}, options)
         out[batch, rows], lse[batch, :, rows] = results
     return (out[0], lse[0]) if is_packed else (out, lse)
 
@@ -49,6 +49,8 @@ def one_sequence(q, k, v, own, options):
     scores = torch.einsum("ihd,jhd->hij", q, k) * options.get("scale", head_dim**-0.5)
     if "softcap" in options:
         scores = options["softcap"] * torch.tanh(scores / options["softcap"])
+    if "score_mod" in options:
+        scores = for_each_score(options["score_mod"], own["index"], scores, has_score=True)
 
     position = torch.arange(q_len, device=q.device) + (0 if options.get("anchor") == "top-left" else kv_len - q_len)
     ahead = torch.arange(kv_len, device=q.device) - position[:, None]
@@ -57,6 +59,8 @@ def one_sequence(q, k, v, own, options):
     scores = scores + own.get("bias", 0)
     left, right = (math.inf if side is None else side for side in options.get("window", (None, None)))
     seen = (ahead >= -left) & (ahead <= (0 if options.get("causal") else right)) & own.get("mask", True)
+    if "mask_mod" in options:
+        seen = seen & for_each_score(options["mask_mod"], own["index"], scores)
     scores = scores.masked_fill(~seen, -math.inf)
 
     sinks = options.get("sinks", q.new_full((heads,), -math.inf)).double()
@@ -65,6 +69,34 @@ def one_sequence(q, k, v, own, options):
     logits = logits.masked_fill(is_empty, 0.0)
     weights = logits.softmax(-1).masked_fill(is_empty, 0.0)[..., :-1] * own.get("gain", 1)
     return torch.einsum("hij,jhd->ihd", weights, v), logits.logsumexp(-1).masked_fill(is_empty[..., 0], -math.inf)
+
+
+class Gathering(torch.overrides.TorchFunctionMode):
+    """An index with no axes gathers, where PyTorch would read its value."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function is torch.Tensor.__getitem__:
+            indices = args[1] if isinstance(args[1], tuple) else (args[1],)
+            if any(map(torch.is_tensor, indices)):
+                return args[0][tuple(each[None] if torch.is_tensor(each) else each for each in indices)][0]
+        return function(*args, **kwargs or {})
+
+
+def for_each_score(function, sequence, scores, has_score=False):
+    """Calls a `score_mod` or a `mask_mod` as eager FlexAttention does, on tensors with no axes."""
+    if not scores.numel():
+        return scores if has_score else scores > 0
+
+    def each(score, *indices):
+        result = function(score, *indices) if has_score else function(*indices)
+        return torch.as_tensor(result, device=scores.device).reshape(())
+
+    for axis in (3, 2, 1):
+        each = torch.vmap(each, (0, *[0 if nth == axis else None for nth in range(4)]))
+    batch, indices = torch.tensor(sequence, device=scores.device), [torch.arange(n) for n in scores.shape]
+    with Gathering():
+        results = each(scores, batch, *[index.to(scores.device) for index in indices])
+    return results.double() if has_score else results
 
 
 def rotate(tokens, cos, sin, positions, interleaved):

@@ -11,10 +11,11 @@ from textbook import inputs
 
 import heedful
 from heedful import _native, _options, distributed, testing
-from heedful.compat import flash_attn, mps_flash_attn, sdpa
+from heedful.compat import flash_attn, flex_attention, mps_flash_attn, sdpa
 
 MODULES = (heedful, testing, distributed, flash_attn, mps_flash_attn, sdpa)
 PUBLIC = {f"{module.__name__}.{name}": getattr(module, name) for module in MODULES for name in module.__all__}
+PUBLIC |= {name: getattr(flex_attention, name) for name in ("flex_attention", "create_block_mask")}
 
 
 def test_the_package_says_that_it_is_typed():
@@ -30,7 +31,9 @@ def test_the_stub_has_each_native_function_with_its_parameters():
 
 
 def test_the_signature_has_every_declared_option():
-    assert set(_options.Keywords.__annotations__) == {option.name for option in _options.OPTIONS}
+    # What follows the score_mod is made from the three keywords for functions.
+    names = [option.name for option in _options.OPTIONS]
+    assert set(_options.Keywords.__annotations__) == {*names[: names.index("score_mod")], *_options.FUNCTIONS}
     for function, own in ((heedful.attention, "append return_lse out"), (heedful.backward, "out lse dout dlse")):
         assert set(inspect.signature(function).parameters) == {*"qkv", *own.split(), *_options.Keywords.__annotations__}
 
@@ -51,9 +54,10 @@ def test_every_public_name_has_a_docstring(name):
 
 
 MAIN = ("attention", "merge", "flash_attn_func", "flash_attention", "scaled_dot_product_attention")
+MAIN += ("block_mask", "flex_attention", "create_block_mask")
 
 
 @pytest.mark.parametrize("function", [each for each in PUBLIC.values() if each.__name__ in MAIN])
 def test_the_main_functions_describe_each_argument(function):
-    described = re.findall(r"^    ([a-z]\w*): ", inspect.getdoc(function), re.MULTILINE)
+    described = re.findall(r"^    ([a-z_]\w*|[A-Z_]+): ", inspect.getdoc(function), re.MULTILINE)
     assert described == list(inspect.signature(function).parameters)

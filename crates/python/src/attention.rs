@@ -1,5 +1,6 @@
 //! `heedful.attention` and `heedful.backward`, once the package has converted their optional tensors.
 
+use heedful::expr::MAX_TENSORS;
 use heedful::{Attention, Backward, DType, Extra, Extras, Gradients, Options, Output, Problem, Tensor};
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
@@ -28,7 +29,7 @@ pub(crate) fn attention<'py>(
     return_lse: &Bound<'py, PyAny>,
     out: Option<&Bound<'py, PyAny>>,
 ) -> PyResult<Bound<'py, PyAny>> {
-    let (Settings { options, axes, target }, return_lse) =
+    let (Settings { options, axes, target, .. }, return_lse) =
         (Settings::parse(settings)?, scalars::flag("return_lse", return_lse)?);
     let mut operands = Operands::new(Argument::floats("q", q), axes)?;
     let inputs = Inputs::borrow(&mut operands, [q, k, v], extras)?;
@@ -55,7 +56,8 @@ pub(crate) fn attention<'py>(
     operands.finish_results(out, lse)
 }
 
-/// Returns the gradients of q, k and v, then those of the bias and of the sinks if they are `wanted`.
+/// Returns the gradients of q, k and v, then those of the bias and of the sinks if they are `wanted`, and then those of
+/// the score tensors that the settings ask for.
 #[pyfunction]
 #[pyo3(signature = (inputs, extras, settings, results, dlse, wanted, /))]
 pub(crate) fn backward<'py>(
@@ -66,7 +68,7 @@ pub(crate) fn backward<'py>(
     dlse: Option<&Bound<'py, PyAny>>,
     wanted: [bool; 2],
 ) -> PyResult<Vec<Bound<'py, PyAny>>> {
-    let Settings { options, axes, target } = Settings::parse(settings)?;
+    let Settings { options, axes, target, score_gradients } = Settings::parse(settings)?;
     let mut operands = Operands::new(Argument::floats("q", &inputs[0]), axes)?;
     let objects = inputs.each_ref();
     let inputs = Inputs::borrow(&mut operands, objects, extras)?;
@@ -84,13 +86,19 @@ pub(crate) fn backward<'py>(
     let [dq, dk, dv] =
         inputs.gradient_shapes(problem).map(|(shape, batch)| operands.new_gradient(problem.dtype(), shape, batch));
     let (dq, dk, dv) = (dq?, dk?, dv?);
-    let [dbias, dsinks] = [(Extra::Bias, wanted[0]), (Extra::Sinks, wanted[1])].map(|(extra, is_wanted)| {
+    let of_extra = |extra, is_wanted: bool| {
         let input = inputs.extras.get(extra).filter(|_| is_wanted);
         input.map(|(input, rank)| operands.new_table(DType::F32, &input.layout().shape()[4 - rank..])).transpose()
-    });
-    let (dbias, dsinks) = (dbias?, dsinks?);
-    let gradients =
+    };
+    let (dbias, dsinks) = (of_extra(Extra::Bias, wanted[0])?, of_extra(Extra::Sinks, wanted[1])?);
+    let mut gradients =
         Gradients::new(dq.at, dk.at, dv.at).bias(dbias.as_ref().map(|it| it.at)).sinks(dsinks.as_ref().map(|it| it.at));
+    let mut of_score_tensors = Vec::new();
+    for nth in (0..MAX_TENSORS as u8).filter(|nth| score_gradients >> nth & 1 == 1) {
+        let gradient = of_extra(Extra::ScoreTensor(nth), true)?;
+        gradients.score_tensors[usize::from(nth)] = gradient.as_ref().map(|it| it.at);
+        of_score_tensors.extend(gradient);
+    }
 
     // SAFETY: as for the forward pass.
     unsafe {
@@ -111,7 +119,8 @@ pub(crate) fn backward<'py>(
             }
         }
     }
-    [dq, dk, dv].into_iter().chain(dbias).chain(dsinks).map(|gradient| operands.finish(gradient)).collect()
+    let all = [dq, dk, dv].into_iter().chain(dbias).chain(dsinks).chain(of_score_tensors);
+    all.map(|gradient| operands.finish(gradient)).collect()
 }
 
 /// The arrays of a forward call.

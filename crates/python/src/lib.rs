@@ -1,12 +1,13 @@
 //! `heedful._native`: what `python/heedful` calls. That package holds the public signatures and their documentation.
 //!
 //! A `library` says where its arrays' elements lie and allocates the results; `operands` gathers them, and
-//! `options` reads the rest by name; `attention`, `append` or `merge` states the work; `host` or `cuda` runs it. Nothing
-//! here links NumPy or PyTorch, so one wheel serves all their versions.
+//! `options` reads the rest by name; `attention`, `append`, `blocks` or `merge` states the work; `host` or `cuda` runs
+//! it. Nothing here links NumPy or PyTorch, so one wheel serves all their versions.
 
 mod append;
 mod attention;
 mod axes;
+mod blocks;
 mod cuda;
 mod doctor;
 mod error;
@@ -16,6 +17,7 @@ mod merge;
 mod operands;
 mod options;
 mod plans;
+mod program;
 mod scalars;
 mod search;
 
@@ -31,6 +33,9 @@ mod _native {
 
     #[pymodule_export]
     use crate::attention::{attention, backward};
+
+    #[pymodule_export]
+    use crate::blocks::block_mask;
 
     #[pymodule_export]
     use crate::doctor::doctor;

@@ -5,7 +5,7 @@
 use std::borrow::Cow;
 use std::num::NonZeroUsize;
 
-use heedful::{Extra, Options};
+use heedful::{BlockSize, Extra, Options};
 use pyo3::exceptions::PyTypeError;
 use pyo3::intern;
 use pyo3::prelude::*;
@@ -14,6 +14,7 @@ use pyo3::types::{PyDict, PyString};
 use crate::axes::Axes;
 use crate::error::OrRaise;
 use crate::library::Elements;
+use crate::program::Program;
 use crate::scalars::{self, flag, real, word};
 
 /// What each optional tensor holds.
@@ -33,7 +34,8 @@ const EXTRAS: [(Extra, Elements); Extra::NAMED.len()] = [
 
 /// The optional tensor of this name.
 pub(crate) fn extra(name: &str) -> PyResult<(Extra, Elements)> {
-    EXTRAS.into_iter().find(|(extra, _)| extra.name() == name).ok_or_else(|| unknown(name))
+    let loaded = Extra::ALL[EXTRAS.len()..].iter().map(|&extra| (extra, Elements::Any));
+    EXTRAS.into_iter().chain(loaded).find(|(extra, _)| extra.name() == name).ok_or_else(|| unknown(name))
 }
 
 /// The options that are not tensors.
@@ -41,6 +43,8 @@ pub(crate) struct Settings {
     pub options: Options,
     pub axes: Axes,
     pub target: Target,
+    /// A bit for each score tensor whose gradient the backward pass returns.
+    pub score_gradients: u8,
 }
 
 /// Where the caller wants the work done.
@@ -53,17 +57,21 @@ impl Settings {
     /// Those that are left out have their defaults, so a call pays only for the ones that it gives.
     pub(crate) fn parse(given: &Bound<'_, PyDict>) -> PyResult<Self> {
         let target = Target { device: Cow::Borrowed("auto"), threads: None };
-        let mut settings = Self { options: Options::new(), axes: Axes::Blhd, target };
+        let mut settings = Self { options: Options::new(), axes: Axes::Blhd, target, score_gradients: 0 };
         for (name, value) in given {
-            settings.set(name.cast::<PyString>()?.to_str()?, &value)?;
+            settings.set(name.cast::<PyString>()?.to_str()?, &value, given)?;
         }
         Ok(settings)
     }
 
-    fn set(&mut self, name: &str, value: &Bound<'_, PyAny>) -> PyResult<()> {
-        let Self { options, axes, target } = self;
+    fn set(&mut self, name: &str, value: &Bound<'_, PyAny>, given: &Bound<'_, PyDict>) -> PyResult<()> {
+        let Self { options, axes, target, score_gradients } = self;
         let optional = Some(value).filter(|value| !value.is_none());
         let optional_real = || optional.map(|value| real(name, value, "a real number or None")).transpose();
+        let program = |scalars: &str| {
+            let scalars = given.get_item(scalars)?.map(|scalars| scalars.extract()).transpose()?;
+            PyResult::Ok(Program { text: value.extract()?, scalars: scalars.unwrap_or_default() })
+        };
         match name {
             "causal" => options.causal = flag(name, value)?,
             "window" => options.window = optional.map_or(Ok((None, None)), scalars::window)?,
@@ -76,6 +84,14 @@ impl Settings {
             "layout" => *axes = Axes::parse(word(name, value, "'blhd' or 'bhld', or 'bhld->blhd'")?)?,
             "device" => target.device = optional.map_or(Ok(Cow::Borrowed("auto")), scalars::device)?,
             "threads" => target.threads = optional.map(scalars::threads).transpose()?,
+            "score_mod" => options.score_mod = Some(program("score_scalars")?.score_mod()?),
+            "mask_mod" => options.mask_mod = Some(program("mask_scalars")?.mask_mod()?),
+            "score_scalars" | "mask_scalars" => {}
+            "block_size" => {
+                let [queries, keys] = value.extract()?;
+                options.block_size = BlockSize::new(queries, keys).or_raise()?;
+            }
+            "score_gradients" => *score_gradients = value.extract()?,
             _ => return Err(unknown(name)),
         }
         Ok(())

@@ -46,9 +46,14 @@ pub(crate) fn forward(
 
 pub(crate) fn backward(gpu: &Gpu, backward: &Backward<Located>, gradients: &Gradients<Located>) -> Result<Arc<Plan>> {
     let (output, dout, dlse) = (backward.output(), *backward.dout(), backward.dlse().copied());
+    let plan = || gpu.plan_backward(backward, gradients);
+    // Every call's key would grow by their places.
+    if gradients.score_tensors.iter().any(Option::is_some) {
+        return plan().map(Arc::new);
+    }
     let Gradients { q, k, v, bias, sinks, .. } = *gradients;
     let others = [Some(output.out), Some(output.lse), Some(dout), dlse, Some(q), Some(k), Some(v), bias, sinks];
-    remembered(gpu, backward.attention(), others, || gpu.plan_backward(backward, gradients))
+    remembered(gpu, backward.attention(), others, plan)
 }
 
 fn remembered(

@@ -6,6 +6,7 @@ from heedful._operators.arguments import plain
 from heedful._operators.attending import attention
 from heedful._operators.differentiating import backward, differentiate
 from heedful._operators.indexing import true_indices
+from heedful._operators.masking import block_mask
 from heedful._operators.merging import merge
 from heedful._operators.searching import search
 from heedful._operators.seeding import draw_seed, host_seed
@@ -14,6 +15,7 @@ __all__ = [
     "append",
     "attention",
     "backward",
+    "block_mask",
     "differentiate",
     "draw_seed",
     "host_seed",

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from heedful import _native
+from heedful._functions import has_functions, narrow_for_call
 from heedful._options import EXTRAS, OPTIONS, SETTINGS, Extra, Extras, Setting, Settings, flag, setting
 from heedful._tracking import is_traced_scalar
 
@@ -20,6 +21,8 @@ def _arguments_of(option: Extra | Setting) -> list[tuple[str, str, Any]]:
 
 _OPTIONAL = [argument for option in OPTIONS for argument in _arguments_of(option)]
 _DEFAULTS = {name: default for _, name, default in _OPTIONAL}
+# A call with no function leaves these out, as each would cost the dispatcher time.
+_WITHOUT_FUNCTIONS = dict(list(_DEFAULTS.items())[: list(_DEFAULTS).index("score_mod")])
 _PLACEMENT = ("layout", "device", "threads")
 
 # With defaults, a graph that was exported before an option existed is still a valid call.
@@ -59,7 +62,8 @@ def pack(inputs: Sequence[Tensor], extras: Extras, settings: Settings) -> tuple[
     for name, array in {"k": k, "v": v, **extras}.items():
         if not isinstance(array, Tensor):
             raise TypeError(f"q is a torch.Tensor but {name} has the type {type(array).__qualname__}; give a tensor")
-    named = {**_DEFAULTS, **settings, "seed": None, **extras}
+    defaults = _DEFAULTS if has_functions(settings) or "block_mask" in extras else _WITHOUT_FUNCTIONS
+    named = {**defaults, **settings, "seed": None, **extras}
     if "window" in settings:
         named["left"], named["right"] = named.pop("window")
     if "seed" in settings:
@@ -81,6 +85,14 @@ def unpack(arguments: Sequence[Any]) -> tuple[Sequence[Tensor], Extras, Settings
     if "fixed_seed" in settings:
         settings["seed"] = settings.pop("fixed_seed")
     return arguments[:3], extras, settings
+
+
+def unpack_to_run(arguments: Sequence[Any]) -> tuple[Sequence[Tensor], Extras, Settings]:
+    """`unpack`, for real tensors that go to the kernels."""
+    inputs, extras, settings = unpack(arguments)
+    if has_functions(settings):
+        narrow_for_call(inputs[0], inputs[1], extras, settings)
+    return inputs, extras, settings
 
 
 def pack_placement(settings: Settings) -> list[Any]:

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from heedful import _native
 from heedful._extras import CONSTANT_EXTRAS
-from heedful._operators.arguments import ATTENTION_SCHEMA, pack, plain, unpack
+from heedful._functions import score_tensors
+from heedful._operators.arguments import ATTENTION_SCHEMA, pack, plain, unpack, unpack_to_run
 from heedful._operators.node import HeedfulAttention
 from heedful._operators.registry import LIBRARY, define, lse_like
 from heedful._options import Extras, Settings, setting
@@ -25,7 +26,7 @@ def attention(q: Any, k: Any, v: Any, extras: Extras, settings: Settings) -> tup
 
 
 def _run(*arguments: Any) -> Any:
-    (q, k, v), extras, settings = unpack(arguments)
+    (q, k, v), extras, settings = unpack_to_run(arguments)
     return _native.attention(q, k, v, extras, settings, True, None)
 
 
@@ -43,10 +44,11 @@ def _record(keys: Any, *arguments: Any) -> Any:
     is_direct = _is_device_next(keys.raw_repr())
     if not (torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments)):
         return _run(*arguments) if is_direct else _redispatch(keys, arguments)
-    inputs, extras, settings = unpack(arguments)
+    inputs, extras, settings = (unpack_to_run if is_direct else unpack)(arguments)
     run = _native.attention if is_direct else lambda *_: _redispatch(keys, arguments)
     call = (run, extras, settings, True, True)
-    return HeedfulAttention.apply(*inputs, extras.get("bias"), extras.get("sinks"), call)  # type: ignore[no-untyped-call]
+    learned = score_tensors(extras) if "score_mod" in settings else ()
+    return HeedfulAttention.apply(*inputs, extras.get("bias"), extras.get("sinks"), call, *learned)  # type: ignore[no-untyped-call]
 
 
 @functools.cache

@@ -48,6 +48,11 @@ def _count(mode: Any, operator: Any, types: Any, arguments: Any, keywords: Any) 
     return mode.__torch_dispatch__(operator, types, arguments, keywords)
 
 
-for _name, _formula in {"attention": _forward, "backward": _backward, "gradients": _backward}.items():
+for _name, _formula in {
+    "attention": _forward,
+    "backward": _backward,
+    "gradients": _backward,
+    "paged_backward": _backward,
+}.items():
     flop_counter.register_flop_formula(getattr(torch.ops.heedful, _name), get_raw=True)(_formula)
     torch.library.register_torch_dispatch(f"heedful::{_name}", flop_counter._FlopCounterMode, _count, lib=LIBRARY)

@@ -1,18 +1,20 @@
-"""The backward pass, as two operators with the same arguments.
+"""The backward pass, as three operators with the same arguments.
 
 `heedful::backward` is the kernels' own. `heedful::gradients` costs the host more, and serves the rarer cases: it sums
 over pages, it has a derivative, and its results are no list, so that either of PyTorch's `vmap`s can loop over it.
+`heedful::paged_backward` is for what neither does: pages together with the gradients of score tensors.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from heedful import _native, _pages
+from heedful._functions import learned_names
 from heedful._operators import unfused
-from heedful._operators.arguments import ATTENTION_SCHEMA, POSITIONS, pack, plain, unpack
+from heedful._operators.arguments import ATTENTION_SCHEMA, POSITIONS, pack, plain, unpack, unpack_to_run
 from heedful._operators.registry import define
 from heedful._options import Extras, Settings, setting
 
@@ -30,9 +32,9 @@ def backward(
 ) -> list[Tensor]:
     """For `heedful.backward`."""
     arguments = (*results, dlse, *wanted, *pack(inputs, extras, plain(settings)))
-    gradients: list[Tensor] = (
-        _wanted(_gradients(*arguments), wanted) if "page_table" in extras else _backward(*arguments)
-    )
+    if "page_table" in extras and not settings.get("score_gradients"):
+        return _wanted(_gradients(*arguments), wanted)
+    gradients: list[Tensor] = (_paged_backward if "page_table" in extras else _backward)(*arguments)
     return gradients
 
 
@@ -47,10 +49,11 @@ def differentiate(
     """For autograd, where `out` and `lse` are known to be those of the inputs. The settings are `plain`."""
     out, lse, dout = results
     others = (dout, dlse, *wanted, *pack(inputs, extras, settings))
-    if "page_table" in extras or torch.is_grad_enabled() or _is_batched(dout, dlse):
+    is_rare = "page_table" in extras or torch.is_grad_enabled() or _is_batched(dout, dlse)
+    if is_rare and not settings.get("score_gradients"):
         # The second derivative makes both again from the inputs, so it must not also flow through them.
         return _wanted(_gradients(out.detach(), lse.detach(), *others), wanted)
-    gradients: list[Tensor] = _backward(out, lse, *others)
+    gradients: list[Tensor] = (_paged_backward if "page_table" in extras else _backward)(out, lse, *others)
     return gradients
 
 
@@ -67,15 +70,15 @@ def _wanted(gradients: Sequence[Tensor], wanted: Sequence[bool]) -> list[Tensor]
     return [gradient for gradient, is_wanted in zip(gradients, (True, True, True, *wanted), strict=True) if is_wanted]
 
 
-def _all_five(gradients: list[Tensor], wanted: Sequence[bool], lse: Tensor) -> tuple[Tensor, ...]:
-    dq, dk, dv, *others = gradients
+def _all_five(run: Callable[..., list[Tensor]], *arguments: Any) -> tuple[Tensor, ...]:
+    (dq, dk, dv, *others), lse, wanted = run(*arguments), arguments[1], arguments[4:OWN]
     return dq, dk, dv, *[others.pop(0) if is_wanted else lse.new_empty(0) for is_wanted in wanted]
 
 
 def _run_backward(
     out: Tensor, lse: Tensor, dout: Tensor, dlse: Tensor | None, dbias: bool, dsinks: bool, *arguments: Any
 ) -> list[Tensor]:
-    return _native.backward(*unpack(arguments), (out, lse, dout), dlse, (dbias, dsinks))
+    return _native.backward(*unpack_to_run(arguments), (out, lse, dout), dlse, (dbias, dsinks))
 
 
 def _fake_backward(
@@ -95,32 +98,34 @@ def _fake_backward(
         ]
     else:
         gradients = [out.new_empty(shape) for shape in shapes]
-    return gradients + _fake_of_extras(extras, lse, dbias, dsinks)
+    return gradients + _fake_of_extras(extras, settings, lse, dbias, dsinks)
 
 
-def _fake_of_extras(extras: Extras, lse: Tensor, dbias: bool, dsinks: bool) -> list[Tensor]:
-    return [lse.new_empty(extras[name].shape) for name, is_wanted in (("bias", dbias), ("sinks", dsinks)) if is_wanted]
+def _fake_of_extras(extras: Extras, settings: Settings, lse: Tensor, dbias: bool, dsinks: bool) -> list[Tensor]:
+    names = ["bias"] * dbias + ["sinks"] * dsinks + learned_names(settings)
+    return [lse.new_empty(extras[name].shape) for name in names]
 
 
 def _refuse_second_derivative(ctx: Any, *gradients: Any) -> None:
-    raise NotImplementedError("heedful.backward has no derivative; let autograd differentiate heedful.attention twice")
+    raise NotImplementedError(
+        "heedful.backward has no derivative; let autograd differentiate heedful.attention twice, with no score_mod"
+    )
 
 
-def _run_gradients(
+def _run_contiguous(
     out: Tensor, lse: Tensor, dout: Tensor, dlse: Tensor | None, dbias: bool, dsinks: bool, *arguments: Any
-) -> tuple[Tensor, ...]:
-    inputs, extras, settings = unpack(arguments)
+) -> list[Tensor]:
+    inputs, extras, settings = unpack_to_run(arguments)
     run = _pages.backward if "page_table" in extras else _native.backward
     gradients = run(inputs, extras, settings, (out, lse, dout), dlse, (dbias, dsinks))
-    return _all_five([gradient.contiguous() for gradient in gradients], (dbias, dsinks), lse)
+    return [gradient.contiguous() for gradient in gradients]
 
 
-def _fake_gradients(
+def _fake_contiguous(
     out: Tensor, lse: Tensor, dout: Tensor, dlse: Tensor | None, dbias: bool, dsinks: bool, *arguments: Any
-) -> tuple[Tensor, ...]:
-    inputs, extras, _ = unpack(arguments)
-    gradients = [out.new_empty(tensor.shape) for tensor in inputs] + _fake_of_extras(extras, lse, dbias, dsinks)
-    return _all_five(gradients, (dbias, dsinks), lse)
+) -> list[Tensor]:
+    inputs, extras, settings = unpack(arguments)
+    return [out.new_empty(tensor.shape) for tensor in inputs] + _fake_of_extras(extras, settings, lse, dbias, dsinks)
 
 
 def _remember(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
@@ -151,10 +156,16 @@ _backward = define(
     _fake_backward,
     _refuse_second_derivative,
 )
+_paged_backward = define(
+    f"paged_backward({_OWN_ARGUMENTS}, {ATTENTION_SCHEMA}) -> Tensor[]",
+    _run_contiguous,
+    _fake_contiguous,
+    _refuse_second_derivative,
+)
 _gradients = define(
     f"gradients({_OWN_ARGUMENTS}, {ATTENTION_SCHEMA}) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
-    _run_gradients,
-    _fake_gradients,
+    lambda *arguments: _all_five(_run_contiguous, *arguments),
+    lambda *arguments: _all_five(_fake_contiguous, *arguments),
     _differentiate_again,
     _remember,
 )

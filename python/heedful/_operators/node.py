@@ -12,6 +12,7 @@ from torch._C import _are_functorch_transforms_active, _len_torch_dispatch_stack
 from torch.compiler import is_dynamo_compiling
 
 from heedful import _native
+from heedful._functions import score_tensors
 from heedful._options import Extras, Settings
 
 _is_tracing: Any = getattr(torch._C, "_is_tracing", None) or torch.jit.is_tracing  # type: ignore[attr-defined]
@@ -27,14 +28,21 @@ def attend(q: Any, k: Any, v: Any, extras: Extras, settings: Settings, return_ls
     call = (_native.attention, extras, settings, False, return_lse)
     if not extras:
         return record(q, k, v, None, None, call)
+    if "score_mod" in settings:
+        return record(q, k, v, extras.get("bias"), extras.get("sinks"), call, *score_tensors(extras))
     return record(q, k, v, extras.get("bias"), extras.get("sinks"), call)
 
 
 class HeedfulAttention(torch.autograd.Function):
-    """`call` has what computes the pass, the extras, the settings, whether they are `plain`, and `return_lse`."""
+    """`call` has what computes the pass, the extras, the settings, whether they are `plain`, and `return_lse`.
+
+    The score tensors come after it.
+    """
 
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, bias: Any, sinks: Any, call: tuple[Any, ...]) -> Any:
+    def forward(
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor, bias: Any, sinks: Any, call: tuple[Any, ...], *_: Any
+    ) -> Any:
         run, extras, settings, is_plain, return_lse = call
         out, lse = run(q, k, v, extras, settings, True, None)
         if extras:
@@ -59,7 +67,10 @@ class HeedfulAttention(torch.autograd.Function):
         if seed is not None:
             # A selective checkpoint may keep the result and draw the seed again, from a generator in another state.
             extras["seed"] = seed
-        wanted = ctx.needs_input_grad[3:5]
+        needs = ctx.needs_input_grad
+        wanted, learns = needs[3:5], needs[6:]
+        if learns:
+            settings = {**settings, "score_gradients": sum(1 << nth for nth, each in enumerate(learns) if each)}
         results = out, lse, torch.zeros_like(out) if dout is None else dout
 
         gradients = None
@@ -74,8 +85,10 @@ class HeedfulAttention(torch.autograd.Function):
 
             settings = settings if is_plain else _operators.plain(settings)
             gradients = _operators.differentiate((q, k, v), extras, settings, results, dlse, wanted)
-        dbias, dsinks = gradients[3] if wanted[0] else None, gradients[-1] if wanted[1] else None
-        return gradients[0], gradients[1], gradients[2], dbias, dsinks, None
+        if len(gradients) == 3 and not learns:
+            return gradients[0], gradients[1], gradients[2], None, None, None
+        others = iter(gradients[3:])
+        return *gradients[:3], *[next(others) if is_needed else None for is_needed in needs[3:]]
 
 
 # `Function.apply` without its part in Python, which serves only `torch.func`.

@@ -8,13 +8,14 @@ import torch
 from torch import Tensor
 
 from heedful._operators.attending import attention
-from heedful._options import SETTINGS, Extras, Settings, setting
+from heedful._options import LOADED, SETTINGS, Extras, Settings, setting
 
 # The keys that one call asks the kernels about.
 _PROBE_WIDTH = 128
 
 # The options that the kernels are asked about, and all that are known here. Any other is refused, not ignored.
-_MASKING = ("causal", "window", "anchor", "mask", "kv_lengths", "left_padding", "seed")
+_MASK_MOD = ("mask_mod", "mask_scalars", "block_mask", "block_size", *LOADED["mask"])
+_MASKING = ("causal", "window", "anchor", "mask", "kv_lengths", "left_padding", "seed", *_MASK_MOD)
 _KNOWN = (*_MASKING, "scale", "softcap", "bias", "sinks", "dropout", "deterministic", "layout", "device", "threads")
 
 
@@ -22,7 +23,7 @@ def gradients(
     inputs: Sequence[Tensor], extras: Extras, settings: Settings, dout: Tensor, dlse: Tensor | None
 ) -> tuple[Any, ...]:
     """Those of q, k, v, the bias and the sinks, as the kernels give them. The last two may be `None`."""
-    for name in (*extras, *settings):
+    for name in (*settings, *extras):
         if name not in _KNOWN and (name in extras or settings[name] != SETTINGS[name].default):
             raise NotImplementedError(f"Heedful has no second derivative with {name}; give a mask or a bias instead")
     scale, softcap, dropout, layout = (setting(settings, name) for name in ("scale", "softcap", "dropout", "layout"))

@@ -63,7 +63,7 @@ impl<'a, 'py> Argument<'a, 'py> {
 
     /// The dtype that `is_it` picks among those that this argument may have.
     pub(super) fn accepted(self, is_it: impl Fn(&KnownDType) -> bool) -> Option<DType> {
-        DTYPES.iter().find(|known| known.elements == self.elements && is_it(known)).map(|known| known.dtype)
+        DTYPES.iter().find(|known| self.elements.admit(known) && is_it(known)).map(|known| known.dtype)
     }
 
     pub(super) fn wrong_dtype(self, dtype: impl fmt::Display) -> PyErr {

@@ -9,12 +9,18 @@ pub(crate) enum Elements {
     Floats,
     Integers,
     Booleans,
+    /// Those of a tensor that a function loads from.
+    Any,
 }
 
 impl Elements {
+    pub(super) fn admit(self, known: &KnownDType) -> bool {
+        self == known.elements || self == Self::Any
+    }
+
     /// Such as "float32, float16 or bfloat16".
     pub(super) fn names(self) -> String {
-        let names: Vec<_> = DTYPES.iter().filter(|known| known.elements == self).map(|known| known.name).collect();
+        let names: Vec<_> = DTYPES.iter().filter(|known| self.admit(known)).map(|known| known.name).collect();
         match names.split_last() {
             Some((last, others)) if !others.is_empty() => format!("{} or {last}", others.join(", ")),
             _ => names.concat(),

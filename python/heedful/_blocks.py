@@ -1,0 +1,157 @@
+"""Block masks: `heedful.block_mask`, and what a call does with one."""
+
+import operator
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Generic
+
+from heedful import _native
+from heedful._arrays import Array, namespace, torch_of
+from heedful._functions import bind_functions, narrow
+from heedful._options import Device, Extras, Settings, setting
+from heedful._tracking import OPERATOR, demands, is_dynamo_tracing
+
+# A block's two bits, as in crates/core/src/blocks.rs: the low one says that it shows keys, the high that it hides some.
+FULL, PARTIAL, BLOCKS_PER_WORD = 1, 3, 16
+_LOW_BITS = 0x5555_5555
+
+
+@dataclass(eq=False)
+class BlockMask(Generic[Array]):
+    """For each block of queries and keys, whether it is empty, partial or full. `heedful.block_mask` makes one.
+
+    Attributes:
+        table: int32 `[batch, heads, blocks of queries, words]`, with two bits for each block of keys, from the lowest:
+            1 is full, 3 is partial, and 0 or 2 is empty. The first two axes may be 1.
+        mask_mod: It decides in the partial blocks. With `None` all their keys are visible.
+        lengths: The most queries and keys that a sequence may have.
+        block_size: The queries and the keys of a block.
+    """
+
+    table: Array
+    mask_mod: Callable[..., Any] | None
+    lengths: tuple[int, int]
+    block_size: tuple[int, int] = (128, 128)
+
+
+def block_mask(
+    mask_mod: Callable[..., Any],
+    q_len: int,
+    kv_len: int,
+    *,
+    like: Array,
+    batch: int = 1,
+    heads: int = 1,
+    block_size: int | tuple[int, int] = 128,
+    device: Device = "auto",
+    threads: int | None = None,
+) -> BlockMask[Array]:
+    """Finds the blocks that `mask_mod` hides or shows whole, for any number of calls to share.
+
+    It stores two bits for each block, and nothing for each query and key. Make it again when the function's scalars or
+    its tensors' values change.
+
+    Args:
+        mask_mod: As for `heedful.attention`.
+        q_len: The most queries that a sequence will have.
+        kv_len: Likewise, its keys.
+        like: An array, such as q, whose kind and device the block mask gets.
+        batch: The sequences, or 1 if the function ignores its first argument.
+        heads: The query heads, or 1 if it ignores its second.
+        block_size: A power of two from 64, or one for the queries and one for the keys.
+        device: As for `heedful.attention`.
+        threads: Likewise.
+    """
+    if mask_mod is None or not hasattr(like, "__dlpack__"):
+        given = "mask_mod is None" if mask_mod is None else f"like has the type {type(like).__qualname__}"
+        raise TypeError(f"{given}; give a function, and as like an array such as q")
+    sizes, pair = (batch, heads, q_len, kv_len), as_pair(block_size)
+    for name, size in zip(("batch", "heads", "q_len", "kv_len", "block_size"), (*sizes, min(pair)), strict=True):
+        if size < 0:
+            raise ValueError(f"{name} is {size}; give a count")
+    settings: Settings = {"block_size": pair, "device": device, "threads": threads}
+    torch, library = torch_of(like), namespace(like)
+    empty = library.zeros(0, dtype=library.float32, **({"device": getattr(like, "device", None)} if torch else {}))
+
+    if torch and is_dynamo_tracing():
+        from heedful._operators import capturing
+
+        return BlockMask(capturing.block_mask(empty, mask_mod, settings, sizes), mask_mod, (q_len, kv_len), pair)
+    extras: Extras = {}
+    bind_functions(empty, None, None, mask_mod, extras, settings)
+    make: Any = make_table
+    if demands(empty, empty, empty) & OPERATOR:
+        from heedful import _operators
+
+        make = _operators.block_mask
+    return BlockMask(make(empty, extras, settings, sizes), mask_mod, (q_len, kv_len), pair)
+
+
+def as_pair(block_size: Any) -> tuple[int, int]:
+    queries, keys = block_size if isinstance(block_size, (tuple, list)) else (block_size, block_size)
+    return operator.index(queries), operator.index(keys)
+
+
+def make_table(like: Any, extras: Extras, settings: Settings, sizes: tuple[int, ...]) -> Any:
+    narrow(tuple(map(operator.index, sizes)), extras, settings)
+    return _native.block_mask(like, extras, {"mask_mod": "bool:1", **settings}, sizes)
+
+
+def open_block_mask(q: Any, k: Any, blocks: Any, mask_mod: Any, extras: Extras, settings: Settings) -> Any:
+    """Adds its table to the call, and returns the function of the partial blocks. `mask_mod` is the call's own."""
+    if not isinstance(blocks, BlockMask):
+        if not isinstance(blocks, getattr(sys.modules.get("torch.nn.attention.flex_attention"), "BlockMask", ())):
+            raise TypeError(
+                f"block_mask has the type {type(blocks).__qualname__}; give what heedful.block_mask or "
+                "create_block_mask returns"
+            )
+        from heedful import _lists
+
+        blocks = _lists.converted(blocks)
+    _check_lengths(q, k, blocks.lengths, extras, settings)
+    extras["block_mask"], settings["block_size"] = blocks.table, blocks.block_size
+    if mask_mod is None or mask_mod is blocks.mask_mod:
+        return blocks.mask_mod
+    # A second function must be asked in the full blocks too.
+    extras["block_mask"] = blocks.table | (blocks.table & _LOW_BITS) << 1
+    return mask_mod if blocks.mask_mod is None else _both(blocks.table, blocks.block_size, blocks.mask_mod, mask_mod)
+
+
+def _both(table: Any, block_size: tuple[int, int], of_blocks: Any, of_call: Any) -> Any:
+    queries, keys = block_size
+
+    def mask_mod(batch: Any, head: Any, query: Any, key: Any) -> Any:
+        word = table[batch, head, query // queries, key // keys // 16]
+        is_full = word >> 2 * (key // keys % 16) & 3 == FULL
+        return (is_full | of_blocks(batch, head, query, key)) & of_call(batch, head, query, key)
+
+    return mask_mod
+
+
+def _check_lengths(q: Any, k: Any, lengths: tuple[int, int], extras: Extras, settings: Settings) -> None:
+    axis = -3 if setting(settings, "layout") == "blhd" else -2
+    if min(getattr(q, "ndim", 0), getattr(k, "ndim", 0)) < 3:
+        return
+    slots = k.shape[axis] * (extras["page_table"].shape[-1] if hasattr(extras.get("page_table"), "shape") else 1)
+    for name, most, given in (("queries", lengths[0], q.shape[axis]), ("keys", lengths[1], slots)):
+        if given > most and (longest := _longest(name, given, extras)) > most:
+            raise ValueError(f"block_mask was made for {most} {name}, but a sequence has {longest}; make it again")
+
+
+def _longest(name: str, slots: int, extras: Extras) -> int:
+    """The longest sequence, or 0 if reading the lengths would wait for a GPU or stop the compiler."""
+    names = ("cu_seqlens_q",) if name == "queries" else ("cu_seqlens_k", "kv_lengths", "left_padding")
+    given = {each: extras[each] for each in names if each in extras}
+    if not given:
+        return slots
+    first = next(iter(given.values()))
+    if getattr(first, "is_cuda", False) or demands(first, first, first) & OPERATOR:
+        return 0
+    try:
+        starts = given.get(names[0])
+        ends = given.get("kv_lengths", slots if starts is None else starts[1:] - starts[:-1])
+        return int((ends - given.get("left_padding", 0)).max())
+    except (AttributeError, IndexError, RuntimeError, TypeError, ValueError):
+        # The native half says what is wrong.
+        return 0

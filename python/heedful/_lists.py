@@ -1,0 +1,171 @@
+"""Between PyTorch's `BlockMask`, which lists the blocks of each row, and our table. Importing this imports PyTorch."""
+
+from __future__ import annotations
+
+import math
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.attention import flex_attention as theirs
+
+from heedful._blocks import BLOCKS_PER_WORD, FULL, PARTIAL, BlockMask
+from heedful._tracking import OPERATOR, demands
+
+LEAST_BLOCK = 64
+_LISTS = tuple(
+    f"{full}{side}_{part}" for side in ("kv", "q") for full in ("", "full_") for part in ("num_blocks", "indices")
+)
+
+# What each was converted from, and to.
+_converted: weakref.WeakKeyDictionary[Any, tuple[Any, Any, Any]] = weakref.WeakKeyDictionary()
+
+
+class LazyBlockMask(theirs.BlockMask):
+    """One that has only our table until someone asks for its lists, which are 64 times as large."""
+
+    table: Any = None
+    table_size: tuple[int, int]
+    _lists: dict[str, Any] | None = None
+
+    def __init__(self, *arguments: Any, made: BlockMask[Tensor] | None = None, **keywords: Any) -> None:
+        """With `made`, it takes `BLOCK_SIZE` alone, and otherwise PyTorch's arguments."""
+        if made is None:
+            self._lists = {}
+            super().__init__(*arguments, **keywords)
+            return
+        self.table, self.table_size, self.seq_lengths = made.table, made.block_size, made.lengths
+        self.BLOCK_SIZE, self.mask_mod = keywords["BLOCK_SIZE"], made.mask_mod  # type: ignore[assignment]
+
+    @property
+    def shape(self) -> Any:
+        return super().shape if self.table is None else (*self.table.shape[:2], *self.seq_lengths)
+
+    def to(self, device: torch.device | str) -> theirs.BlockMask:
+        if self.table is None:
+            return super().to(device)
+        made = BlockMask(self.table.to(device), self.mask_mod, self.seq_lengths, self.table_size)
+        return LazyBlockMask(made=made, BLOCK_SIZE=self.BLOCK_SIZE)
+
+    def lists(self) -> dict[str, Any]:
+        """Their owner may change them, so from now on they are what counts."""
+        if self._lists is None:
+            listed = self._listed()
+            self._lists, self.table = {name: getattr(listed, name) for name in _LISTS}, None
+        return self._lists
+
+    def _listed(self) -> Any:
+        if self.table_size != self.BLOCK_SIZE:
+            batch, heads, q_len, kv_len = self.shape
+            return theirs.create_block_mask(
+                self.mask_mod, batch, heads, q_len, kv_len, self.table.device, self.BLOCK_SIZE
+            )
+        blocks = (self.table[..., None] >> _shifts(self.table) & 3).flatten(-2)
+        rows, columns = (-(-length // size) for length, size in zip(self.seq_lengths, self.BLOCK_SIZE, strict=True))
+        lists = []
+        for kind in (PARTIAL, FULL):
+            is_listed = (blocks[..., :rows, :columns] == kind).to(torch.int8)
+            lists += [
+                is_listed.sum(-1, dtype=torch.int32),
+                is_listed.argsort(dim=-1, descending=True, stable=True).int(),
+            ]
+        return theirs.BlockMask.from_kv_blocks(*lists)
+
+
+def _list_property(name: str) -> property:
+    return property(lambda self: self.lists()[name], lambda self, value: self.lists().__setitem__(name, value))
+
+
+for _name in _LISTS:
+    setattr(LazyBlockMask, _name, _list_property(_name))
+
+
+def table_size(block_size: int) -> int:
+    """The largest of our sizes that divides it, or else our smallest."""
+    return max(math.gcd(block_size, 1 << 20), LEAST_BLOCK)
+
+
+def converted(given: Any) -> BlockMask[Tensor]:
+    """It queues its work on the lists' device, and never waits for that."""
+    mask_mod, lengths = None if given.mask_mod is theirs.noop_mask else given.mask_mod, given.seq_lengths
+    if isinstance(given, LazyBlockMask) and given.table is not None:
+        return BlockMask(given.table, mask_mod, lengths, given.table_size)
+    own = given.BLOCK_SIZE
+    size = table_size(own[0]), table_size(own[1])
+    lists = given.kv_num_blocks, given.kv_indices, given.full_kv_num_blocks, given.full_kv_indices
+    stamp = _stamp(lists, own, lengths)
+    if stamp is not None and (known := _converted.get(given)) and known[0] == stamp:
+        table, blocks = known[2]
+    else:
+        blocks = _dense(lists, -(-lengths[1] // own[1]))
+        table = _packed(blocks if size == tuple(own) else _resized(blocks, own, size, lengths))
+        blocks = blocks if own[0] % size[0] or own[1] % size[1] else None
+        if stamp is not None:
+            # It keeps the lists, so that no others get their ids.
+            _converted[given] = stamp, lists, (table, blocks)
+    return BlockMask(table, mask_mod if blocks is None else _looked_up(blocks, own[0], own[1], mask_mod), lengths, size)
+
+
+def _stamp(lists: tuple[Any, ...], block_size: Any, lengths: Any) -> list[Any] | None:
+    """It changes when the lists do. There is none where a change would go unseen, or a graph must repeat the work."""
+    first = lists[1]
+    if demands(first, first, first) & OPERATOR or (first.is_cuda and torch.cuda.is_current_stream_capturing()):
+        return None
+    # Another stream would not wait for the table.
+    stamp = [*block_size, *lengths, first.is_cuda and torch._C._cuda_getCurrentRawStream(first.get_device())]
+    for each in lists:
+        if each is not None:
+            if each.is_inference():
+                return None
+            stamp += id(each), each._version, each.data_ptr()
+    return stamp
+
+
+def _dense(lists: tuple[Any, ...], columns: int) -> Tensor:
+    """Each block's two bits, `[batch, heads, rows, columns]`, in whole words."""
+    first = lists[1]
+    columns = -(-max(columns, first.shape[-1], 1) // BLOCKS_PER_WORD) * BLOCKS_PER_WORD
+    # What lies past a row's count goes to one more column.
+    blocks: Tensor = first.new_zeros((*first.shape[:-1], columns + 1), dtype=torch.int32)
+    for counts, indices, kind in ((lists[0], first, PARTIAL), (lists[2], lists[3], FULL)):
+        if indices is not None:
+            is_listed = torch.arange(indices.shape[-1], device=indices.device) < counts[..., None]
+            blocks.scatter_(-1, torch.where(is_listed, indices, columns).expand(*first.shape[:-1], -1), kind)
+    return blocks.view(*[1] * (4 - blocks.ndim), *blocks.shape)[..., :columns]
+
+
+def _resized(blocks: Tensor, own: Any, size: tuple[int, int], lengths: Any) -> Tensor:
+    """A block of the new size shows keys if any that it overlaps does, and likewise hides some."""
+    flags = torch.stack([blocks != 0, blocks != FULL])
+    for axis in (-2, -1):
+        starts = torch.arange(max(-(-lengths[axis] // size[axis]), 1), device=blocks.device) * size[axis]
+        ends = ((starts + size[axis]).clamp(max=lengths[axis]) - 1) // own[axis] + 1
+        before = torch.nn.functional.pad(flags.cumsum(axis, dtype=torch.int32), (1, 0) if axis == -1 else (0, 0, 1, 0))
+        last = blocks.shape[axis]
+        flags = before.index_select(axis, ends.clamp(max=last)) > before.index_select(
+            axis, (starts // own[axis]).clamp(max=last)
+        )
+    resized = flags[0].int() + 2 * flags[1].int()
+    return torch.nn.functional.pad(resized, (0, -resized.shape[-1] % BLOCKS_PER_WORD))
+
+
+def _packed(blocks: Tensor) -> Tensor:
+    words = blocks.reshape(*blocks.shape[:-1], blocks.shape[-1] // BLOCKS_PER_WORD, BLOCKS_PER_WORD)
+    return (words << _shifts(blocks)).sum(-1, dtype=torch.int32)
+
+
+def _shifts(like: Tensor) -> Tensor:
+    return torch.arange(0, 2 * BLOCKS_PER_WORD, 2, dtype=torch.int32, device=like.device)
+
+
+def _looked_up(blocks: Tensor, queries: int, keys: int, of_partial: Any) -> Any:
+    """Where one of our blocks holds several of theirs, a function tells those apart."""
+
+    def mask_mod(batch: Any, head: Any, query: Any, key: Any) -> Any:
+        kind = blocks[batch, head, query // queries, key // keys]
+        if of_partial is None:
+            return kind != 0
+        return (kind == FULL) | ((kind != 0) & of_partial(batch, head, query, key))
+
+    return mask_mod

@@ -1,0 +1,152 @@
+"""`score_mod`, `mask_mod` and `block_mask` in `heedful.attention`, with the other options and their gradients."""
+
+import numpy as np
+import pytest
+import torch
+from calls import CALLS, Maker, leaves_of
+from formula import assert_gradients, assert_near, assert_results, formula
+from torch.utils.checkpoint import checkpoint
+
+import heedful
+
+
+def functions_of(make):
+    """Two functions that use every argument, and the tensors that the first learns."""
+    table, gain = make.floats(4, 64).requires_grad_(), make.floats().requires_grad_()
+    colours = torch.randint(3, (200,), device=make.device)
+
+    def score_mod(score, batch, head, query, key):
+        return score * (1 + gain / 4) + table[head, (query - key + batch) % 64] + table.T[key % 64][0] / 2
+
+    def mask_mod(batch, head, query, key):
+        return (colours[query + batch] != colours[key]) | (key == head)
+
+    return {"score_mod": score_mod, "mask_mod": mask_mod}, {"table": table, "gain": gain}
+
+
+@pytest.mark.parametrize("name", ["plain", "all scores", "lengths", "packed", "pages of 16", "prefill and decode"])
+def test_results_and_gradients_with_the_other_options(make, name):
+    functions, learned = functions_of(make)
+    call = CALLS[name](make) | functions
+    leaves = leaves_of(call) | learned
+    results, expected = heedful.attention(**call, return_lse=True), formula(**call)
+    assert_results(results, expected, make.dtype)
+    assert_gradients(results, expected, leaves, make.dtype)
+
+
+def test_a_captured_tensor_alone_may_need_a_gradient(make):
+    table = make.normal(53, dtype=torch.float64).requires_grad_()
+    call = make.tensors(
+        score_mod=lambda s, b, h, i, j: s + table[j] * h, mask_mod=lambda b, h, i, j: table[j].float() < 1
+    )
+    assert_gradients([heedful.attention(**call)], [formula(**call)[0]], {"table": table}, make.dtype)
+
+
+def test_under_checkpointing():
+    make = Maker("cpu", torch.float32)
+    functions, learned = functions_of(make)
+    call = make.tensors(**functions)
+    leaves = leaves_of(call) | learned
+    out = checkpoint(lambda: heedful.attention(**call), use_reentrant=False)
+    assert_gradients([out], [formula(**call)[0]], leaves, make.dtype)
+
+
+def test_a_mask_has_a_second_derivative_and_a_score_says_that_it_has_none():
+    make = Maker("cpu", torch.float32)
+    functions, _ = functions_of(make)
+    call = make.tensors(mask_mod=functions["mask_mod"])
+    leaves = leaves_of(call)
+
+    def first(out):
+        return torch.autograd.grad(out.square().sum(), call["q"], create_graph=True)
+
+    assert_gradients(first(heedful.attention(**call)), [first(formula(**call)[0])[0].double()], leaves, make.dtype)
+    for score_mod in (functions["score_mod"], lambda s, b, h, i, j: s * 2):
+        with pytest.raises(NotImplementedError, match="score_mod"):
+            first(heedful.attention(**call, score_mod=score_mod))[0].sum().backward()
+
+
+@pytest.mark.parametrize("convert", [torch.Tensor.numpy, torch.clone], ids=["numpy", "torch"])
+def test_the_backward_function_returns_the_gradients_of_captured_arrays(convert):
+    call, table, keys = (
+        Maker("cpu", torch.float32).tensors(sinks=torch.randn(4)),
+        torch.randn(4, 9),
+        torch.arange(53) % 9,
+    )
+
+    def functions(table, keys):
+        return {"score_mod": lambda s, b, h, i, j: s * table[h, keys[j]], "mask_mod": lambda b, h, i, j: keys[j] != b}
+
+    own = convert(table)
+    arrays = {name: convert(value) for name, value in call.items()} | functions(own, convert(keys))
+    arrays["block_mask"] = heedful.block_mask(arrays.pop("mask_mod"), 37, 53, like=arrays["q"], batch=2)
+    out, lse = heedful.attention(**arrays, return_lse=True)
+    dout = torch.randn(out.shape)
+    gradients = heedful.backward(**arrays, out=out, lse=lse, dout=convert(dout))
+
+    leaves = [*leaves_of(call).values(), table.requires_grad_()]
+    expected = torch.autograd.grad(formula(**call, **functions(table, keys))[0], leaves, dout.double())
+    [(array, dtable)] = gradients.captured
+    assert array is own
+    for given, exact in zip((gradients.q, gradients.k, gradients.v, gradients.sinks, dtable), expected, strict=True):
+        assert_near(torch.as_tensor(given), exact)
+
+
+def test_a_tree_of_draft_tokens_is_appended_to_a_cache(make):
+    ancestors = torch.tensor([[1, 0, 0], [1, 1, 0], [1, 0, 1]], dtype=torch.bool, device=make.device)
+    lengths = make.integers([30, 7])
+
+    def tree(b, h, i, j):
+        return (j < lengths[b]) | ancestors[i, (j - lengths[b]).clamp(0, 2)]
+
+    call = make.tensors(q=(2, 3), mask_mod=tree)
+    new = heedful.Append(make.normal(2, 3, 2, 64), make.normal(2, 3, 2, 64))
+    out = heedful.attention(**call, kv_lengths=lengths, append=new)
+    assert_near(out, formula(**call, kv_lengths=lengths + 3)[0], make.dtype)
+
+
+def band(b, h, i, j):
+    return (j <= i + 20) & (i - j < 130)
+
+
+def test_a_block_mask_has_two_bits_for_each_block(make):
+    blocks = heedful.block_mask(band, 200, 260, like=make.floats(1), block_size=64)
+    kinds = [[word >> 2 * nth & 3 for nth in range(5)] for word in blocks.table.flatten().tolist()]
+    assert ["".join("-F-P"[kind] for kind in row) for row in kinds] == ["PP---", "FPP--", "PFPP-", "PPFP-"]
+
+
+@pytest.mark.parametrize("second", [None, band, lambda b, h, i, j: (i + j) % 3 > 0], ids=["alone", "same", "another"])
+def test_a_block_mask_brings_its_function_and_joins_another(make, second):
+    call = make.tensors(q=(1, 140), kv=(1, 150))
+    blocks = heedful.block_mask(band, 200, 260, like=call["q"], block_size=64)
+    expected = formula(**call, mask_mod=lambda *at: band(*at) & (second or band)(*at))
+    assert_results(heedful.attention(**call, block_mask=blocks, mask_mod=second, return_lse=True), expected, make.dtype)
+
+
+def test_a_block_mask_must_cover_the_longest_sequence():
+    make = Maker("cpu", torch.float32)
+    call = make.packed()
+    fitting = heedful.block_mask(band, 130, 140, like=call["q"])
+    assert_near(heedful.attention(**call, block_mask=fitting), formula(**call, mask_mod=band)[0])
+    for own, lengths, message in (
+        (call, (129, 140), "129 queries, but a sequence has 130"),
+        (make.tensors(), (37, 50), "50 keys, but a sequence has 53"),
+        (make.paged(16), (5, 39), "39 keys, but a sequence has 40"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            heedful.attention(**own, block_mask=heedful.block_mask(band, *lengths, like=call["q"]))
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"block_size": 96}, ValueError, "96"),
+        ({"block_size": -64}, ValueError, "-64"),
+        ({"batch": 0}, ValueError, "batch size"),
+        ({"heads": -1}, ValueError, "heads is -1"),
+        ({"like": "cpu"}, TypeError, "like has the type str"),
+    ],
+)
+def test_bad_block_masks(options, error, message):
+    with pytest.raises(error, match=message):
+        heedful.block_mask(band, 9, 9, **{"like": np.zeros(1)} | options)
