@@ -44,7 +44,9 @@ def bind(role: Role, program: Program, q: Any, extras: Extras, settings: Setting
             array = array.detach()
         if (dtype := dtype_name(array)) not in _READY:
             array = cast(array, "float32" if "float" in dtype else "int32")
-        extras[name] = array.to(q.device) if not array.ndim and torch_of(array) and torch_of(q) else array
+        # The layers of a model that spans GPUs share their functions.
+        is_moved = torch_of(array) and torch_of(q) and (not array.ndim or (array.is_cuda and q.is_cuda))
+        extras[name] = array.to(q.device) if is_moved else array
 
 
 def has_functions(settings: Settings) -> bool:

@@ -86,7 +86,7 @@ def _mark(value: Any, path: tuple[str, ...], marks: list[Any], tensors: list[Any
     elif torch and (kind is torch.Tensor or kind is torch.nn.Parameter):
         # Two variables that are one tensor are traced as one.
         first = next((nth for nth, each in enumerate(tensors) if each is value), -1) if tensors else -1
-        marks += first, value.dtype, value.shape, value.requires_grad
+        marks += first, value.dtype, value.shape, value.device, value.requires_grad
         tensors.append(value)
     elif id(value) in _PURE or (torch and _is_pure_in_torch(torch, value)):
         marks.append(value)

@@ -49,7 +49,6 @@ class Proxy:
 
     @property
     def device(self) -> Any:
-        self.trace.is_repeatable = False
         return getattr(self.trace.like, "device", "cpu")
 
     @property

@@ -14,7 +14,7 @@ from heedful._tracing.values import LEARNS, SCORE, Value, number
 # With more, all are forgotten. Each step of decoding may have other scalars.
 _MOST_REMEMBERED = 512
 
-# By role and fingerprint. In place of each tensor is its place among the fingerprint's, so none is kept alive.
+# By role, device and fingerprint. In place of each tensor is its place among the fingerprint's, so none is kept alive.
 _programs: dict[tuple[Any, ...], Program] = {}
 
 
@@ -25,7 +25,8 @@ def trace(role: Role, function: Any, q: Any, k: Any = None, is_backward: bool = 
     if found is None:
         return _run(role, function, q, k, is_backward, False)[0]
     marks, tensors = found
-    if known := _programs.get((role, marks)):
+    key = role, q.device, marks
+    if known := _programs.get(key):
         return Program(known.text, known.scalars, tuple([tensors[nth] for nth in known.tensors]))
 
     program, is_repeatable = _run(role, function, q, k, is_backward, True)
@@ -33,7 +34,7 @@ def trace(role: Role, function: Any, q: Any, k: Any = None, is_backward: bool = 
     if is_repeatable and all(id(tensor) in places for tensor in program.tensors):
         if len(_programs) >= _MOST_REMEMBERED:
             _programs.clear()
-        _programs[role, marks] = program._replace(tensors=tuple(places[id(tensor)] for tensor in program.tensors))
+        _programs[key] = program._replace(tensors=tuple(places[id(tensor)] for tensor in program.tensors))
     return program
 
 
