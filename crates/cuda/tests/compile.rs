@@ -64,11 +64,12 @@ fn variants() -> impl Iterator<Item = (Variant, bool)> {
     let backward =
         BackwardKernel::samples().flat_map(|kernel| kernel.variants().map(|variant| (variant, kernel.is_plain())));
     let floats = [Half::BF16.into(), Half::F16.into(), Float::Single];
-    let small = [Variant::Copy, Variant::TidyStarts]
+    let small = [Variant::Copy, Variant::TidyStarts, Variant::RoundSums]
         .into_iter()
         .chain(floats.map(Variant::Combine))
         .chain([false, true].map(|by_ctas| Variant::Sum { by_ctas }))
         .chain([1, 2, 4].map(|element_bytes| Variant::Summary { element_bytes }))
+        .chain(Variant::mask_samples())
         .chain(AppendKernel::all().map(Variant::Append))
         .chain(MergeKernel::all().map(Variant::Merge))
         .chain(UnfusedKernel::all().map(Variant::Unfused));

@@ -2,85 +2,119 @@
 
 use std::fmt;
 
-use heedful_core::{DType, Extra, Problem};
-use heedful_ptx::instruction::Float;
+use heedful_core::{Attention, BlockSize, DeviceView, Extra, Gradients, Problem};
 
-use super::dtypes::float;
+use super::scoring::{Formula, bias};
+use super::visibility::{self, Masks};
+
+/// No tile is larger, so larger blocks need no kernels of their own.
+const LARGEST_BLOCK: usize = 128;
+
+/// With no more queries, a tile of one head's would be far from full, so a group's heads stay packed.
+const FEW_QUERIES: usize = 64;
 
 /// Which options a kernel has. Their values are arguments.
-///
-/// Its methods name every field, so that a new option does not compile until each has decided on it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Features {
     /// Tensors on the GPU say where the sequences lie: varlen, a paged KV cache, `kv_lengths` or `left_padding`.
     pub ragged: bool,
-    /// Scores have a soft cap.
-    pub softcap: bool,
-    /// Scores fall with the distance, by ALiBi.
-    pub alibi: bool,
-    /// The dtype of the bias, if there is one.
-    pub bias: Option<Float>,
-    /// There is a boolean mask.
-    pub mask: bool,
     /// P has dropout.
     pub dropout: bool,
+    /// The soft cap, the `score_mod`, ALiBi and the bias.
+    pub(crate) scores: Option<Formula>,
+    /// The boolean mask, the `mask_mod` and the block mask.
+    pub(crate) masks: Option<Masks>,
+    /// Those of the caller's block mask, which tiles should not exceed.
+    pub(crate) blocks: Option<BlockSize>,
+    /// A tile's rows are queries of one head, so its scores share whatever depends on `query − key`.
+    pub(crate) one_head: bool,
+    /// The bias arrives by TMA.
+    pub(crate) tiled_bias: bool,
+    /// The bias or a score tensor gets a gradient.
+    pub(crate) learns: bool,
 }
 
 impl Features {
-    /// Those that `problem` needs.
+    /// Those that serve `problem`, however its tensors lie.
     pub fn of(problem: &Problem) -> Self {
+        let (options, scores) = (problem.options(), Formula::of_scores(problem));
+        let blocks = problem.has(Extra::BlockMask).then(|| {
+            let size = options.block_size;
+            BlockSize::new(size.queries().min(LARGEST_BLOCK), size.keys().min(LARGEST_BLOCK)).expect("they were valid")
+        });
+        let gains = problem.group_size() == 1 || options.score_mod.is_some() && fills_tiles(problem);
         Self {
             ragged: problem.has(Extra::CuSeqlensQ) || problem.has_own_key_lengths(),
-            softcap: problem.options().softcap.is_some(),
-            alibi: problem.has(Extra::AlibiSlopes),
-            bias: problem.extras().get(Extra::Bias).copied().map(float),
-            mask: problem.has(Extra::Mask),
             dropout: problem.dropout().is_some(),
+            scores,
+            masks: Masks::of(problem),
+            blocks,
+            one_head: scores.is_some_and(Formula::varies_with_rows) && gains,
+            tiled_bias: false,
+            learns: false,
         }
     }
 
-    /// None, each alone, two usual pairs, and all together: what tests take for every combination.
-    pub fn samples(dtype: DType) -> [Self; 11] {
-        let (none, dtype) = (Self::default(), float(dtype));
-        [
-            none,
-            Self { ragged: true, ..none },
-            Self { softcap: true, ..none },
-            Self { alibi: true, ..none },
-            Self { bias: Some(dtype), ..none },
-            Self { bias: Some(Float::Single), ..none },
-            Self { mask: true, ..none },
-            Self { dropout: true, ..none },
-            Self { ragged: true, softcap: true, dropout: true, ..none },
-            Self { bias: Some(dtype), dropout: true, ..none },
-            Self { ragged: true, softcap: true, alibi: true, bias: Some(Float::Single), mask: true, dropout: true },
-        ]
+    /// Those of the fastest kernel for a call. A family may still decline the tiled bias.
+    pub fn of_call(attention: &Attention<DeviceView>) -> Self {
+        let general = Self::of(attention.problem());
+        if general.ragged {
+            return general;
+        }
+        let masks = general.masks.map(|masks| if visibility::packs(attention) { Masks::Packed } else { masks });
+        let tiled_bias = !general.dropout
+            && general.scores.is_some_and(Formula::is_light)
+            && (general.one_head || fills_tiles(attention.problem()))
+            && bias::suits_tma(attention);
+        Self { masks, tiled_bias, one_head: general.one_head || tiled_bias, ..general }
+    }
+
+    /// Likewise, for the backward pass.
+    pub(crate) fn of_backward(attention: &Attention<DeviceView>, gradients: &Gradients<DeviceView>) -> Self {
+        let learns = gradients.of_extras().any(|(_, tensor, _)| tensor != Extra::Sinks);
+        Self { learns, ..Self::of_call(attention) }
     }
 
     /// Whether scores are more than a multiple of `q·k`. If not, the scale is folded into the exponential.
     pub(crate) fn change_scores(self) -> bool {
-        let Self { softcap, alibi, bias, mask, ragged: _, dropout: _ } = self;
-        softcap || alibi || bias.is_some() || mask
+        self.scores.is_some()
     }
 
     /// How many options do something to each element of S or P, and so want registers.
     pub(crate) fn score_options(self) -> usize {
-        let Self { softcap, alibi, bias, mask, dropout, ragged: _ } = self;
-        [softcap, alibi, bias.is_some(), mask, dropout].into_iter().filter(|&is_set| is_set).count()
+        self.scores.map_or(0, Formula::options) + usize::from(self.masks.is_some()) + usize::from(self.dropout)
     }
 
-    /// Whether each score needs an element of a tensor.
-    pub(crate) fn read_tensors(self) -> bool {
-        let Self { bias, mask, ragged: _, softcap: _, alibi: _, dropout: _ } = self;
-        bias.is_some() || mask
+    /// Whether its options need so few registers that they fit beside a block as wide as the plain kernel's.
+    pub(crate) fn are_light(self) -> bool {
+        let is_light = |scores: Formula| scores.is_light() && (self.tiled_bias || !scores.has_bias());
+        !self.dropout && !self.learns && self.scores.is_none_or(is_light)
     }
+
+    /// Whether whole blocks inside the band may be hidden.
+    pub(crate) fn skip_blocks(self) -> bool {
+        self.masks.is_some() || self.scores.is_some_and(Formula::has_bias)
+    }
+}
+
+/// Whether each head has the queries to fill tiles of its own. A deterministic call's tiles must not depend on that.
+fn fills_tiles(problem: &Problem) -> bool {
+    problem.q_len() > FEW_QUERIES && !problem.has(Extra::CuSeqlensQ) && !problem.options().deterministic
 }
 
 impl fmt::Display for Features {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { ragged, softcap, alibi, bias, mask, dropout } = *self;
-        let flags = [(ragged, "ragged"), (softcap, "softcap"), (alibi, "alibi"), (mask, "mask"), (dropout, "dropout")];
+        let Self { ragged, dropout, scores, masks, blocks, one_head, tiled_bias, learns } = *self;
+        let flags = [
+            (ragged, "ragged"),
+            (dropout, "dropout"),
+            (one_head, "one_head"),
+            (tiled_bias, "tiled"),
+            (learns, "learning"),
+        ];
         flags.iter().filter(|(is_set, _)| *is_set).try_for_each(|(_, name)| write!(f, "_{name}"))?;
-        bias.map_or(Ok(()), |dtype| write!(f, "_{dtype}bias"))
+        scores.map_or(Ok(()), |scores| scores.fmt(f))?;
+        masks.map_or(Ok(()), |masks| masks.fmt(f))?;
+        blocks.map_or(Ok(()), |size| write!(f, "_blocks{}x{}", size.queries(), size.keys()))
     }
 }

@@ -3,19 +3,25 @@
 //! A kernel's parameters follow from its options, and a launch's arguments from the problem's. So it may differ from
 //! the one that its family would choose only in its tiling.
 
-use heedful_core::{Error, Problem, Result};
+use heedful_core::{Attention, DeviceView, Error, Gradients, Problem, Result};
 
 use super::dispatch::in_family;
 use super::hopper::DecodeTiling;
-use crate::{Backward, BackwardKernel, Card, Forward, ForwardKernel, ForwardTiling, GradientTiling, Order, Variant};
+use crate::{
+    Backward, BackwardKernel, Card, Features, Forward, ForwardKernel, ForwardTiling, GradientTiling, Order, Variant,
+};
 
 impl ForwardKernel {
-    pub(crate) fn check_fits(self, card: &Card, problem: &Problem, order: Order) -> Result<()> {
-        fn is_own<T: ForwardTiling>(kernel: Forward<T>, card: &Card, problem: &Problem) -> bool {
-            Forward::<T>::for_problem(card, problem).is_ok_and(|own| own == Forward { tiling: own.tiling, ..kernel })
+    pub(crate) fn check_fits(self, card: &Card, attention: &Attention<DeviceView>, order: Order) -> Result<()> {
+        fn is_own<T: ForwardTiling>(kernel: Forward<T>, card: &Card, problem: &Problem, features: Features) -> bool {
+            Forward::<T>::for_problem(card, problem, features)
+                .is_ok_and(|own| own == Forward { tiling: own.tiling, ..kernel })
         }
-        let (is_own, may_split) =
-            in_family!(forward self, kernel => (is_own(kernel, card, problem), kernel.may_split()));
+        let problem = attention.problem();
+        let choices = [Features::of_call(attention), Features::of(problem)];
+        let is_own =
+            in_family!(forward self, kernel => choices.into_iter().any(|it| is_own(kernel, card, problem, it)));
+        let may_split = in_family!(forward self, kernel => kernel.may_split());
         let (is_suited, largest_cluster) = match self {
             Self::Ampere(_) | Self::Hopper(_) => (true, 1),
             Self::Decode(_) => {
@@ -34,11 +40,21 @@ impl ForwardKernel {
 }
 
 impl BackwardKernel {
-    pub(crate) fn check_fits(self, card: &Card, problem: &Problem) -> Result<()> {
-        fn is_own<T: GradientTiling>(kernel: Backward<T>, card: &Card, problem: &Problem) -> bool {
-            Backward::<T>::for_problem(card, problem).is_ok_and(|own| own == Backward { tiling: own.tiling, ..kernel })
+    pub(crate) fn check_fits(
+        self,
+        card: &Card,
+        attention: &Attention<DeviceView>,
+        gradients: &Gradients<DeviceView>,
+    ) -> Result<()> {
+        fn is_own<T: GradientTiling>(kernel: Backward<T>, card: &Card, problem: &Problem, features: Features) -> bool {
+            Backward::<T>::for_problem(card, problem, features)
+                .is_ok_and(|own| own == Backward { tiling: own.tiling, ..kernel })
         }
-        check(card, Variant::Backward(self), in_family!(backward self, kernel => is_own(kernel, card, problem)))
+        let (problem, fastest) = (attention.problem(), Features::of_backward(attention, gradients));
+        let choices = [fastest, Features { learns: fastest.learns, ..Features::of(problem) }];
+        let is_own =
+            in_family!(backward self, kernel => choices.into_iter().any(|it| is_own(kernel, card, problem, it)));
+        check(card, Variant::Backward(self), is_own)
     }
 }
 

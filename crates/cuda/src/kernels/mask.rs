@@ -6,6 +6,11 @@ use heedful_ptx::Val;
 use heedful_ptx::tile::{Accumulator, PerRow, WARP_ROWS};
 
 use super::sequences::Sequence;
+use super::visibility::MaskBits;
+
+/// A bit for each of a thread's elements, by rank, that is set if it is visible. The assembler moves seven bits into
+/// predicates with one instruction.
+pub(crate) type Visible<'k> = PerRow<Vec<Val<'k, u32>>>;
 
 /// What one warp's rows of a tile may see. With a [transposed](Sequence::transposed) sequence, its rows are keys.
 pub(crate) struct Mask<'a, 'k> {
@@ -31,26 +36,60 @@ impl<'a, 'k> Mask<'a, 'k> {
         Self { seen_by_all: self.seen_by_all.start..end, hides_overhang: true, ..self }
     }
 
-    /// Sets what is hidden in the block at `column` to `hidden`. A block inside the band costs one branch.
-    pub(crate) fn apply(&self, block: &mut Accumulator<'k>, column: Val<'k, i32>, hidden: f32) {
+    /// Sets what the band or the `bits` hide in the block at `column` to `hidden`. A block in which neither can hide
+    /// anything costs one branch.
+    pub(crate) fn apply(
+        &self,
+        block: &mut Accumulator<'k>,
+        column: Val<'k, i32>,
+        bits: Option<MaskBits<'k>>,
+        hidden: f32,
+    ) {
         let (k, columns) = (column.kernel(), block.columns() as i32);
-        let at_edge = column.lt(self.seen_by_all.start) | (self.seen_by_all.end - column).lt(columns);
-        k.if_(at_edge.uniform(), || {
-            // One bit for each element: the assembler moves seven bits into predicates with one instruction.
-            let visible: PerRow<Vec<_>> = Accumulator::rows_of_thread(k).map(|row| {
-                let position = (self.position)(row);
-                let Range { start, mut end } = self.sequence.keys(position);
-                if self.hides_overhang {
-                    end = position.lt(self.sequence.q_len).select(end, 0);
-                }
-                let [start, end] = [start, end].map(|edge| Accumulator::rank_of_column((edge - column).max(0)));
-                let bits_from = |rank: Val<'k, i32>| k.value(u32::MAX) << rank.max(0);
-                (0..columns / 4).step_by(32).map(|first| bits_from(start - first) & !bits_from(end - first)).collect()
-            });
-            block.update(|element, value| {
-                let bit = visible[element.row][element.rank / 32] & 1 << (element.rank % 32);
-                bit.ne(0).select(value, hidden)
-            });
-        });
+        let at_edge = self.is_at_edge(column, columns);
+        match bits.map(|bits| bits.is_partial) {
+            None => _ = k.if_(at_edge.uniform(), || hide(block, &self.words(column, columns), hidden)),
+            Some(None) => hide(block, &self.visible(column, columns, bits), hidden),
+            Some(Some(is_partial)) => {
+                k.if_((is_partial | at_edge).uniform(), || hide(block, &self.visible(column, columns, bits), hidden));
+            }
+        }
     }
+
+    /// What the band and the `bits` leave of a block of at most 128 `columns`.
+    pub(crate) fn visible(&self, column: Val<'k, i32>, columns: i32, bits: Option<MaskBits<'k>>) -> Visible<'k> {
+        let k = column.kernel();
+        let words = [0, 1].map(|row| k.var(bits.map_or_else(|| k.value(u32::MAX), |bits| bits.word(row))));
+        k.if_(self.is_at_edge(column, columns).uniform(), || {
+            words.iter().zip(self.words(column, columns)).for_each(|(word, band)| word.set(word.get() & band[0]));
+        });
+        words.map(|word| vec![word.get()])
+    }
+
+    fn is_at_edge(&self, column: Val<'k, i32>, columns: i32) -> Val<'k, bool> {
+        column.lt(self.seen_by_all.start) | (self.seen_by_all.end - column).lt(columns)
+    }
+
+    /// What the band leaves of so many `columns` from `column`.
+    fn words(&self, column: Val<'k, i32>, columns: i32) -> Visible<'k> {
+        let k = column.kernel();
+        Accumulator::rows_of_thread(k).map(|row| {
+            let position = (self.position)(row);
+            let Range { start, mut end } = self.sequence.keys(position);
+            if self.hides_overhang {
+                end = position.lt(self.sequence.q_len).select(end, 0);
+            }
+            let [start, end] = [start, end].map(|edge| Accumulator::rank_of_column((edge - column).max(0)));
+            let bits_from = |rank: Val<'k, i32>| k.value(u32::MAX) << rank.max(0);
+            (0..columns / 4).step_by(32).map(|first| bits_from(start - first) & !bits_from(end - first)).collect()
+        })
+    }
+}
+
+/// Sets each element that is not `visible` to `hidden`.
+pub(crate) fn hide<'k>(block: &mut Accumulator<'k>, visible: &Visible<'k>, hidden: f32) {
+    block.update(|element, value| {
+        let bit = visible[element.row][element.rank / 32] & 1 << (element.rank % 32);
+        bit.ne(0).select(value, hidden)
+    });
 }

@@ -1,7 +1,7 @@
 //! The kernels. Masks, softmax and scheduling are written once, here; a chip's folder has what is its alone.
 //!
-//! To read them, start at `hopper/forward/consumer.rs` and `hopper/backward/consumer.rs`, which are the main loops. To
-//! add a score option, start at [`scoring`], and to add a dtype at [`dtypes`].
+//! To read them, start at `hopper/forward/consumer.rs` and `hopper/backward/consumer.rs`, which are the main loops. Score
+//! options are in [`scoring`] and masks in [`visibility`]. To add a dtype, start at [`dtypes`].
 //!
 //! A *tile* is a CTA's unit of work, or a matrix in shared memory. A *block* is the keys, or in the backward pass the
 //! queries, of one step of a main loop. In the code `k` is the kernel being printed; the tensors are `keys` and
@@ -31,6 +31,7 @@ mod partial;
 mod persistent;
 mod piece;
 pub(crate) mod queue;
+mod samples;
 pub(crate) mod schedule;
 mod scoring;
 mod select;
@@ -38,6 +39,7 @@ pub(crate) mod sequences;
 mod softmax;
 mod strided;
 pub(crate) mod unfused;
+pub(crate) mod visibility;
 
 use std::fmt;
 
@@ -73,6 +75,12 @@ pub enum Variant {
         /// The size of its elements.
         element_bytes: u32,
     },
+    /// Packs a call's masks into bits.
+    PackMask(visibility::PackingKernel),
+    /// Makes a block mask.
+    BlockMask(visibility::BlockMaskKernel),
+    /// Rounds the exact sums that are the deterministic gradient of a score tensor.
+    RoundSums,
     /// Makes cumulative lengths safe to trust.
     TidyStarts,
     /// A copy between any two layouts of 16-bit or 32-bit elements.
@@ -100,6 +108,9 @@ impl Variant {
             | Self::BackwardPostprocess(_)
             | Self::Sum { .. }
             | Self::Summary { .. }
+            | Self::PackMask(_)
+            | Self::BlockMask(_)
+            | Self::RoundSums
             | Self::TidyStarts
             | Self::Copy
             | Self::Append(_)
@@ -118,7 +129,10 @@ impl Variant {
             Self::Backward(backward) => backward.module(),
             Self::BackwardPostprocess(tiles) => backward::postprocess::module(*tiles),
             Self::Sum { by_ctas } => backward::sum::module(*by_ctas),
-            Self::Summary { element_bytes } => scoring::summary::module(*element_bytes),
+            Self::Summary { element_bytes } => visibility::summary::module(*element_bytes),
+            Self::PackMask(packing) => packing.module(),
+            Self::BlockMask(making) => making.module(),
+            Self::RoundSums => backward::exact::module(),
             Self::TidyStarts => sequences::tidy::module(),
             Self::Copy => copy::module(),
             Self::Append(append) => append.module(),
@@ -139,6 +153,9 @@ impl fmt::Display for Variant {
             Self::BackwardPostprocess(tiles) => write!(f, "after_backward_{tiles}"),
             Self::Sum { by_ctas } => f.write_str(if *by_ctas { "long_sums" } else { "short_sums" }),
             Self::Summary { element_bytes } => write!(f, "summary_{element_bytes}"),
+            Self::PackMask(packing) => packing.fmt(f),
+            Self::BlockMask(making) => making.fmt(f),
+            Self::RoundSums => f.write_str("round_sums"),
             Self::TidyStarts => f.write_str("tidy_starts"),
             Self::Copy => f.write_str("copy"),
             Self::Append(append) => append.fmt(f),

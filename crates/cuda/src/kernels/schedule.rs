@@ -49,7 +49,7 @@ impl Order {
     pub(crate) fn new(card: &Card, problem: &Problem, shape: TileShape, may_split: bool) -> Self {
         let (band, features) = (problem.band(), Features::of(problem));
         let uneven =
-            features.ragged || features.read_tensors() || band.keys(0) != band.keys(problem.q_len().saturating_sub(1));
+            features.ragged || features.skip_blocks() || band.keys(0) != band.keys(problem.q_len().saturating_sub(1));
         let splits_keys = may_split && !problem.options().deterministic;
         Self {
             tail_tiles: if uneven { (TAIL_TILES_PER_CTA * shape.resident * card.multiprocessors) as usize } else { 0 },
@@ -94,6 +94,8 @@ pub struct TileShape {
     pub keys: u32,
     /// How many tiles a multiprocessor works on at once.
     pub resident: u32,
+    /// Whether its rows must be of one head.
+    pub one_head: bool,
 }
 
 /// How rows are packed into tiles.
@@ -117,8 +119,8 @@ impl GqaPacking {
                 tiles_per_unit,
             }
         };
-        let widest =
-            problem.group_size().next_power_of_two().ilog2().min(MAX_PACK_LOG2).min(shape.rows.trailing_zeros());
+        let heads = if shape.one_head { 1 } else { problem.group_size() };
+        let widest = heads.next_power_of_two().ilog2().min(MAX_PACK_LOG2).min(shape.rows.trailing_zeros());
         let narrowest = if problem.options().deterministic { widest } else { 0 };
         let cuts = (narrowest..=widest).rev().map(cut);
         cuts.min_by_key(|cut| cut.packs_per_kv_head * cut.tiles_per_unit).expect("there is at least one")

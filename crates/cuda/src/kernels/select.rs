@@ -1,17 +1,26 @@
 //! Which attention kernel a problem gets, and which ones tests take for all.
 
-use heedful_core::{DType, Problem, Result};
+use heedful_core::{Attention, DType, DeviceView, Gradients, Problem, Result};
 
 use super::{blackwell, hopper};
-use crate::{Backward, BackwardKernel, Card, Family, Forward, ForwardKernel};
+use crate::{Backward, BackwardKernel, Card, Family, Features, Forward, ForwardKernel};
 
 impl ForwardKernel {
-    /// The fastest known for `problem`, or why there is none.
+    /// The fastest known for `problem` wherever its tensors lie, or why there is none.
     pub fn for_problem(card: &Card, problem: &Problem) -> Result<Self> {
-        let ampere = || Forward::for_problem(card, problem).map(Self::Ampere);
+        Self::with_features(card, problem, Features::of(problem))
+    }
+
+    /// The fastest known for a call.
+    pub fn for_call(card: &Card, attention: &Attention<DeviceView>) -> Result<Self> {
+        Self::with_features(card, attention.problem(), Features::of_call(attention))
+    }
+
+    fn with_features(card: &Card, problem: &Problem, features: Features) -> Result<Self> {
+        let ampere = || Forward::for_problem(card, problem, features).map(Self::Ampere);
         match card.family {
             Family::Hopper if Family::Hopper.formats(problem.dtypes()).is_some() => {
-                let hopper = || Forward::for_problem(card, problem).map(Self::Hopper);
+                let hopper = || Forward::for_problem(card, problem, features).map(Self::Hopper);
                 Forward::<hopper::DecodeTiling>::if_suited(card, problem).map(Self::Decode).map_or_else(hopper, Ok)
             }
             Family::Blackwell => {
@@ -39,14 +48,23 @@ impl ForwardKernel {
 }
 
 impl BackwardKernel {
-    /// The fastest known for `problem`, or why there is none.
+    /// The fastest known for `problem` wherever its tensors lie, or why there is none. It gives them no gradients.
     pub fn for_problem(card: &Card, problem: &Problem) -> Result<Self> {
+        Self::with_features(card, problem, Features::of(problem))
+    }
+
+    /// The fastest known for a call.
+    pub fn for_call(card: &Card, attention: &Attention<DeviceView>, gradients: &Gradients<DeviceView>) -> Result<Self> {
+        Self::with_features(card, attention.problem(), Features::of_backward(attention, gradients))
+    }
+
+    fn with_features(card: &Card, problem: &Problem, features: Features) -> Result<Self> {
         match card.family {
             Family::Hopper if Family::Hopper.formats(problem.dtypes()).is_some() => {
-                Backward::for_problem(card, problem).map(Self::Hopper)
+                Backward::for_problem(card, problem, features).map(Self::Hopper)
             }
             Family::Ampere | Family::Hopper | Family::Blackwell => {
-                Backward::for_problem(card, problem).map(Self::Ampere)
+                Backward::for_problem(card, problem, features).map(Self::Ampere)
             }
         }
     }

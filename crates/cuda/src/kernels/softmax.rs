@@ -13,7 +13,7 @@ use heedful_ptx::instruction::{Condition, Global, Number};
 use heedful_ptx::tile::{Accumulator, PerRow};
 use heedful_ptx::{Kernel, Val, Var, arguments};
 
-use super::Features;
+use super::scoring::last_factor;
 use super::strided::Table;
 
 /// P stays below `2^8`, which f16 holds with room to spare.
@@ -112,7 +112,7 @@ impl SoftmaxParams {
     pub(crate) fn new(attention: &Attention<DeviceView>, lse: Option<u64>) -> Self {
         let problem = attention.problem();
         Self {
-            scale: Scale::new(if Features::of(problem).change_scores() { 1.0 } else { problem.scale() }),
+            scale: Scale::new(last_factor(problem)),
             sinks: Table::new(attention.extras().get(Extra::Sinks)),
             gain: problem.dropout().map_or(1.0, |dropout| dropout.gain as f32),
             lse: Global(lse.unwrap_or(0)),

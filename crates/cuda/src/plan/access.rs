@@ -20,6 +20,11 @@ pub(crate) enum Access {
 }
 
 impl Access {
+    /// Whether the kernel can take `tensor` where it lies.
+    pub(crate) fn takes(self, tensor: &DeviceView) -> bool {
+        matches!(self.stand_in(tensor), Ok(None))
+    }
+
     /// The layout of a copy that the kernel can take, unless it can take `tensor` itself.
     pub(super) fn stand_in(self, tensor: &DeviceView) -> Result<Option<Layout>> {
         let (layout, size) = (tensor.layout(), tensor.layout().dtype().size());

@@ -1,10 +1,10 @@
 //! The plan of a backward pass.
 
-use heedful_core::{Backward, DType, DeviceView, Extra, Gradients, Layout, Problem, Result, Tensor};
+use heedful_core::{Backward, DType, DeviceView, Extra, Extras, Gradients, Layout, Problem, Result, Tensor};
 
 use super::{Access, Plan, PlanBuilder};
 use crate::kernels::backward::parts::PartSums;
-use crate::kernels::backward::{BackwardOperands, DqAccumulator, parts, postprocess, preprocess, sum};
+use crate::kernels::backward::{BackwardOperands, DqAccumulator, exact, parts, postprocess, preprocess, sum};
 use crate::kernels::dispatch::in_family;
 use crate::kernels::sequences::Ragged;
 use crate::{BackwardKernel, Card};
@@ -16,7 +16,7 @@ impl Plan {
             card,
             backward,
             gradients,
-            BackwardKernel::for_problem(card, backward.attention().problem())?,
+            BackwardKernel::for_call(card, backward.attention(), gradients)?,
         )
     }
 
@@ -27,7 +27,7 @@ impl Plan {
         gradients: &Gradients<DeviceView>,
         kernel: BackwardKernel,
     ) -> Result<Self> {
-        kernel.check_fits(card, backward.attention().problem())?;
+        kernel.check_fits(card, backward.attention(), gradients)?;
         backward.check_outputs(gradients)?;
         let (attention, mut builder) = (backward.attention(), PlanBuilder::new(card));
         let (problem, tiles) = (attention.problem(), kernel.query_tiles());
@@ -50,7 +50,7 @@ impl Plan {
 
         let mut part_sums = [gradients.k, gradients.v].map(|gradient| PartSums::new(&gradient, &gradient, 1));
         if gradients.k.layout().is_empty() {
-            gradients.bias.iter().try_for_each(|dbias| builder.clear(dbias))?;
+            learned(gradients).try_for_each(|(_, gradient)| builder.clear(gradient))?;
         } else {
             let whole = [builder.output(&gradients.k)?, builder.output(&gradients.v)?];
             let parts = parts::fastest(card, problem, kernel.keys());
@@ -59,12 +59,17 @@ impl Plan {
                 // The kernel writes only the slots that hold keys.
                 [dk, dv].iter().try_for_each(|gradient| builder.clear(gradient))?;
             }
-            let dbias = gradients.bias.map(|dbias| bias_terms(&mut builder, problem, dbias)).transpose()?;
-            let operands = BackwardOperands { dq_accum, given, ragged, dout, parts, dk, dv, dbias };
+            let mut sums = Extras::new();
+            for (tensor, gradient) in learned(gradients) {
+                sums = sums.with(tensor, Some(zeros_for(&mut builder, problem, tensor, gradient)?));
+            }
+            let operands = BackwardOperands { dq_accum, given, ragged, dout, parts, dk, dv, sums };
             in_family!(backward kernel, kernel => kernel.plan(&mut builder, attention, &operands))?;
             part_sums = [PartSums::new(&dk, &whole[0], parts), PartSums::new(&dv, &whole[1], parts)];
-            if let Some((terms, dbias)) = dbias.zip(gradients.bias).filter(|(terms, dbias)| terms != dbias) {
-                builder.push(sum::step(card, &terms, &dbias));
+            for (tensor, gradient) in learned(gradients) {
+                if let Some(sums) = sums.get(tensor).filter(|&sums| sums != gradient) {
+                    builder.push(if tensor == Extra::Bias { sum::step } else { exact::step }(card, sums, gradient));
+                }
             }
         }
         if let Some((terms, dsinks)) = sink_terms.zip(gradients.sinks) {
@@ -82,11 +87,24 @@ impl Plan {
     }
 }
 
-/// Zeros to which the kernel adds the gradients of the scores: `dbias` itself, unless several would meet in one of its
-/// elements and their order must be fixed.
-fn bias_terms(builder: &mut PlanBuilder<'_>, problem: &Problem, dbias: DeviceView) -> Result<DeviceView> {
-    let (scores, mut terms) = ([problem.batch(), problem.heads(), problem.q_len(), problem.kv_len()], dbias);
-    if problem.options().deterministic && dbias.layout().shape() != scores {
+/// The gradients to which scores add.
+fn learned(gradients: &Gradients<DeviceView>) -> impl Iterator<Item = (Extra, &DeviceView)> {
+    gradients.of_extras().map(|(_, tensor, gradient)| (tensor, gradient)).filter(|&(tensor, _)| tensor != Extra::Sinks)
+}
+
+/// Zeros to which the kernel adds the terms of a `gradient`: that itself, unless several may meet in one of its elements
+/// and their order must not matter.
+fn zeros_for(
+    builder: &mut PlanBuilder<'_>,
+    problem: &Problem,
+    tensor: Extra,
+    gradient: &DeviceView,
+) -> Result<DeviceView> {
+    let (scores, mut terms) = ([problem.batch(), problem.heads(), problem.q_len(), problem.kv_len()], *gradient);
+    if problem.options().deterministic && tensor != Extra::Bias {
+        return exact::zeros(builder, gradient);
+    }
+    if problem.options().deterministic && gradient.layout().shape() != scores {
         let layout = Layout::contiguous(DType::F32, scores)?;
         terms = DeviceView::new(builder.reserve::<f32>(layout.len() as u128)?, layout)?;
     }

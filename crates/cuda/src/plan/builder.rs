@@ -72,7 +72,7 @@ impl<'a> PlanBuilder<'a> {
 
     /// `given`, or a copy of it, padded with zeros, if a kernel cannot reach it where it lies.
     pub(crate) fn input(&mut self, access: Access, given: &DeviceView) -> Result<DeviceView> {
-        let serves = |(source, copy): &&(_, _)| source == given && matches!(access.stand_in(copy), Ok(None));
+        let serves = |(source, copy): &&(_, _)| source == given && access.takes(copy);
         if let Some(&(_, copy)) = self.copies.iter().find(serves) {
             return Ok(copy);
         }

@@ -9,7 +9,7 @@ use crate::{Card, ForwardKernel, Order};
 impl Plan {
     /// Plans a forward pass on `card`.
     pub fn new(card: &Card, attention: &Attention<DeviceView>, out: DeviceView, lse: Option<u64>) -> Result<Self> {
-        let kernel = ForwardKernel::for_problem(card, attention.problem())?;
+        let kernel = ForwardKernel::for_call(card, attention)?;
         Self::with_kernel(card, attention, out, lse, kernel, kernel.order(card, attention.problem()))
     }
 
@@ -22,7 +22,7 @@ impl Plan {
         kernel: ForwardKernel,
         order: Order,
     ) -> Result<Self> {
-        kernel.check_fits(card, attention.problem(), order)?;
+        kernel.check_fits(card, attention, order)?;
         Self::with_kernel(card, attention, out, lse, kernel, order)
     }
 

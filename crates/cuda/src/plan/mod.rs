@@ -58,6 +58,14 @@ impl Step {
         Ok(self)
     }
 
+    /// A launch with `more` arguments, whose number depends on the kernel.
+    pub(crate) fn and_all(mut self, more: Vec<Argument>) -> Self {
+        if let Self::Launch { arguments, .. } = &mut self {
+            arguments.extend(more);
+        }
+        self
+    }
+
     /// A launch with `more` arguments, if there are any.
     pub(crate) fn and(mut self, more: Option<impl Arguments>) -> Self {
         if let (Self::Launch { arguments, .. }, Some(more)) = (&mut self, more) {

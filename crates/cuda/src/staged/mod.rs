@@ -9,7 +9,8 @@ use std::time::Duration;
 pub(crate) use heedful_core::staging::Uploads;
 use heedful_core::staging::{Downloads, StandIn};
 use heedful_core::{
-    Append, Appended, Attention, Backward, DType, Gradients, Layout, Merge, Output, Result, Tensor, View, ViewMut,
+    Append, Appended, Attention, Backward, BlockMasking, DType, Gradients, Layout, Merge, Output, Result, Tensor, View,
+    ViewMut,
 };
 
 use crate::{Buffer, Gpu, OwnedStream, Plan, Workspace};
@@ -126,6 +127,16 @@ impl Gpu {
         let (append, appended) = (inputs.append(append)?, outputs.appended(appended)?);
         // SAFETY: the plan names only `inputs` and `outputs`.
         unsafe { self.run_and_wait(&Plan::append(self.card(), &append, &appended)?) }?;
+        outputs.finish()
+    }
+
+    /// Makes a block mask from tensors on the host, and waits.
+    pub fn block_mask_staged(&self, masking: &BlockMasking<View<'_>>, out: ViewMut<'_>) -> Result<()> {
+        masking.check_output(&out)?;
+        let (mut inputs, mut outputs) = (Uploads::new(self), Downloads::new(self));
+        let plan = Plan::block_mask(self.card(), &inputs.block_masking(masking)?, outputs.add(out)?)?;
+        // SAFETY: the plan names only `inputs` and `outputs`.
+        unsafe { self.run_and_wait(&plan) }?;
         outputs.finish()
     }
 

@@ -127,7 +127,7 @@ impl Backend {
             #[cfg(feature = "cpu")]
             Self::Cpu(cpu) => cpu.block_mask(masking, out, progress),
             #[cfg(feature = "cuda")]
-            Self::Cuda(_) => reference::block_mask(masking, out, progress),
+            Self::Cuda(gpu) => gpu.watched(progress, |gpu| gpu.block_mask_staged(masking, out)),
             #[cfg(feature = "wgpu")]
             Self::Wgpu(gpu) => gpu.block_mask_staged(masking, out, progress),
         }

@@ -120,11 +120,11 @@ operators! {
     Add add: i32, i32 => "add.s32", u32, u32 => "add.u32", i64, i64 => "add.s64", f32, f32 => "add.rn.f32";
     Sub sub: i32, i32 => "sub.s32", u32, u32 => "sub.u32", i64, i64 => "sub.s64", f32, f32 => "sub.rn.f32";
     Mul mul: i32, i32 => "mul.lo.s32", u32, u32 => "mul.lo.u32", i64, i64 => "mul.lo.s64", f32, f32 => "mul.rn.f32";
-    Div div: i32, i32 => "div.s32", i64, i64 => "div.s64";
+    Div div: i32, i32 => "div.s32", i64, i64 => "div.s64", f32, f32 => "div.rn.f32";
     Rem rem: i32, i32 => "rem.s32", i64, i64 => "rem.s64";
     BitAnd bitand: i32, i32 => "and.b32", u32, u32 => "and.b32", bool, bool => "and.pred";
     BitOr bitor: i32, i32 => "or.b32", u32, u32 => "or.b32", bool, bool => "or.pred";
-    BitXor bitxor: i32, i32 => "xor.b32", u32, u32 => "xor.b32", i64, i64 => "xor.b64";
+    BitXor bitxor: i32, i32 => "xor.b32", u32, u32 => "xor.b32", i64, i64 => "xor.b64", bool, bool => "xor.pred";
     Shl shl: i32, i32 => "shl.b32", u32, i32 => "shl.b32", i64, i32 => "shl.b64";
     Shr shr: i32, i32 => "shr.s32", u32, i32 => "shr.u32";
 }
@@ -187,6 +187,41 @@ impl<'k> Val<'k, bool> {
     }
 }
 
+macro_rules! unary_methods {
+    ($($(#[$doc:meta])* $method:ident: $type:ty => $result:ty = $opcode:literal;)*) => {$(
+        impl<'k> Val<'k, $type> {
+            $(#[$doc])*
+            #[track_caller]
+            pub fn $method(self) -> Val<'k, $result> {
+                self.kernel().compute($opcode, self)
+            }
+        }
+    )*};
+}
+
+unary_methods! {
+    /// The magnitude. That of the lowest number wraps.
+    abs: i32 => i32 = "abs.s32";
+    /// The nearest float.
+    to_f32: i64 => f32 = "cvt.rn.f32.s64";
+    /// Towards zero. It saturates, and NaN gives 0.
+    to_i32: f32 => i32 = "cvt.rzi.s32.f32";
+    /// The whole number at or below it.
+    floor: f32 => f32 = "cvt.rmi.f32.f32";
+    /// The nearest whole number.
+    round_ties_even: f32 => f32 = "cvt.rni.f32.f32";
+    /// The root, rounded correctly.
+    sqrt: f32 => f32 = "sqrt.rn.f32";
+    /// The root, by the special function unit.
+    fast_sqrt: f32 => f32 = "sqrt.approx.f32";
+    /// Like [`log2`](Self::log2), but slower, as it does not take a subnormal number for zero.
+    log2_gradual: f32 => f32 = "lg2.approx.f32";
+    /// The sine, by the special function unit.
+    sin: f32 => f32 = "sin.approx.f32";
+    /// The cosine, by the special function unit.
+    cos: f32 => f32 = "cos.approx.f32";
+}
+
 impl<'k> Val<'k, i32> {
     /// The same number in 64 bits.
     #[track_caller]
@@ -210,6 +245,12 @@ impl<'k> Val<'k, u16> {
 }
 
 impl<'k> Val<'k, u32> {
+    /// The whole product.
+    #[track_caller]
+    pub fn mul_wide(self, factor: impl Operand<u32>) -> Val<'k, i64> {
+        self.binary("mul.wide.u32", factor)
+    }
+
     /// The zero bits above the highest one: 32 if there is none.
     #[track_caller]
     pub fn leading_zeros(self) -> Val<'k, i32> {
@@ -226,7 +267,7 @@ impl<'k> Val<'k, i64> {
 
     /// Shifts right, and fills with zeros whatever the sign.
     #[track_caller]
-    pub fn unsigned_shr(self, bits: i32) -> Self {
+    pub fn unsigned_shr(self, bits: impl Operand<i32>) -> Self {
         self.binary("shr.u64", bits)
     }
 }
@@ -272,6 +313,12 @@ impl<'k> Val<'k, f32> {
     #[track_caller]
     pub fn log2(self) -> Self {
         self.kernel().compute("lg2.approx.ftz.f32", self)
+    }
+
+    /// The quotient, to two units in the last place.
+    #[track_caller]
+    pub fn fast_div(self, divisor: impl Operand<f32>) -> Self {
+        self.binary("div.full.f32", divisor)
     }
 
     /// `1 / self`, by the special function unit.

@@ -89,6 +89,17 @@ impl Kernel {
         self.place(end);
     }
 
+    /// Runs `body` for every `step`th number from 0 to below `end`, in a loop that the assembler must not unroll.
+    #[track_caller]
+    pub fn for_rolled<'k>(&'k self, end: i32, step: i32, body: impl FnOnce(Val<'k, i32>)) {
+        let (counter, top) = (self.var(0), self.label());
+        self.place(top);
+        emit!(self, ".pragma \"nounroll\"");
+        body(counter.get());
+        counter.set(counter.get() + step);
+        counter.get().ge(end).uniform().unless_go_to(top);
+    }
+
     /// Like [`while_`](Self::while_), where the test also yields something for the body.
     #[track_caller]
     pub fn while_let<'k, C: Into<Condition<'k>>, T>(&'k self, next: impl FnOnce() -> (C, T), body: impl FnOnce(T)) {

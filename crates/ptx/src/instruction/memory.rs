@@ -50,6 +50,18 @@ impl<'k, S: Space> Val<'k, S> {
         value
     }
 
+    /// Reads 1, 2 or 4 `bytes`, into the low bits.
+    #[track_caller]
+    pub fn load_bits(self, bytes: u32) -> Val<'k, u32> {
+        self.kernel().compute(format_args!("ld.{}.u{}", S::NAME, 8 * bytes), format_args!("[{self}]"))
+    }
+
+    /// Writes the low 1, 2 or 4 `bytes` of `bits`.
+    #[track_caller]
+    pub fn store_bits(self, bytes: u32, bits: Val<'k, u32>) {
+        emit!(self.kernel(), "st.{}.u{} [{self}], {bits}", S::NAME, 8 * bytes);
+    }
+
     /// Reads one byte where `wanted` holds, and gives 0 elsewhere.
     #[track_caller]
     pub fn load_byte_if(self, wanted: Val<'k, bool>) -> Val<'k, u32> {
@@ -122,6 +134,12 @@ impl<'k> Val<'k, Global> {
     #[track_caller]
     pub fn add_atomically_if(self, wanted: Val<'k, bool>, amount: Val<'k, f32>) {
         emit!(self.kernel(), "@{wanted} red.relaxed.gpu.global.add.f32 [{self}], {amount}");
+    }
+
+    /// Adds to an integer that the whole grid shares, where `wanted` holds.
+    #[track_caller]
+    pub fn add_integer_atomically_if(self, wanted: Val<'k, bool>, amount: Val<'k, i64>) {
+        emit!(self.kernel(), "@{wanted} red.relaxed.gpu.global.add.u64 [{self}], {amount}");
     }
 
     /// Waits until a counter that the whole grid shares has reached `count`, and sees what came before its signals.

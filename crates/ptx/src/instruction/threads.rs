@@ -153,6 +153,12 @@ impl<'k> Val<'k, bool> {
         self.kernel().compute("vote.sync.ballot.b32", format_args!("{self}, {ALL_LANES}"))
     }
 
+    /// Whether this holds in every lane of the warp.
+    #[track_caller]
+    pub fn in_all_lanes(self) -> Self {
+        self.kernel().compute("vote.sync.all.pred", format_args!("{self}, {ALL_LANES}"))
+    }
+
     /// Whether this holds in any lane of the warp.
     #[track_caller]
     pub fn in_any_lane(self) -> Self {

@@ -106,6 +106,16 @@ impl<'k> Vacancy<'k> {
         });
     }
 
+    /// Starts to fill it from the box at `corner`, and from `column` on, which lies at a multiple of 16 bytes.
+    #[track_caller]
+    pub fn load_from(self, column: Val<'k, i32>, map: TensorMapRef<'k>, corner: &[Val<'k, i32>]) {
+        assert!(self.sidecar.is_none(), "a load must fill the whole stage");
+        self.tile.start.kernel().one_lane(|| {
+            self.full.arrive_expecting(self.tile.layout.bytes());
+            self.tile.load_from(column, map, corner, self.full);
+        });
+    }
+
     /// Starts to fill it from boxes of `rows` each, which divides its height. `corner` gives the box for a first row,
     /// in each lane for another.
     #[track_caller]
@@ -190,6 +200,15 @@ impl<'k> Lease<'k> {
             // Each lane reads the sidecar on its own.
             k.sync_warp();
         }
+        self.empty.arrive_if(k.elect());
+    }
+
+    /// Releases a stage that this warp has read into registers, whatever has become of those.
+    #[track_caller]
+    pub fn release_after_reading(self) {
+        let k = self.tile.start.kernel();
+        k.fence_async_proxy();
+        k.sync_warp();
         self.empty.arrive_if(k.elect());
     }
 

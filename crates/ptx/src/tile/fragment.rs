@@ -28,6 +28,11 @@ pub struct Element {
 }
 
 impl Element {
+    /// Those of a matrix of `columns`, in the order of their registers.
+    pub fn all(columns: u32) -> impl Iterator<Item = Self> {
+        (0..columns as usize / 2).map(Self::in_register)
+    }
+
     /// How far it lies right of the thread's first element.
     pub fn column(self) -> i32 {
         (self.rank / 2 * 8 + self.rank % 2) as i32
@@ -264,6 +269,12 @@ impl<'k> Packed<'k> {
     /// Its width.
     pub fn columns(&self) -> u32 {
         4 * self.pairs.len() as u32
+    }
+
+    /// One element, exactly.
+    #[track_caller]
+    pub fn get(&self, element: Element) -> Val<'k, f32> {
+        self.dtype.unpack(self.pairs[element.register() / 2].get())[element.rank % 2]
     }
 
     /// The transposes of 16 × 16 `squares`, side by side.

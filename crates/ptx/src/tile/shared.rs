@@ -55,13 +55,29 @@ impl<'k> SharedTile<'k> {
     pub fn write_transposed(self, warp: Val<'k, i32>, rows: &Packed<'k>) {
         assert_eq!(self.dtype, rows.dtype(), "the rows must have the tile's dtype");
         assert_eq!(self.layout.rows(), rows.columns(), "the tile must be as tall as the rows are long");
-        let lane = self.start.kernel().lane();
-        let (row, piece) = ((lane & 7) + (lane >> 4) * 8, (warp & 3) * 2 + ((lane >> 3) & 1));
-        let panel = self.start.offset((warp >> 2) * self.layout.panel_bytes() as i32);
-        let first = panel.offset(row * ROW_BYTES as i32 + (piece ^ (lane & 7)) * PIECE_BYTES as i32);
+        let first = self.transposed_matrix_row(warp);
         for step in 0..rows.columns() / 16 {
             first.offset((16 * step * ROW_BYTES) as i32).store_matrices_transposed(rows.step(step as usize));
         }
+    }
+
+    /// Reads the 16 columns from `16 · warp` as a warp's rows.
+    #[track_caller]
+    pub fn read_transposed(self, warp: Val<'k, i32>) -> Packed<'k> {
+        let (first, mut pairs) = (self.transposed_matrix_row(warp), Vec::new());
+        for step in 0..self.layout.rows() / 16 {
+            pairs.extend(first.offset((16 * step * ROW_BYTES) as i32).load_matrices_transposed());
+        }
+        Packed::from_pairs(Packed::format(self.dtype), &pairs)
+    }
+
+    /// The row of an 8 × 8 matrix that this lane names to move the first square of the columns from `16 · warp`.
+    #[track_caller]
+    fn transposed_matrix_row(self, warp: Val<'k, i32>) -> Val<'k, Shared> {
+        let lane = self.start.kernel().lane();
+        let (row, piece) = ((lane & 7) + (lane >> 4) * 8, (warp & 3) * 2 + ((lane >> 3) & 1));
+        let panel = self.start.offset((warp >> 2) * self.layout.panel_bytes() as i32);
+        panel.offset(row * ROW_BYTES as i32 + (piece ^ (lane & 7)) * PIECE_BYTES as i32)
     }
 
     /// Reads the first `columns` columns of this warp's 16 rows, from `first_row`.
@@ -115,6 +131,21 @@ impl<'k> SharedTile<'k> {
     #[track_caller]
     pub(crate) fn load(self, map: TensorMapRef<'k>, corner: &[Val<'k, i32>], done: Mbarrier<'k>) {
         for (corner, panel) in self.boxes(corner) {
+            map.load_box(&corner, panel, done);
+        }
+    }
+
+    /// Like [`load`](Self::load), from the tensor's columns from `column` on.
+    #[track_caller]
+    pub(crate) fn load_from(
+        self,
+        column: Val<'k, i32>,
+        map: TensorMapRef<'k>,
+        corner: &[Val<'k, i32>],
+        done: Mbarrier<'k>,
+    ) {
+        for (mut corner, panel) in self.boxes(corner) {
+            corner[0] = corner[0] + column;
             map.load_box(&corner, panel, done);
         }
     }

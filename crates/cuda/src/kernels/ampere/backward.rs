@@ -85,12 +85,19 @@ impl Backward<BackwardTiling> {
         // Records are not negative.
         let [last_query, last_record] = [0, -1].map(|initial| k.var(initial));
         let add_last_dq = || {
-            let block = QueryBlock { head: zero, query: last_query.get(), record: last_record.get(), is_plain: false };
+            let block = QueryBlock {
+                head: zero,
+                query: last_query.get(),
+                record: last_record.get(),
+                is_plain: false,
+                is_partial: None,
+            };
             k.if_(block.record.ge(0).uniform(), || self.add_dq(k, tiles, &job, block));
         };
 
-        job.for_each_specialised_block(|block| {
-            let scores: Vec<_> = first_rows.iter().map(|&first_row| BlockScores::new(job, block, first_row)).collect();
+        job.for_each_specialised_block(job.scan().as_deref(), |block| {
+            let mut scores: Vec<_> =
+                first_rows.iter().map(|&first_row| BlockScores::new(job, block, first_row)).collect();
             k.sync_cta();
             let (first, count) =
                 ([span.batch, span.first_row + block.query, block.head], span.sequence.q_len - block.query);
@@ -109,19 +116,17 @@ impl Backward<BackwardTiling> {
             };
             // Sᵀ = K·Qᵀ, and P = exp(S − LSE)
             let mut p = product(tiles.keys, self.width, tiles.queries);
-            let offsets = scores[0].read(tiles.stats, RowStat::Offset);
-            let capped: Vec<_> =
-                scores.iter().zip(&mut p).map(|(scores, it)| scores.recompute_p(it, &offsets, tiles.stats)).collect();
-            if !block.is_plain {
-                masks.iter().zip(&mut p).for_each(|(mask, p)| mask.apply(p, block.query, 0.0));
+            let offsets = scores[0].read_early(tiles.stats, RowStat::Offset);
+            for ((scores, p), mask) in scores.iter_mut().zip(&mut p).zip(&masks) {
+                scores.recompute_p(p, offsets.clone(), tiles.stats, mask, None);
             }
+            scores.iter_mut().zip(&mut p).zip(&masks).for_each(|((scores, p), mask)| _ = scores.hide(p, mask));
 
             // dPᵀ = V·dOᵀ, and dS = P ∘ (dP − delta)
             let mut ds = product(tiles.values, self.v_width, tiles.douts);
-            let deltas = scores[0].read(tiles.stats, RowStat::Delta);
-            for (strip, capped) in capped.into_iter().enumerate() {
-                scores[strip].compute_ds(&mut p[strip], &mut ds[strip], &deltas, tiles.stats);
-                scores[strip].score_options_backward(&mut ds[strip], capped, slice.eq(0));
+            let deltas = scores[0].read_early(tiles.stats, RowStat::Delta);
+            for (strip, scores) in scores.iter_mut().enumerate() {
+                scores.compute_ds(&mut p[strip], &mut ds[strip], deltas.clone(), tiles.stats, || slice.eq(0));
                 k.if_(slice.eq(0).uniform(), || tiles.ds.write(first_rows[strip], &ds[strip]));
             }
             // dV += Pᵀ·dO

@@ -54,7 +54,9 @@ impl Forward<Tiling> {
             });
         };
         let fetch_values = |key| inputs.fetch(inputs.v, values, &job.span, job.tile.kv_head, key);
-        fetch_keys(job.tile.last_key);
+        let windows = job.scan();
+        let blocks = job.blocks(windows.as_deref());
+        fetch_keys(blocks.opening_key);
         queries.gather(inputs.q.columns, |row| {
             let place = job.place(row);
             RowSource { start: inputs.q.row(place.index), exists: place.exists }
@@ -69,8 +71,8 @@ impl Forward<Tiling> {
         let zeros = |columns| strips.iter().map(|_| Accumulator::zeros(k, columns)).collect::<Vec<_>>();
         let mut o = zeros(columns);
 
-        job.for_each_block(job.tile.last_key, |block| {
-            let is_masked = job.is_masked(block.key);
+        blocks.for_each(|block| {
+            let pending: Vec<_> = strips.iter().map(|(.., scorer)| scorer.start(block.key, block.is_partial)).collect();
             k.wait_for_fetches();
             if !shares_room {
                 fetch_values(block.key);
@@ -90,11 +92,11 @@ impl Forward<Tiling> {
 
             // All branches come first, so that the assembler can mix the exponentials with the product.
             let mut offsets = Vec::new();
-            for (((_, softmax, scorer), s), o) in strips.iter().zip(&mut s).zip(&mut o) {
+            for ((((_, softmax, scorer), s), o), pending) in strips.iter().zip(&mut s).zip(&mut o).zip(pending) {
                 if self.negates {
                     s.update(|_, product| -product);
                 }
-                scorer.apply(s, block.key, is_masked);
+                scorer.apply(s, pending, None);
                 let (offset, rescale) = softmax.update_row_max(s);
                 k.if_(rescale.needed, || o.scale_rows(rescale.factors));
                 offsets.push(offset);

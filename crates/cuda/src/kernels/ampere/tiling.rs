@@ -56,7 +56,7 @@ impl ForwardTiling for Tiling {
 
     fn shape(&self) -> TileShape {
         let resident = (RESIDENT_THREADS / self.threads()).max(1);
-        TileShape { rows: self.warps * self.strips * WARP_ROWS, keys: self.keys, resident }
+        TileShape { rows: self.warps * self.strips * WARP_ROWS, keys: self.keys, resident, one_head: false }
     }
 }
 

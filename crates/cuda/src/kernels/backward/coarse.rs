@@ -18,15 +18,17 @@ use super::{BackwardOperands, DqAccumulator, DqOrder, OwnTile, QueryTiles, RowSt
 use crate::kernels::dtypes;
 use crate::kernels::fetch::{self, Inputs};
 use crate::kernels::mask::Mask;
-use crate::kernels::scoring::{Dropout, DropoutInKernel, RowCoords, ScoreCoords, ScoreParams, ScoreRegion, Scoring};
+use crate::kernels::scoring::{Dropout, DropoutInKernel, ScoreCoords, Scoring};
 use crate::kernels::sequences::{Batch, Sequence, Side};
 use crate::kernels::softmax::{SoftmaxParams, SoftmaxStats, row_maximum};
 use crate::kernels::strided::{Place, Rows};
+use crate::kernels::visibility::{Blocks, Masks, Visibility};
 use crate::plan::PlanBuilder;
 use crate::{Features, Variant};
 
 /// Keys in a block. With no more, the widest f32 heads fit in the shared memory of a consumer card.
 const KEYS: u32 = 32;
+const BLOCKS: Blocks = Blocks { columns: Side::Keys, count: KEYS, are_skipped: false };
 const MOST_WARPS: u32 = 4;
 const CTAS_PER_MULTIPROCESSOR: u32 = 3;
 
@@ -55,6 +57,9 @@ struct Refiner<'k> {
     inputs: Inputs<'k>,
     params: CoarseParamsInKernel<'k>,
     scoring: Option<Scoring<'k>>,
+    visibility: Visibility<'k>,
+    /// Whether blocks must start at multiples of their size, as masks need.
+    aligns: bool,
     dropout: Option<DropoutInKernel<'k>>,
     /// Q, dO, K and V.
     shared: [FetchedTile<'k>; 4],
@@ -62,7 +67,10 @@ struct Refiner<'k> {
 
 impl CoarseKernel {
     pub(crate) fn new(tiles: QueryTiles, features: Features) -> Self {
-        // It does not touch dQ, so one kernel serves both families.
+        // It reads every tensor where it lies, and does not touch dQ, so one kernel serves many.
+        let Features { ragged, dropout, scores, masks, .. } = features;
+        let masks = masks.filter(|&masks| masks != Masks::Packed);
+        let features = Features { ragged, dropout, scores, masks, ..Features::default() };
         Self { tiles: QueryTiles { order: DqOrder::ByRegister, ..tiles }, features }
     }
 
@@ -71,7 +79,6 @@ impl CoarseKernel {
         builder: &mut PlanBuilder<'_>,
         attention: &Attention<DeviceView>,
         operands: &BackwardOperands,
-        score_params: Option<ScoreParams>,
     ) -> Result<()> {
         let problem = attention.problem();
         let params = CoarseParams {
@@ -80,14 +87,15 @@ impl CoarseKernel {
             dout: Rows::new(&operands.dout),
             softmax: SoftmaxParams::new(attention, None),
             group_size: problem.group_size() as i32,
-            sign: if problem.scale() < 0.0 && score_params.is_none() { -1.0 } else { 1.0 },
+            sign: if problem.scale() < 0.0 && !self.features.change_scores() { -1.0 } else { 1.0 },
         };
         let ctas = (builder.card.multiprocessors * CTAS_PER_MULTIPROCESSOR).min(operands.dq_accum.records as u32);
         let launch = fetch::launch(builder, attention, Variant::CoarseRows(self), ctas)?
             .and(Some(params))
             .and(Some(Sequence::of(problem)))
             .and(operands.ragged)
-            .and(score_params)
+            .and_all(Scoring::plan(builder, attention)?)
+            .and_all(Visibility::plan(builder, attention, self.features, BLOCKS)?)
             .and(Dropout::of(attention));
         builder.push(launch);
         Ok(())
@@ -99,6 +107,7 @@ impl CoarseKernel {
         let k = &Kernel::new(format!("heedful_{self}"), Target::Sm80, rows / WARP_ROWS * WARP_THREADS);
         let (inputs, params) = (Inputs::declare(k, features), k.argument::<CoarseParams>("params"));
         let (batch, scoring) = (Batch::declare(k, features.ragged), Scoring::declare(k, features));
+        let (visibility, aligns) = (Visibility::declare(k, features, BLOCKS), features.masks.is_some());
         let dropout = features.dropout.then(|| k.argument::<Dropout>("dropout"));
         k.fit_ctas(1);
         let shared = [
@@ -108,7 +117,8 @@ impl CoarseKernel {
             (tiles.dtypes.v, KEYS, tiles.v_width),
         ]
         .map(|(dtype, rows, columns)| FetchedTile::reserve(k, dtype, rows, columns));
-        let (refiner, dq_accum) = (Refiner { tiles, inputs, params, scoring, dropout, shared }, params.dq_accum);
+        let (refiner, dq_accum) =
+            (Refiner { tiles, inputs, params, scoring, visibility, aligns, dropout, shared }, params.dq_accum);
 
         // Every warp looks at the same 32 records at once.
         let (stride, lanes) = (k.ctas().widen(), WARP_THREADS as i32);
@@ -169,6 +179,7 @@ impl<'k> Refiner<'k> {
         let (zero, own_row, kv_head) = (k.value(0), k.warp_index() * WARP_ROWS as i32, head / params.group_size);
         let count = (sequence.q_len - first_query).min((k.threads() / WARP_THREADS * WARP_ROWS) as i32);
         let (start, end) = (sequence.keys(first_query).start, sequence.keys(first_query + count - 1).end);
+        let start = if self.aligns { start & -(KEYS as i32) } else { start };
         let first = span.first_row + first_query;
         inputs.q.fetch(queries, [span.batch, first, head], count);
         params.dout.fetch(douts, [span.batch, first, head], count);
@@ -197,7 +208,7 @@ impl<'k> Refiner<'k> {
             || next.get().lt(end).uniform(),
             || {
                 let (key, step) = (next.get(), (end - next.get()).min(KEYS as i32));
-                let (slot, own_key) = (span.first_slot + key, key + Accumulator::first_column_of_thread(k));
+                let own_key = key + Accumulator::first_column_of_thread(k);
                 next.set(key + step);
                 k.wait_for_fetches();
                 inputs.fetch(inputs.v, values, &span, kv_head, key);
@@ -208,25 +219,12 @@ impl<'k> Refiner<'k> {
                 // dP = dO·Vᵀ
                 let dp = product(douts, tiles.v_width, values);
 
-                if let Some(scoring) = self.scoring {
-                    let (rows, slots) = (first..first + count, slot..slot + step);
-                    let is_masked =
-                        scoring.is_masked(&ScoreRegion { batch: span.batch, heads: head..head + 1, rows, slots });
-                    let row = |Place { exists, index: [_, row, _] }| RowCoords {
-                        exists,
-                        head,
-                        query: row - span.first_row,
-                        key: own_key,
-                    };
-                    scoring.apply(
-                        &mut s,
-                        || ScoreCoords { span, columns: Side::Keys, rows: places.map(row) },
-                        is_masked,
-                    );
-                } else {
-                    s.scale_rows([params.sign; 2]);
+                let coords = || ScoreCoords::of_head(span, head, Side::Keys, [first_query + own_row, key]);
+                match &self.scoring {
+                    Some(scoring) => scoring.apply(&mut scoring.start(coords(), KEYS), &mut s, None),
+                    None => s.scale_rows([params.sign; 2]),
                 }
-                mask.apply(&mut s, key, f32::NEG_INFINITY);
+                mask.apply(&mut s, key, self.visibility.bits(coords, key, None), f32::NEG_INFINITY);
 
                 for row in 0..2 {
                     let row_max = row_maxes[row].get().max(row_maximum(&s, row));

@@ -9,7 +9,9 @@
 //! so those are added up in f32 in the [`DqAccumulator`]. [`preprocess`] clears that and writes each row's
 //! [`RowStat`]s, [`coarse`] corrects them in rows with a large LSE, and [`postprocess`] rounds the accumulator into dQ.
 
+mod blocks;
 mod coarse;
+pub(crate) mod exact;
 mod job;
 mod params;
 pub(crate) mod parts;
@@ -21,12 +23,13 @@ mod variant;
 
 use std::fmt;
 
+pub(crate) use blocks::QueryBlock;
 pub use coarse::CoarseKernel;
 use heedful_core::{DTypes, Problem, Result};
 use heedful_ptx::instruction::{Float, Global, WARPGROUP_WARPS};
 use heedful_ptx::tile::{Adder, WARP_ROWS, WARPGROUP_ROWS};
 use heedful_ptx::{Val, arguments};
-pub(crate) use job::{BackwardJob, QueryBlock};
+pub(crate) use job::BackwardJob;
 pub(crate) use params::{BackwardOperands, BackwardParams};
 pub(crate) use scores::BlockScores;
 pub use variant::{Backward, GradientTiling};

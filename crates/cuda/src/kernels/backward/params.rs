@@ -1,17 +1,18 @@
 //! The arguments that every backward kernel takes, on the host and as it sees them.
 
-use heedful_core::{Attention, DeviceView, Result};
+use heedful_core::{Attention, DeviceView, Extras, Result};
 use heedful_ptx::instruction::Global;
 use heedful_ptx::{Kernel, Val, arguments};
 
 use super::preprocess::RowInputs;
-use super::{ADDING_WARPS, Backward, DqAccumulator, GradientTiling, QueryTiles};
-use crate::Step;
+use super::{ADDING_WARPS, Backward, CoarseKernel, DqAccumulator, GradientTiling, QueryTiles};
 use crate::kernels::queue::Queue;
-use crate::kernels::scoring::{Dropout, DropoutInKernel, PerScore, PerScoreInKernel, ScoreParams, Scoring};
+use crate::kernels::scoring::{Dropout, DropoutInKernel, Formula, Scoring, TensorGradients};
 use crate::kernels::sequences::{Batch, Ragged, Sequence, Side};
 use crate::kernels::strided::Rows;
+use crate::kernels::visibility::{Blocks, Visibility};
 use crate::plan::PlanBuilder;
+use crate::{Features, Step};
 
 arguments! {
     /// What every variant takes.
@@ -32,13 +33,13 @@ arguments! {
     }
 }
 
-#[derive(Clone, Copy)]
 pub(crate) struct BackwardParams<'k> {
     pub common: CommonParamsInKernel<'k>,
     pub batch: Batch<'k>,
     pub scoring: Option<Scoring<'k>>,
+    pub visibility: Visibility<'k>,
     pub dropout: Option<DropoutInKernel<'k>>,
-    pub dbias: Option<PerScoreInKernel<'k>>,
+    pub gradients: Option<TensorGradients<'k>>,
     pub tiles: QueryTiles,
     /// In a tile.
     pub keys: u32,
@@ -58,11 +59,20 @@ pub(crate) struct BackwardOperands {
     pub parts: usize,
     pub dk: DeviceView,
     pub dv: DeviceView,
-    /// Zeros, to add to.
-    pub dbias: Option<DeviceView>,
+    /// Zeros, to which scores add the gradients of the bias and of score tensors.
+    pub sums: Extras<DeviceView>,
 }
 
 impl<T: GradientTiling> Backward<T> {
+    fn blocks(&self) -> Blocks {
+        Blocks { columns: Side::Queries, count: self.tiling.queries(), are_skipped: true }
+    }
+
+    /// The score options, if their tensors get gradients.
+    fn learned(&self) -> Option<Formula> {
+        self.features.scores.filter(|_| self.features.learns)
+    }
+
     /// Comes after the family's own arguments.
     pub(crate) fn declare<'k>(&self, k: &'k Kernel) -> BackwardParams<'k> {
         let common = k.argument::<CommonParams>("params");
@@ -70,8 +80,9 @@ impl<T: GradientTiling> Backward<T> {
             common,
             batch: Batch::declare(k, self.features.ragged),
             scoring: Scoring::declare(k, self.features),
+            visibility: Visibility::declare(k, self.features, self.blocks()),
             dropout: self.features.dropout.then(|| k.argument::<Dropout>("dropout")),
-            dbias: self.features.bias.map(|_| k.argument::<PerScore>("dbias")),
+            gradients: self.learned().map(|formula| TensorGradients::declare(k, formula, self.ordered)),
             tiles: self.query_tiles(),
             keys: self.tiling.keys(),
             ordered: self.ordered,
@@ -90,7 +101,9 @@ impl<T: GradientTiling> Backward<T> {
     ) -> Result<()> {
         let problem = attention.problem();
         let (entries, tiles_per_unit) = Side::Keys.cut(problem, self.tiling.keys());
-        let is_even = !self.features.ragged && problem.band().keys(0) == problem.band().keys(problem.q_len() - 1);
+        let is_even = !self.features.ragged
+            && self.features.masks.is_none()
+            && problem.band().keys(0) == problem.band().keys(problem.q_len() - 1);
         // Shorter than the forward pass's, since a unit's dQ accumulator fills much of L2.
         let tail_tiles = if is_even { 0 } else { builder.card.multiprocessors };
         let parts_per_entry = problem.kv_heads() * operands.parts;
@@ -109,15 +122,17 @@ impl<T: GradientTiling> Backward<T> {
             scale: problem.scale() as f32,
             semaphores: Global(if self.ordered { builder.zeros(semaphores)? } else { 0 }),
         };
-        let score_params = ScoreParams::plan(builder, attention)?;
-        self.coarse_kernel().plan(builder, attention, operands, score_params)?;
+        CoarseKernel::new(self.query_tiles(), Features::of(problem)).plan(builder, attention, operands)?;
         let launch = start(builder, queue.tiles as u32)?
             .and(Some(common))
             .and(Some(Sequence::of(problem)))
             .and(operands.ragged)
-            .and(score_params)
+            .and_all(Scoring::plan(builder, attention)?)
+            .and_all(Visibility::plan(builder, attention, self.features, self.blocks())?)
             .and(Dropout::of(attention))
-            .and(self.features.bias.map(|_| PerScore::new(operands.dbias.as_ref())));
+            .and_all(
+                self.learned().map(|formula| TensorGradients::arguments(formula, &operands.sums)).unwrap_or_default(),
+            );
         builder.push(launch);
         Ok(())
     }

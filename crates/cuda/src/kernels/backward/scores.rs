@@ -4,94 +4,128 @@ use std::f32::consts::LOG2_E;
 
 use heedful_ptx::Val;
 use heedful_ptx::instruction::{Number, Shared};
-use heedful_ptx::tile::Accumulator;
+use heedful_ptx::pipeline::Lease;
+use heedful_ptx::tile::{Accumulator, WARP_ROWS};
 
 use super::{BackwardJob, QueryBlock, RowStat};
+use crate::kernels::mask::{Mask, Visible, hide};
+use crate::kernels::scoring::{Lowering, Scoring};
+use crate::kernels::visibility::MaskBits;
 
 /// One warp's 16 keys and one block of queries.
 pub(crate) struct BlockScores<'a, 'k> {
     job: BackwardJob<'a, 'k>,
     block: QueryBlock<'k>,
     first_row: Val<'k, i32>,
-    is_masked: Option<Val<'k, bool>>,
+    bits: Option<MaskBits<'k>>,
+    visible: Option<Visible<'k>>,
+    lowering: Option<(&'a Scoring<'k>, Lowering<'a, 'k>)>,
+    /// P times the slope of the score options, if they have one.
+    sloped: Option<Accumulator<'k>>,
 }
 
 impl<'a, 'k> BlockScores<'a, 'k> {
-    /// It may loop, so it comes before the block's products start.
+    /// Starts the loads for masks and score options. It may loop, so it comes before the block's products start.
     pub(crate) fn new(job: BackwardJob<'a, 'k>, block: QueryBlock<'k>, first_row: Val<'k, i32>) -> Self {
-        let is_masked = job.params.scoring.and_then(|scoring| scoring.is_masked(&job.region(block)));
-        Self { job, block, first_row, is_masked }
+        let (params, coords) = (job.params, || job.coords(first_row, block));
+        let bits = if block.is_plain { None } else { params.visibility.bits(coords, block.query, block.is_partial) };
+        let lowering = params.scoring.as_ref().map(|scoring| (scoring, scoring.start(coords(), params.tiles.queries)));
+        Self { job, block, first_row, bits, visible: None, lowering, sloped: None }
+    }
+
+    /// A row statistic, read ahead of its use, unless the registers are wanted for a slope.
+    pub(crate) fn read_early(&self, stats: Val<'k, Shared>, stat: RowStat) -> Option<Vec<Val<'k, f32>>> {
+        (!self.has_slope()).then(|| self.read(stats, stat))
+    }
+
+    fn has_slope(&self) -> bool {
+        self.job.params.scoring.as_ref().is_some_and(Scoring::has_slope)
     }
 
     /// This thread's entries of one of the block's row statistics.
-    pub(crate) fn read<T: Number>(&self, stats: Val<'k, Shared>, stat: RowStat) -> Vec<Val<'k, T>> {
+    fn read<T: Number>(&self, stats: Val<'k, Shared>, stat: RowStat) -> Vec<Val<'k, T>> {
         let tiles = self.job.params.tiles;
         Accumulator::read_per_column(stats.offset(tiles.stat_offset(stat) as i32), tiles.queries)
     }
 
-    /// `P = exp(S − LSE)`, in place of `K·Qᵀ`, with no regard to the band. Returns what the score options' backward
-    /// needs.
+    /// `P = exp(S − LSE)`, in place of `K·Qᵀ`, with no regard to masks. `bias` is the block's tile of that, if it has one.
     pub(crate) fn recompute_p(
-        &self,
+        &mut self,
         s: &mut Accumulator<'k>,
-        offsets: &[Val<'k, f32>],
+        offsets: Option<Vec<Val<'k, f32>>>,
         stats: Val<'k, Shared>,
-    ) -> Option<Accumulator<'k>> {
-        let params = self.job.params;
-        let capped = params.scoring.map(|scoring| {
-            scoring.apply_for_backward(s, || self.job.coords(self.first_row, self.block), self.is_masked)
-        });
-        if !self.block.is_plain {
-            stats.kernel().if_(params.has_coarse_rows.uniform(), || {
-                let row_maxes = self.read::<f32>(stats, RowStat::RowMax);
-                s.update(|element, score| score - row_maxes[element.rank]);
-            });
+        band: &Mask<'_, 'k>,
+        bias: Option<Lease<'k>>,
+    ) {
+        let (params, has_slope) = (self.job.params, self.has_slope());
+        // What a slope needs must not live beside P across a branch, for want of registers. So its branches come first.
+        let (query, columns) = (self.block.query, s.columns() as i32);
+        self.visible = (has_slope && !self.block.is_plain).then(|| band.visible(query, columns, self.bits));
+        if let Some((scoring, lowering)) = &mut self.lowering {
+            let warp = self.first_row >> WARP_ROWS.ilog2() as i32;
+            scoring.apply(lowering, s, bias.as_ref().map(|bias| bias.tile().read_transposed(warp)));
         }
-        let scale = if capped.is_some() { stats.kernel().value(LOG2_E) } else { params.common.scale * LOG2_E };
+        bias.into_iter().for_each(Lease::release_after_reading);
+        let mut subtract_row_maxes = || {
+            let row_maxes = self.read::<f32>(stats, RowStat::RowMax);
+            s.update(|element, score| score - row_maxes[element.rank]);
+        };
+        match (self.block.is_plain, has_slope) {
+            (true, _) => {}
+            (false, true) => subtract_row_maxes(),
+            (false, false) => _ = stats.kernel().if_(params.has_coarse_rows.uniform(), subtract_row_maxes),
+        }
+        let offsets = offsets.unwrap_or_else(|| self.read(stats, RowStat::Offset));
+        let scale = params.scoring.as_ref().map_or(params.common.scale, |scoring| scoring.last_factor) * LOG2_E;
         s.update(|element, score| score.mul_add(scale, offsets[element.rank]).exp2());
-        capped
     }
 
-    /// `dS = P ∘ (dP − delta)`, in place of dP. It also clears the elements of P that are dropped.
+    /// Clears the elements of P that the band or the masks hide, which completes it. Returns whether P will then be
+    /// neither read nor changed before its product, so that it can be rounded at once to spare registers.
+    pub(crate) fn hide(&mut self, p: &mut Accumulator<'k>, band: &Mask<'_, 'k>) -> bool {
+        match &self.visible {
+            Some(visible) => hide(p, visible, 0.0),
+            None if self.block.is_plain => {}
+            None => band.apply(p, self.block.query, self.bits, 0.0),
+        }
+        self.sloped = self.lowering.as_mut().and_then(|(scoring, lowering)| scoring.sloped(lowering, p));
+        self.sloped.is_some() && self.job.params.dropout.is_none() && self.job.params.gradients.is_none()
+    }
+
+    /// `dS = P ∘ (dP − delta)`, in place of dP, taken back through the score options but for the scale, which dQ and dK get
+    /// at the end. It also clears the elements of P that are dropped and, if the warp `leads` those that have its scores,
+    /// adds to the gradients of tensors.
     pub(crate) fn compute_ds(
-        &self,
+        &mut self,
         p: &mut Accumulator<'k>,
         ds: &mut Accumulator<'k>,
-        deltas: &[Val<'k, f32>],
+        deltas: Option<Vec<Val<'k, f32>>>,
         stats: Val<'k, Shared>,
+        leads: impl FnOnce() -> Val<'k, bool>,
     ) {
-        let Some(dropout) = self.job.params.dropout else {
-            return ds.update(|element, dp| p.get(element) * (dp - deltas[element.rank]));
-        };
-        let [first, second] = [RowStat::DropoutFirst, RowStat::DropoutSecond].map(|stat| self.read(stats, stat));
-        let slots = self.job.places(self.first_row).map(|place| place.index[1]);
+        let (params, deltas) = (self.job.params, deltas.unwrap_or_else(|| self.read(stats, RowStat::Delta)));
+        let dropout = params.dropout.map(|dropout| {
+            let words = [RowStat::DropoutFirst, RowStat::DropoutSecond].map(|stat| self.read(stats, stat));
+            (dropout, words, self.job.places(self.first_row).map(|place| place.index[1]))
+        });
+        let mut learning = params.gradients.as_ref().map(|gradients| (gradients, p.snapshot(), ds.snapshot()));
         ds.update(|element, dp| {
             let (probability, delta) = (p.get(element), deltas[element.rank]);
-            let keeps = dropout.keeps([first[element.rank], second[element.rank]], slots[element.row], 0);
-            p.set(element, keeps.select(probability, 0.0));
-            probability * keeps.select::<f32>(dp, 0.0).mul_add(dropout.gain, -delta)
+            let difference = match &dropout {
+                Some((dropout, [first, second], slots)) => {
+                    let keeps = dropout.keeps([first[element.rank], second[element.rank]], slots[element.row], 0);
+                    p.set(element, keeps.select(probability, 0.0));
+                    keeps.select::<f32>(dp, 0.0).mul_add(dropout.gain, -delta)
+                }
+                None => dp - delta,
+            };
+            if let Some((.., unsloped)) = &mut learning {
+                unsloped.set(element, probability * difference);
+            }
+            self.sloped.as_ref().map_or(probability, |sloped| sloped.get(element)) * difference
         });
-    }
-
-    /// Adds dS to the gradient of the bias where that is `wanted`, and takes it back through the score options.
-    pub(crate) fn score_options_backward(
-        &self,
-        ds: &mut Accumulator<'k>,
-        capped: Option<Accumulator<'k>>,
-        wanted: Val<'k, bool>,
-    ) {
-        if let Some(dbias) = self.job.params.dbias {
-            wanted.kernel().if_((wanted & dbias.is_given()).uniform(), || {
-                let locate = self.job.coords(self.first_row, self.block).locate(&dbias);
-                ds.update(|element, gradient| {
-                    let (address, exists) = locate(element);
-                    address.add_atomically_if(exists, gradient);
-                    gradient
-                });
-            });
-        }
-        if let Some((scoring, capped)) = self.job.params.scoring.zip(capped) {
-            scoring.backward(ds, &capped);
+        if let Some(((gradients, p, ds), (_, lowering))) = learning.zip(self.lowering.as_mut()) {
+            gradients.add(lowering, &ds, |element| !p.get(element).eq(0.0), leads());
         }
     }
 }

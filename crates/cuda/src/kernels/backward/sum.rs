@@ -63,7 +63,8 @@ pub(crate) fn module(by_ctas: bool) -> Module {
     k.finish()
 }
 
-fn element<'k>(
+/// The address of the element with this number, in row-major order.
+pub(super) fn element<'k>(
     first: Val<'k, Global>,
     number: Val<'k, i64>,
     shape: [Val<'k, i64>; 4],

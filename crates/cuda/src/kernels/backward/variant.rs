@@ -46,7 +46,7 @@ pub trait GradientTiling: Copy + fmt::Debug + Eq + Hash {
 }
 
 impl<T: GradientTiling> Backward<T> {
-    pub(crate) fn for_problem(card: &Card, problem: &Problem) -> Result<Self> {
+    pub(crate) fn for_problem(card: &Card, problem: &Problem, features: Features) -> Result<Self> {
         let (refusal, [.., (widest, _)]) = (|reason| Error::Unsupported { device: card.device_name(), reason }, WIDTHS);
         let dtypes = T::FAMILY.formats(problem.dtypes()).ok_or_else(|| refusal(T::FAMILY.refusal(problem.dtypes())))?;
         let fits = |&(width, v_width): &(u32, u32)| {
@@ -56,10 +56,7 @@ impl<T: GradientTiling> Backward<T> {
             let given = problem.head_dim().max(problem.v_head_dim());
             refusal(format!("its backward pass takes a head_dim of at most {widest}, not {given}; use the CPU"))
         })?;
-        Ok(Self {
-            ordered: problem.options().deterministic,
-            ..Self::with_widths(dtypes, widths, Features::of(problem))
-        })
+        Ok(Self { ordered: problem.options().deterministic, ..Self::with_widths(dtypes, widths, features) })
     }
 
     /// Every kernel with no option, and for each width those of [`Features::samples`].
@@ -67,8 +64,9 @@ impl<T: GradientTiling> Backward<T> {
         let of_dtype = |(widths, dtype)| {
             let dtypes = T::FAMILY.formats(uniform(dtype))?;
             let with_options = Features::samples(dtype).map(|features| Self::with_widths(dtypes, widths, features));
-            let [plain, ragged, .., all] = with_options;
-            let ordered = [plain, ragged, all].map(|kernel| Self { ordered: true, ..kernel });
+            let [plain, ragged, ..] = with_options;
+            let learning = with_options.into_iter().filter(|kernel| kernel.features.learns);
+            let ordered = [plain, ragged].into_iter().chain(learning).map(|kernel| Self { ordered: true, ..kernel });
             // The two kinds of half differ in nothing but their name.
             Some(with_options.into_iter().chain(ordered).take(if dtype == DType::F16 { 1 } else { usize::MAX }))
         };
@@ -96,6 +94,14 @@ impl<T: GradientTiling> Backward<T> {
     fn with_widths(dtypes: DTypes<Float>, widths: (u32, u32), features: Features) -> Self {
         // Gradients of 192 and 128 channels leave no registers for an option.
         let (width, v_width) = if widths.0 == 192 && features != Features::default() { (256, 256) } else { widths };
+        let tiled_bias = features.tiled_bias && T::FAMILY == Family::Hopper && width <= 128 && !features.learns;
+        let features = Features {
+            tiled_bias,
+            learns: features.learns && features.change_scores(),
+            one_head: false,
+            blocks: None,
+            ..features
+        };
         Self { dtypes, width, v_width, ordered: false, features, tiling: T::fastest(dtypes, width, features) }
     }
 }

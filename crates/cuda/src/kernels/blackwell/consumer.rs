@@ -74,9 +74,10 @@ impl<'a, 'k> Consumer<'a, 'k> {
 
         jobs.follow(|job| {
             let scorer = &Scorer::new(job, self.epilogue.first_row);
-            let opening = job.opening_block();
+            let blocks = job.blocks(None);
+            let opening = blocks.opening();
             self.open_tile(scorer, opening, carry);
-            job.for_each_block(opening.next, |block| self.step(scorer, block, &carry.softmax));
+            blocks.for_each_from(opening.next, |block| self.step(scorer, block, &carry.softmax));
 
             let normalisers = self.epilogue.write_lse(&job, carry.softmax.finish());
             carry.normalisers.iter().zip(normalisers).for_each(|(carried, factor)| carried.set(factor));
@@ -122,7 +123,7 @@ impl<'a, 'k> Consumer<'a, 'k> {
 
     fn next_s(&self, scorer: &Scorer<'a, 'k>, block: KeyBlock<'k>) -> Accumulator<'k> {
         let mut s = self.s_baton.hold(|| self.s.read(self.row));
-        scorer.apply(&mut s, block.key, None);
+        scorer.apply(&mut s, scorer.start(block.key, block.is_partial), None);
         s
     }
 

@@ -28,7 +28,7 @@ impl Forward {
 
         pipelines.jobs.follow(|job| {
             let queries: [Lease<'k>; 2] = [queries.next(), queries.next()];
-            job.for_each_block(job.tile.last_key, |block| {
+            job.blocks(None).for_each(|block| {
                 // S = Q·Kᵀ
                 let issue_s = |consumer: u32, keys: Right<'k>| {
                     let queries = &queries[consumer as usize];

@@ -66,7 +66,7 @@ impl Forward {
         cta::specialise(
             k,
             CONSUMER_WARPGROUPS,
-            self.features,
+            cta::fewest_producer_registers(self.features),
             |warp| {
                 produce(params, &inputs, pipelines, warp);
                 k.if_(warp.eq(ISSUING_WARP).uniform(), || {

@@ -28,7 +28,7 @@ impl ForwardTiling for Tiling {
     }
 
     fn shape(&self) -> TileShape {
-        TileShape { rows: CONSUMERS * TENSOR_ROWS, keys: KEYS, resident: 1 }
+        TileShape { rows: CONSUMERS * TENSOR_ROWS, keys: KEYS, resident: 1, one_head: false }
     }
 }
 
@@ -52,7 +52,9 @@ impl Tiling {
 impl Forward<Tiling> {
     /// The kernel for `problem`, if there is one and the problem has the rows to fill its tiles.
     pub(crate) fn if_suited(card: &Card, problem: &Problem) -> Option<Self> {
-        Self::for_problem(card, problem).ok().filter(|kernel| kernel.exists() && !kernel.has_few_rows(card, problem))
+        Self::for_problem(card, problem, Features::of(problem))
+            .ok()
+            .filter(|kernel| kernel.exists() && !kernel.has_few_rows(card, problem))
     }
 
     /// Whether its options are among those that are written.

@@ -1,5 +1,6 @@
 //! What a forward kernel is on any chip: its variants, its arguments, a tile's work, and how a tile ends.
 
+mod blocks;
 mod epilogue;
 mod job;
 mod params;
@@ -8,12 +9,13 @@ mod scorer;
 use std::fmt;
 use std::hash::Hash;
 
+pub(crate) use blocks::KeyBlock;
 pub(crate) use epilogue::Epilogue;
 use heedful_core::{DType, DTypes, Error, Extra, Problem, Result};
 use heedful_ptx::instruction::Float;
-pub(crate) use job::{ForwardJob, KeyBlock};
+pub(crate) use job::ForwardJob;
 pub(crate) use params::{ForwardParams, Grid};
-pub(crate) use scorer::Scorer;
+pub(crate) use scorer::{PendingOptions, Scorer};
 
 use super::dtypes::{self, FLOATS, float, uniform};
 use super::schedule::{GqaPacking, Order, TileShape, most_keys};
@@ -52,6 +54,8 @@ pub trait ForwardTiling: Copy + Default + fmt::Debug + Eq + Hash {
     const FAMILY: Family;
     /// The word for it in a kernel's name.
     const PURPOSE: &str = "forward";
+    /// Whether its kernels pass over the blocks that masks hide.
+    const SKIPS_BLOCKS: bool = true;
     /// The most rows of a KV head that count as few. Tiles of no more may take a share of each row's keys.
     const FEW_ROWS: u32;
     /// The widths that keys and values are rounded up to. The loads fill the rest with zeros.
@@ -70,8 +74,8 @@ pub trait ForwardTiling: Copy + Default + fmt::Debug + Eq + Hash {
 }
 
 impl<T: ForwardTiling> Forward<T> {
-    pub(super) fn for_problem(card: &Card, problem: &Problem) -> Result<Self> {
-        let (features, dims) = (Features::of(problem), (problem.head_dim(), problem.v_head_dim()));
+    pub(super) fn for_problem(card: &Card, problem: &Problem, features: Features) -> Result<Self> {
+        let dims = (problem.head_dim(), problem.v_head_dim());
         let plain = Self::on(|| card.device_name(), problem.dtypes(), dims)?;
         let negates = problem.scale() < 0.0 && !features.change_scores();
         let kernel = Self { negates, sinks: problem.has(Extra::Sinks), features, ..plain }.tiled(false);
@@ -112,12 +116,18 @@ impl<T: ForwardTiling> Forward<T> {
             && !self.sinks
     }
 
+    pub(super) fn shape(&self) -> TileShape {
+        TileShape { one_head: self.features.one_head, ..self.tiling.shape() }
+    }
+
     pub(super) fn may_split(&self) -> bool {
         self.tiling.shape().rows <= T::FEW_ROWS
     }
 
     fn tiled(self, few_rows: bool) -> Self {
-        Self { tiling: T::fastest(&self, few_rows), ..self }
+        let has_room = T::FAMILY == Family::Hopper && self.width <= 128 && !few_rows;
+        let features = Features { tiled_bias: self.features.tiled_bias && has_room, learns: false, ..self.features };
+        Self { tiling: T::fastest(&Self { features, ..self }, few_rows), features, ..self }
     }
 
     fn on(device: impl Fn() -> String, dtypes: DTypes, (head_dim, v_head_dim): (usize, usize)) -> Result<Self> {

@@ -8,10 +8,11 @@ use crate::Step;
 use crate::kernels::combine::{Splits, SplitsInKernel};
 use crate::kernels::queue::Queue;
 use crate::kernels::schedule::{Order, Schedule, TileShape};
-use crate::kernels::scoring::{Dropout, DropoutInKernel, ScoreParams, Scoring};
-use crate::kernels::sequences::{Batch, Ragged, Sequence};
+use crate::kernels::scoring::{Dropout, DropoutInKernel, Scoring};
+use crate::kernels::sequences::{Batch, Ragged, Sequence, Side};
 use crate::kernels::softmax::SoftmaxParams;
 use crate::kernels::strided::{RowOrder, Rows};
+use crate::kernels::visibility::{Blocks, Visibility};
 use crate::plan::PlanBuilder;
 
 arguments! {
@@ -25,11 +26,11 @@ arguments! {
     }
 }
 
-#[derive(Clone, Copy)]
 pub(crate) struct ForwardParams<'k> {
     pub common: CommonParamsInKernel<'k>,
     pub batch: Batch<'k>,
     pub scoring: Option<Scoring<'k>>,
+    pub visibility: Visibility<'k>,
     pub dropout: Option<DropoutInKernel<'k>>,
     pub splits: Option<SplitsInKernel<'k>>,
     pub shape: TileShape,
@@ -53,15 +54,20 @@ pub(crate) struct Grid {
 }
 
 impl<T: ForwardTiling> Forward<T> {
+    fn blocks(&self) -> Blocks {
+        Blocks { columns: Side::Keys, count: self.shape().keys, are_skipped: T::SKIPS_BLOCKS }
+    }
+
     /// Comes after the family's own arguments.
     pub(crate) fn declare<'k>(&self, k: &'k Kernel) -> ForwardParams<'k> {
         ForwardParams {
             common: k.argument::<CommonParams>("params"),
             batch: Batch::declare(k, self.features.ragged),
             scoring: Scoring::declare(k, self.features),
+            visibility: Visibility::declare(k, self.features, self.blocks()),
             dropout: self.features.dropout.then(|| k.argument::<Dropout>("dropout")),
             splits: self.may_split().then(|| k.argument::<Splits>("splits")),
-            shape: self.tiling.shape(),
+            shape: self.shape(),
             sinks: self.sinks,
         }
     }
@@ -76,7 +82,7 @@ impl<T: ForwardTiling> Forward<T> {
         start: impl FnOnce(&mut PlanBuilder<'_>, Grid) -> Result<Step>,
     ) -> Result<()> {
         let (problem, out) = (attention.problem(), builder.output(out)?);
-        let (schedule, queue) = Schedule::new(builder.card, problem, self.tiling.shape(), order)?;
+        let (schedule, queue) = Schedule::new(builder.card, problem, self.shape(), order)?;
         let softmax = SoftmaxParams::new(attention, lse);
         let common = CommonParams { out: Rows::new(&out), order: RowOrder::of(problem), schedule, queue, softmax };
         let splits =
@@ -85,7 +91,8 @@ impl<T: ForwardTiling> Forward<T> {
             .and(Some(common))
             .and(Some(Sequence::of(problem)))
             .and(Ragged::plan(builder, attention)?)
-            .and(ScoreParams::plan(builder, attention)?)
+            .and_all(Scoring::plan(builder, attention)?)
+            .and_all(Visibility::plan(builder, attention, self.features, self.blocks())?)
             .and(Dropout::of(attention))
             .and(splits);
         builder.push(launch);

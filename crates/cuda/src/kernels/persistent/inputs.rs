@@ -4,12 +4,14 @@ use heedful_core::{Attention, DeviceView, Result};
 use heedful_ptx::instruction::{Global, WARP_THREADS};
 use heedful_ptx::{Kernel, arguments};
 
-use super::maps::{GqaMap, HeadMap};
+use super::maps::{GqaMap, HeadMap, HeadMapInKernel};
 use super::pages::{self, KvCache};
 use super::producer::RingSizes;
+use crate::kernels::dispatch::in_family;
 use crate::kernels::forward::Grid;
+use crate::kernels::scoring::bias;
 use crate::plan::{Access, PlanBuilder};
-use crate::{Features, ForwardKernel, Order, Step, Variant};
+use crate::{Features, ForwardKernel, ForwardTiling, Order, Step, Variant};
 
 arguments! {
     pub(super) struct Maps => MapsInKernel {
@@ -25,6 +27,7 @@ arguments! {
 pub(crate) struct TmaInputs<'k> {
     pub(super) maps: MapsInKernel<'k>,
     pub(super) cache: KvCache<'k>,
+    pub(super) bias: Option<HeadMapInKernel<'k>>,
 }
 
 impl<'k> TmaInputs<'k> {
@@ -34,7 +37,7 @@ impl<'k> TmaInputs<'k> {
         k.if_(k.thread().eq(WARP_THREADS as i32), || {
             [maps.k.map, maps.q.map, maps.v.map].into_iter().for_each(|map| map.prefetch())
         });
-        Self { maps, cache }
+        Self { maps, cache, bias: features.tiled_bias.then(|| k.argument::<HeadMap>("bias")) }
     }
 }
 
@@ -51,5 +54,8 @@ pub(crate) fn launch(
     let q = GqaMap::new(&q, attention.problem(), &grid.schedule, rings.query_rows);
     let ([k, v], pages) = pages::plan(builder, attention, rings.keys)?;
     let counter = Global(if order.on_demand && grid.tiles > ctas { builder.zeros(1)? } else { 0 });
-    Ok(Step::launch(Variant::Forward(kernel), ctas, &Maps { q, k, v, counter }).and(pages))
+    let bias_rows =
+        in_family!(forward kernel, kernel => kernel.features.tiled_bias.then(|| kernel.tiling.shape().rows));
+    let bias = bias_rows.and_then(|rows| bias::map(attention, rows));
+    Ok(Step::launch(Variant::Forward(kernel), ctas, &Maps { q, k, v, counter }).and(pages).and(bias))
 }

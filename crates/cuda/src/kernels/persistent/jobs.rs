@@ -44,6 +44,12 @@ impl<'k, J: Job<'k>> JobVar<'k, J> {
     }
 }
 
+/// How many of the producer's warps follow the leading one. In a kernel that skips blocks that one only scouts, and a
+/// third loads in its place.
+pub(crate) fn following_warps(skips_blocks: bool) -> u32 {
+    1 + u32::from(skips_blocks)
+}
+
 /// Where the leading warp gets the numbers of its jobs.
 #[derive(Clone, Copy)]
 pub(crate) enum JobSource<'k> {
@@ -53,7 +59,7 @@ pub(crate) enum JobSource<'k> {
     InOrder(Val<'k, Global>),
 }
 
-/// How the leading warp tells the consumers, and a second warp that loads, what to do next.
+/// How the leading warp tells the consumers, and the other warps that load, what to do next.
 #[derive(Clone, Copy)]
 pub(crate) struct JobQueue<'k, J: Job<'k>> {
     k: &'k Kernel,
@@ -62,9 +68,9 @@ pub(crate) struct JobQueue<'k, J: Job<'k>> {
 }
 
 impl<'k, J: Job<'k>> JobQueue<'k, J> {
-    /// So many `warps` follow, beside the second that loads.
+    /// So many `warps` follow.
     pub(crate) fn new(k: &'k Kernel, params: J::Params, warps: u32) -> Self {
-        Self { k, params, mailbox: Mailbox::new(k, MAILBOX_SLOTS, J::word_count(params), warps + 1) }
+        Self { k, params, mailbox: Mailbox::new(k, MAILBOX_SLOTS, J::word_count(params), warps) }
     }
 
     /// Runs `body` on this CTA's numbers below `count`, with the means to announce a job.

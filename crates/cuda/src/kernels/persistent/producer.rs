@@ -5,8 +5,9 @@ use heedful_ptx::tile::SharedTile;
 use heedful_ptx::{Kernel, Val};
 
 use super::inputs::TmaInputs;
-use super::jobs::{JobQueue, JobSource};
+use super::jobs::{JobQueue, JobSource, following_warps};
 use crate::kernels::forward::{ForwardJob, ForwardParams};
+use crate::kernels::visibility::WindowQueue;
 use crate::{Forward, ForwardTiling};
 
 /// The sizes of a kernel's [`Pipelines`], and how many warps read each.
@@ -32,6 +33,10 @@ pub(crate) struct Pipelines<'a, 'k> {
     /// A tile's blocks, from the last to the first.
     pub keys: Ring<'k>,
     pub values: Ring<'k>,
+    /// A block's bias, if it is tiled.
+    pub bias: Option<Ring<'k>>,
+    /// Which blocks to visit, if the kernel skips some.
+    pub windows: Option<WindowQueue<'k>>,
     rings: RingSizes,
 }
 
@@ -48,11 +53,18 @@ impl<'a, 'k> Pipelines<'a, 'k> {
             (kernel.dtypes.v, rings.keys, kernel.v_width, rings.stages),
         ]
         .map(|(dtype, rows, columns, count)| SharedTile::reserve(k, dtype, rows, columns, count));
+        let bias = kernel
+            .features
+            .tiled_bias
+            .then(|| SharedTile::reserve(k, kernel.dtypes.q, params.shape.rows, rings.keys, rings.stages));
+        let followers = rings.job_readers + following_warps(params.visibility.skips());
         Self {
             queries: Ring::new(k, queries, rings.query_stages, rings.query_readers),
             keys: Ring::new(k, keys, rings.stages, rings.readers),
             values: Ring::new(k, values, rings.stages, rings.readers),
-            jobs: JobQueue::new(k, params, rings.job_readers),
+            jobs: JobQueue::new(k, params, followers),
+            bias: bias.map(|bias| Ring::new(k, bias, rings.stages, rings.readers)),
+            windows: params.visibility.skips().then(|| WindowQueue::new(k, followers)),
             rings,
         }
     }
@@ -66,39 +78,63 @@ pub(crate) fn produce<'a, 'k>(
     warp: Val<'k, i32>,
 ) {
     let k = warp.kernel();
-    k.if_(warp.eq(0).uniform(), || lead(k, params, inputs, pipelines));
-    k.if_(warp.eq(1).uniform(), || {
-        let values = pipelines.values.writer();
-        pipelines.jobs.follow(|job @ ForwardJob { tile, span, .. }| {
-            job.for_each_block(tile.last_key, |block| {
-                inputs.cache.load(&values, &inputs.maps.v, &span, tile.kv_head, block.key)
+    let lead = |work: &dyn Fn(ForwardJob<'a, 'k>)| {
+        let tiles = params.common.queue.tiles * params.split_count();
+        pipelines.jobs.lead(JobSource::CounterIfGiven(inputs.maps.counter), tiles, |index, announce| {
+            ForwardJob::find(params, index, inputs.cache.alignment(), |job| {
+                announce(job);
+                work(job);
             });
         });
+    };
+    k.if_(warp.eq(0).uniform(), || match pipelines.windows.map(WindowQueue::sender) {
+        Some(send) => lead(&|job| send(&job.scan().expect("the kernel skips blocks"))),
+        None => lead(&key_loader(k, inputs, pipelines)),
     });
-}
-
-/// Draws tiles, announces them, and loads their queries and keys.
-fn lead<'a, 'k>(
-    k: &'k Kernel,
-    params: &'a ForwardParams<'k>,
-    TmaInputs { maps, cache }: &TmaInputs<'k>,
-    pipelines: Pipelines<'a, 'k>,
-) {
-    let (queries, keys) = (pipelines.queries.writer(), pipelines.keys.writer());
-    let RingSizes { query_rows, query_stages, .. } = pipelines.rings;
-    let stages_per_tile = params.shape.rows / query_rows;
-    let tiles = params.common.queue.tiles * params.split_count();
-    pipelines.jobs.lead(JobSource::CounterIfGiven(maps.counter), tiles, |index, announce| {
-        ForwardJob::find(params, index, cache.alignment(), |job| {
-            announce(job);
-            let load_keys = |key| cache.load(&keys, &maps.k, &job.span, job.tile.kv_head, key);
-            let corner = |stage: u32| maps.q.corner(&job, k.value((stage * query_rows) as i32), query_rows);
-            let corners = |first| (first..stages_per_tile).map(corner);
-            // These have no room until the last tile's final product, and are needed right after it.
-            corners(query_stages - stages_per_tile).for_each(|corner| queries.prefetch(maps.q.map, &corner));
-            load_keys(job.tile.last_key);
-            corners(0).for_each(|corner| queries.next().load(maps.q.map, &corner, None));
-            job.for_each_block(job.opening_block().next, |block| load_keys(block.key));
+    k.if_(warp.eq(1).uniform(), || {
+        let (values, windows) = (pipelines.values.writer(), pipelines.windows.map(WindowQueue::receiver));
+        pipelines.jobs.follow(|job @ ForwardJob { tile, span, .. }| {
+            job.blocks(windows.as_deref())
+                .for_each(|block| inputs.cache.load(&values, &inputs.maps.v, &span, tile.kv_head, block.key));
         });
     });
+    if pipelines.windows.is_some() {
+        k.if_(warp.eq(2).uniform(), || pipelines.jobs.follow(key_loader(k, inputs, pipelines)));
+    }
+}
+
+/// What loads a job's queries, keys and bias.
+fn key_loader<'a, 'k>(
+    k: &'k Kernel,
+    &TmaInputs { maps, cache, bias }: &TmaInputs<'k>,
+    pipelines: Pipelines<'a, 'k>,
+) -> impl Fn(ForwardJob<'a, 'k>) + use<'a, 'k> {
+    let (queries, keys) = (pipelines.queries.writer(), pipelines.keys.writer());
+    let (bias, windows) = (pipelines.bias.map(Ring::writer).zip(bias), pipelines.windows.map(WindowQueue::receiver));
+    let RingSizes { query_rows, query_stages, .. } = pipelines.rings;
+    move |job| {
+        let stages_per_tile = job.params.shape.rows / query_rows;
+        let load_keys = |key| cache.load(&keys, &maps.k, &job.span, job.tile.kv_head, key);
+        let load_bias = |key| {
+            if let Some((ring, from)) = &bias {
+                ring.next().load_from(
+                    key,
+                    from.map,
+                    &from.corner([job.span.batch, job.tile.query, job.first_head()], None),
+                );
+            }
+        };
+        let corner = |stage: u32| maps.q.corner(&job, k.value((stage * query_rows) as i32), query_rows);
+        let corners = |first| (first..stages_per_tile).map(corner);
+        // These have no room until the last tile's final product, and are needed right after it.
+        corners(query_stages - stages_per_tile).for_each(|corner| queries.prefetch(maps.q.map, &corner));
+        let blocks = job.blocks(windows.as_deref());
+        load_keys(blocks.opening_key);
+        corners(0).for_each(|corner| queries.next().load(maps.q.map, &corner, None));
+        load_bias(blocks.opening_key);
+        blocks.for_each_from(blocks.opening().next, |block| {
+            load_keys(block.key);
+            load_bias(block.key);
+        });
+    }
 }

@@ -24,7 +24,7 @@ fn any_options() -> impl Strategy<Value = Options> {
 
 fn any_shape() -> impl Strategy<Value = TileShape> {
     (prop::sample::select(&[16, 32, 128, 192, 256]), prop::sample::select(&[64, 80, 128]))
-        .prop_map(|(rows, keys)| TileShape { rows, keys, resident: 1 })
+        .prop_map(|(rows, keys)| TileShape { rows, keys, resident: 1, one_head: false })
 }
 
 fn cut(problem: &Problem, shape: TileShape, splits: usize, tail_tiles: usize) -> (Schedule<i32>, Queue<i32>) {
@@ -146,14 +146,14 @@ proptest! {
 #[test]
 fn one_query_packs_all_the_heads_of_a_group_into_one_tile() {
     let decode = problem(3, [1, 4096], [4, 7], Options::new());
-    assert_eq!(cut(&decode, TileShape { rows: 128, keys: 128, resident: 1 }, 1, 0).1.tiles, 3 * 4);
+    assert_eq!(cut(&decode, TileShape { rows: 128, keys: 128, resident: 1, one_head: false }, 1, 0).1.tiles, 3 * 4);
 }
 
 #[test]
 fn a_causal_tail_runs_from_its_longest_tiles_to_its_shortest() {
     let (causal, shape) = (
         problem(1, [1024, 1024], [16, 1], Options::new().causal(true)),
-        TileShape { rows: 128, keys: 128, resident: 1 },
+        TileShape { rows: 128, keys: 128, resident: 1, one_head: false },
     );
     let (schedule, queue) = cut(&causal, shape, 1, 32);
     let tail =

@@ -49,6 +49,11 @@ impl<I: Integer> WindowSize<I> {
 }
 
 impl Sequence<i32> {
+    /// One in which every query sees every key.
+    pub(crate) fn unbounded(q_len: usize, kv_len: usize) -> Self {
+        WindowSize { ends_together: 0, left: i32::MAX, right: i32::MAX }.sequence(q_len as i32, kv_len as i32)
+    }
+
     /// One that is as long as the tensors.
     pub(crate) fn of(problem: &Problem) -> Self {
         WindowSize::of(problem).sequence(problem.q_len() as i32, problem.kv_len() as i32)

@@ -19,13 +19,21 @@ use super::strided::Table;
 use crate::plan::PlanBuilder;
 
 /// The tensors that are cut into tiles.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Side {
     Queries,
     Keys,
 }
 
 impl Side {
+    /// Turns `[query, key]` into `[row, column]` or back, in a block whose columns these are.
+    pub(crate) fn swap_if_queries<T>(self, [first, second]: [T; 2]) -> [T; 2] {
+        match self {
+            Self::Queries => [second, first],
+            Self::Keys => [first, second],
+        }
+    }
+
     /// The batch entries, and how many tiles of `size` each is numbered with.
     pub(crate) fn cut(self, problem: &Problem, size: u32) -> (usize, usize) {
         let (starts, length) = match self {

@@ -8,7 +8,7 @@
 //! A ring's `next` waits for a full stage, and a product that is given the stage releases it in its `wait`.
 
 use heedful_ptx::instruction::{WARPGROUP_WARPS, Warp};
-use heedful_ptx::pipeline::{Lease, Reader, Writer};
+use heedful_ptx::pipeline::{Lease, Reader, Ring, Writer};
 use heedful_ptx::tile::{Accumulator, Adder, InFlight, SharedTile, WARP_ROWS, WARPGROUP_ROWS};
 use heedful_ptx::{Kernel, Val};
 
@@ -17,7 +17,7 @@ use super::producer::Pipelines;
 use crate::GradientTiling;
 use crate::kernels::backward::{BackwardJob, BlockScores, DQ_CHANNELS, QueryBlock, RowStat};
 use crate::kernels::mask::Mask;
-use crate::kernels::persistent::jobs::JobQueue;
+use crate::kernels::visibility::WindowQueue;
 
 /// One warp of a consumer warpgroup: what stays the same for all its tiles.
 pub(super) struct Consumer<'a, 'k> {
@@ -36,6 +36,7 @@ pub(super) struct Consumer<'a, 'k> {
     values: Reader<'k>,
     queries: Reader<'k>,
     douts: Reader<'k>,
+    bias: Option<Reader<'k>>,
     ds_writer: Writer<'k>,
     ds_reader: Reader<'k>,
     adder: Adder<'k>,
@@ -68,13 +69,15 @@ impl<'a, 'k> Consumer<'a, 'k> {
             values: pipelines.values.reader(),
             queries: pipelines.queries.reader(),
             douts: pipelines.douts.reader(),
+            bias: pipelines.bias.map(Ring::reader),
             ds_writer: pipelines.ds.writer(),
             ds_reader: pipelines.ds.reader(),
             adder: pipelines.adder.nth(warp_in_cta),
         }
     }
 
-    pub(super) fn run(self, jobs: JobQueue<'k, BackwardJob<'a, 'k>>) {
+    pub(super) fn run(self, Pipelines { jobs, windows, .. }: Pipelines<'a, 'k>) {
+        let windows = windows.map(WindowQueue::receiver);
         let (k, Backward { width, v_width, tiling, .. }) = (self.k, *self.kernel);
         jobs.follow(|job| {
             let mut tile = TileState {
@@ -87,7 +90,7 @@ impl<'a, 'k> Consumer<'a, 'k> {
             };
             // A tile may meet no block, and so start no product.
             k.converge();
-            job.for_each_specialised_block(|block| self.step(&mut tile, block));
+            job.for_each_specialised_block(windows.as_deref(), |block| self.step(&mut tile, block));
 
             tile.keys.release();
             tile.values.release();
@@ -98,7 +101,7 @@ impl<'a, 'k> Consumer<'a, 'k> {
 
     /// The five products of one block of queries.
     fn step(&self, TileState { job, mask, dk, dv, keys, values }: &mut TileState<'a, 'k>, block: QueryBlock<'k>) {
-        let (k, scores) = (self.k, BlockScores::new(*job, block, self.first_row));
+        let (k, mut scores) = (self.k, BlockScores::new(*job, block, self.first_row));
         let [k_columns, v_columns] = [dk.columns(), dv.columns()];
         // Sᵀ = K·Qᵀ
         let q = self.queries.next();
@@ -108,20 +111,18 @@ impl<'a, 'k> Consumer<'a, 'k> {
         let dp = k.multiply(self.own_rows(values), dout.tile().transposed());
 
         // P = exp(S − LSE)
-        let offsets = scores.read(q.sidecar(), RowStat::Offset);
+        let offsets = scores.read_early(q.sidecar(), RowStat::Offset);
+        let bias = self.bias.as_ref().map(Reader::next);
         let mut p = s.wait();
-        let capped = scores.recompute_p(&mut p, &offsets, q.sidecar());
-        if !block.is_plain {
-            mask.apply(&mut p, block.query, 0.0);
-        }
+        scores.recompute_p(&mut p, offsets, q.sidecar(), mask, bias);
+        let rounded_p = scores.hide(&mut p, mask).then(|| p.pack(self.kernel.dtypes.q));
         // dS = P ∘ (dP − delta)
-        let deltas = scores.read(q.sidecar(), RowStat::Delta);
+        let deltas = scores.read_early(q.sidecar(), RowStat::Delta);
         // This wait also keeps the assembler from moving the next one before the exponentials, which costs 1.5%.
         let ds_stage = self.ds_writer.next();
         let mut ds = dp.wait();
-        scores.compute_ds(&mut p, &mut ds, &deltas, q.sidecar());
-        scores.score_options_backward(&mut ds, capped, self.slice.eq(0));
-        let (p, ds) = (p.pack(self.kernel.dtypes.q), ds.pack(self.kernel.dtypes.q));
+        scores.compute_ds(&mut p, &mut ds, deltas, q.sidecar(), || self.slice.eq(0));
+        let (p, ds) = (rounded_p.unwrap_or_else(|| p.pack(self.kernel.dtypes.q)), ds.pack(self.kernel.dtypes.q));
         ds_stage.write(|whole_ds| whole_ds.write_transposed(self.warp, &ds));
 
         // dV += Pᵀ·dO

@@ -5,8 +5,9 @@ use heedful_ptx::{Kernel, arguments};
 
 use super::Backward;
 use crate::kernels::backward::BackwardOperands;
-use crate::kernels::persistent::maps::HeadMap;
+use crate::kernels::persistent::maps::{HeadMap, HeadMapInKernel};
 use crate::kernels::persistent::pages::{self, KvCache};
+use crate::kernels::scoring::bias;
 use crate::plan::{Access, PlanBuilder};
 use crate::{BackwardKernel, GradientTiling, Step, Variant};
 
@@ -24,11 +25,16 @@ arguments! {
 pub(super) struct Tensors<'k> {
     pub maps: MapsInKernel<'k>,
     pub cache: KvCache<'k>,
+    pub bias: Option<HeadMapInKernel<'k>>,
 }
 
 impl<'k> Tensors<'k> {
     pub(super) fn declare(k: &'k Kernel, kernel: &Backward) -> Self {
-        Self { maps: k.argument::<Maps>("maps"), cache: KvCache::declare(k, kernel.features.ragged) }
+        Self {
+            maps: k.argument::<Maps>("maps"),
+            cache: KvCache::declare(k, kernel.features.ragged),
+            bias: kernel.features.tiled_bias.then(|| k.argument::<HeadMap>("bias")),
+        }
     }
 }
 
@@ -49,7 +55,8 @@ impl Backward {
             };
             let maps = Maps { q: map(attention.q())?, k, v, dout: map(&operands.dout)? };
             let ctas = builder.card.multiprocessors.min(tiles);
-            Ok(Step::launch(Variant::Backward(BackwardKernel::Hopper(self)), ctas, &maps).and(pages))
+            let bias = self.features.tiled_bias.then(|| bias::map(attention, self.tiling.queries)).flatten();
+            Ok(Step::launch(Variant::Backward(BackwardKernel::Hopper(self)), ctas, &maps).and(pages).and(bias))
         })
     }
 }

@@ -29,10 +29,16 @@ impl Backward {
         cta::specialise(
             k,
             CONSUMERS,
-            self.features,
+            self.producer_registers(),
             |warp| produce(params, tensors, pipelines, warp),
-            |warp| Consumer::new(k, self, pipelines, warp).run(pipelines.jobs),
+            |warp| Consumer::new(k, self, pipelines, warp).run(pipelines),
         );
         k.finish()
+    }
+
+    /// A scout wants more, which the consumers can spare if their blocks are short.
+    fn producer_registers(&self) -> u32 {
+        let has_room = self.width * self.tiling.queries <= 64 * 64;
+        if self.features.skip_blocks() && has_room { 56 } else { cta::fewest_producer_registers(self.features) }
     }
 }

@@ -6,12 +6,13 @@ use heedful_ptx::tile::{Adder, SharedTile, WARPGROUP_ROWS};
 use heedful_ptx::{Kernel, Val};
 
 use super::Backward;
-use super::launch::{MapsInKernel, Tensors};
+use super::launch::Tensors;
 use super::tiling::CONSUMERS;
 use crate::GradientTiling;
 use crate::kernels::backward::{BackwardJob, BackwardParams};
-use crate::kernels::persistent::jobs::{JobQueue, JobSource};
+use crate::kernels::persistent::jobs::{JobQueue, JobSource, following_warps};
 use crate::kernels::persistent::maps::Bound;
+use crate::kernels::visibility::WindowQueue;
 
 /// So that a warpgroup may write one block's dS while the other still reads the last one's.
 const EXCHANGE_STAGES: u32 = 2;
@@ -28,6 +29,10 @@ pub(super) struct Pipelines<'a, 'k> {
     /// A block's dS, a row for each query and a panel for each consumer.
     pub ds: Ring<'k>,
     pub adder: Adder<'k>,
+    /// A block's bias, if it is tiled.
+    pub bias: Option<Ring<'k>>,
+    /// Which blocks to visit, if the kernel skips some.
+    pub windows: Option<WindowQueue<'k>>,
 }
 
 impl<'a, 'k> Pipelines<'a, 'k> {
@@ -41,6 +46,11 @@ impl<'a, 'k> Pipelines<'a, 'k> {
             (kernel.dtypes.q, tiling.queries, CONSUMERS * WARPGROUP_ROWS, EXCHANGE_STAGES),
         ]
         .map(|(dtype, rows, columns, count)| SharedTile::reserve(k, dtype, rows, columns, count));
+        let bias = kernel
+            .features
+            .tiled_bias
+            .then(|| SharedTile::reserve(k, kernel.dtypes.q, tiling.queries, tiling.keys(), tiling.stages));
+        let followers = warps + following_warps(params.visibility.skips()) + u32::from(bias.is_some());
         Self {
             adder: Adder::reserve(k, tiles.share().0 * tiles.share().1, warps),
             keys: Ring::new(k, keys, 1, warps),
@@ -48,7 +58,10 @@ impl<'a, 'k> Pipelines<'a, 'k> {
             queries: Ring::new(k, queries, tiling.stages, warps).with_sidecar(tiles.stat_bytes()),
             douts: Ring::new(k, douts, tiling.stages, warps),
             ds: Ring::exchange(k, ds, EXCHANGE_STAGES, warps),
-            jobs: JobQueue::new(k, params, CONSUMERS * WARPGROUP_WARPS),
+            jobs: JobQueue::new(k, params, followers),
+            bias: bias.map(|bias| Ring::new(k, bias, tiling.stages, warps)),
+            // The warp that loads keys needs none.
+            windows: params.visibility.skips().then(|| WindowQueue::new(k, followers - 1)),
         }
     }
 }
@@ -56,12 +69,23 @@ impl<'a, 'k> Pipelines<'a, 'k> {
 /// The producer warpgroup. Keys have a warp of their own, so that a tile's first queries need not wait for them.
 pub(super) fn produce<'a, 'k>(
     params: &'a BackwardParams<'k>,
-    Tensors { maps, cache }: &Tensors<'k>,
+    tensors @ Tensors { maps, cache, .. }: &Tensors<'k>,
     pipelines: Pipelines<'a, 'k>,
     warp: Val<'k, i32>,
 ) {
-    let k = warp.kernel();
-    k.if_(warp.eq(0).uniform(), || lead(k, params, maps, pipelines));
+    let (k, common) = (warp.kernel(), &params.common);
+    let lead = |work: &dyn Fn(BackwardJob<'a, 'k>)| {
+        pipelines.jobs.lead(JobSource::InOrder(common.dq_accum.counter), common.queue.tiles, |index, announce| {
+            BackwardJob::find(params, index, |job| {
+                announce(job);
+                work(job);
+            });
+        });
+    };
+    k.if_(warp.eq(0).uniform(), || match pipelines.windows.map(WindowQueue::sender) {
+        Some(send) => lead(&|job| send(&job.scan().expect("the kernel skips blocks"))),
+        None => lead(&query_loader(k, tensors, pipelines)),
+    });
     k.if_(warp.eq(1).uniform(), || {
         let rings = [(pipelines.keys.writer(), maps.k), (pipelines.values.writer(), maps.v)];
         pipelines.jobs.follow(|job @ BackwardJob { span, key, .. }| {
@@ -71,23 +95,41 @@ pub(super) fn produce<'a, 'k>(
             rings.iter().for_each(|(ring, from)| cache.load(ring, from, &span, kv_head, key));
         });
     });
-}
-
-/// Draws tiles, announces them, and loads their blocks of queries.
-fn lead<'a, 'k>(k: &'k Kernel, params: &'a BackwardParams<'k>, maps: &MapsInKernel<'k>, pipelines: Pipelines<'a, 'k>) {
-    let (common, queries, douts) = (&params.common, pipelines.queries.writer(), pipelines.douts.writer());
-    pipelines.jobs.lead(JobSource::InOrder(common.dq_accum.counter), common.queue.tiles, |index, announce| {
-        BackwardJob::find(params, index, |job @ BackwardJob { span, .. }| {
-            announce(job);
-            job.for_each_block(|block| {
-                let first = [span.batch, span.first_row + block.query, block.head];
-                let bound =
-                    Bound { rows: k.value(params.tiles.queries as i32), wanted: span.sequence.q_len - block.query };
-                let bound = params.batch.is_ragged().then_some(bound);
-                let stats = common.dq_accum.stats(params.tiles, block.record);
-                queries.next().load(maps.q.map, &maps.q.corner(first, bound), Some(stats));
-                douts.next().load(maps.dout.map, &maps.dout.corner(first, bound), None);
+    if pipelines.windows.is_some() {
+        k.if_(warp.eq(2).uniform(), || pipelines.jobs.follow(query_loader(k, tensors, pipelines)));
+    }
+    if let Some((ring, from)) = pipelines.bias.zip(tensors.bias) {
+        k.if_(warp.eq(3).uniform(), || {
+            let (ring, windows) = (ring.writer(), pipelines.windows.map(WindowQueue::receiver));
+            pipelines.jobs.follow(|job| {
+                job.for_each_block(windows.as_deref(), |block| {
+                    ring.next().load_from(
+                        job.key,
+                        from.map,
+                        &from.corner([job.span.batch, block.query, block.head], None),
+                    );
+                });
             });
         });
-    });
+    }
+}
+
+/// What loads a job's blocks of queries.
+fn query_loader<'a, 'k>(
+    k: &'k Kernel,
+    &Tensors { maps, .. }: &Tensors<'k>,
+    pipelines: Pipelines<'a, 'k>,
+) -> impl Fn(BackwardJob<'a, 'k>) + use<'a, 'k> {
+    let (queries, douts) = (pipelines.queries.writer(), pipelines.douts.writer());
+    let windows = pipelines.windows.map(WindowQueue::receiver);
+    move |job @ BackwardJob { params, span, .. }| {
+        job.for_each_block(windows.as_deref(), |block| {
+            let first = [span.batch, span.first_row + block.query, block.head];
+            let bound = Bound { rows: k.value(params.tiles.queries as i32), wanted: span.sequence.q_len - block.query };
+            let bound = params.batch.is_ragged().then_some(bound);
+            let stats = params.common.dq_accum.stats(params.tiles, block.record);
+            queries.next().load(maps.q.map, &maps.q.corner(first, bound), Some(stats));
+            douts.next().load(maps.dout.map, &maps.dout.corner(first, bound), None);
+        });
+    }
 }

@@ -25,14 +25,15 @@ impl GradientTiling for BackwardTiling {
     /// Measured on an H100 80GB HBM3 by `examples/tune`, where 80 queries or a third stage gained nothing at a width of
     /// 128. The smaller steps are the largest that do not spill.
     fn fastest(_: DTypes<Float>, width: u32, features: Features) -> Self {
-        let needs_registers = features.score_options() > 0;
+        let needs_registers = !features.are_light();
         let queries = match (width, needs_registers) {
+            (..=64, false) if features.score_options() > 0 => 64,
             (..=64, false) if features.ragged => 96,
             (..=64, false) => 128,
             (..=64, true) | (..=128, false) => 64,
             _ => 32,
         };
-        let queries = if features.score_options() > 2 { queries / 2 } else { queries };
+        let queries = if features.score_options() > 2 && needs_registers { queries / 2 } else { queries };
         Self { slices: if width > 192 { 2 } else { 1 }, queries, stages: 2 }
     }
 

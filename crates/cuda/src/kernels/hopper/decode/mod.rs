@@ -83,12 +83,13 @@ impl Decode {
             || {
                 let tiles @ [keys_tile, values_tile] = self.tiles(room.offset(stage.get()));
                 let (q, mut s) = (Strips::Shared(queries.at(zero, zero), self.width), [Accumulator::zeros(k, keys)]);
+                let pending = scorer.start(key.get(), None);
                 // S = Q·Kᵀ
                 Accumulator::add_products(&mut s, q, keys_tile.at(zero, zero).transposed());
                 if self.negates {
                     s[0].update(|_, product| -product);
                 }
-                scorer.apply(&mut s[0], key.get(), None);
+                scorer.apply(&mut s[0], pending, None);
                 // P = exp(S − row_max), in place
                 let (offsets, rescale) = softmax.update_row_max(&mut s[0]);
                 k.if_(rescale.needed, || o[0].scale_rows(rescale.factors));

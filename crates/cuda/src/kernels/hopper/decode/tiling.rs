@@ -5,7 +5,9 @@ use heedful_ptx::tile::WARP_ROWS;
 
 use super::{Decode, order};
 use crate::kernels::schedule::GqaPacking;
-use crate::{Card, Family, ForwardTiling, Order, TileShape};
+use crate::kernels::scoring::Formula;
+use crate::kernels::visibility::Masks;
+use crate::{Card, Family, Features, ForwardTiling, Order, TileShape};
 
 /// The choices that change a decoding kernel's speed and not what it computes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -21,6 +23,7 @@ pub struct DecodeTiling {
 impl ForwardTiling for DecodeTiling {
     const FAMILY: Family = Family::Hopper;
     const PURPOSE: &str = "decode";
+    const SKIPS_BLOCKS: bool = false;
     const FEW_ROWS: u32 = WARP_ROWS;
     /// Channels that are not there are not read, so rounding up costs little. Each is a power of two.
     const WIDTHS: &[(u32, u32)] = &[(64, 64), (128, 128), (256, 256)];
@@ -36,7 +39,7 @@ impl ForwardTiling for DecodeTiling {
     }
 
     fn shape(&self) -> TileShape {
-        TileShape { rows: WARP_ROWS, keys: self.keys, resident: 1 }
+        TileShape { rows: WARP_ROWS, keys: self.keys, resident: 1, one_head: false }
     }
 
     fn order(&self, card: &Card, problem: &Problem) -> Order {
@@ -54,11 +57,14 @@ impl Decode {
         let fits = |kernel: &Self| {
             GqaPacking::new(problem, kernel.tiling.shape()).tiles(problem) == problem.sequences() * problem.kv_heads()
         };
-        Self::for_problem(card, problem).ok().filter(|kernel| kernel.exists() && fits(kernel))
+        Self::for_problem(card, problem, Features::of(problem)).ok().filter(|kernel| kernel.exists() && fits(kernel))
     }
 
-    /// Whether its options are among those that are written. It cannot skip the blocks that a tensor hides.
+    /// Whether its options are among those that are written. It cannot skip the blocks that a tensor hides, but asks
+    /// a `mask_mod` about every key.
     pub(crate) fn exists(&self) -> bool {
-        !self.features.read_tensors() && !self.features.dropout
+        let Features { dropout, scores, masks, blocks, .. } = self.features;
+        let is_function = |masks| matches!(masks, Masks::Evaluated(Some(formula)) if formula.scores().mask.is_none());
+        !dropout && blocks.is_none() && !scores.is_some_and(Formula::has_bias) && masks.is_none_or(is_function)
     }
 }

@@ -11,16 +11,17 @@
 //! releases it in its `wait`.
 
 use heedful_ptx::instruction::{WARPGROUP_WARPS, Warp};
-use heedful_ptx::pipeline::{Lease, PingPong, Reader};
+use heedful_ptx::pipeline::{Lease, PingPong, Reader, Ring};
 use heedful_ptx::tile::{Accumulator, InFlight, Left, Packed, WARP_ROWS};
-use heedful_ptx::{Kernel, Val, Var};
+use heedful_ptx::{Kernel, Var};
 
 use super::Forward;
 use super::writer::OutputWriter;
-use crate::kernels::forward::{Epilogue, ForwardJob, ForwardParams, KeyBlock, Scorer};
-use crate::kernels::persistent::jobs::{JobQueue, JobVar};
+use crate::kernels::forward::{Epilogue, ForwardJob, ForwardParams, KeyBlock, PendingOptions, Scorer};
+use crate::kernels::persistent::jobs::JobVar;
 use crate::kernels::persistent::producer::Pipelines;
 use crate::kernels::softmax::Softmax;
+use crate::kernels::visibility::WindowQueue;
 
 /// One warp of a consumer warpgroup: what stays the same for all its tiles.
 pub(super) struct Consumer<'a, 'k> {
@@ -33,6 +34,7 @@ pub(super) struct Consumer<'a, 'k> {
     queries: Reader<'k>,
     keys: Reader<'k>,
     values: Reader<'k>,
+    bias: Option<Reader<'k>>,
     ping_pong: PingPong<'k>,
     epilogue: Epilogue<'k>,
     writer: OutputWriter<'a, 'k>,
@@ -62,10 +64,11 @@ struct TileState<'a, 'k> {
 }
 
 /// A block's `Q·Kᵀ`, while the tensor cores compute it.
-struct PendingScores<'t, 'k> {
+struct PendingScores<'t, 'a, 'k> {
     product: InFlight<'t, 'k, Accumulator<'k>>,
     block: KeyBlock<'k>,
-    is_masked: Option<Val<'k, bool>>,
+    options: PendingOptions<'a, 'k>,
+    bias: Option<&'t Reader<'k>>,
 }
 
 impl<'a, 'k> Consumer<'a, 'k> {
@@ -90,13 +93,14 @@ impl<'a, 'k> Consumer<'a, 'k> {
             queries: pipelines.queries.dealt_reader(row_group, tiling.row_groups()),
             keys: pipelines.keys.reader(),
             values: pipelines.values.reader(),
+            bias: pipelines.bias.map(Ring::reader),
             ping_pong: PingPong::new(k, warp.group, tiling.consumers),
             writer: writer.nth(warp_in_tile),
         }
     }
 
-    pub(super) fn run(self, jobs: JobQueue<'k, ForwardJob<'a, 'k>>) {
-        let k = self.k;
+    pub(super) fn run(self, Pipelines { jobs, windows, .. }: Pipelines<'a, 'k>) {
+        let (k, windows) = (self.k, windows.map(WindowQueue::receiver));
         let carry = &mut Carry {
             softmax: Softmax::new(k, self.params.common.softmax.scale),
             p: Packed::zeros(k, self.kernel.dtypes.q, self.kernel.tiling.keys),
@@ -106,12 +110,13 @@ impl<'a, 'k> Consumer<'a, 'k> {
         };
 
         jobs.follow(|job| {
-            let (tile, opening) = (&self.wait_for_tile(job), job.opening_block());
+            let blocks = job.blocks(windows.as_deref());
+            let (tile, opening) = (&self.wait_for_tile(job), blocks.opening());
             k.if_(carry.is_first_tile.get().uniform(), || self.open_first_tile(tile, opening, carry))
                 .otherwise(|| self.open_next_tile(tile, opening, carry));
             carry.is_first_tile.set(false);
             carry.job.set(job);
-            job.for_each_block(opening.next, |block| self.step(tile, block, carry));
+            blocks.for_each_from(opening.next, |block| self.step(tile, block, carry));
         });
 
         // Other CTAs may have drawn every tile, and a varlen sequence's tile may have no rows.
@@ -177,12 +182,12 @@ impl<'a, 'k> Consumer<'a, 'k> {
     }
 
     /// Waits for the block's K and for this warpgroup's turn, and starts `S = Q·Kᵀ`.
-    fn issue_s<'t>(&self, tile: &'t TileState<'a, 'k>, block: KeyBlock<'k>) -> PendingScores<'t, 'k> {
+    fn issue_s<'t>(&'t self, tile: &'t TileState<'a, 'k>, block: KeyBlock<'k>) -> PendingScores<'t, 'a, 'k> {
         let q = Left::cached(tile.q.tile(), &tile.q_in_registers).negated_if(self.kernel.negates);
-        let is_masked = tile.job.is_masked(block.key);
+        let options = tile.scorer.start(block.key, block.is_partial);
         let keys = self.keys.next();
         self.ping_pong.take();
-        PendingScores { product: self.k.multiply(q, keys.transposed()), block, is_masked }
+        PendingScores { product: self.k.multiply(q, keys.transposed()), block, options, bias: self.bias.as_ref() }
     }
 
     /// Waits for the next block of V, and gives this warp's channels of it.
@@ -192,17 +197,21 @@ impl<'a, 'k> Consumer<'a, 'k> {
     }
 }
 
-impl<'k> TileState<'_, 'k> {
+impl<'a, 'k> TileState<'a, 'k> {
     /// S, with its masks and score options. The tile's last releases Q.
-    fn wait_for_s(&self, PendingScores { product, block, is_masked }: PendingScores<'_, 'k>) -> Accumulator<'k> {
+    fn wait_for_s(
+        &self,
+        PendingScores { product, block, options, bias }: PendingScores<'_, 'a, 'k>,
+    ) -> Accumulator<'k> {
+        let bias = bias.map(Reader::next);
         let mut s = product.wait();
         self.q.release_if(block.next.lt(self.job.tile.first_key));
-        self.scorer.apply(&mut s, block.key, is_masked);
+        self.scorer.apply(&mut s, options, bias);
         s
     }
 
     /// Starts the online softmax afresh, and gives `P = exp(S − row_max)` of the tile's first block.
-    fn first_p(&self, s: PendingScores<'_, 'k>, softmax: &Softmax<'k>) -> Accumulator<'k> {
+    fn first_p(&self, s: PendingScores<'_, 'a, 'k>, softmax: &Softmax<'k>) -> Accumulator<'k> {
         let (key, mut s) = (s.block.key, self.wait_for_s(s));
         softmax.start(&mut s);
         self.scorer.drop_out(&mut s, key);

@@ -31,9 +31,9 @@ impl Forward {
         cta::specialise(
             k,
             self.tiling.consumers,
-            self.features,
+            cta::fewest_producer_registers(self.features),
             |warp| produce(params, &inputs, pipelines, warp),
-            |warp| Consumer::new(k, self, params, pipelines, writer, warp).run(pipelines.jobs),
+            |warp| Consumer::new(k, self, params, pipelines, writer, warp).run(pipelines),
         );
         k.finish()
     }

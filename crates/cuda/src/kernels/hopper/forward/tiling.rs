@@ -4,7 +4,7 @@ use heedful_ptx::instruction::WARPGROUP_WARPS;
 use heedful_ptx::tile::WARPGROUP_ROWS;
 
 use crate::kernels::persistent::producer::RingSizes;
-use crate::{Family, Forward, ForwardTiling, TileShape};
+use crate::{Family, Features, Forward, ForwardTiling, TileShape};
 
 /// The choices that change a kernel's speed and not what it computes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -40,7 +40,12 @@ impl ForwardTiling for Tiling {
         let ragged = kernel.features.ragged;
         // Options take the registers that would hold queries, or else those of half the keys.
         let cached = |columns| if ragged || kernel.sinks { 0 } else { columns };
-        match (kernel.width, few_rows, kernel.features.score_options()) {
+        let Features { blocks, tiled_bias, scores, .. } = kernel.features;
+        let (options, light) = (kernel.features.score_options(), kernel.features.are_light());
+        // A tile that spans several of a block mask's blocks must visit all that any of them shows.
+        let few_rows = few_rows || !tiled_bias && blocks.is_some_and(|size| size.queries() == WARPGROUP_ROWS as usize);
+        let wide = light && blocks.is_none_or(|size| size.keys() >= 128);
+        match (kernel.width, few_rows, options) {
             (257..,  _,     _)           => Self { slices: 2, keys: 32, ..direct },
             (193..,  _,     3..)         => Self { slices: 2, ..direct },
 
@@ -50,6 +55,11 @@ impl ForwardTiling for Tiling {
             (_,      true,  0)           => Self { stages: 3, ..one },
             (_,      true,  _)           => Self { keys: 32, stages: 6, ..one },
 
+            (..=64,  false, 1..) if light && blocks.is_none() => Self { consumers: 3, stages: if tiled_bias { 3 } else { 4 }, query_stages: 2, ..two },
+            (..=128, false, 1..) if tiled_bias => Self { keys: if wide { 128 } else { 64 }, ..direct },
+            (..=128, false, 1..) if wide => Self { keys: 128, query_stages: 2, cached_columns: cached(if scores.is_none() { kernel.width } else { 0 }), ..two },
+            (193..,  false, 1..) if light => direct,
+
             (..=64,  false, 0) if ragged => Self { consumers: 3, keys: 96, stages: 3, query_stages: 2, ..two },
             (..=64,  false, 0)           => Self { consumers: 4, stages: 4, query_stages: 2, ..two },
             (..=96,  false, 0) if ragged => Self { consumers: 3, ..two },
@@ -57,13 +67,14 @@ impl ForwardTiling for Tiling {
             (..=128, false, 0)           => Self { keys: 128, query_stages: 2, cached_columns: cached(128), ..two },
             (..=128, false, _)           => Self { stages: 4, ..two },
             (..=192, false, 0)           => Self { keys: 80, cached_columns: cached(192), ..two },
+            (..=192, false, _) if light  => two,
             (_,      false, 0)           => Self { cached_columns: cached(64), ..direct },
             (_,      false, _)           => Self { keys: 32, stages: 4, ..direct },
         }
     }
 
     fn shape(&self) -> TileShape {
-        TileShape { rows: self.row_groups() * WARPGROUP_ROWS, keys: self.keys, resident: 1 }
+        TileShape { rows: self.row_groups() * WARPGROUP_ROWS, keys: self.keys, resident: 1, one_head: false }
     }
 }
 
