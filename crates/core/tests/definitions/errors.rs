@@ -28,7 +28,9 @@ fn at(nth: u64, dtype: DType, last_axes: &[usize]) -> DeviceView {
 }
 
 fn attention(q: [usize; 4], kv: [usize; 4], extras: &[(Extra, DType, &[usize])]) -> Result<Attention<DeviceView>> {
-    let with = |all: Extras<_>, &(extra, dtype, shape)| all.with(extra, Some(at(4 + extra as u64, dtype, shape)));
+    let with = |all: Extras<_>, &(extra, dtype, shape): &(Extra, _, _)| {
+        all.with(extra, Some(at(4 + extra.index() as u64, dtype, shape)))
+    };
     let extras = extras.iter().fold(Extras::new(), with);
     Attention::with_extras(at(1, F16, &q), at(2, F16, &kv), at(3, F16, &kv), Options::new(), extras)
 }

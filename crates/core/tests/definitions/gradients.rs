@@ -1,7 +1,8 @@
 //! The backward pass against finite differences of the forward pass.
 
 use heedful_core::Extra::{self, AlibiSlopes, Bias, CuSeqlensK, CuSeqlensQ, KvLengths, LeftPadding, Seed, Sinks};
-use heedful_core::{Anchor, Options, Output};
+use heedful_core::expr::Expr;
+use heedful_core::{Anchor, Options, Output, ScoreMod};
 
 use crate::scene::{Array, Scene, assert_close};
 
@@ -53,12 +54,13 @@ fn matches_differences_of(scene: Scene, counted: usize) {
 
     let gradients = scene.backward(&output, &dout, Some(&dlse));
     type Input = fn(&mut Scene) -> &mut Array;
-    let inputs: [(_, Input, _); 5] = [
+    let inputs: [(_, Input, _); 6] = [
         ("q", |scene| &mut scene.q, Some(gradients.q)),
         ("k", |scene| &mut scene.k, Some(in_pages(&scene, gradients.k, scene.k.shape))),
         ("v", |scene| &mut scene.v, Some(in_pages(&scene, gradients.v, scene.v.shape))),
         ("bias", |scene| extra(scene, Bias), gradients.bias),
         ("sinks", |scene| extra(scene, Sinks), gradients.sinks),
+        ("table", |scene| extra(scene, Extra::ScoreTensor(0)), gradients.score_tensors[0].clone()),
     ];
     for (name, input, gradient) in inputs {
         let Some(gradient) = gradient else { continue };
@@ -87,6 +89,29 @@ fn of_scales_and_masks() {
         matches_differences(dense().options(options));
     }
     matches_differences(scene([1, 5], [1, 2]).options(options.causal(true)));
+}
+
+#[test]
+fn of_each_operation_of_a_function() {
+    // Of the score and an entry of a table. No kink lies within a step of these inputs.
+    let functions: [for<'f> fn(Expr<'f, f32>, Expr<'f, f32>) -> Expr<'f, f32>; 7] = [
+        |s, t| s * t - (s - t).tanh() + -s,
+        |s, t| (s + t) / (s * s + 2.0),
+        |s, t| (s * t).exp() + (s * s + t * t + 1.0).ln() + (s + t + 5.0).sqrt(),
+        |s, t| (s + t).sin() * (s - t).cos(),
+        |s, t| (s + t).sigmoid() + (s * t).erf() + (s + 4.0).powf(t * 0.5),
+        |s, t| (s - 9.0).abs().max(t) + t.min(s + 9.0) + (t * 0.25 + 0.5).floor(),
+        // The branch that is not taken is NaN, and so is its derivative.
+        |s, t| s.lt(9.0).select(s * t, (s - 9.0).sqrt()),
+    ];
+    for function in functions {
+        let score_mod =
+            ScoreMod::new(|f, score, at| function(score, f.load(0, &[at.head, at.query - at.key]))).unwrap();
+        let scene =
+            with_every_option(dense(), [1, 4, 3, 4]).with(Extra::ScoreTensor(0), Array::wavy([1, 1, 4, 3], 6.0));
+        let options = scene.options.score_mod(score_mod);
+        matches_differences(scene.options(options));
+    }
 }
 
 #[test]

@@ -43,7 +43,7 @@ fn any_sizes_are_accepted_or_refused() {
     let size =
         prop_oneof![20 => Just(1), 2 => Just(0), 2 => select(&[2, MAX_LENGTH, 1 << 31, 1 << 61, usize::MAX >> 3])];
     let shape = || [size.clone(), size.clone(), size.clone(), size.clone()];
-    survives((vec(shape(), 4), vec((select(&Extra::ALL), shape()), 0..3)), |(shapes, extras)| {
+    survives((vec(shape(), 4), vec((select(&Extra::NAMED), shape()), 0..3)), |(shapes, extras)| {
         let at = |nth: u64, dtype, shape| DeviceView::new(nth << 8, Layout::strided(dtype, shape, [0; 4])?);
         let attempt = || -> heedful_core::Result<()> {
             let [a, b, c, d] = [0, 1, 2, 3].map(|nth| at(1 + nth as u64, F32, shapes[nth]));

@@ -2,6 +2,7 @@
 
 mod append;
 mod errors;
+mod functions;
 mod gradients;
 mod hostile;
 mod merge;

@@ -115,12 +115,14 @@ impl Scene {
         let (problem, blank) = (*attention.problem(), |shape| Array::filled(shape, UNWRITTEN));
         let like = |extra| self.floats.iter().find(|it| it.0 == extra).map(|(_, tensor)| blank(tensor.shape));
         let all = Gradients::new(blank(self.q.shape), blank(problem.dk_shape()), blank(problem.dv_shape()));
-        let mut all = all.bias(like(Extra::Bias)).sinks(like(Extra::Sinks));
+        let mut all =
+            all.bias(like(Extra::Bias)).sinks(like(Extra::Sinks)).score_tensor(0, like(Extra::ScoreTensor(0)));
 
         let output = Output { out: output.out.view(), lse: output.lse.view() };
         let backward = Backward::new(attention, output, dout.view(), dlse.map(Array::view)).unwrap();
         let views = Gradients::new(all.q.view_mut(), all.k.view_mut(), all.v.view_mut());
         let views = views.bias(all.bias.as_mut().map(Array::view_mut)).sinks(all.sinks.as_mut().map(Array::view_mut));
+        let views = views.score_tensor(0, all.score_tensors[0].as_mut().map(Array::view_mut));
         reference::backward(&backward, views, Progress::NONE).unwrap();
         all
     }
