@@ -38,7 +38,16 @@ def check_stated(stated: Tensor, batch: int, length: int) -> None:
         )
 
 
+def are_text_positions(positions: Tensor, batch: int, length: int) -> bool:
+    """Any more axes are those of an image, along which positions repeat within a document."""
+    return positions.ndim == 2 and positions.shape[1] == length and positions.shape[0] in (1, batch)
+
+
 def from_positions(positions: Tensor, real: Tensor | None, batch: int) -> Tensor | None:
+    return from_starts(starts_in(positions, real), batch)
+
+
+def starts_in(positions: Tensor, real: Tensor | None) -> Tensor:
     """A document starts wherever a row returns to its least position. Padding has positions that mean nothing."""
     positions = positions.long() if real is None else torch.where(real, positions.long(), _PADDING)
     if is_readable(positions):
@@ -48,7 +57,7 @@ def from_positions(positions: Tensor, real: Tensor | None, batch: int) -> Tensor
     if real is not None:
         real = positions != _PADDING
         starts = starts & real & (real.cumsum(dim=1) > 1)
-    return from_starts(starts[:, 1:], batch)
+    return starts[:, 1:]
 
 
 def from_starts(starts: Tensor, batch: int) -> Tensor | None:

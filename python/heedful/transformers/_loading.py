@@ -15,6 +15,7 @@ from torch.nn import Module
 from transformers import AttentionInterface, PreTrainedModel
 
 from heedful.transformers import _marks
+from heedful.transformers._mixing import need_of
 
 _NAME = "heedful"
 
@@ -56,8 +57,11 @@ def _adopt(model: Any, is_all_asked: bool) -> None:
         _complete_tables(type(part))
         # A head only hands its arguments on to the text model inside it.
         is_head = any(isinstance(child, PreTrainedModel) for child in part.children())
-        if hasattr(part.config, "vocab_size") and not is_head and _calls_heedful(part):
-            _marks.watch(type(part))
+        if hasattr(part.config, "vocab_size") and not is_head:
+            calls_heedful = _calls_heedful(part)
+            # One with attention of its own may still keep documents apart with FlashAttention.
+            if calls_heedful or (part._supports_flash_attn and _is_asked(part.config)):
+                _marks.watch(part, need_of(part, calls_heedful))
     _report(model, is_all_asked)
 
 

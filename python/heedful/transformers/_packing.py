@@ -99,15 +99,15 @@ class Packing:
             _bounds.check_stated(stated, batch, q_len)
         return _bounds.from_stated(stated.to(self.device), batch, q_len)
 
+    def real_queries(self) -> Tensor | None:
+        """`[batch, q_len]`, false at padding."""
+        return self.keys if self.keys is None or self.shape[2] == self.shape[3] else self.keys[:, self._query_slots()]
+
     def _read_positions(self, positions: Tensor) -> Tensor | None:
-        batch, _, q_len, kv_len = self.shape
-        # Any more axes are those of an image, along which positions repeat within a document.
-        if positions.ndim != 2 or positions.shape[1] != q_len or positions.shape[0] not in (1, batch):
+        batch, _, q_len, _ = self.shape
+        if not _bounds.are_text_positions(positions, batch, q_len):
             return None
-        real = self.keys
-        if real is not None and q_len != kv_len:
-            real = real[:, self._query_slots()]
-        bounds = _bounds.from_positions(positions.to(self.device), real, batch)
+        bounds = _bounds.from_positions(positions.to(self.device), self.real_queries(), batch)
         return None if bounds is None else bounds.to(self.device)
 
     def _query_slots(self) -> Tensor:
