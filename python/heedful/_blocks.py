@@ -41,8 +41,8 @@ def block_mask(
     kv_len: int,
     *,
     like: Array,
-    batch: int = 1,
-    heads: int = 1,
+    batch: int | None = None,
+    heads: int | None = None,
     block_size: int | tuple[int, int] = 128,
     device: Device = "auto",
     threads: int | None = None,
@@ -57,8 +57,8 @@ def block_mask(
         q_len: The most queries that a sequence will have.
         kv_len: Likewise, its keys.
         like: An array, such as q, whose kind and device the block mask gets.
-        batch: The sequences, or 1 if the function ignores its first argument.
-        heads: The query heads, or 1 if it ignores its second.
+        batch: The sequences, if the function uses its first argument.
+        heads: The query heads, if it uses its second.
         block_size: A power of two from 64, or one for the queries and one for the keys.
         device: As for `heedful.attention`.
         threads: Likewise.
@@ -66,7 +66,8 @@ def block_mask(
     if mask_mod is None or not hasattr(like, "__dlpack__"):
         given = "mask_mod is None" if mask_mod is None else f"like has the type {type(like).__qualname__}"
         raise TypeError(f"{given}; give a function, and as like an array such as q")
-    sizes, pair = (batch, heads, q_len, kv_len), as_pair(block_size)
+    sizes, pair = (1 if batch is None else batch, 1 if heads is None else heads, q_len, kv_len), as_pair(block_size)
+    left_out = tuple(name for name, size in (("batch", batch), ("heads", heads)) if size is None)
     for name, size in zip(("batch", "heads", "q_len", "kv_len", "block_size"), (*sizes, min(pair)), strict=True):
         if size < 0:
             raise ValueError(f"{name} is {size}; give a count")
@@ -77,9 +78,11 @@ def block_mask(
     if torch and is_dynamo_tracing():
         from heedful._operators import capturing
 
-        return BlockMask(capturing.block_mask(empty, mask_mod, settings, sizes), mask_mod, (q_len, kv_len), pair)
+        table = capturing.block_mask(empty, mask_mod, settings, sizes, left_out)
+        return BlockMask(table, mask_mod, (q_len, kv_len), pair)
     extras: Extras = {}
     bind_functions(empty, None, None, mask_mod, extras, settings)
+    check_unused(left_out, settings)
     make: Any = make_table
     if demands(empty, empty, empty) & OPERATOR:
         from heedful import _operators
@@ -91,6 +94,13 @@ def block_mask(
 def as_pair(block_size: Any) -> tuple[int, int]:
     queries, keys = block_size if isinstance(block_size, (tuple, list)) else (block_size, block_size)
     return operator.index(queries), operator.index(keys)
+
+
+def check_unused(left_out: tuple[str, ...], settings: Settings) -> None:
+    """The blocks of the first sequence or head would pass for those of all."""
+    for name in left_out:
+        if name.removesuffix("s") in settings.get("mask_mod", "").split(";"):
+            raise ValueError(f"mask_mod depends on the {name.removesuffix('s')}, but {name} is not given; give it")
 
 
 def make_table(like: Any, extras: Extras, settings: Settings, sizes: tuple[int, ...]) -> Any:

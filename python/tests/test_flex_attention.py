@@ -133,28 +133,28 @@ def test_bad_arguments(options, message):
 class Layer(torch.nn.Module):
     def __init__(self, device):
         super().__init__()
-        self.table, self.width = torch.nn.Parameter(torch.randn(2, 16, device=device)), 20
+        self.table, self.gain, self.scale = torch.nn.Parameter(torch.randn(2, 16, device=device)), 1.5, 0.125
 
-    def functions(self, q, documents, shift):
+    def functions(self, q, documents, width):
         def score_mod(s, b, h, i, j):
-            return torch.tanh(s) * shift + self.table[h][(i - j + q.shape[2]) % 16] + self.table.T[0, h]
+            return torch.tanh(s) * self.gain + self.table[h][(i - j + q.shape[2]) % 16] + self.table.T[0, h]
 
         def mask_mod(b, h, i, j):
-            return (documents[i] == documents[j]) & (i - j < self.width)
+            return (documents[i] == documents[j]) & (i - j < width)
 
         return score_mod, ours.and_masks(mask_mod, causal)
 
-    def forward(self, q, k, v, documents, shift=1.5):
-        score_mod, mask_mod = self.functions(q, documents, shift)
+    def forward(self, q, k, v, documents, width=20):
+        score_mod, mask_mod = self.functions(q, documents, width)
         blocks = create_block_mask(mask_mod, None, None, q.shape[2], k.shape[2], q.device)
-        return flex_attention(q, k, v, score_mod, blocks)
+        return flex_attention(q, k, v, score_mod, blocks, self.scale)
 
 
-def check_layer(layer, run, make, length, *shift):
+def check_layer(layer, run, make, length, *width):
     q, k, v = (x.requires_grad_() for x in inputs(make, length, length))
     documents = torch.randint(2, (length,), device=make.device)
-    score_mod, mask_mod = layer.functions(q, documents, *shift or [1.5])
-    out, expected = run(q, k, v, documents, *shift), expected_of(q, k, v, score_mod=score_mod, mask_mod=mask_mod)[0]
+    score_mod, mask_mod = layer.functions(q, documents, *width or [20])
+    out, expected = run(q, k, v, documents, *width), expected_of(q, k, v, score_mod=score_mod, mask_mod=mask_mod)[0]
     assert_near(out, expected, make.dtype)
     assert_gradients([out], [expected], {"q": q, "k": k, "table": layer.table}, make.dtype)
 
@@ -163,9 +163,10 @@ def check_layer(layer, run, make, length, *shift):
 def test_compiled_whole_with_new_lengths_and_scalars(backend):
     torch.compiler.reset()
     layer = Layer("cpu")
-    compiled = torch.compile(layer, backend=backend, fullgraph=True)
-    for length, layer.width, shift in ((30, 20, 1.5), (40, 9, 0.5), (50, 5, 0.5)):
-        check_layer(layer, compiled, Maker("cpu", torch.float32), length, shift)
+    compiled = torch.compile(layer, backend=backend, fullgraph=True, dynamic=True)
+    for length, width, stance in ((30, 20, "default"), (41, 9, "fail_on_recompile")):
+        with torch.compiler.set_stance(stance):
+            check_layer(layer, compiled, Maker("cpu", torch.float32), length, width)
 
 
 @pytest.mark.parametrize("module", [ours, theirs], ids=["ours", "pytorchs"])

@@ -144,9 +144,11 @@ def test_a_block_mask_must_cover_the_longest_sequence():
         ({"block_size": -64}, ValueError, "-64"),
         ({"batch": 0}, ValueError, "batch size"),
         ({"heads": -1}, ValueError, "heads is -1"),
+        ({"mask_mod": lambda b, h, i, j: j < b, "heads": 2}, ValueError, "but batch is not given"),
+        ({"mask_mod": lambda b, h, i, j: j < h}, ValueError, "but heads is not given"),
         ({"like": "cpu"}, TypeError, "like has the type str"),
     ],
 )
 def test_bad_block_masks(options, error, message):
     with pytest.raises(error, match=message):
-        heedful.block_mask(band, 9, 9, **{"like": np.zeros(1)} | options)
+        heedful.block_mask(q_len=9, kv_len=9, **{"mask_mod": band, "like": np.zeros(1)} | options)

@@ -20,8 +20,12 @@ _DEVICE_KEYS = (torch.DispatchKey.CUDA, torch.DispatchKey.CPU)
 
 
 def attention(q: Any, k: Any, v: Any, extras: Extras, settings: Settings) -> tuple[Tensor, Tensor]:
+    return with_plain_settings(q, k, v, extras, plain(settings))
+
+
+def with_plain_settings(q: Any, k: Any, v: Any, extras: Extras, settings: Settings) -> tuple[Tensor, Tensor]:
     refuse_gradients("Heedful has none for it", {name: extras.get(name) for name in CONSTANT_EXTRAS})
-    results: tuple[Tensor, Tensor] = _attention(*pack((q, k, v), extras, plain(settings)))
+    results: tuple[Tensor, Tensor] = _attention(*pack((q, k, v), extras, settings))
     return results
 
 

@@ -16,7 +16,9 @@ from torch._higher_order_ops.base_hop import BaseHOP
 from torch.overrides import TorchFunctionMode
 
 from heedful import _operators
+from heedful._blocks import check_unused
 from heedful._functions import bind
+from heedful._operators.attending import with_plain_settings
 from heedful._options import Extras, Settings
 from heedful._tracing import Role, begin, finish
 from heedful._tracing.sites import TracingError
@@ -39,9 +41,9 @@ def attention(
     return _with_proxies(subgraph)
 
 
-def block_mask(like: Tensor, mask_mod: Any, settings: Settings, sizes: Sequence[int]) -> Any:
+def block_mask(like: Tensor, mask_mod: Any, settings: Settings, sizes: Sequence[int], left_out: tuple[str, ...]) -> Any:
     plain = _operators.plain(settings)
-    return _with_proxies(lambda: _block_mask(like, plain, sizes, _call("mask", mask_mod, like, like)))
+    return _with_proxies(lambda: _block_mask(like, plain, sizes, left_out, _call("mask", mask_mod, like, like)))
 
 
 def _call(role: Role, function: Any, q: Tensor, k: Tensor) -> Any:
@@ -69,7 +71,7 @@ def _bound(like: Tensor, extras: Extras, settings: Settings, calls: dict[Role, A
 
 @_allow_in_graph
 def _attention(q: Tensor, k: Tensor, v: Tensor, extras: Extras, settings: Settings, score: Any, mask: Any) -> Any:
-    results = _operators.attention(q, k, v, *_bound(q, extras, settings, {"score": score, "mask": mask}))
+    results = with_plain_settings(q, k, v, *_bound(q, extras, settings, {"score": score, "mask": mask}))
     if not _has_proxies.get() and score is not None and getattr(score[1], "requires_grad", False):
         # Dynamo must know that a captured tensor makes them need gradients.
         return tuple(each + score[1].sum() for each in results)
@@ -77,8 +79,10 @@ def _attention(q: Tensor, k: Tensor, v: Tensor, extras: Extras, settings: Settin
 
 
 @_allow_in_graph
-def _block_mask(like: Tensor, settings: Settings, sizes: Sequence[int], mask: Any) -> Any:
-    return _operators.block_mask(like, *_bound(like, {}, settings, {"mask": mask}), sizes)
+def _block_mask(like: Tensor, settings: Settings, sizes: Sequence[int], left_out: tuple[str, ...], mask: Any) -> Any:
+    extras, settings = _bound(like, {}, settings, {"mask": mask})
+    check_unused(left_out, settings)
+    return _operators.block_mask(like, extras, settings, sizes)
 
 
 class _WithProxies(BaseHOP):

@@ -164,6 +164,8 @@ def cast(value: Value, dtype: str, traits: int = 0) -> Value:
 
 
 def truth(value: Value) -> Value:
+    if value.literal() is not None:
+        return number(value.trace, bool(value.number))
     return value if value.dtype == "bool" else compare("ne", value, 0)
 
 
