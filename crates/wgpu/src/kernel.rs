@@ -223,13 +223,12 @@ impl Tiling {
 impl Variant {
     /// That of a call.
     pub fn of(problem: &Problem) -> Self {
-        let tensors = [Extra::CuSeqlensQ, Extra::Sinks].map(|extra| problem.has(extra));
-        let has_extras = tensors.contains(&true) || problem.has_own_key_lengths() || problem.dropout().is_some();
+        let has_lengths = problem.has(Extra::CuSeqlensQ) || problem.has_own_key_lengths();
+        let has_extras = has_lengths || problem.has(Extra::Sinks) || problem.dropout().is_some();
         let has_blocks = problem.has(Extra::BlockMask);
         // A block mask with no function has the graph of one that shows every key.
-        let shows_all =
-            || MaskMod::new(|f, _| f.constant(true)).ok().and_then(|it| ScoresKey::of_mods(None, Some(it)).scores());
-        let scores = problem.scores().or_else(|| has_blocks.then(shows_all)?);
+        let shows_all = || ScoresKey::of_mods(None, Some(MaskMod::new(|f, _| f.constant(true)).expect("it is valid")));
+        let scores = problem.scores().or_else(|| has_blocks.then(shows_all)?.scores());
         Self { has_extras, scores, has_blocks, is_general: false }
     }
 

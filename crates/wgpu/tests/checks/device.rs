@@ -7,7 +7,7 @@ use heedful_core::check::check;
 use heedful_core::stages::Kernels;
 use heedful_core::{
     Attention, Backward, DType, Error, ErrorKind, Extras, Extreme, Gradients, Layout, Options, Output, Progress,
-    Result, Search, View, ViewMut,
+    Result, ScoreMod, Search, View, ViewMut,
 };
 use heedful_wgpu::{BufferView, Gpu, Profile, adapters, wgpu};
 use libtest_mimic::{Failed, Trial};
@@ -29,6 +29,7 @@ pub(crate) fn trials() -> Vec<Trial> {
     let tests = named![
         a_launch_is_cut_to_the_limit_on_workgroups,
         what_passes_a_limit_is_refused,
+        a_function_binds_only_its_own_tensors,
         a_lost_device_is_an_error,
         a_shared_device_is_opened_again_after_a_loss,
         a_dropped_submission_fails_a_call_on_host_tensors,
@@ -58,9 +59,18 @@ pub(crate) fn limited(required_limits: Limits) -> Result<Gpu, Failed> {
 
 /// Runs attention of a wave with itself, and checks it.
 fn attend(gpu: &Gpu, shape: [usize; 4], extras: Extras<View<'_>>, progress: Progress<'_>) -> Result<()> {
+    attend_with(gpu, shape, (Options::new().causal(true), extras), progress)
+}
+
+fn attend_with(
+    gpu: &Gpu,
+    shape: [usize; 4],
+    (options, extras): (Options, Extras<View<'_>>),
+    progress: Progress<'_>,
+) -> Result<()> {
     let values: Vec<_> = (0..shape.iter().product()).map(|n: usize| (n as f32).sin()).collect();
     let (wave, mut out) = (View::new(&values, shape)?, vec![0.0f32; values.len()]);
-    let attention = Attention::with_extras(wave, wave, wave, Options::new().causal(true), extras)?;
+    let attention = Attention::with_extras(wave, wave, wave, options, extras)?;
     gpu.forward_staged(&attention, ViewMut::new(&mut out, shape)?, None, |plan| plan.run(progress))?;
     let report = check(&attention, View::new(&out, shape)?, None, Progress::NONE)?;
     assert!(report.passed(), "{report}");
@@ -101,6 +111,21 @@ fn what_passes_a_limit_is_refused() -> Verdict {
     let attention = Attention::new(near.clone(), endless.clone(), endless, Options::new())?;
     assert_fails(gpu.forward(&attention, &out, None), ErrorKind::Unsupported, "a length is 536870912");
     Ok(gpu.wait()?)
+}
+
+/// wgpu's default is 8 buffers, of which plain attention takes 6.
+fn a_function_binds_only_its_own_tensors() -> Verdict {
+    let (gpu, table) = (limited(Limits::default())?, View::vector(&[0.5f32, -1.0, 2.0]));
+    let with_tensors = |count: u8| {
+        let function = ScoreMod::new(|f, score, at| {
+            (0..count.into()).fold(score, |sum, nth| sum + f.load::<f32>(nth, &[at.key]))
+        })?;
+        let extras = (0..count).fold(Extras::new(), |extras, nth| extras.score_tensor(nth, table));
+        attend_with(&gpu, [1, 3, 1, 4], (Options::new().score_mod(function), extras), Progress::NONE)
+    };
+    with_tensors(2)?;
+    assert_fails(with_tensors(3), ErrorKind::Unsupported, "score_tensor_2");
+    Ok(())
 }
 
 fn a_lost_device_is_an_error() -> Verdict {

@@ -1,12 +1,12 @@
 //! Faults planted in the reference device, each of which the rig must report.
 
-use heedful::{DType, Device, Options, Result};
+use heedful::{DType, Device, MaskMod, Options, Result, ScoreMod};
 use libtest_mimic::Trial;
 
 use super::Role::{self, DBias, DK, DLse, DQ, DSinks, DV, K, KvLengths, LeftPadding, Lse, Out, PageTable, V};
 use super::{
-    Angles, AppendCase, Axis, Bias, Case, Data, Errand, Hidden, Job, Keys, Lengths, Mask, MergeCase, Operation, Pass,
-    Placement, Poison, Sequences, Slopes, Verdict,
+    Angles, AppendCase, Axis, Bias, Bits, Blocks, Captured, Case, Contents, Data, Errand, Hidden, Job, Keys, Lengths,
+    Mask, MergeCase, Operation, Pass, Placement, Poison, Sequences, Slopes, Verdict,
 };
 use crate::subjects::{Limits, Subject};
 
@@ -101,6 +101,13 @@ pub(crate) fn trials() -> Vec<Trial> {
         ),
         reports_on("masked_rows_that_weigh_too_much", WRONG, masked, After(|job| scale(job, DV, 5.0))),
         reports_on("what_the_check_cannot_tell", FAR_OFF, drowned, After(|job| scale(job, Out, 0.0))),
+        reports("an_ignored_block_mask", WRONG, written, Ignores(Role::BlockMask)),
+        reports("an_unwritten_gradient_of_a_table", WRONG, written, Ignores(Role::DScoreTensor0)),
+        reports("a_gradient_of_a_table_too_large", WRONG, written, After(|job| scale(job, Role::DScoreTensor0, 1.2))),
+        reports("a_table_that_is_one_off", WRONG, written, Before(|job| shift(job, Role::ScoreTensor0, [0, 0, 0, 1]))),
+        reports("a_write_past_a_table", STRAY, written, After(|job| flip_at(job, Role::DScoreTensor0, [0, 0, 0, 5]))),
+        reports_of_masking("a_wrong_block", "word [0, 0, 0, 0]", After(|job| flip_at(job, Role::BlockMask, [0; 4]))),
+        reports_of_masking("a_word_too_many", STRAY, After(|job| flip_at(job, Role::BlockMask, [0, 0, 0, 1]))),
         reports_in("an_unrotated_append", WRONG, append, Ignores(Role::Cos)),
         reports_in("a_write_to_a_filled_slot", WRONG, append, After(|job| set(job, V, [1, 2, 0, 0], 0.0))),
         reports_in("a_write_past_the_cache", STRAY, append, After(|job| flip_at(job, K, [2, 0, 0, 0]))),
@@ -156,6 +163,17 @@ fn trained(case: Case) -> Case {
     Case { pass: Pass::Backward, dlse: true, ..rich(case) }.place(&[DV], Placement::Padded(Axis::Channel, 8))
 }
 
+/// Both functions, and a block mask that overrules the `mask_mod` in the first head.
+fn written(case: Case) -> Case {
+    let score_mod = ScoreMod::new(|f, score, at| score + f.load::<f32>(0, &[at.key]));
+    let odd = Captured::new(DType::Bool, &[5], Contents::Listed(&[0.0, 1.0]));
+    let case = case
+        .score_mod(score_mod, &[Captured::noise(&[5])])
+        .mask_mod(MaskMod::new(|f, at| f.load(0, &[at.key])), &[odd]);
+    let bits = Bits::Of(|[_, head, ..]| if head == 0 { 0b01 } else { 0b11 });
+    case.groups(1, 2).blocks(Blocks { bits, ..Blocks::MADE }, [64, 64]).backward()
+}
+
 fn flip(job: &mut Job, byte: usize) {
     job.memory.bytes_mut()[byte] ^= 1;
 }
@@ -209,6 +227,12 @@ fn reports_on(name: &str, complaint: &'static str, case: fn() -> Case, fault: Fa
 
 fn reports_in(name: &str, complaint: &'static str, errand: fn() -> Errand, fault: Fault) -> Trial {
     Trial::test(format!("rig::reports::{name}"), move || complains(complaint, fault, |subject| errand().run(subject)))
+}
+
+fn reports_of_masking(name: &str, complaint: &'static str, fault: Fault) -> Trial {
+    let case = written(Case::new(DType::F32, 3, 5)).blocks(Blocks::MADE.shared(), [64, 64]);
+    let run = move |subject: &dyn Subject| case.call().run_masking(subject);
+    Trial::test(format!("rig::reports::{name}"), move || complains(complaint, fault, run))
 }
 
 fn complains(complaint: &str, fault: Fault, run: impl Fn(&dyn Subject) -> Verdict) -> Verdict {

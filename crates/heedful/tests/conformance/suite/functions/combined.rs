@@ -9,13 +9,13 @@ use super::super::property::holds;
 use super::super::sequences::KINDS;
 use super::super::strategies::{self as any, Features};
 use super::super::with_every_option;
-use super::{affordable_pass, in_dtypes, is_thrifty, with_both};
-use crate::rig::{Blocks, Captured, Case, Contents, Data, Keys, Lengths, Pass, Role, Sequences, Verdict};
+use super::{affordable_pass, in_dtypes, is_thrifty, with_both, with_score_mod};
+use crate::rig::{Blocks, Captured, Case, Contents, Data, Keys, Lengths, Pass, Role, Sequences, Verdict, noise};
 use crate::subjects::Subject;
 
 tests!("functions":
     indices_count_within_a_sequence, grouped_heads, ragged_sequences, draft_tree, split_keys, beside_every_option,
-    large_scores, same_gradients_again;
+    large_scores, same_gradients_again, gradients_of_any_magnitude;
     full: a_result_ignores_other_sequences, wide_heads, any_combination
 );
 
@@ -105,6 +105,22 @@ fn same_gradients_again(subject: &dyn Subject) -> Verdict {
         let first = case.run(subject)?;
         (0..if is_thrifty(subject) { 1 } else { 3 }).try_for_each(|nth| {
             Case { lends_workspace: nth == 0, ..case }.call().run_unjudged(subject)?.same_bits(&first)
+        })
+    })
+}
+
+/// A device may sum in fixed point, or in a workspace that only a small tensor gets.
+fn gradients_of_any_magnitude(subject: &dyn Subject) -> Verdict {
+    in_dtypes(subject, 0, |case| {
+        let mut case = with_score_mod(case.lengths(40, 70).groups(1, 2)).backward();
+        case.functions.score_tensors[0] = Some(Captured::noise(&[2, 40_000]));
+        let reach = if case.dtype == DType::F16 { 1e2 } else { 1e25 };
+        [false, true].into_iter().try_for_each(|deterministic| {
+            let call = || case.with(|options| options.deterministic(deterministic)).call();
+            let by_head =
+                |at @ [_, _, head, _]: [usize; 4]| noise(case.seed, Role::DOut, at) * [reach, 1.0 / reach][head];
+            call().fill(Role::DOut, by_head).run(subject)?;
+            call().set(Role::DOut, [0, 3, 1, 0], f32::NAN).run(subject).map(drop)
         })
     })
 }

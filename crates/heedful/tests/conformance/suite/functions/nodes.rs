@@ -143,6 +143,7 @@ fn floats_that_decide(subject: &dyn Subject) -> Verdict {
         let function = MaskMod::new(|f, at| {
             let (x, y) = (at.query.to_f32(), at.key.to_f32());
             let (root, large) = ((x * x + y * y).sqrt(), (at.key + at.query * 64 + (1 << 24)).to_f32());
+            let [a, b] = [0, 1].map(|line| f.load::<f32>(0, &[f.constant(line), at.query, at.key]));
             let list = [
                 root.floor().eq(root) | root.le(5.0),
                 ((x * 64.0 + y).sqrt() * (x * 64.0 + y).sqrt()).le(x * 64.0 + y),
@@ -152,10 +153,12 @@ fn floats_that_decide(subject: &dyn Subject) -> Verdict {
                 (y * 0.1 - x * 0.1).eq(0.0) | (x + 1e8 + y - 1e8).lt(x + y),
                 (((x - y) * 0.5).round_ties_even().to_i32() & 2).eq(0),
                 (large.to_i32() & 2).eq(0),
+                (a / b * 2f32.powi(26)).to_i32().modulo(3).eq(0),
+                (a.abs().sqrt() * 2f32.powi(26)).to_i32().modulo(3).eq(0),
             ];
             by_head(at, &list)
         });
-        let case = case.lengths(50, 64).groups(1, 8).mask_mod(function, &[]);
+        let case = case.lengths(50, 64).groups(1, 10).mask_mod(function, &[Captured::noise(&[2, 50, 64])]);
         uniform(case).fill(Role::V, identity).run(subject)?;
         case.blocks(Blocks::MADE, [64, 64]).call().run_masking(subject)
     })
