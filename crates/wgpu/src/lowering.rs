@@ -106,9 +106,8 @@ impl Writer<'_> {
             terms.map(|term| format!(" & (bits_of({}) != MINUS_INFINITY)", self.value(term))).collect();
         let result = format!("Score(true{is_seen}, {}, {slope})", self.value(scores.score));
         let declaration = "struct Score { is_seen: bool, value: f32, slope: f32 }";
-        format!(
-            "{declaration}\nfn score_of(terms: RowTerms, at: Place, product: f32) -> Score {{\n{body}return {result};\n}}\n"
-        )
+        let signature = "fn score_of(terms: RowTerms, at: Place, product: f32) -> Score";
+        format!("{declaration}\n{signature} {{\n{body}return {result};\n}}\n")
     }
 
     fn partials(&self, partials: &[Partial]) -> String {

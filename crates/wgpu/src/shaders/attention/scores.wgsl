@@ -46,7 +46,8 @@ fn my_query(tile: Tile) -> Query {
         @if(SCORES) if count_of(query.band) > 0u {
             let index = vec4i(query.index);
             let own = index.z - i32(tile.sequence.rows.start);
-            query.at = Place(i32(tile.sequence.index), index.y, own, row_position(tile, my_row()), index.x, index.z, 0, 0);
+            let position = row_position(tile, my_row());
+            query.at = Place(i32(tile.sequence.index), index.y, own, position, index.x, index.z, 0, 0);
             query.terms = row_terms(query.at);
         }
         @if(EXTRAS) if drops_weights() {
