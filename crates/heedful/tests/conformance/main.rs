@@ -27,10 +27,9 @@ fn main() -> ExitCode {
     let mut trials = self_test::trials();
     trials.extend(subjects::table::trials());
     let mut notes = Vec::new();
-    for Candidate { name, subject, runs, needs_full, sample } in subjects::candidates() {
+    for Candidate { name, subject, runs, needs_full, sample, samples_functions } in subjects::candidates() {
         for (index, test) in suite::tests().filter(runs).enumerate() {
-            // Each of those tests takes kernels of its own, which a software driver compiles for seconds.
-            let is_dear = test.group == "functions" && subject.as_ref().is_ok_and(|it| it.limits().emulated);
+            let is_dear = test.group == "functions" && samples_functions;
             let sample = Sample::one_in(if is_dear { sample.max(4) } else { sample });
             let title = format!("{name}::{}::{}", test.group, test.name);
             let note = match &subject {

@@ -102,12 +102,15 @@ pub(crate) struct Candidate {
     pub needs_full: bool,
     /// Outside a full run, one in this many of its tests runs.
     pub sample: usize,
+    /// Whether at most one in four of the group `functions` does. Each takes kernels of its own, and a slow reference.
+    pub samples_functions: bool,
 }
 
 impl Candidate {
     fn new(name: &str, subject: Result<impl Subject + 'static>) -> Self {
         Self {
             name: name.into(),
+            samples_functions: subject.as_ref().is_ok_and(|it| it.limits().emulated),
             subject: subject.map(|it| Arc::new(it) as _),
             runs: |_| true,
             needs_full: false,

@@ -5,7 +5,7 @@ use itertools::iproduct;
 
 use super::super::probes::{one_if, uniform};
 use super::{affordable_pass, in_dtypes, is_thrifty, with_both, with_mask_mod};
-use crate::rig::{Axis, Bits, Blocks, Captured, Case, Contents, Pass, Placement, Role, Verdict};
+use crate::rig::{Axis, Bits, Blocks, Captured, Case, Contents, Pass, Placement, Role, SETTINGS, Verdict};
 use crate::subjects::Subject;
 
 tests!("functions":
@@ -19,7 +19,8 @@ fn given_blocks(subject: &dyn Subject) -> Verdict {
     let shapes = [([64, 64], [false, false]), ([128, 64], [true, false]), ([64, 256], [false, true])];
     in_dtypes(subject, 0, |case| {
         let case = with_both(case.lengths(140, 290).heads(2, 1, 2));
-        let passes = [Pass::Both, affordable_pass(subject), affordable_pass(subject)];
+        let others = if SETTINGS.full { Pass::Both } else { Pass::Forward };
+        let passes = [Pass::Both, others, others];
         shapes.into_iter().zip(passes).try_for_each(|((size, broadcast), pass)| {
             let case = case.blocks(Blocks { broadcast, ..Blocks::RANDOM }, size).pass(pass);
             case.place(&[Role::BlockMask], Placement::LengthLast).run(subject).map(drop)

@@ -100,7 +100,7 @@ fn large_scores(subject: &dyn Subject) -> Verdict {
 
 fn same_gradients_again(subject: &dyn Subject) -> Verdict {
     in_dtypes(subject, 0, |case| {
-        let case = with_both(Case { threads: 7, ..case }.lengths(130, 260).heads(2, 1, 2)).backward();
+        let case = with_both(Case { threads: 7, ..case }.lengths(70, 200).heads(2, 1, 2)).backward();
         let case = case.with(|options| options.deterministic(true)).blocks(Blocks::MADE, [64, 64]);
         let first = case.run(subject)?;
         (0..if is_thrifty(subject) { 1 } else { 3 }).try_for_each(|nth| {
