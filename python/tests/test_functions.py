@@ -1,13 +1,17 @@
 """`score_mod`, `mask_mod` and `block_mask` in `heedful.attention`, with the other options and their gradients."""
 
+import importlib
+
 import numpy as np
 import pytest
 import torch
 from calls import CALLS, Maker, leaves_of
 from formula import assert_gradients, assert_near, assert_results, formula
+from recorder import Recorder
 from torch.utils.checkpoint import checkpoint
 
 import heedful
+from heedful import _pages
 
 
 def functions_of(make):
@@ -103,6 +107,39 @@ def test_a_tree_of_draft_tokens_is_appended_to_a_cache(make):
     new = heedful.Append(make.normal(2, 3, 2, 64), make.normal(2, 3, 2, 64))
     out = heedful.attention(**call, kv_lengths=lengths, append=new)
     assert_near(out, formula(**call, kv_lengths=lengths + 3)[0], make.dtype)
+
+
+@pytest.mark.parametrize("asks", [False, True], ids=["any sequence", "its own sequence"])
+def test_pages_that_the_backward_pass_takes_a_few_sequences_at_a_time(monkeypatch, asks):
+    monkeypatch.setattr(_pages, "_LEAST_ELEMENTS", 1)
+    make, table = Maker("cpu", torch.float32), torch.randn(3, 48, requires_grad=True)
+    call = make.paged(16, score_mod=lambda s, b, h, i, j: s + table[b if asks else 0, j])
+    call |= {name: call[name][:4] for name in "kv"} | {"page_table": call["page_table"] % 4}
+    leaves = leaves_of(call) | {"table": table}
+    assert_gradients([heedful.attention(**call)], [formula(**call)[0]], leaves, make.dtype)
+    with Recorder() as recorder:
+        heedful.attention(**call).sum().backward()
+    [(operator, arguments)] = [each for each in recorder.calls if each[0].name() == "heedful::paged_backward"]
+    torch.library.opcheck(
+        operator, [x.detach() if torch.is_tensor(x) else x for x in arguments], test_utils="test_faketensor"
+    )
+
+
+def test_the_text_that_exported_graphs_store():
+    importlib.import_module("heedful.operators")
+    call, slopes = Maker("cpu", torch.float32).tensors(), torch.randn(4)
+    stored = {
+        "score_mod": "score;head;load_float:0 1;float_scalar:0;mul 2 3;mul 0 4",
+        "score_scalars": [0x3F00_0000],
+        "score_tensor_0": slopes,
+        "mask_mod": "query;key;int:2;floordiv 1 2;int_scalar:0;add 0 4;le 3 5",
+        "mask_scalars": [-3],
+    }
+    functions = {"score_mod": lambda s, b, h, i, j: s * slopes[h] / 2, "mask_mod": lambda b, h, i, j: j // 2 <= i - 3}
+    assert_near(torch.ops.heedful.attention(**call, **stored)[0], formula(**call, **functions)[0])
+    for text in ("score;lgamma 0", "query;key;add 0 2", "key", "score;float_scalar:7", ""):
+        with pytest.raises(ValueError, match="no function that this version of Heedful can read"):
+            torch.ops.heedful.attention(**call, score_mod=text)
 
 
 def band(b, h, i, j):

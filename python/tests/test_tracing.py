@@ -2,6 +2,7 @@
 
 import functools
 import math
+import random
 import sys
 import types
 
@@ -9,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from conftest import FULL
 from formula import for_each_score
 
 import heedful
@@ -103,6 +105,35 @@ def test_a_score_is_what_pytorch_computes(score_mod):
     scores = torch.randn(SHAPE)
     expected = for_each_score(score_mod, 0, scores, has_score=True).float()
     torch.testing.assert_close(scores_by_heedful(score_mod, scores), expected, atol=2e-5, rtol=2e-6)
+
+
+WIDE, SHORTS = torch.tensor([70_000, -3, 2**30, 0, -(2**31), 46_341, 9]), (INTS * 4000).short()
+LEAVES = ["i", "j", "h", "INTS[j]", "WIDE[i]", "BYTES[j]", "SHORTS[i]", "(i > j).long()"]
+FORMS = [
+    *(f"({{}} {operator} {{}})" for operator in "+-*&|^"),
+    *(f"({{}} {operator} {number})" for operator in ("+", "*", "//", "%", "&") for number in (7, 100)),
+    *("({}.long() * 1103515245)", "({}.long() // -3)", "({}.long() << 20)", "({} >> 3)", "(~{})", "(-{})", "{}.abs()"),
+    *("torch.where({}.long() < {}.long(), {}, {})", "torch.maximum({}, {})", "{}.short()", "{}.byte()"),
+]
+
+
+def test_random_integer_expressions_are_exact_or_refused():
+    def expression(depth):
+        form = choose(FORMS) if depth else choose(LEAVES)
+        return form.format(*[expression(choose(range(depth))) for _ in range(form.count("{}"))])
+
+    choose, exact = random.Random(0).choice, 0
+    cases = [expression(3) for _ in range(3000 if FULL else 100)]
+    for source in cases:
+        score_mod = eval(f"lambda s, b, h, i, j: {source}.long() % 1009")
+        try:
+            given = scores_by_heedful(score_mod, torch.zeros(SHAPE))
+        except ValueError as error:
+            assert "32" in str(error), source
+            continue
+        assert torch.equal(given.double(), for_each_score(score_mod, 0, given, has_score=True)), source
+        exact += 1
+    assert exact > len(cases) / 2
 
 
 def test_axes_may_be_indexed_in_any_order():

@@ -1,6 +1,6 @@
 """From a `score_mod` or a `mask_mod` in Python to the text that `crates/python/src/program.rs` reads.
 
-The function is called once with `proxies`. Those look its operations up in `operations`, which computes with `values`,
+The function is called once with `proxies`. Those hand its `operands` to `operations`, which compute with `values`,
 which append steps to a `program`. `memory` says when that need not be done again.
 """
 

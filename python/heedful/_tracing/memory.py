@@ -11,7 +11,7 @@ import sys
 from types import CodeType, FunctionType, MethodType
 from typing import Any
 
-from heedful._tracing.proxies import is_known
+from heedful._tracing.operands import is_known
 from heedful._tracing.sites import instructions
 
 _PLAIN = frozenset({int, bool, str, type(None), type(...)})

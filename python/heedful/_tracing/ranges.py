@@ -22,7 +22,12 @@ def widest_loads(name: str, text: str, scalars: tuple[int, ...], sizes: tuple[in
     """
     steps = [step.split(" ") for step in text.split(";")]
     for bits in range(32, 0, -1) if "load_int" in text else (32,):
-        if not (failure := _overflow(steps, scalars, sizes, (-(2 ** (bits - 1)), 2 ** (bits - 1) - 1))):
+        try:
+            failure = _overflow(steps, scalars, sizes, (-(2 ** (bits - 1)), 2 ** (bits - 1) - 1))
+        except (IndexError, ValueError):
+            # The text is from a damaged graph, which the native half says.
+            return bits
+        if not failure:
             return bits
     raise ValueError(
         f"with {sizes[2]} queries and {sizes[3]} keys, {name} may give {failure}, and its integers have 32 bits; "

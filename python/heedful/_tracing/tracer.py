@@ -6,8 +6,9 @@ from typing import Any
 from heedful._arrays import torch_of
 from heedful._tracing import rows
 from heedful._tracing.memory import fingerprint
+from heedful._tracing.operands import content_of
 from heedful._tracing.program import MAX_TENSORS, Program, Role, Trace
-from heedful._tracing.proxies import IndexedArrayError, Proxy, content_of
+from heedful._tracing.proxies import IndexedArrayError, Proxy
 from heedful._tracing.sites import Refusal, TracingError
 from heedful._tracing.values import LEARNS, SCORE, Value, number
 
