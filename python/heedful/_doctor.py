@@ -145,7 +145,8 @@ def doctor(
         timeout: The seconds after which a call counts as hung. In this process it is 60 by default, and only
             Python code can be stopped.
         emulate: The chip to emulate for its CUDA, Triton or CuTe DSL kernels. The kernel must be given by its name.
-        budget: With `emulate`, the seconds to keep within, by leaving out the costliest probes; by default 90.
+        budget: With `emulate`, the seconds to keep within, by leaving out the costliest probes; by default 90. The
+            verdict is then at best inconclusive. With `math.inf` none is left out.
         shapes: Shapes to try beside the doctor's own, each with any of `batch`, `q_len`, `kv_len`, `heads`,
             `kv_heads`, `head_dim` and `v_head_dim`.
         causal: Whether those have a causal mask. For a kernel with no such parameter, whether it always applies one;

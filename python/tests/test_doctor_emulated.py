@@ -2,6 +2,7 @@
 
 import importlib.util
 import json
+import math
 import os
 import shutil
 import subprocess
@@ -17,7 +18,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="programs are em
 
 KERNELS = Path(__file__).with_name("emulated")
 # No probe is left out for time, however busy the machine is.
-AMPLE = 100_000
+AMPLE = math.inf
 
 
 @pytest.fixture(autouse=True)
@@ -95,7 +96,7 @@ def test_each_fault_is_one_finding_at_its_line(staged, name, faults, line):
 
 def test_a_kernel_with_no_time_for_its_checks_is_not_called_correct(staged):
     report = staged("honest", budget=0.2)
-    assert report.verdict == "inconclusive" and "raise --budget" in " ".join(str(report).split())
+    assert report.verdict == "inconclusive" and "give --budget inf" in report.notes[-1], report
 
 
 def test_a_function_that_launches_nothing_is_not_called_correct(tmp_path):
@@ -110,6 +111,7 @@ def test_a_function_that_launches_nothing_is_not_called_correct(tmp_path):
         (abs, {"emulate": "sm_80"}, "process of its own"),
         ("a:b", {"emulate": "sm_70"}, "sm_90a"),
         ("a:b", {"budget": 5}, "required"),
+        ("a:b", {"emulate": "sm_80", "budget": -math.inf}, "above 0, or inf"),
     ],
 )
 def test_bad_arguments_are_explained(kernel, options, message):

@@ -13,7 +13,8 @@ pub struct ExamSettings {
     pub contract: Contract,
     /// What to pass. By default it is the first of f32, bf16 and f16 that the kernel takes.
     pub dtype: Option<DType>,
-    /// For a kernel on an emulator: the time to keep within, by leaving out the costliest probes.
+    /// For a kernel on an emulator: the time to keep within, by leaving out the costliest probes. The verdict is then
+    /// at best inconclusive. [`Duration::MAX`] is no limit.
     pub budget: Option<Duration>,
     /// Whether every call has FP8 tensors.
     pub fp8: bool,

@@ -81,8 +81,9 @@ pub(crate) struct Doctor {
     #[arg(long, value_name = "ARCH", requires = "program", conflicts_with_all = ["device", "example"], help_heading = LIVE)]
     emulate: Option<Arch>,
 
-    /// With --emulate, leave out the costliest probes to end in about this long [default: 90]
-    #[arg(long, value_name = "SECONDS", requires = "emulate", conflicts_with = "files", help_heading = LIVE, value_parser = seconds)]
+    /// With --emulate, leave out the costliest probes to end in about this long; inf makes all, as a verdict of
+    /// correct needs [default: 90]
+    #[arg(long, value_name = "SECONDS", requires = "emulate", conflicts_with = "files", help_heading = LIVE, value_parser = budget)]
     budget: Option<Duration>,
 
     #[command(flatten)]
@@ -117,6 +118,13 @@ fn command_line(text: &str) -> Result<CommandLine, Expected> {
 fn seconds(text: &str) -> Result<Duration, Expected> {
     let time = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
     time.filter(|time| !time.is_zero()).ok_or(Expected("a number of seconds above 0"))
+}
+
+fn budget(text: &str) -> Result<Duration, Expected> {
+    match text.parse() {
+        Ok(f64::INFINITY) => Ok(Duration::MAX),
+        _ => seconds(text).map_err(|_| Expected("a number of seconds above 0, or inf")),
+    }
 }
 
 impl Doctor {

@@ -19,8 +19,6 @@ pub(super) fn of_the_base(exam: &mut Exam<'_>) -> Step {
 pub(super) fn other_widths(exam: &mut Exam<'_>) -> Step {
     let base = exam.sized(16, 64);
     exam.tally.widths.insert(base.widths());
-    // An emulator may have had no time for them in an earlier round.
-    exam.known.refused_widths.clear();
     let equal = HEAD_DIMS.into_iter().chain((8..=WIDEST).step_by(8)).map(|dim| [dim; 2]);
     for widths in equal.chain(NARROW).unique().filter(|&widths| widths != base.widths()) {
         let (shape, is_usual) = (base.with_widths(widths), widths[0] == widths[1] && HEAD_DIMS.contains(&widths[0]));

@@ -1,8 +1,8 @@
 //! Which probes there is time for.
 //!
 //! A probe's cost is foreseen from the calls so far: the emulator's time goes by the tiles of scores, and a call of a
-//! new variant may have to be compiled first. Each check has a share of the time that is left, and leaves out the
-//! probes that do not fit in it. Time that is left over goes to those checks in further rounds.
+//! new variant may have to be compiled first. Each check has a [`Ration`] of the time that is left, and leaves out the
+//! probes that do not fit in it.
 
 use std::collections::HashSet;
 use std::time::{Duration, Instant};
@@ -10,7 +10,6 @@ use std::time::{Duration, Instant};
 use itertools::Itertools;
 
 use crate::AttentionCall;
-use crate::words::{count, number};
 
 /// Of the whole, for shrinking reproducers.
 const RESERVE: f64 = 0.08;
@@ -26,6 +25,24 @@ const CHEAP: f64 = 0.002;
 /// A kernel takes as long over a part of a tile as over all of it.
 const TILE: usize = 64;
 
+/// The time that one check may take.
+#[derive(Clone, Copy)]
+pub(crate) enum Ration {
+    /// This part of what is left for checks.
+    Part(f64),
+    /// All that is left for checks.
+    Rest,
+    /// As long as it takes, even beyond the budget.
+    Any,
+}
+
+/// How many probes a check made, and had no time for.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Probes {
+    pub made: usize,
+    pub left_out: usize,
+}
+
 /// Times are in seconds from the start.
 pub(crate) struct Budget {
     start: Instant,
@@ -36,8 +53,6 @@ pub(crate) struct Budget {
     /// What calls have taken beside their launches: those of a known variant, and those of a new one.
     overheads: [Ratio; 2],
     variants: HashSet<String>,
-    /// Each check that left probes out, with how many it made and left out.
-    cut: Vec<(&'static str, usize, usize)>,
 }
 
 #[derive(Default)]
@@ -46,8 +61,7 @@ struct Share {
     length: f64,
     /// When it must end, whatever it has seen.
     limit: f64,
-    made: usize,
-    left_out: usize,
+    probes: Probes,
     is_in_pursuit: bool,
     has_lost_the_trail: bool,
 }
@@ -67,24 +81,29 @@ impl Ratio {
 
 impl Budget {
     pub(crate) fn new(total: Duration) -> Self {
-        let (total, (rate, overheads, variants, cut)) = (total.as_secs_f64(), Default::default());
+        let (total, (rate, overheads, variants)) = (total.as_secs_f64(), Default::default());
         let current = Share { length: total, limit: total, ..Share::default() };
-        Self { start: Instant::now(), total, current, rate, overheads, variants, cut }
+        Self { start: Instant::now(), total, current, rate, overheads, variants }
     }
 
     fn now(&self) -> f64 {
         self.start.elapsed().as_secs_f64()
     }
 
-    /// Those that are spent, and all.
-    pub(crate) fn milliseconds(&self) -> (usize, usize) {
-        ((1e3 * self.now().min(self.total)) as usize, (1e3 * self.total) as usize)
+    /// Those that are spent and all, unless there is no limit.
+    pub(crate) fn milliseconds(&self) -> Option<(usize, usize)> {
+        let is_limited = self.total < Duration::MAX.as_secs_f64();
+        is_limited.then(|| ((1e3 * self.now().min(self.total)) as usize, (1e3 * self.total) as usize))
     }
 
-    /// Starts a check that may take this `part` of the time that is left for checks, or with `None` any time.
-    pub(crate) fn begin(&mut self, part: Option<f64>) {
+    /// Starts a check.
+    pub(crate) fn begin(&mut self, ration: Ration) {
         let (start, end) = (self.now(), self.total * (1.0 - RESERVE));
-        let [length, limit] = part.map_or([f64::INFINITY; 2], |part| [part * (end - start), end]);
+        let (length, limit) = match ration {
+            Ration::Part(part) => (part * (end - start), end),
+            Ration::Rest => (f64::INFINITY, end),
+            Ration::Any => (f64::INFINITY, f64::INFINITY),
+        };
         self.current = Share { start, length, limit, ..Share::default() };
     }
 
@@ -95,30 +114,18 @@ impl Budget {
         self.current = Share { start, length, limit: start + length, ..Share::default() };
     }
 
-    /// Ends a check. Returns whether time ran out while it was tracing a wrong result.
-    pub(crate) fn end(&mut self, check: &'static str) -> bool {
-        let Share { made, left_out, has_lost_the_trail, .. } = self.current;
-        match self.cut.iter_mut().find(|(other, ..)| *other == check) {
-            Some(earlier) if left_out > 0 && made < earlier.1 => {}
-            Some(earlier) => *earlier = (check, made, left_out),
-            None => self.cut.push((check, made, left_out)),
-        }
-        self.cut.retain(|&(.., left_out)| left_out > 0);
-        has_lost_the_trail
-    }
-
     /// Whether there is time for `call`.
     pub(crate) fn admits(&mut self, call: &AttentionCall) -> bool {
         let (share, emulating) = (&self.current, self.rate.value() * work(call));
         let cost = emulating + self.overheads[usize::from(!self.variants.contains(&variant(call)))].value();
         let allowed = match () {
             _ if share.is_in_pursuit => share.length + PURSUIT * self.total,
-            _ if share.made < FEWEST_PROBES && emulating <= MOST_FOR_ONE * self.total => f64::INFINITY,
+            _ if share.probes.made < FEWEST_PROBES && emulating <= MOST_FOR_ONE * self.total => f64::INFINITY,
             _ if cost <= CHEAP * self.total => share.length,
             _ => share.length / 2.0,
         };
         let fits = self.now() + cost <= (share.start + allowed).min(share.limit);
-        self.current.left_out += usize::from(!fits);
+        self.current.probes.left_out += usize::from(!fits);
         self.current.has_lost_the_trail |= !fits && self.current.is_in_pursuit;
         fits
     }
@@ -133,7 +140,7 @@ impl Budget {
                 self.overheads[usize::from(is_new)].add(elapsed.saturating_sub(emulating).as_secs_f64(), 1.0);
             }
             self.rate.add(emulating.as_secs_f64(), work(call));
-            self.current.made += 1;
+            self.current.probes.made += 1;
         }
     }
 
@@ -142,29 +149,14 @@ impl Budget {
         self.current.is_in_pursuit = true;
     }
 
-    /// How many probes the current check has left out.
-    pub(crate) fn left_out(&self) -> usize {
-        self.current.left_out
+    /// Those of the current check.
+    pub(crate) fn probes(&self) -> Probes {
+        self.current.probes
     }
 
-    /// Whether `check` has left probes out, and a fair part of the time is still to be had.
-    pub(crate) fn can_add_to(&self, check: &str) -> bool {
-        self.now() < self.total * (1.0 - 2.0 * RESERVE) && self.cut.iter().any(|(other, ..)| *other == check)
-    }
-
-    /// What was left out of the checks that `is_named`, in a sentence.
-    pub(crate) fn account(&self, is_named: impl Fn(&str) -> bool) -> Option<String> {
-        let cut = self.cut.iter().filter(|(check, ..)| is_named(check));
-        let cut = cut.map(|(check, made, left_out)| format!("{check} {made}/{}", made + left_out)).collect_vec();
-        (!cut.is_empty()).then(|| {
-            format!(
-                "To keep within {} s, {} made only some of {} probes: {}. A larger --budget makes more.",
-                number(self.total),
-                count(cut.len(), "check"),
-                if cut.len() == 1 { "its" } else { "their" },
-                cut.join(", ")
-            )
-        })
+    /// Whether time ran out while the current check was tracing a wrong result.
+    pub(crate) fn has_lost_the_trail(&self) -> bool {
+        self.current.has_lost_the_trail
     }
 }
 
@@ -197,7 +189,7 @@ mod tests {
     #[test]
     fn long_probes_and_new_variants_are_left_out_before_cheap_ones() {
         let (mut budget, seconds) = (Budget::new(Duration::from_secs(100_000)), Duration::from_secs);
-        budget.begin(Some(0.01));
+        budget.begin(Ration::Part(0.01));
         for (head_dim, elapsed) in [(64, 5000), (32, 1000), (64, 11), (64, 11)] {
             assert!(budget.admits(&call(64, 64)));
             budget.spend(&call(64, head_dim), seconds(elapsed), seconds(10));
@@ -208,6 +200,7 @@ mod tests {
         );
         budget.pursue();
         assert!(budget.admits(&call(1024, 64)) && !budget.admits(&call(4096, 64)));
-        assert!(budget.end("widths") && budget.account(|_| true).unwrap().contains("widths 4/7"));
+        let Probes { made, left_out } = budget.probes();
+        assert_eq!((made, left_out, budget.has_lost_the_trail()), (4, 3, true));
     }
 }

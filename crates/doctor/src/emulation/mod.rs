@@ -6,7 +6,7 @@ mod sightings;
 use std::fmt;
 use std::time::Duration;
 
-pub(crate) use self::budget::Budget;
+pub(crate) use self::budget::{Budget, Probes, Ration};
 pub(crate) use self::sightings::{Sightings, may_come_of_a_race};
 use crate::Kind;
 use crate::words::list;

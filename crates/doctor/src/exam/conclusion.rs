@@ -19,12 +19,12 @@ impl Exam<'_> {
             format!("{arrays}{}, contract {}, {}", self.dtype, self.settings.contract, count(self.calls, "call"));
         let mut report = Report::new(self.patient.kernel.name(), setting);
         report.limits = self.limits.iter().map(|(message, call)| format!("{message} (first for {call})")).collect();
-        report.notes = std::mem::take(&mut self.notes);
         let coverage = self.coverage();
         if coverage.unexercised.is_empty() && self.tally.doubts.is_empty() {
             report.clean_verdict = Verdict::Correct;
         }
-        report.notes.append(&mut self.tally.doubts);
+        // A check that is made twice says the same again.
+        report.notes = self.notes.drain(..).chain(self.tally.doubts.drain(..)).unique().collect();
         report.coverage = Some(coverage);
 
         let (drafts, all_known) = (std::mem::take(&mut self.drafts), self.known.clone());

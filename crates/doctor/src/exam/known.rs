@@ -29,7 +29,7 @@ impl Axis {
 }
 
 /// The sizes at which a fault stays out of sight or can be undone, or that the kernel takes at all.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) struct Rule {
     pub cause: Option<Kind>,
     pub axis: Axis,
@@ -39,7 +39,7 @@ pub(super) struct Rule {
 }
 
 /// A map of indices that repeats, block by block.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Permutation(Vec<usize>);
 
 impl Permutation {
@@ -59,7 +59,7 @@ impl Permutation {
 }
 
 /// Which element of V the kernel reads in place of each. It repeats from block to block.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub(crate) struct ValueMap {
     pub block: [usize; 2],
     sources: Vec<[usize; 2]>,
@@ -78,7 +78,7 @@ impl ValueMap {
     }
 }
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct Known {
     // Faults that are undone on the way in or out.
     pub values: Option<ValueMap>,

@@ -23,6 +23,7 @@ use rand::rngs::Xoshiro256PlusPlus;
 use self::draft::Draft;
 pub(crate) use self::draft::Symptom;
 pub(crate) use self::known::{Axis, Known, Permutation, ValueMap};
+pub(crate) use self::rationing::Checkpoint;
 pub(crate) use self::seen::Seen;
 use self::tally::Tally;
 use crate::emulation::{Budget, Sightings};

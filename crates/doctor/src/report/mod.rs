@@ -18,7 +18,7 @@ pub(crate) const MOST_ALSO_FITS: usize = 2;
 /// The short answer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Verdict {
-    /// Every check that could be made has passed.
+    /// Every check that applies to the kernel has passed, with all its probes.
     Correct,
     /// There is a finding.
     Faulty,

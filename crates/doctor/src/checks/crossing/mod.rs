@@ -206,12 +206,15 @@ fn cross(exam: &mut Exam<'_>, taken: &[Level]) -> Step {
         };
         let Some(mut row) = array.next_row(is_affordable) else {
             let coverage = &mut exam.tally.coverage;
-            (coverage.settings, coverage.pairs, coverage.pairs_refused) =
-                (taken.len(), covered, all - covered - left_out);
+            // On an emulator, a second round may have had less time than the first.
+            if left_out == 0 || covered >= coverage.pairs {
+                (coverage.settings, coverage.pairs, coverage.pairs_refused) =
+                    (taken.len(), covered, all - covered - left_out);
+            }
             return Ok(());
         };
-        let (omissions, is_answered) = (exam.left_out(), run(exam, &chosen(&row))?);
-        if is_answered || exam.left_out() > omissions {
+        let (omissions, is_answered) = (exam.probes().left_out, run(exam, &chosen(&row))?);
+        if is_answered || exam.probes().left_out > omissions {
             let before = counted(&array);
             array.cover(&row);
             *if is_answered { &mut covered } else { &mut left_out } += before - counted(&array);
