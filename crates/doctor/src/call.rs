@@ -9,7 +9,7 @@ use crate::band::{SlackBand, band};
 use crate::fp8::Storage;
 use crate::memory::{Append, Arrangement, Packing, Tie};
 use crate::words::window_sides;
-use crate::{Feature, Memory, Shape, Tensor};
+use crate::{Feature, Memory, ProbeShape, Tensor};
 
 /// Everything that a kernel is given.
 #[derive(Clone, Debug)]
@@ -51,9 +51,9 @@ impl AttentionCall {
     }
 
     /// Its sizes.
-    pub fn shape(&self) -> Shape {
+    pub(crate) fn shape(&self) -> ProbeShape {
         let ([batch, q_len, heads, head_dim], [_, kv_len, kv_heads, v_head_dim]) = (self.q.shape(), self.v.shape());
-        Shape { batch, q_len, kv_len, heads, kv_heads, head_dim, v_head_dim }
+        ProbeShape { batch, q_len, kv_len, heads, kv_heads, head_dim, v_head_dim }
     }
 
     /// What a kernel must take to be given this call.
@@ -151,7 +151,7 @@ impl AttentionCall {
 
     /// The mask that confines each query to its own run of `size` keys.
     pub(crate) fn chunks(&self, size: usize) -> Tensor {
-        let Shape { batch, q_len, kv_len, .. } = self.shape();
+        let ProbeShape { batch, q_len, kv_len, .. } = self.shape();
         let positions: Vec<_> = (0..batch).map(|batch| self.band(batch).position()).collect();
         Tensor::from_fn([batch, 1, q_len, kv_len], |[batch, _, query, key]| {
             f32::from((positions[batch] + query as i64).div_euclid(size as i64) == (key / size) as i64)

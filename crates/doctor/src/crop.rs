@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::{AttentionCall, Shape, Tensor};
+use crate::{AttentionCall, ProbeShape, Tensor};
 
 /// What is kept of each axis.
 #[derive(Clone)]
@@ -16,7 +16,7 @@ pub(crate) struct Crop {
 }
 
 impl Crop {
-    pub(crate) fn whole(shape: Shape) -> Self {
+    pub(crate) fn whole(shape: ProbeShape) -> Self {
         let (batch, heads, kv_heads) = (0..shape.batch, 0..shape.heads, 0..shape.kv_heads);
         Self { batch, heads, kv_heads, queries: 0..shape.q_len, keys: 0..shape.kv_len, channels: usize::MAX }
     }

@@ -5,7 +5,7 @@ use itertools::Itertools;
 use ndarray::ArrayView2;
 
 use crate::words::{number, span};
-use crate::{AttentionCall, Output, Shape, Tensor};
+use crate::{AttentionCall, Output, ProbeShape, Tensor};
 
 /// The relative error allowed to a weight. A kernel of any dtype may round its weights, its scaled queries and its
 /// partial results to bf16, so probes are built to show a fault by far more than this.
@@ -30,7 +30,7 @@ const FP8_ERROR: f64 = 1.0 / 16.0;
 pub(crate) const LIGHTEST_IN_FP8: f64 = 1.0 / (1 << 14) as f64;
 
 /// Whether a live kernel's result for this query is judged. It is in all but very large calls.
-pub(crate) fn is_judged(shape: Shape, [batch, query, head]: [usize; 3]) -> bool {
+pub(crate) fn is_judged(shape: ProbeShape, [batch, query, head]: [usize; 3]) -> bool {
     let parts = shape.q_len.div_ceil(QUERIES_AT_ONCE);
     let step = shape.work().div_ceil(MOST_WORK) | 1;
     // Counted from the end, so that the last queries are always among them.
@@ -210,7 +210,7 @@ fn forward(head: &Head) -> Forward {
 
 /// Computes a few queries of one head at a time. `collect` gets each result with its `[batch, first query, head]`.
 fn for_each_part<T: Send>(
-    shape: Shape,
+    shape: ProbeShape,
     is_taken: impl Fn([usize; 3]) -> bool,
     compute: impl Fn((usize, usize), &[usize]) -> T + Sync,
     mut collect: impl FnMut([usize; 3], T),
@@ -235,11 +235,16 @@ pub(crate) fn sum_over_heads(
     sums
 }
 
-fn zero_gradients(shape: Shape) -> [Tensor; 3] {
+fn zero_gradients(shape: ProbeShape) -> [Tensor; 3] {
     [shape.q(), shape.k(), shape.v()].map(|shape| Tensor::filled(shape, 0.0))
 }
 
-fn add_gradients(shape: Shape, [dq, dk, dv]: &mut [Tensor; 3], at @ [batch, _, head]: [usize; 3], part: &[Matrix; 3]) {
+fn add_gradients(
+    shape: ProbeShape,
+    [dq, dk, dv]: &mut [Tensor; 3],
+    at @ [batch, _, head]: [usize; 3],
+    part: &[Matrix; 3],
+) {
     dq.add(at, &part[0]);
     dk.add([batch, 0, head / shape.group_size()], &part[1]);
     dv.add([batch, 0, head / shape.group_size()], &part[2]);

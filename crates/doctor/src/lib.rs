@@ -3,8 +3,9 @@
 //! [`examine`] probes a live [`Kernel`], and [`diagnose`] explains one saved result. Both give a [`Report`].
 //!
 //! # Architecture
-//! - An [`AttentionCall`] is tensors with core's `Options`. `expected` says what it should give, and `patient` lays it
-//!   out as the kernel's [`Contract`] asks. [`wire`] carries that to another program.
+//! - A check makes tensors to a `ProbeShape`. With core's `Options` they are an [`AttentionCall`]. `expected` says what
+//!   that should give, and `patient` lays it out as the kernel's [`Contract`] asks. [`wire`] carries it to another
+//!   program.
 //! - Pages, varlen, indices and FP8 are forms of a call, in its [`Memory`]. Only `patient` knows them: for the checks,
 //!   the reference and the reproducers, every call is a dense batch with a mask.
 //! - Each of the `checks` is a controlled experiment: two inputs that differ in one respect, of which one passes.
@@ -69,5 +70,6 @@ pub use replay::replay;
 pub use report::{Finding, Report, Reproducer, Verdict};
 pub use saved::{Product, Saved, Sequences, diagnose};
 pub use settings::ExamSettings;
-pub use shape::{Shape, Sizes};
+use shape::ProbeShape;
+pub use shape::UserShape;
 pub use tensor::Tensor;

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use heedful_core::{Anchor, DType, Options};
 
-use crate::{Contract, Grain, Sizes};
+use crate::{Contract, Grain, UserShape};
 
 /// How to call the kernel, and what to hold it to.
 #[derive(Clone, Debug, Default)]
@@ -21,7 +21,7 @@ pub struct ExamSettings {
     /// What has an FP8 scale of its own. By default that is found out.
     pub fp8_scales: Option<Grain>,
     /// Shapes to try beside the doctor's own.
-    pub shapes: Vec<Sizes>,
+    pub shapes: Vec<UserShape>,
     /// Options to try likewise. One that the kernel has no parameter for is taken to be built into it.
     pub options: Options,
     /// Whether a causal mask that the kernel always applies is a fault.

@@ -5,10 +5,12 @@ use std::str::FromStr;
 
 use crate::words::count;
 
-/// The sizes of a call. Unlike a `Problem`, it need not be valid: checks change one size at a time.
+/// The sizes that a probe's tensors are made to, or cut down to.
+///
+/// It comes before the tensors, where core's `Problem` is read off them, and it has no dtype or option. Nor do Heedful's
+/// limits bind it, for the kernel is someone else's. A probe becomes a `Problem` only if one of our devices is examined.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[allow(missing_docs)]
-pub struct Shape {
+pub(crate) struct ProbeShape {
     pub batch: usize,
     pub q_len: usize,
     pub kv_len: usize,
@@ -18,7 +20,7 @@ pub struct Shape {
     pub v_head_dim: usize,
 }
 
-impl Shape {
+impl ProbeShape {
     pub(crate) const fn one_head(q_len: usize, kv_len: usize, head_dim: usize) -> Self {
         Self { batch: 1, q_len, kv_len, heads: 1, kv_heads: 1, head_dim, v_head_dim: head_dim }
     }
@@ -70,17 +72,17 @@ impl Shape {
     }
 
     /// The output's shape.
-    pub fn out(self) -> [usize; 4] {
+    pub(crate) fn out(self) -> [usize; 4] {
         [self.batch, self.q_len, self.heads, self.v_head_dim]
     }
 
     /// The shape of the scores, and of a mask that broadcasts nothing.
-    pub fn scores(self) -> [usize; 4] {
+    pub(crate) fn scores(self) -> [usize; 4] {
         [self.batch, self.heads, self.q_len, self.kv_len]
     }
 
     /// The log-sum-exp's shape.
-    pub fn lse(self) -> [usize; 4] {
+    pub(crate) fn lse(self) -> [usize; 4] {
         [self.batch, self.heads, self.q_len, 1]
     }
 
@@ -98,7 +100,7 @@ impl Shape {
     }
 }
 
-impl fmt::Display for Shape {
+impl fmt::Display for ProbeShape {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         if self.batch != 1 {
             write!(f, "batch {}, ", self.batch)?;
@@ -118,17 +120,17 @@ impl fmt::Display for Shape {
 
 /// A shape that the user has asked for, as in `heads=32,kv_heads=8,head_dim=128`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Sizes([Option<usize>; 7]);
+pub struct UserShape([Option<usize>; 7]);
 
-impl Sizes {
+impl UserShape {
     const NAMES: [&str; 7] = ["batch", "q_len", "kv_len", "heads", "kv_heads", "head_dim", "v_head_dim"];
     /// The doctor holds several copies of each tensor, in f32.
     const MOST_ELEMENTS: usize = 1 << 28;
 
     /// The shape, with the sizes that were not given taken from `base`.
-    pub(crate) fn or(self, base: Shape) -> Shape {
+    pub(crate) fn or(self, base: ProbeShape) -> ProbeShape {
         let [batch, q_len, kv_len, heads, kv_heads, head_dim, v_head_dim] = self.0;
-        Shape {
+        ProbeShape {
             batch: batch.unwrap_or(base.batch),
             q_len: q_len.unwrap_or(base.q_len),
             kv_len: kv_len.unwrap_or(base.kv_len),
@@ -140,7 +142,7 @@ impl Sizes {
     }
 }
 
-impl FromStr for Sizes {
+impl FromStr for UserShape {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
@@ -153,7 +155,7 @@ impl FromStr for Sizes {
             };
             sizes.0[place] = Some(size);
         }
-        let shape = sizes.or(Shape::one_head(256, 256, 64));
+        let shape = sizes.or(ProbeShape::one_head(256, 256, 64));
         let elements =
             [shape.q(), shape.k(), shape.v(), shape.out()].map(|it| it.into_iter().fold(1, usize::saturating_mul));
         match elements.into_iter().max() {

@@ -19,9 +19,9 @@ pub(crate) const PAGE_BYTES: u64 = 4096;
 /// How much of a long copy is in flight at once.
 pub(crate) const CHUNK_BYTES: u64 = 1 << 20;
 
-/// A call to one of the stand-ins.
+/// A call of CUDA's driver or runtime API, as one of the stand-ins received it.
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Call {
+pub(crate) struct ApiCall {
     /// The function as it is exported.
     pub symbol: &'static str,
     /// The same with no suffix for its version or for the per-thread stream.
@@ -35,7 +35,7 @@ pub(crate) struct Call {
     stubs: u64,
 }
 
-impl Call {
+impl ApiCall {
     /// Its name less the library's prefix, which many functions of the two APIs then share.
     pub(crate) fn stem(&self) -> &'static str {
         self.name.strip_prefix("cuda").or(self.name.strip_prefix("cu")).unwrap_or(self.name)
@@ -65,11 +65,11 @@ impl Caller {
     }
 
     /// None once the process has ended.
-    pub(crate) fn next_call(&mut self) -> Option<Call> {
+    pub(crate) fn next_call(&mut self) -> Option<ApiCall> {
         let [function, thread, stubs, words @ ..]: protocol::Call = self.receive().ok()?;
         let (is_runtime, is_posted) = (function & entry::RUNTIME != 0, function & entry::POSTED != 0);
         let symbol = *if is_runtime { &RUNTIME } else { &DRIVER }.get((function % entry::RUNTIME) as usize)?;
-        Some(Call { symbol, name: base_name(symbol), words, thread, is_runtime, is_posted, stubs })
+        Some(ApiCall { symbol, name: base_name(symbol), words, thread, is_runtime, is_posted, stubs })
     }
 
     /// Sends the request that ends a call.

@@ -1,4 +1,4 @@
-//! Causal attention with grouped heads, on slices in host memory.
+//! Causal attention with GQA, on slices in host memory.
 //!
 //! `cargo run --release -p heedful --example slices`
 

@@ -2,7 +2,7 @@
 
 use clap::Args;
 use heedful::{DType, Layout, Options, Problem};
-use heedful_doctor::{Contract, ExamSettings, Grain, Sizes};
+use heedful_doctor::{Contract, ExamSettings, Grain, UserShape};
 
 use super::LIVE;
 use crate::case::CaseFlags;
@@ -13,7 +13,7 @@ use crate::options::Window;
 pub(super) struct LiveFlags {
     /// Also try this shape, as in q_len=1,kv_len=8192,heads=32,kv_heads=8,head_dim=128; batch and v_head_dim too
     #[arg(long = "shape", value_name = "SIZES", conflicts_with = "files", help_heading = LIVE)]
-    shapes: Vec<Sizes>,
+    shapes: Vec<UserShape>,
 
     /// Pass this keyword to the function in every call; VALUE is a Python literal, or else a string
     #[arg(long = "set", value_name = "NAME=VALUE", requires = "python", value_parser = keyword, help_heading = LIVE)]

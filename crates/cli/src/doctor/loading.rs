@@ -1,7 +1,7 @@
 //! From files to what the doctor diagnoses: a call, and whichever of its results were saved.
 
 use heedful::Options;
-use heedful_doctor::{AttentionCall, Contract, Finding, Kind, Order, Output, Product, Saved, Shape, Tensor};
+use heedful_doctor::{AttentionCall, Contract, Finding, Kind, Order, Output, Product, Saved, Tensor};
 
 use super::call::{call, dense, like_scores};
 use super::reproducer::{ALSO_FITS_KEY, EVIDENCE_KEY, KIND_KEY, MEMORY_KEY};
@@ -43,9 +43,9 @@ pub(super) fn saved(
     let case = Case::find(catalog, flags)?;
     let (call, sequences) = call(&case)?;
     let mut saved = Saved { sequences, ..Saved::new(name, call, None) };
-    // In a paged cache, k's own length is that of a page.
-    let shape = Shape { kv_len: case.reading.problem.kv_len(), ..saved.call.shape() };
-    let whole = |role, tensor: Listed<'_>| like_scores(role, tensor, shape.scores());
+    let problem = &case.reading.problem;
+    let [batch, q_len, heads, _] = problem.out_shape();
+    let whole = |role, tensor: Listed<'_>| like_scores(role, tensor, [batch, heads, q_len, problem.kv_len()]);
     // A model's files have other tensors by these names. Only one that the user has named has to fit.
     let intermediate =
         |role| match names.result(role).and_then(|found| found.map(|found| whole(role, found)).transpose()) {
@@ -58,7 +58,7 @@ pub(super) fn saved(
         (Some(Ok(stored)), _) if !is_first_product || whole(Role::Out, stored.out).is_err() => {
             let out = dense(stored.out, stored.axes)?;
             let gradients = gradients(names, stored.axes, &out, &mut saved)?;
-            let lse = stored.load_lse()?.and_then(|lse| Tensor::new(shape.lse(), lse));
+            let lse = stored.load_lse()?.and_then(|lse| Tensor::new([batch, heads, q_len, 1], lse));
             saved.call.wants_lse = lse.is_some();
             saved.output = Some(Output { out, lse, gradients });
         }

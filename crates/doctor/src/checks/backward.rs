@@ -5,9 +5,9 @@ use itertools::{Itertools, iproduct};
 use crate::exam::{Exam, Seen, Step};
 use crate::expected::{GRADIENT_NAMES, LENIENT};
 use crate::words::{factor, list};
-use crate::{AttentionCall, Feature, Kind, Shape, Tensor};
+use crate::{AttentionCall, Feature, Kind, ProbeShape, Tensor};
 
-fn probe(exam: &mut Exam<'_>, shape: Shape) -> AttentionCall {
+fn probe(exam: &mut Exam<'_>, shape: ProbeShape) -> AttentionCall {
     let dout = exam.noise(exam.fit(shape).out());
     exam.ordinary(exam.fit(shape)).with(|call| call.dout = Some(dout))
 }
@@ -73,7 +73,7 @@ fn check(exam: &mut Exam<'_>) -> Step {
         &[0.0, -120.0]
     };
     for &shift in shifts {
-        let lowered = |exam: &mut Exam<'_>, shape: Shape| {
+        let lowered = |exam: &mut Exam<'_>, shape: ProbeShape| {
             let call = probe(exam, shape);
             let call = if shift == 0.0 { call } else { exam.shifted(call, shift, |_| true) };
             failure(exam, call)
@@ -166,7 +166,7 @@ fn routes(exam: &mut Exam<'_>, seen: &Seen) -> Option<String> {
 }
 
 /// The backward pass has to apply each option again.
-fn with_options(exam: &mut Exam<'_>, whole: Shape) {
+fn with_options(exam: &mut Exam<'_>, whole: ProbeShape) {
     let features = [Feature::Causal, Feature::Window, Feature::Mask, Feature::Scale, Feature::Softcap];
     for (feature, (q_len, kv_len)) in iproduct!(features, [(128, 128), (70, 133), (133, 70)]) {
         if !exam.can_use(feature) {

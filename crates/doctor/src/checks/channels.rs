@@ -4,7 +4,7 @@ use itertools::Itertools;
 
 use super::{coverage, scale, values};
 use crate::exam::{Exam, Seen, Step};
-use crate::{Kind, Shape};
+use crate::{Kind, ProbeShape};
 
 /// These come first. Every other multiple of 8 up to the widest follows.
 const HEAD_DIMS: [usize; 17] = [128, 32, 16, 96, 80, 48, 40, 72, 256, 192, 160, 112, 24, 8, 64, 20, 33];
@@ -50,7 +50,7 @@ pub(super) fn other_widths(exam: &mut Exam<'_>) -> Step {
 }
 
 /// Reports what is wrong at this width, and says whether later checks can use it.
-fn is_usable(exam: &mut Exam<'_>, shape: Shape, seen: &Seen) -> bool {
+fn is_usable(exam: &mut Exam<'_>, shape: ProbeShape, seen: &Seen) -> bool {
     if !seen.is_right() {
         let is_cut = coverage::check(exam, shape) | truncation(exam, shape).is_some();
         if is_cut || values::check(exam, shape, false) {
@@ -71,7 +71,7 @@ fn is_usable(exam: &mut Exam<'_>, shape: Shape, seen: &Seen) -> bool {
 }
 
 /// How many channels take part in the scores, if the first do and the rest do not.
-fn truncation(exam: &mut Exam<'_>, shape: Shape) -> Option<usize> {
+fn truncation(exam: &mut Exam<'_>, shape: ProbeShape) -> Option<usize> {
     let mut through = |channel: usize| scale::measure(exam, shape, None, channel);
     let (_, seen) = through(shape.head_dim - 1).filter(|(ratio, _)| *ratio == 0.0)?;
     let mut is_live = |channel: usize| through(channel).is_some_and(|(ratio, _)| ratio > 0.0);

@@ -6,20 +6,20 @@ use itertools::{Itertools, iproduct};
 use super::forms;
 use crate::exam::{Axis, Exam, Seen, Step, Symptom, Untestable};
 use crate::memory::Listing;
-use crate::{Contract, Feature, Greeting, Kind, Memory, Shape};
+use crate::{Contract, Feature, Greeting, Kind, Memory, ProbeShape};
 
 /// The commonest first. The long ones let a permutation of whole tiles show.
-const SHAPES: [Shape; 10] = [
-    Shape::one_head(256, 256, 64),
-    Shape::one_head(256, 256, 128),
-    Shape::one_head(256, 256, 32),
-    Shape::one_head(128, 128, 128),
-    Shape::one_head(64, 64, 64),
-    Shape::one_head(64, 64, 32),
-    Shape::one_head(1, 256, 64),
-    Shape::one_head(1, 256, 128),
-    Shape::one_head(256, 256, 256),
-    Shape::one_head(16, 16, 16),
+const SHAPES: [ProbeShape; 10] = [
+    ProbeShape::one_head(256, 256, 64),
+    ProbeShape::one_head(256, 256, 128),
+    ProbeShape::one_head(256, 256, 32),
+    ProbeShape::one_head(128, 128, 128),
+    ProbeShape::one_head(64, 64, 64),
+    ProbeShape::one_head(64, 64, 32),
+    ProbeShape::one_head(1, 256, 64),
+    ProbeShape::one_head(1, 256, 128),
+    ProbeShape::one_head(256, 256, 256),
+    ProbeShape::one_head(16, 16, 16),
 ];
 /// The widths of K and V that a kernel may be built for alone.
 const LONE_WIDTHS: [[usize; 2]; 7] = [[576, 512], [512, 512], [192, 128], [96, 64], [192, 192], [96, 96], [80, 80]];
@@ -60,13 +60,13 @@ fn built_in(exam: &Exam<'_>) -> Options {
         .softcap(given.softcap.filter(|_| lacks(Feature::Softcap)))
 }
 
-fn first_shapes(exam: &Exam<'_>, habit: Memory) -> Vec<Shape> {
+fn first_shapes(exam: &Exam<'_>, habit: Memory) -> Vec<ProbeShape> {
     let lone =
-        iproduct!([128, 1], LONE_WIDTHS).map(|(q_len, widths)| Shape::one_head(q_len, 128, 0).with_widths(widths));
+        iproduct!([128, 1], LONE_WIDTHS).map(|(q_len, widths)| ProbeShape::one_head(q_len, 128, 0).with_widths(widths));
     let mut shapes = SHAPES.into_iter().chain(lone).collect_vec();
     // Where V is a part of K, a mistake in its width shows only if they differ.
     let first = match exam.settings.contract {
-        Contract::FlashMla => Some(Shape::one_head(128, 128, 0).with_widths(LONE_WIDTHS[0])),
+        Contract::FlashMla => Some(ProbeShape::one_head(128, 128, 0).with_widths(LONE_WIDTHS[0])),
         _ => exam.patient.takes(Feature::ValueWidth).then(|| SHAPES[0].with_widths([96, 64])),
     };
     shapes.splice(..0, first);
@@ -106,7 +106,7 @@ pub(super) fn axis_order(exam: &mut Exam<'_>) -> Step {
 /// Settles the base shape, and learns which other shapes are worth trying.
 pub(super) fn shapes_taken(exam: &mut Exam<'_>) -> Step {
     let first = exam.base;
-    let takes = |exam: &mut Exam<'_>, shape: Shape| exam.measure(exam.constant(shape, 1.0)).is_some();
+    let takes = |exam: &mut Exam<'_>, shape: ProbeShape| exam.measure(exam.constant(shape, 1.0)).is_some();
     if first.q_len > 1 {
         let unequal = [first.queries(first.q_len / 2), first.keys(2 * first.kv_len)];
         exam.known.square_only = !unequal.into_iter().any(|shape| exam.tentatively(|exam| takes(exam, shape)));
@@ -117,7 +117,7 @@ pub(super) fn shapes_taken(exam: &mut Exam<'_>) -> Step {
 
     let base = exam.base;
     exam.known.square_only = exam.known.square_only || has_one_length(exam);
-    let mut tries = |shape: Shape| exam.tentatively(|exam| takes(exam, shape));
+    let mut tries = |shape: ProbeShape| exam.tentatively(|exam| takes(exam, shape));
     let (has_gqa, has_batches) = (tries(base.stacked([1, 4, 2])), tries(base.stacked([2, base.heads, base.kv_heads])));
     let mqa_only = !has_gqa && tries(base.stacked([1, 4, 1]));
     (exam.known.no_gqa, exam.known.mqa_only) = (!has_gqa && !mqa_only, mqa_only);
@@ -202,7 +202,7 @@ fn is_causal(exam: &mut Exam<'_>) -> bool {
 }
 
 /// Whether no padding joins the keys and the last of them count. Summed over channels, that is so in any layout.
-fn has_whole_tiles(exam: &mut Exam<'_>, shape: Shape) -> bool {
+fn has_whole_tiles(exam: &mut Exam<'_>, shape: ProbeShape) -> bool {
     let last = shape.kv_len / 4;
     let mut weight_of = |keys: usize| {
         let out = exam.measure(exam.uniform(shape, |[_, key, ..]| f32::from(key >= shape.kv_len - keys)))?;

@@ -5,7 +5,7 @@ use itertools::Itertools;
 use crate::exam::{Exam, Step};
 use crate::expected::region;
 use crate::tensor::indices;
-use crate::{Kind, Shape};
+use crate::{Kind, ProbeShape};
 
 /// A byte whose repetition is a finite number, unlike any result, in each dtype.
 pub(super) const MARK: u8 = 0x47;
@@ -18,7 +18,7 @@ pub(super) fn of_the_base(exam: &mut Exam<'_>) -> Step {
 }
 
 /// Reports the elements that do not follow V at this shape, and says whether there are any.
-pub(super) fn check(exam: &mut Exam<'_>, shape: Shape) -> bool {
+pub(super) fn check(exam: &mut Exam<'_>, shape: ProbeShape) -> bool {
     let Some(gaps) = exam.gaps(shape).filter(|gaps| gaps.contains(&true)) else { return false };
     let missing = indices(shape.out()).zip(&gaps).filter(|(_, is_gap)| **is_gap).map(|(at, _)| at).collect_vec();
     let patched = std::mem::replace(&mut exam.known.leaves_gaps, false);

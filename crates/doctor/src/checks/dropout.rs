@@ -11,7 +11,7 @@ use crate::exam::{Exam, Seen, Step, Symptom, Untestable};
 use crate::expected::{GRADIENT_NAMES, sum_over_heads};
 use crate::memory::Packing;
 use crate::words::{list, number};
-use crate::{AttentionCall, Feature, Kind, Shape, Tensor};
+use crate::{AttentionCall, Feature, Kind, ProbeShape, Tensor};
 
 /// So many keys share a channel of V, as its bits.
 const BITS: usize = 3;
@@ -86,7 +86,7 @@ fn repeats_in_a_large_call(exam: &mut Exam<'_>, rate: f64) {
 }
 
 /// q and k have no channel in common, so the scores are equal and yet each has a gradient.
-fn probe(exam: &mut Exam<'_>, shape: Shape) -> AttentionCall {
+fn probe(exam: &mut Exam<'_>, shape: ProbeShape) -> AttentionCall {
     let (mut call, dim) = (exam.ordinary(shape), shape.v_head_dim);
     call.q.update(|at, value| if at[3] % 2 == 0 { value } else { 0.0 });
     call.k.update(|at, value| if at[3] % 2 == 1 { value } else { 0.0 });

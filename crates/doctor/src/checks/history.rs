@@ -4,7 +4,7 @@
 use itertools::iproduct;
 
 use crate::exam::{Exam, Seen, Step, Symptom};
-use crate::{AttentionCall, Feature, Kind, Shape, Tensor};
+use crate::{AttentionCall, Feature, Kind, ProbeShape, Tensor};
 
 const REPEATS: usize = 10;
 
@@ -78,6 +78,6 @@ pub(super) fn repeats(exam: &mut Exam<'_>) -> Step {
     Ok(())
 }
 
-fn with_nan(exam: &mut Exam<'_>, shape: Shape) -> AttentionCall {
+fn with_nan(exam: &mut Exam<'_>, shape: ProbeShape) -> AttentionCall {
     exam.ordinary(shape).with(|call| call.v = Tensor::filled(shape.v(), f32::NAN))
 }

@@ -4,7 +4,7 @@ use itertools::{Itertools, iproduct};
 
 use super::support;
 use crate::exam::{Exam, Step};
-use crate::{AttentionCall, Feature, Kind, Shape, Tensor};
+use crate::{AttentionCall, Feature, Kind, ProbeShape, Tensor};
 
 /// Reading the weights out takes many calls, and a fault soon repeats itself.
 const MOST_READINGS: usize = 10;
@@ -119,7 +119,7 @@ pub(super) fn dense(exam: &mut Exam<'_>, attach: impl Fn(&mut AttentionCall, Ten
         [&scattered, &|[_, _, i, j]| j <= i, &|[_, _, i, j]| j >= 270 - i, &|[_, _, i, j]| j < 20 + i, &|at| {
             at[2] % 5 != 0 && scattered(at)
         }];
-    let call = |exam: &Exam<'_>, shape: Shape, kept: [bool; 3], pattern: &dyn Fn([usize; 4]) -> bool| {
+    let call = |exam: &Exam<'_>, shape: ProbeShape, kept: [bool; 3], pattern: &dyn Fn([usize; 4]) -> bool| {
         let sizes = std::array::from_fn(|axis| if axis == 3 || kept[axis] { shape.scores()[axis] } else { 1 });
         exam.tallying(shape).with(|call| attach(call, Tensor::from_fn(sizes, |at| f32::from(pattern(at)))))
     };

@@ -4,17 +4,17 @@ use itertools::Itertools;
 
 use crate::exam::{Exam, Seen, Step, Untestable};
 use crate::words::number;
-use crate::{AttentionCall, Feature, Kind, Shape, Tensor};
+use crate::{AttentionCall, Feature, Kind, ProbeShape, Tensor};
 
 const HUGE: f64 = (1 << 20) as f64;
 
 /// Lengths that are whole tiles of every common size, for prefill and for decode.
-fn shapes(exam: &Exam<'_>) -> Vec<Shape> {
+fn shapes(exam: &Exam<'_>) -> Vec<ProbeShape> {
     [exam.sized(16, 768), exam.sized(1, 1536)].into_iter().unique().collect()
 }
 
 /// Two levels of scores, `gap` apart, and as many of each in every tile. V tells the two apart.
-fn two_levels(exam: &Exam<'_>, shape: Shape, gap: f64) -> AttentionCall {
+fn two_levels(exam: &Exam<'_>, shape: ProbeShape, gap: f64) -> AttentionCall {
     let gap = if exam.known.needs_equal_scores { 0.0 } else { gap };
     let call = exam.uniform(shape, |[_, key, _, channel]| f32::from(key % 2 == channel % 2));
     exam.rescored(call, 0, |key| -gap * (key % 2) as f64)

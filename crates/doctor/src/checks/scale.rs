@@ -4,20 +4,20 @@ use itertools::Itertools;
 
 use crate::exam::{Exam, Seen, Step};
 use crate::words::{factor, is_about, number};
-use crate::{AttentionCall, Feature, Kind, Shape};
+use crate::{AttentionCall, Feature, Kind, ProbeShape};
 
 /// A difference of scores that is large beside rounding, and leaves both weights normal in f16.
 const GAP: f64 = 4.0;
 
 /// Keys score in turn 0 and less, through `channel`: the same in every tile, and two-valued in any order.
-fn two_levels(exam: &Exam<'_>, shape: Shape, scale: Option<f64>, channel: usize, gap: f64) -> AttentionCall {
+fn two_levels(exam: &Exam<'_>, shape: ProbeShape, scale: Option<f64>, channel: usize, gap: f64) -> AttentionCall {
     let read = keys_read(shape);
     let mut call = exam.uniform(shape, |[_, key, _, c]| f32::from(key == c && key < read));
     call.options.scale = call.options.scale.or(scale);
     exam.rescored(call, channel, |key| -gap * (key % 2) as f64)
 }
 
-fn keys_read(shape: Shape) -> usize {
+fn keys_read(shape: ProbeShape) -> usize {
     shape.v_head_dim.min(shape.kv_len).min(32)
 }
 
@@ -34,7 +34,12 @@ fn gap_seen(seen: &Seen) -> f64 {
 }
 
 /// The scale that the kernel applies through one channel over the one that it is believed to, if that is one number.
-pub(super) fn measure(exam: &mut Exam<'_>, shape: Shape, scale: Option<f64>, channel: usize) -> Option<(f64, Seen)> {
+pub(super) fn measure(
+    exam: &mut Exam<'_>,
+    shape: ProbeShape,
+    scale: Option<f64>,
+    channel: usize,
+) -> Option<(f64, Seen)> {
     // A cap or a window that is built in spoils the measurement, and 8 bits blur it.
     let plain = exam.conform(exam.constant(shape, 0.0));
     let is_blurred = plain.has_extras() || plain.is_banded() || exam.is_quantised(&plain);
@@ -71,7 +76,7 @@ pub(super) fn default(exam: &mut Exam<'_>) -> Step {
 }
 
 /// Reports a wrong default scale at this head_dim, and allows for it from then on.
-pub(super) fn check_default(exam: &mut Exam<'_>, shape: Shape) {
+pub(super) fn check_default(exam: &mut Exam<'_>, shape: ProbeShape) {
     let Some((ratio, seen)) = measure(exam, shape, None, 0).filter(|(ratio, _)| *ratio > 0.0) else { return };
     if ratio != 1.0 {
         let right = seen.call.scale();

@@ -5,10 +5,10 @@ use itertools::{Itertools, iproduct};
 use super::bias::ignored;
 use crate::exam::{Exam, Seen, Step};
 use crate::words::{factor, is_about, list, number};
-use crate::{AttentionCall, Feature, Kind, Shape, Tensor};
+use crate::{AttentionCall, Feature, Kind, ProbeShape, Tensor};
 
 /// Sinks that take about half the weight from ordinary scores. They are exact in bf16.
-pub(super) fn typical(shape: Shape) -> Vec<f32> {
+pub(super) fn typical(shape: ProbeShape) -> Vec<f32> {
     let level = (shape.kv_len.max(1) as f32).ln().round();
     (0..shape.heads).map(|head| level + [1.0, 2.0, 0.25, 1.5, -0.5][head % 5]).collect()
 }

@@ -8,7 +8,7 @@ use num_integer::gcd;
 
 use crate::exam::{Exam, Seen, Step};
 use crate::words::{list, number};
-use crate::{AttentionCall, Kind, Shape};
+use crate::{AttentionCall, Kind, ProbeShape};
 
 const SHORTEST_PIECE: usize = 8;
 
@@ -118,7 +118,7 @@ pub(super) fn rescaling(exam: &mut Exam<'_>) -> Step {
 }
 
 /// Each channel of the output adds up the weights of one run of keys.
-fn probe(exam: &Exam<'_>, shape: Shape, pattern: Pattern, depth: f64) -> AttentionCall {
+fn probe(exam: &Exam<'_>, shape: ProbeShape, pattern: Pattern, depth: f64) -> AttentionCall {
     let call = exam.uniform(shape, |[_, key, _, channel]| f32::from(key * shape.v_head_dim / shape.kv_len == channel));
     exam.rescored(call, 0, |key| pattern.score(key, shape.kv_len, depth))
 }

@@ -7,7 +7,7 @@ use itertools::{Itertools, iproduct};
 
 use crate::exam::{Axis, Exam, Permutation, Seen, Step, ValueMap};
 use crate::formula::{self, period};
-use crate::{AttentionCall, Kind, Shape, Tensor};
+use crate::{AttentionCall, Kind, ProbeShape, Tensor};
 
 pub(super) fn layout(exam: &mut Exam<'_>) -> Step {
     check(exam, exam.base, true);
@@ -15,7 +15,7 @@ pub(super) fn layout(exam: &mut Exam<'_>) -> Step {
 }
 
 /// Reports how V is misread at this shape, if it is. At the base shape the fault is undone from then on.
-pub(super) fn check(exam: &mut Exam<'_>, shape: Shape, is_base: bool) -> bool {
+pub(super) fn check(exam: &mut Exam<'_>, shape: ProbeShape, is_base: bool) -> bool {
     let Some(symptom) = mixes_keys_and_channels(exam, shape) else { return moves_channels(exam, shape, is_base) };
     let probe = exam.ordinary(shape);
     let witness = exam.glance(probe).filter(Seen::is_far_off).unwrap_or(symptom);
@@ -62,7 +62,7 @@ pub(super) fn check(exam: &mut Exam<'_>, shape: Shape, is_base: bool) -> bool {
 }
 
 /// A call that shows it, if some bit of the key's index turns up in the channel's.
-fn mixes_keys_and_channels(exam: &mut Exam<'_>, shape: Shape) -> Option<Seen> {
+fn mixes_keys_and_channels(exam: &mut Exam<'_>, shape: ProbeShape) -> Option<Seen> {
     // Each bit of the index adds a share of its own, so that any one shows.
     let tag =
         |key: usize| (0..7).map(|bit| (key >> bit & 1) as f32 * [1.0, 1.25, 1.5, 1.75, 2.0, 2.25, 2.5][bit]).sum();
@@ -77,7 +77,7 @@ fn mixes_keys_and_channels(exam: &mut Exam<'_>, shape: Shape) -> Option<Seen> {
 }
 
 /// Each query picks out one key, and V holds first its key's number and then its channel's.
-fn read_map(exam: &mut Exam<'_>, shape: Shape) -> Option<ValueMap> {
+fn read_map(exam: &mut Exam<'_>, shape: ProbeShape) -> Option<ValueMap> {
     const GAP: f64 = 12.0;
     let (keys, channels) = (shape.kv_len, shape.v_head_dim);
     let bits = keys.next_power_of_two().ilog2() as usize;
@@ -115,7 +115,7 @@ fn read_map(exam: &mut Exam<'_>, shape: Shape) -> Option<ValueMap> {
     Some(ValueMap::new([block_keys, block_channels], source))
 }
 
-fn moves_channels(exam: &mut Exam<'_>, shape: Shape, is_base: bool) -> bool {
+fn moves_channels(exam: &mut Exam<'_>, shape: ProbeShape, is_base: bool) -> bool {
     let channels = shape.v_head_dim;
     let Some(seen) = exam.observe(exam.uniform(shape, |[.., channel]| (channel % 256 + 1) as f32)) else {
         return false;

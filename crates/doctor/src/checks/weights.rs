@@ -7,7 +7,7 @@ use itertools::{Itertools, iproduct};
 
 use crate::exam::{Axis, Exam, Permutation, Seen, Step};
 use crate::formula;
-use crate::{AttentionCall, Feature, Kind, Shape, Tensor};
+use crate::{AttentionCall, Feature, Kind, ProbeShape, Tensor};
 
 const GAP: f64 = 2.0;
 
@@ -92,7 +92,7 @@ fn read(
 }
 
 /// Scores of 0 or `−GAP`, where each query's are those of the first query, or their opposite.
-fn two_kinds_of_query(exam: &Exam<'_>, shape: Shape, is_low: impl Fn(usize, usize) -> bool) -> AttentionCall {
+fn two_kinds_of_query(exam: &Exam<'_>, shape: ProbeShape, is_low: impl Fn(usize, usize) -> bool) -> AttentionCall {
     let call = exam.patterned(shape, |key| -GAP * f64::from(is_low(0, key)));
     let mut call = exam.rescored(call, 1, |key| -GAP * f64::from(!is_low(0, key)));
     call.q.update(|[_, query, _, channel], value| {

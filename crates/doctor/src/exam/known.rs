@@ -6,7 +6,7 @@ use heedful_core::Anchor;
 use num_integer::lcm;
 
 use crate::formula::period;
-use crate::{AttentionCall, Feature, Kind, Output, Shape, Tensor};
+use crate::{AttentionCall, Feature, Kind, Output, ProbeShape, Tensor};
 
 /// For a kernel that takes only equal lengths, a long probe has as many queries too. This is whole tiles of most sizes.
 const LONGEST_SQUARE: usize = 384;
@@ -19,11 +19,11 @@ pub(crate) enum Axis {
 }
 
 impl Axis {
-    pub(crate) fn of(self, shape: Shape) -> usize {
+    pub(crate) fn of(self, shape: ProbeShape) -> usize {
         [shape.q_len, shape.kv_len, shape.head_dim][self as usize]
     }
 
-    pub(crate) fn set(self, shape: Shape, size: usize) -> Shape {
+    pub(crate) fn set(self, shape: ProbeShape, size: usize) -> ProbeShape {
         [shape.queries(size), shape.keys(size), shape.channels(size)][self as usize]
     }
 }
@@ -145,7 +145,7 @@ impl Known {
     }
 
     /// Lets `shape` be tried, whatever the kernel has seemed not to take.
-    pub(crate) fn allow(&mut self, shape: Shape) {
+    pub(crate) fn allow(&mut self, shape: ProbeShape) {
         let is_kept = |rule: &Rule| {
             rule.axis.of(shape).is_multiple_of(rule.multiple) && (rule.least..=rule.most).contains(&rule.axis.of(shape))
         };
@@ -165,7 +165,7 @@ impl Known {
     }
 
     /// The shape nearest to `shape` on which no known fault shows. More queries than keys stay more.
-    pub(crate) fn fit(&self, mut shape: Shape, base: Shape) -> Shape {
+    pub(crate) fn fit(&self, mut shape: ProbeShape, base: ProbeShape) -> ProbeShape {
         let is_square = self.square_only || self.prefers_squares;
         let kv_len = self.nearest(Axis::Keys, if is_square { shape.kv_len.min(LONGEST_SQUARE) } else { shape.kv_len });
         let q_len = shape.q_len.checked_sub(shape.kv_len).map_or(shape.q_len, |excess| kv_len + excess);
@@ -185,13 +185,13 @@ impl Known {
         })
     }
 
-    pub(crate) fn admits(&self, shape: Shape) -> bool {
+    pub(crate) fn admits(&self, shape: ProbeShape) -> bool {
         [Axis::Queries, Axis::Keys].into_iter().all(|axis| self.nearest(axis, axis.of(shape)) == axis.of(shape))
             && self.admits_head_dims(shape)
             && (shape.q_len == shape.kv_len || !self.square_only)
     }
 
-    fn admits_head_dims(&self, Shape { head_dim, v_head_dim, .. }: Shape) -> bool {
+    fn admits_head_dims(&self, ProbeShape { head_dim, v_head_dim, .. }: ProbeShape) -> bool {
         let admits = |dim: usize| self.nearest(Axis::Channels, dim) == dim && !self.bad_head_dims.contains(&dim);
         let is_taken = !self.refused_widths.contains(&[head_dim, v_head_dim]);
         is_taken && admits(head_dim) && admits(v_head_dim) && (head_dim == v_head_dim || !self.no_narrow_values)

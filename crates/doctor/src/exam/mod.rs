@@ -30,7 +30,7 @@ use crate::emulation::{Budget, Sightings};
 use crate::fp8::Fp8;
 use crate::patient::{PAGE_SIZES, Patient};
 use crate::report::Status;
-use crate::{AttentionCall, Error, ExamSettings, Failure, Greeting, Kernel, Kind, Memory, Shape};
+use crate::{AttentionCall, Error, ExamSettings, Failure, Greeting, Kernel, Kind, Memory, ProbeShape};
 
 /// Why a check cannot be made.
 pub(crate) struct Untestable(pub String);
@@ -66,7 +66,7 @@ pub(crate) struct Exam<'a> {
     pub dtype: DType,
     pub anchor: Anchor,
     /// A small shape on which the kernel is at its best: one head, and whole tiles.
-    pub base: Shape,
+    pub base: ProbeShape,
     pub known: Known,
     pub forms: Forms,
     pub tally: Tally,
@@ -90,7 +90,7 @@ pub(crate) struct Exam<'a> {
     /// The form of each call that has been answered.
     accepted: HashSet<String>,
     previous: Option<AttentionCall>,
-    unwritten: HashMap<Shape, Vec<bool>>,
+    unwritten: HashMap<ProbeShape, Vec<bool>>,
     restarting: Duration,
     calls: usize,
     /// Why no further check can be made.
@@ -105,7 +105,7 @@ impl<'a> Exam<'a> {
             settings: settings.clone(),
             dtype: settings.dtype.unwrap_or(DType::F32),
             anchor: settings.anchor.unwrap_or(settings.contract.anchor()),
-            base: Shape::one_head(256, 256, 64),
+            base: ProbeShape::one_head(256, 256, 64),
             known: Known::default(),
             forms: Forms { page_size: PAGE_SIZES[0], listed: None, fp8: None },
             tally: Tally::new(greeting),

@@ -5,7 +5,7 @@ use crate::expected::{Expected, MOST_WORK};
 use crate::memory::Tie;
 use crate::patient::Response;
 use crate::saved::rounding_of_gradients;
-use crate::{AttentionCall, Failure, Feature, Kind, Output, Reproducer, Shape, Tensor};
+use crate::{AttentionCall, Failure, Feature, Kind, Output, ProbeShape, Reproducer, Tensor};
 
 /// A check gives up after so many crashes: each costs a new process, and they soon say nothing new.
 const MOST_CRASHES_IN_A_CHECK: usize = 4;
@@ -89,7 +89,7 @@ impl Exam<'_> {
     }
 
     /// Which elements of the output do not follow V: they are not what a constant V makes them, nor a share of that.
-    pub(crate) fn gaps(&mut self, shape: Shape) -> Option<Vec<bool>> {
+    pub(crate) fn gaps(&mut self, shape: ProbeShape) -> Option<Vec<bool>> {
         if !self.unwritten.contains_key(&shape) {
             // An output that is kept from call to call must not hold the right constant by chance.
             let constants = [1.0, -2.0].map(|sign| sign * (1.0 + (self.calls % 61) as f32 / 64.0));

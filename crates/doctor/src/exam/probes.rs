@@ -7,7 +7,7 @@ use heedful_core::DType;
 use rand::{RngExt, SeedableRng};
 
 use super::Exam;
-use crate::{AttentionCall, Shape, Tensor};
+use crate::{AttentionCall, ProbeShape, Tensor};
 
 const PATTERN: usize = 0;
 const SHIFT: usize = 1;
@@ -21,34 +21,34 @@ fn to_bf16(value: f64) -> f32 {
 
 impl Exam<'_> {
     /// The shape nearest to `shape` that steers clear of known faults and limits.
-    pub(crate) fn fit(&self, shape: Shape) -> Shape {
+    pub(crate) fn fit(&self, shape: ProbeShape) -> ProbeShape {
         self.known.fit(shape, self.base)
     }
 
     /// One head of the base shape's width, with about these lengths.
-    pub(crate) fn sized(&self, q_len: usize, kv_len: usize) -> Shape {
+    pub(crate) fn sized(&self, q_len: usize, kv_len: usize) -> ProbeShape {
         self.fit(self.base.lengths(q_len, kv_len))
     }
 
     /// Equal scores, so that each query takes the mean of the values that it sees.
-    pub(crate) fn uniform(&self, shape: Shape, value: impl FnMut([usize; 4]) -> f32) -> AttentionCall {
+    pub(crate) fn uniform(&self, shape: ProbeShape, value: impl FnMut([usize; 4]) -> f32) -> AttentionCall {
         let tensors =
             [Tensor::filled(shape.q(), 0.0), Tensor::filled(shape.k(), 0.0), Tensor::from_fn(shape.v(), value)];
         AttentionCall::new(self.dtype, tensors, self.plain_options())
     }
 
-    pub(crate) fn constant(&self, shape: Shape, value: f32) -> AttentionCall {
+    pub(crate) fn constant(&self, shape: ProbeShape, value: f32) -> AttentionCall {
         self.uniform(shape, |_| value)
     }
 
     /// Equal scores, and V a stack of identities of differing heights: one call that shows any one key's absence.
-    pub(crate) fn tallying(&self, shape: Shape) -> AttentionCall {
+    pub(crate) fn tallying(&self, shape: ProbeShape) -> AttentionCall {
         let dim = shape.v_head_dim;
         self.uniform(shape, |[_, key, _, channel]| if key % dim == channel { (1 + key / dim % 3) as f32 } else { 0.0 })
     }
 
     /// Each query gives each key the score `score(key)`. V is as in [`tallying`](Self::tallying).
-    pub(crate) fn patterned(&self, shape: Shape, score: impl Fn(usize) -> f64) -> AttentionCall {
+    pub(crate) fn patterned(&self, shape: ProbeShape, score: impl Fn(usize) -> f64) -> AttentionCall {
         self.rescored(self.tallying(shape), PATTERN, score)
     }
 
@@ -92,7 +92,7 @@ impl Exam<'_> {
     }
 
     /// Random inputs, whose scores vary enough that a few keys make up most of each result.
-    pub(crate) fn ordinary(&mut self, shape: Shape) -> AttentionCall {
+    pub(crate) fn ordinary(&mut self, shape: ProbeShape) -> AttentionCall {
         let (mut q, mut k, v) = (self.noise(shape.q()), self.noise(shape.k()), self.noise(shape.v()));
         let factor =
             self.known.scale_factors.get(&shape.head_dim).map_or(1.0, |factor| factor.abs().log2().round().exp2());

@@ -25,7 +25,7 @@ pub(super) fn with_more_heads(call: &AttentionCall) -> Option<AttentionCall> {
     let shape = call.shape();
     let heads = call.memory.listing.and_then(|listing| shape.heads.checked_next_multiple_of(listing.heads))?;
     (heads > shape.heads).then(|| AttentionCall {
-        q: Tensor::from_fn(crate::Shape { heads, ..shape }.q(), |[b, l, h, c]| call.q[[b, l, h % shape.heads, c]]),
+        q: Tensor::from_fn(crate::ProbeShape { heads, ..shape }.q(), |[b, l, h, c]| call.q[[b, l, h % shape.heads, c]]),
         sinks: call.sinks.as_ref().map(|sinks| sinks.iter().copied().cycle().take(heads).collect()),
         mask: call
             .mask

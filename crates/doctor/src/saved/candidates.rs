@@ -6,9 +6,9 @@ use heedful_core::{Anchor, DType};
 use itertools::{Itertools, iproduct};
 
 use super::build::Quantity;
-use super::fault::{Fault, Fp8, Fragment, HeadMap, Merge, Operand, Sink, Softmax, Transpose, Unpacked};
-use super::operands::PERIOD;
+use super::fault::{Fault, Fp8Format, Fragment, HeadMap, Merge, Operand, Sink, Softmax, Transpose, Unpacked};
 use super::swizzle::Mismatch;
+use super::swizzle::PERIOD;
 use crate::AttentionCall;
 use crate::band::edges;
 
@@ -163,7 +163,7 @@ fn of_softmax(call: &AttentionCall) -> impl Iterator<Item = Fault> {
     softmax.extend(iproduct!(sizes, merges).map(|(size, merge)| Softmax::Split { size, merge }));
     let orders = iproduct!([64, 128, 32, 256], [false, true]).filter(|&(tile, _)| tile < keys);
     let orders = [(keys.max(1), false)].into_iter().chain(orders);
-    softmax.extend(iproduct!([Fp8::E4m3, Fp8::E5m2], orders, [false, true]).map(
+    softmax.extend(iproduct!([Fp8Format::E4m3, Fp8Format::E5m2], orders, [false, true]).map(
         |(format, (tile, is_reversed), is_sum_cast)| Softmax::Underflow { format, tile, is_reversed, is_sum_cast },
     ));
 

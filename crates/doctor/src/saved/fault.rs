@@ -46,7 +46,7 @@ pub(super) enum Softmax {
     EmptyNan,
     /// The exponentials are cast to FP8 with no scale, each under the maximum of the tiles so far.
     Underflow {
-        format: Fp8,
+        format: Fp8Format,
         tile: usize,
         is_reversed: bool,
         is_sum_cast: bool,
@@ -54,12 +54,12 @@ pub(super) enum Softmax {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Fp8 {
+pub(super) enum Fp8Format {
     E4m3,
     E5m2,
 }
 
-impl Fp8 {
+impl Fp8Format {
     /// The bits of its mantissa, and the exponent of its least normal number.
     pub(super) fn widths(self) -> (i32, i32) {
         match self {

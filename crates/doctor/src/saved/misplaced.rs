@@ -4,8 +4,8 @@ use itertools::Itertools;
 use ndarray::Array2;
 
 use super::fault::{Fault, Operand, Unpacked};
-use super::operands::PERIOD;
 use super::real::{Real, by_rows, max, row, rows_mut, scale};
+use super::swizzle::PERIOD;
 
 /// The element of the weights, or of an output of `channels`, that a fault puts in this one's place.
 fn source(fault: Fault, at: (usize, usize), channels: usize) -> (usize, usize) {

@@ -8,11 +8,8 @@ use ndarray::Array2;
 use super::fault::{Fault, HeadMap, Operand, Transpose};
 use super::memo::Memo;
 use super::real::{Real, by_rows, row};
-use super::swizzle::Mismatch;
+use super::swizzle::{Mismatch, PERIOD};
 use crate::AttentionCall;
-
-/// Every map within tiles repeats after this many rows, and after as many keys of the weights.
-pub(super) const PERIOD: usize = 128;
 
 /// Theories are tried in the order of their operands, so few are wanted at once.
 const KEPT: usize = 6;

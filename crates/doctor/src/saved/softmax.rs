@@ -1,6 +1,6 @@
 //! The weights that a faulty online softmax ends up giving one query's keys. Exponentials have the range of f32.
 
-use super::fault::{Fp8, Merge, Softmax};
+use super::fault::{Fp8Format, Merge, Softmax};
 use super::real::{Real, max, scale, softmax, sum};
 
 fn exp<T: Real>(x: T) -> T {
@@ -70,7 +70,7 @@ fn unrescaled<T: Real>(row: &mut [T], tile: usize, of_output: bool, of_sum: bool
     scale(row, total.recip());
 }
 
-fn cast<'a, T: Real>(tiles: impl Iterator<Item = &'a mut [T]>, top: T, format: Fp8, is_sum_cast: bool) {
+fn cast<'a, T: Real>(tiles: impl Iterator<Item = &'a mut [T]>, top: T, format: Fp8Format, is_sum_cast: bool) {
     let (bits, least) = format.widths();
     let (least, shift) = (2f32.powi(least), 2f32.powi(23 - bits));
     // A sum with a far larger power of two keeps only the bits that the format has.

@@ -3,7 +3,8 @@
 use heedful_layout::Swizzle;
 use itertools::{Itertools, iproduct};
 
-use super::operands::PERIOD;
+/// Every map within tiles repeats after this many rows, and after as many keys of the weights.
+pub(super) const PERIOD: usize = 128;
 
 /// What is cut into the lines of memory that a swizzle permutes.
 #[derive(Clone, Copy, Debug, PartialEq)]

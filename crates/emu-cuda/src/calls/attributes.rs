@@ -4,7 +4,7 @@ use heedful_emu::{Arch, Memory};
 
 use super::contexts::check_ordinal;
 use super::{Process, Refusal, Result, Status};
-use crate::caller::Call;
+use crate::caller::ApiCall;
 
 /// What a kernel may use without opting in to more.
 pub(super) const DEFAULT_SHARED_BYTES: u32 = 48 << 10;
@@ -110,7 +110,7 @@ fn properties(arch: Arch, is_cuda_12: bool) -> Vec<u8> {
 }
 
 impl Process {
-    pub(super) fn attributes(&mut self, call: &Call) -> Result {
+    pub(super) fn attributes(&mut self, call: &ApiCall) -> Result {
         let ([a, b, c, ..], arch) = (call.words, self.device.arch());
         match call.name {
             "cuDeviceGetAttribute" | "cudaDeviceGetAttribute" if b as u32 == 0 => Err(Status::INVALID_VALUE.into()),

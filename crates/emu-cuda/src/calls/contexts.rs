@@ -1,7 +1,7 @@
 //! The one device, and contexts, which all share its memory.
 
 use super::{FIRST_HANDLE, Process, Refusal, Result, Status};
-use crate::caller::Call;
+use crate::caller::ApiCall;
 
 const PRIMARY: u64 = FIRST_HANDLE;
 
@@ -16,7 +16,7 @@ pub(super) fn check_ordinal(ordinal: u64) -> Result {
 }
 
 impl Process {
-    pub(super) fn contexts(&mut self, call: &Call) -> Result {
+    pub(super) fn contexts(&mut self, call: &ApiCall) -> Result {
         let [a, b, c, ..] = call.words;
         match call.name {
             "cuDeviceGetCount" | "cudaGetDeviceCount" => self.caller.write_u32(a, 1),
@@ -102,19 +102,19 @@ impl Process {
     }
 
     /// The runtime makes the primary context current, unless it is only asked about the machine.
-    pub(super) fn enter_runtime(&mut self, call: &Call) {
+    pub(super) fn enter_runtime(&mut self, call: &ApiCall) {
         if !call.name.starts_with("cudaGet") && self.current_context(call).is_none() {
             self.has_primary_context = true;
             self.thread(call).contexts.push(PRIMARY);
         }
     }
 
-    pub(super) fn require_context(&mut self, call: &Call) -> Result {
+    pub(super) fn require_context(&mut self, call: &ApiCall) -> Result {
         let mistake = "was called on a thread with no current context; call `cuCtxSetCurrent` there first";
         self.current_context(call).map(drop).ok_or_else(|| Refusal::Invalid(Status::INVALID_CONTEXT, mistake.into()))
     }
 
-    fn current_context(&mut self, call: &Call) -> Option<u64> {
+    fn current_context(&mut self, call: &ApiCall) -> Option<u64> {
         self.thread(call).contexts.last().copied()
     }
 }

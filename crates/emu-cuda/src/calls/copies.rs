@@ -7,7 +7,7 @@ use heedful_emu::{Memory, Touch};
 use super::graphs::Work;
 use super::order::{Stream, Task};
 use super::{Process, Refusal, Result};
-use crate::caller::{CHUNK_BYTES, Call};
+use crate::caller::{ApiCall, CHUNK_BYTES};
 
 /// One end of a copy.
 #[derive(Clone, Copy)]
@@ -34,7 +34,7 @@ struct Done {
 }
 
 /// The stream of a copy or a fill, if `call` is one. That is the last argument of those that take one.
-fn stream_of(call: &Call) -> Option<Stream> {
+fn stream_of(call: &ApiCall) -> Option<Stream> {
     let arguments = match call.name.trim_end_matches("Async") {
         "cuMemcpy2D" | "cuMemcpy2DUnaligned" => 1,
         "cuMemcpy" | "cuMemcpyHtoD" | "cuMemcpyDtoH" | "cuMemcpyDtoD" => 3,
@@ -54,11 +54,11 @@ const MEMORY_ARRAY: u32 = 3;
 const MEMORY_UNIFIED: u32 = 4;
 
 impl Process {
-    pub(super) fn copies(&mut self, call: &Call) -> Result {
+    pub(super) fn copies(&mut self, call: &ApiCall) -> Result {
         self.perform(call, stream_of(call).ok_or(Refusal::NotModelled)?, vec![Work::Copy(*call)])
     }
 
-    pub(super) fn copy_on(&mut self, stream: Stream, call: &Call) -> Result {
+    pub(super) fn copy_on(&mut self, stream: Stream, call: &ApiCall) -> Result {
         self.lift_guards()?;
         let mut done = Done::default();
         self.copy_or_fill(call, &mut done)?;
@@ -73,7 +73,7 @@ impl Process {
         if waits { self.last_failure() } else { Ok(()) }
     }
 
-    fn copy_or_fill(&mut self, call: &Call, done: &mut Done) -> Result {
+    fn copy_or_fill(&mut self, call: &ApiCall, done: &mut Done) -> Result {
         let [a, b, c, d, e, f, g, ..] = call.words;
         let name = call.name.trim_end_matches("Async");
         let pattern = |word: u64| {

@@ -6,7 +6,7 @@ use heedful_emu::{Arch, Kernel};
 
 use super::attributes::DEFAULT_SHARED_BYTES;
 use super::{Process, Refusal, Result, Status};
-use crate::caller::Call;
+use crate::caller::ApiCall;
 
 /// Values of `CUfunction_attribute`, and of `cudaFuncAttribute`.
 const MAX_THREADS: u32 = 0;
@@ -60,7 +60,7 @@ impl Function {
 }
 
 impl Process {
-    pub(super) fn functions(&mut self, call: &Call) -> Result {
+    pub(super) fn functions(&mut self, call: &ApiCall) -> Result {
         let ([a, b, c, d, e, f, ..], arch) = (call.words, self.device.arch());
         match call.name.trim_end_matches("WithFlags") {
             "cuFuncSetAttribute" | "cudaFuncSetAttribute" | "cudaKernelSetAttributeForDevice" => {

@@ -8,13 +8,13 @@ use heedful_emu::Launch;
 use super::functions::Function;
 use super::order::Stream;
 use super::{Process, Refusal, Result, Status};
-use crate::caller::Call;
+use crate::caller::ApiCall;
 use crate::protocol::CALL_BACK;
 
 #[derive(Clone)]
 pub(super) enum Work {
     Launch(Function, Launch),
-    Copy(Call),
+    Copy(ApiCall),
     /// A host function, or the older sort that is also told its stream and a status.
     Host {
         function: u64,
@@ -76,7 +76,7 @@ impl Graphs {
 
 impl Process {
     /// It comes before the other topics, since some of their calls mean something else during a capture.
-    pub(super) fn graphs(&mut self, call: &Call) -> Result {
+    pub(super) fn graphs(&mut self, call: &ApiCall) -> Result {
         let [a, b, c, ..] = call.words;
         let capture = self.graphs.capture_of(call.stream(a));
         match call.stem() {
@@ -133,7 +133,7 @@ impl Process {
 
     /// Does the work on `stream`, or keeps it if that is being captured. A host function runs in the process, so it
     /// ends the call, and the stand-in then calls `heedfulResume` for the rest.
-    pub(super) fn perform(&mut self, call: &Call, stream: Stream, work: Vec<Work>) -> Result {
+    pub(super) fn perform(&mut self, call: &ApiCall, stream: Stream, work: Vec<Work>) -> Result {
         if let Some(graph) = self.graphs.being_captured(stream) {
             graph.work.extend(work);
             return Ok(());

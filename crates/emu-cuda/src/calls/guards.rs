@@ -9,7 +9,7 @@ use heedful_emu::{Finding, Kind, Severity, Touch};
 use super::mirrors::{Mirror, Sort};
 use super::order::{Moment, Task, verb};
 use super::{Process, Refusal, Result, Status};
-use crate::caller::Call;
+use crate::caller::ApiCall;
 
 /// Each costs two requests for every later copy and launch.
 const MOST_WATCHES: usize = 64;
@@ -34,7 +34,7 @@ pub(super) struct Guards {
 
 impl Process {
     /// The stand-in calls this from its handler of SIGSEGV, and takes success to mean that the page is open again.
-    pub(super) fn guards(&mut self, call: &Call) -> Result {
+    pub(super) fn guards(&mut self, call: &ApiCall) -> Result {
         if call.name != "heedfulFault" {
             return Err(Refusal::NotModelled);
         }

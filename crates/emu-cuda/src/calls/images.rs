@@ -4,7 +4,7 @@ use std::fs;
 use std::path::Path;
 
 use super::{Process, Refusal, Result, Status};
-use crate::caller::Call;
+use crate::caller::ApiCall;
 use crate::{Target, fatbin};
 
 const ELF_MAGIC: [u8; 4] = *b"\x7fELF";
@@ -13,7 +13,7 @@ const ARCHIVE_MAGIC: [u8; 4] = *b"!<ar";
 const INPUT_LIBRARY: u32 = 4;
 
 impl Process {
-    pub(super) fn images(&mut self, call: &Call) -> Result {
+    pub(super) fn images(&mut self, call: &ApiCall) -> Result {
         let [a, b, c, d, ..] = call.words;
         match call.name {
             "cuLinkCreate" => self.issue(d).map(|link| _ = self.links.insert(link, Vec::new())),
@@ -58,7 +58,7 @@ impl Process {
     }
 
     /// A relative path is the process's, whose working folder need not be ours.
-    pub(super) fn ptx_in_file(&self, call: &Call, path: &str) -> Result<String> {
+    pub(super) fn ptx_in_file(&self, call: &ApiCall, path: &str) -> Result<String> {
         let path = Path::new(&format!("/proc/{}/cwd", call.thread)).join(path);
         let image = path.is_file().then(|| fs::read(path).ok()).flatten().ok_or(Status::FILE_NOT_FOUND)?;
         self.ptx_in(&image)

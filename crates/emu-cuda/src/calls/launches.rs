@@ -8,7 +8,7 @@ use super::functions::{CLUSTER_WIDTH, Function, MAX_DYNAMIC_SHARED, NON_PORTABLE
 use super::graphs::Work;
 use super::order::{Stream, Task};
 use super::{Process, Refusal, Result, Status, halves};
-use crate::caller::Call;
+use crate::caller::ApiCall;
 use crate::{Event, Launched};
 
 /// The most blocks that a cluster may have without opting in to more.
@@ -34,7 +34,7 @@ fn shape(grid: [u32; 3], block: [u32; 3], shared_bytes: u64) -> Launch {
 }
 
 impl Process {
-    pub(super) fn launches(&mut self, call: &Call) -> Result {
+    pub(super) fn launches(&mut self, call: &ApiCall) -> Result {
         let [a, b, c, d, e, f, g, h, i, parameters, extra, _] = call.words;
         let narrow = |sizes: [u64; 3]| sizes.map(|size| size as u32);
         let driver_shape = || shape(narrow([b, c, d]), narrow([e, f, g]), (h as u32).into());
@@ -68,7 +68,7 @@ impl Process {
     }
 
     /// Reads a `CUlaunchConfig` or a `cudaLaunchConfig_t`, which differ only in the width of the shared size.
-    pub(super) fn configuration(&mut self, call: &Call, address: u64) -> Result<Launch> {
+    pub(super) fn configuration(&mut self, call: &ApiCall, address: u64) -> Result<Launch> {
         let [grid_xy, middle, block_yz, shared, _stream, attributes, count] = self.caller.read_words(address)?;
         let ([_, block_x], [block_y, block_z]) = (halves(middle), halves(block_yz));
         let shared = if call.is_runtime { shared } else { (shared as u32).into() };
@@ -96,7 +96,7 @@ impl Process {
 
     fn launch(
         &mut self,
-        call: &Call,
+        call: &ApiCall,
         stream: u64,
         handle: u64,
         mut launch: Launch,
@@ -119,7 +119,7 @@ impl Process {
     /// Runs a kernel unless there is an objection, and reports the launch either way.
     pub(super) fn start(
         &mut self,
-        call: &Call,
+        call: &ApiCall,
         stream: Stream,
         function: &Function,
         launch: Launch,

@@ -1,7 +1,7 @@
 //! The libraries themselves: versions, errors, entry points and the calls that only we make.
 
 use super::{Process, Refusal, Result, Status};
-use crate::caller::Call;
+use crate::caller::ApiCall;
 use crate::{builds, protocol};
 
 /// CUDA 13.99, which no real driver serves, so that what programs cache under it stays apart.
@@ -13,7 +13,7 @@ const CUPTI_NOT_SUPPORTED: u32 = 27;
 const CHANGED: [(&str, u32); 2] = [("cuGetProcAddress", 12_000), ("cuStreamGetCtx", 12_050)];
 
 impl Process {
-    pub(super) fn library(&mut self, call: &Call) -> Result {
+    pub(super) fn library(&mut self, call: &ApiCall) -> Result {
         let [a, b, c, d, e, ..] = call.words;
         match call.name {
             "cuInit" | "cuProfilerStart" | "cuProfilerStop" | "cudaProfilerStart" | "cudaProfilerStop" => Ok(()),
@@ -92,7 +92,7 @@ impl Process {
     }
 
     /// Stores the address of a driver function, or null, and says whether there is one.
-    fn look_up(&mut self, call: &Call, name: u64, version: u32, result: u64, verdict: u64) -> Result<bool> {
+    fn look_up(&mut self, call: &ApiCall, name: u64, version: u32, result: u64, verdict: u64) -> Result<bool> {
         let name = self.caller.read_string(name)?;
         let is_first = CHANGED.iter().any(|&(changed, since)| changed == name && version < since);
         let suffixes = if is_first { &[""][..] } else { &["_v4", "_v3", "_v2", ""] };

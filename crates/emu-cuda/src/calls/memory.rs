@@ -4,7 +4,7 @@ use heedful_emu::{Element, Footprint, Memory, Touch};
 
 use super::mirrors::Sort;
 use super::{FIRST_HANDLE, Process, Refusal, Result, Status};
-use crate::caller::Call;
+use crate::caller::ApiCall;
 
 const PITCH_ALIGNMENT: u64 = 512;
 const DEFAULT_POOL: u64 = FIRST_HANDLE + 8;
@@ -14,7 +14,7 @@ const POOL_BYTES: [u32; 2] = [5, 7];
 const POOL_PEAKS: [u32; 2] = [6, 8];
 
 impl Process {
-    pub(super) fn memory(&mut self, call: &Call) -> Result {
+    pub(super) fn memory(&mut self, call: &ApiCall) -> Result {
         let [a, b, c, d, e, ..] = call.words;
         match call.name {
             "cuMemAlloc" if b == 0 => Err(Status::INVALID_VALUE.into()),
@@ -163,7 +163,7 @@ impl Process {
     }
 
     /// Answers for a `CUpointer_attribute`.
-    fn pointer_attribute(&mut self, call: &Call, result: u64, which: u32, pointer: u64) -> Result {
+    fn pointer_attribute(&mut self, call: &ApiCall, result: u64, which: u32, pointer: u64) -> Result {
         let (device, host) = self.both_addresses(pointer);
         let device = device.ok_or(Status::INVALID_VALUE)?;
         let allocation = self.device.memory.allocation(device).ok_or(Status::INVALID_VALUE)?.clone();

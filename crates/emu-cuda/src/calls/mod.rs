@@ -27,7 +27,7 @@ use std::sync::{Arc, Mutex};
 use heedful_emu::{Device, Finding, Kind, Severity};
 
 pub(crate) use self::status::{Refusal, Result, Status};
-use crate::caller::{Call, Caller};
+use crate::caller::{ApiCall, Caller};
 use crate::protocol::{self, Request};
 use crate::pytest::Tests;
 use crate::{Event, Observer, Settings};
@@ -35,7 +35,7 @@ use crate::{Event, Observer, Settings};
 /// Handles count up from here, below the device's addresses and far from anything of the host's.
 const FIRST_HANDLE: u64 = 0x0800_0000_0000;
 
-type Topic = fn(&mut Process, &Call) -> Result;
+type Topic = fn(&mut Process, &ApiCall) -> Result;
 
 const TOPICS: [Topic; 14] = [
     Process::graphs,
@@ -153,7 +153,7 @@ impl Process {
         }
     }
 
-    fn answer(&mut self, call: &Call) -> Status {
+    fn answer(&mut self, call: &ApiCall) -> Status {
         if call.is_runtime {
             self.enter_runtime(call);
         }
@@ -190,7 +190,7 @@ impl Process {
         }
     }
 
-    fn thread(&mut self, call: &Call) -> &mut Thread {
+    fn thread(&mut self, call: &ApiCall) -> &mut Thread {
         self.threads.entry(call.thread).or_default()
     }
 

@@ -6,7 +6,7 @@ use heedful_emu::{Allocation, Kernel, Module};
 
 use super::functions::Function;
 use super::{Process, Refusal, Result, Status};
-use crate::caller::Call;
+use crate::caller::ApiCall;
 
 /// Values of `CUjit_option`: a log's buffer, which is followed by the option for its size.
 const INFO_LOG: u32 = 3;
@@ -36,7 +36,7 @@ pub(super) struct Code {
 
 impl Code {
     /// Nothing is read until it is used, since a library may register thousands of kernels.
-    pub(super) fn register(&mut self, call: &Call) {
+    pub(super) fn register(&mut self, call: &ApiCall) {
         let [fatbin, host, _, name, ..] = call.words;
         match call.name {
             // A library that was closed may have left others at the same addresses.
@@ -54,7 +54,7 @@ impl Code {
 }
 
 impl Process {
-    pub(super) fn modules(&mut self, call: &Call) -> Result {
+    pub(super) fn modules(&mut self, call: &ApiCall) -> Result {
         let [a, b, c, d, e, ..] = call.words;
         match call.name.replace("cudaLibrary", "cuLibrary").as_str() {
             "cuModuleLoad" | "cuLibraryLoadFromFile" => {

@@ -8,7 +8,7 @@ use std::fmt;
 use heedful_emu::{Conflict, Finding, Footprint, Kind, Severity, Touch};
 
 use super::Process;
-use crate::caller::Call;
+use crate::caller::ApiCall;
 
 /// How many unfinished tasks a stream remembers, since a program may never wait.
 const REMEMBERED: usize = 256;
@@ -23,7 +23,7 @@ pub(super) enum Stream {
     Created(u64),
 }
 
-impl Call {
+impl ApiCall {
     /// The stream that a handle means in this call.
     pub(super) fn stream(&self, handle: u64) -> Stream {
         let is_per_thread = self.symbol.ends_with("_ptsz") || self.symbol.ends_with("_ptds");

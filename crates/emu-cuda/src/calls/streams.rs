@@ -5,7 +5,7 @@ use std::time::Instant;
 use super::graphs::Work;
 use super::order::Clock;
 use super::{Process, Refusal, Result, Status};
-use crate::caller::Call;
+use crate::caller::ApiCall;
 
 const NON_BLOCKING: u32 = 1;
 
@@ -19,7 +19,7 @@ pub(super) struct Recorded {
 }
 
 impl Process {
-    pub(super) fn streams(&mut self, call: &Call) -> Result {
+    pub(super) fn streams(&mut self, call: &ApiCall) -> Result {
         let [a, b, c, ..] = call.words;
         let name = call.stem();
         match name {

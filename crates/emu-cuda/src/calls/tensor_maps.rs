@@ -3,7 +3,7 @@
 use heedful_emu::{Arch, Element, Swizzle, TensorMap};
 
 use super::{Process, Refusal, Result, Status};
-use crate::caller::Call;
+use crate::caller::ApiCall;
 
 const MAX_RANK: u64 = 5;
 /// The last `CUtensorMapDataType` and `CUtensorMapSwizzle` that the driver knows.
@@ -11,7 +11,7 @@ const LAST_ELEMENT: u32 = 15;
 const LAST_SWIZZLE: u32 = 6;
 
 impl Process {
-    pub(super) fn tensor_maps(&mut self, call: &Call) -> Result {
+    pub(super) fn tensor_maps(&mut self, call: &ApiCall) -> Result {
         match call.name {
             "cuTensorMapEncodeTiled" if self.device.arch() == Arch::Sm80 => {
                 Err(Refusal::unsupported("the emulated sm_80 has no tensor maps", "run it with `--arch sm_90a`"))
@@ -29,7 +29,7 @@ impl Process {
         }
     }
 
-    fn tiled_map(&mut self, call: &Call) -> Result<TensorMap> {
+    fn tiled_map(&mut self, call: &ApiCall) -> Result<TensorMap> {
         let [_, element, rank, address, sizes, strides, box_sizes, steps, interleave, swizzle, promotion, fill] =
             call.words;
         let [element, rank, interleave, swizzle] = [element, rank, interleave, swizzle].map(|word| word as u32);

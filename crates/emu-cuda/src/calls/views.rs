@@ -6,14 +6,14 @@ use heedful_emu::{Finding, Kind, Memory, Severity, Touch};
 
 use super::order::{Task, verb};
 use super::{Process, Refusal, Result, Status};
-use crate::caller::Call;
+use crate::caller::ApiCall;
 
 /// Values of `Use` in `python/`.
 const SELECTS: u64 = 0;
 const COMPUTES: u64 = 2;
 
 impl Process {
-    pub(super) fn views(&mut self, call: &Call) -> Result {
+    pub(super) fn views(&mut self, call: &ApiCall) -> Result {
         let [a, b, c, d, ..] = call.words;
         match call.name {
             "heedfulMarkUnwritten" => {
@@ -51,7 +51,7 @@ impl Process {
     /// which the last is a run.
     ///
     /// A gather stores 1 at `marked` if it gave the host marks for unwritten bytes. A scatter heeds them unless that is 0.
-    fn transfer(&mut self, call: &Call, touch: Touch) -> Result {
+    fn transfer(&mut self, call: &ApiCall, touch: Touch) -> Result {
         let [stream, address, host, axes, rank, name, usage, marked, ..] = call.words;
         let stream = call.stream(stream);
         if self.graphs.capture_of(stream).is_some() {

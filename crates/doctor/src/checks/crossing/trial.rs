@@ -7,10 +7,10 @@ use crate::exam::{Axis, Exam};
 use crate::fp8::{Fp8, Storage};
 use crate::memory::{Arrangement, Filler, ListAxes, Listing, Packing, Tie};
 use crate::patient::RECORDS;
-use crate::{AttentionCall, Feature, Memory, Shape, Tensor};
+use crate::{AttentionCall, Feature, Memory, ProbeShape, Tensor};
 
 /// Sizes that no level sets are those of one small head.
-pub(super) fn shape(exam: &Exam<'_>, levels: &[Level]) -> Shape {
+pub(super) fn shape(exam: &Exam<'_>, levels: &[Level]) -> ProbeShape {
     let mut shape = levels.iter().fold(exam.sized(64, 64), |shape, level| match *level {
         Level::Lengths([q_len, kv_len]) => shape.lengths(q_len, kv_len),
         Level::Stack(stack) => shape.stacked(stack),
@@ -148,7 +148,7 @@ fn apply(exam: &mut Exam<'_>, call: &mut AttentionCall, level: Level) {
 }
 
 /// The longest is not the first, and one ends on the edge of a tile.
-fn unequal_lengths(exam: &Exam<'_>, shape: Shape) -> Vec<usize> {
+fn unequal_lengths(exam: &Exam<'_>, shape: ProbeShape) -> Vec<usize> {
     let (all, multiple) = (shape.kv_len, exam.known.multiple(Axis::Keys));
     let lengths = [all * 5 / 8 + 1, all, (all / 5).next_multiple_of(16)];
     (0..shape.batch).map(|batch| lengths[batch % 3].next_multiple_of(multiple).min(all)).collect()
@@ -167,7 +167,7 @@ fn list(exam: &Exam<'_>, call: &mut AttentionCall, lists: Lists) {
 }
 
 /// A mask that `form` can list: a third of the keys for each query, or if it `is_ragged` fewer for some.
-pub(in crate::checks) fn top_k(shape: Shape, form: Memory, is_ragged: bool) -> Tensor {
+pub(in crate::checks) fn top_k(shape: ProbeShape, form: Memory, is_ragged: bool) -> Tensor {
     /// A prime, so that its multiples reach every key of any usual length.
     const STEP: usize = 1009;
     let is_shared = form.listing.is_some_and(|listing| listing.axes == ListAxes::Shared);

@@ -14,7 +14,7 @@ use super::sequences::Geometry;
 use super::{Case, Job, Operation, Outcome, Pass, Placement, Role, Verdict};
 use crate::subjects::Subject;
 
-pub(crate) struct Call {
+pub(crate) struct TestCall {
     pub case: Case,
     pub job: Job,
     pub(super) geometry: Geometry,
@@ -24,7 +24,7 @@ pub(crate) struct Call {
     step: usize,
 }
 
-impl Call {
+impl TestCall {
     pub(super) fn new(mut case: Case) -> Self {
         // The log-sum-exp that a device writes is dense, but need not be aligned: it follows the output in that.
         if case.pass != Pass::Backward {
@@ -204,7 +204,7 @@ impl Call {
     }
 }
 
-impl fmt::Display for Call {
+impl fmt::Display for TestCall {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}; {}", self.case, self.job.tensors)?;
         self.lies.iter().try_for_each(|(byte, entry)| write!(f, "; the device sees {entry} at byte {byte}"))

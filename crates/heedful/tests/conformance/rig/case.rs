@@ -5,7 +5,7 @@ use std::fmt;
 use heedful::{DType, Options};
 
 use super::sequences::Geometry;
-use super::{Bias, Call, Data, Mask, Outcome, Placement, Placements, Poison, Role};
+use super::{Bias, Data, Mask, Outcome, Placement, Placements, Poison, Role, TestCall};
 use super::{SETTINGS, Scores, Sequences, Slopes, Verdict};
 use crate::subjects::Subject;
 
@@ -198,8 +198,8 @@ impl Case {
         }
     }
 
-    pub(crate) fn call(self) -> Call {
-        Call::new(self)
+    pub(crate) fn call(self) -> TestCall {
+        TestCall::new(self)
     }
 
     pub(crate) fn run(self, subject: &dyn Subject) -> Verdict<Outcome> {

@@ -3,9 +3,9 @@
 
 use itertools::iproduct;
 
-use super::{Call, Case, Role, Slopes, noise};
+use super::{Case, Role, Slopes, TestCall, noise};
 
-impl Call {
+impl TestCall {
     pub(super) fn with_inputs(mut self) -> Self {
         let case @ Case { dtype, scores, seed, .. } = self.case;
         // v goes before k, so that where it lies within k, the keys decide the values.

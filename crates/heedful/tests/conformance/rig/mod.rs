@@ -1,4 +1,4 @@
-//! From the description of a call ([`Case`]) to its memory ([`Call`]) to a verified result ([`Outcome`]). A device sees
+//! From the description of a call ([`Case`]) to its memory ([`TestCall`]) to a verified result ([`Outcome`]). A device sees
 //! only the [`Job`] within the call. An append and a merge are each an [`Errand`] instead.
 
 mod append;
@@ -22,7 +22,7 @@ use std::env;
 use std::sync::LazyLock;
 
 pub(crate) use append::{Angles, AppendCase};
-pub(crate) use call::Call;
+pub(crate) use call::TestCall;
 pub(crate) use case::{Case, Pass};
 pub(crate) use data::{Data, noise};
 pub(crate) use errand::Errand;

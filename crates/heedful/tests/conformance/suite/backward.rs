@@ -11,7 +11,7 @@ use super::strategies::{self as any, Features};
 use super::{dtypes, usual, with_every_option};
 use crate::rig::Role::{DBias, DK, DLse, DOut, DQ, DSinks, DV, K, Lse, Q, Sinks, V};
 use crate::rig::{
-    Axis, Bias, Call, Case, Data, Hidden, Keys, Lengths, Mask, Pass, Placement, Role, Sequences, Verdict, noise,
+    Axis, Bias, Case, Data, Hidden, Keys, Lengths, Mask, Pass, Placement, Role, Sequences, TestCall, Verdict, noise,
 };
 use crate::subjects::{Limits, Subject};
 
@@ -275,7 +275,7 @@ fn calls_at_once(subject: &dyn Subject) -> Verdict {
     let case = Case::new(DType::BF16, 140, 260).groups(1, 2).options(Options::new().deterministic(true)).backward();
     let cases = [case, Case { seed: case.seed ^ 1, ..case.causal() }];
     let alone: Vec<_> = cases.iter().map(|case| case.call().sampled().run(subject)).try_collect()?;
-    let together = Call::run_together(cases.map(|case| vec![case.call(), case.call()]).into(), subject)?;
+    let together = TestCall::run_together(cases.map(|case| vec![case.call(), case.call()]).into(), subject)?;
     together.iter().enumerate().try_for_each(|(nth, outcome)| outcome.same_bits(&alone[nth / 2]))
 }
 

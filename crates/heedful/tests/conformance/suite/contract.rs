@@ -6,7 +6,7 @@ use heedful::{DType, Error, ErrorKind, Layout, Options};
 use itertools::{Itertools, iproduct};
 
 use super::dtypes;
-use crate::rig::{Axis, Call, Case, Placement, Role, Verdict};
+use crate::rig::{Axis, Case, Placement, Role, TestCall, Verdict};
 use crate::subjects::{Limits, Subject};
 
 tests!("contract":
@@ -52,7 +52,8 @@ fn calls_at_once(subject: &dyn Subject) -> Verdict {
     for case in prefill_and_decode(DType::BF16).into_iter().chain([many_tiles]) {
         let cases = [case, Case { seed: case.seed ^ 1, kv_len: case.kv_len + 50, ..case }];
         let alone = cases.iter().map(|case| case.call().sampled().run(subject)).collect::<Verdict<Vec<_>>>()?;
-        let together = Call::run_together(cases.map(|case| [case; REPEATS].map(Case::call).into()).into(), subject)?;
+        let together =
+            TestCall::run_together(cases.map(|case| [case; REPEATS].map(Case::call).into()).into(), subject)?;
         together.iter().enumerate().try_for_each(|(nth, outcome)| outcome.same_bits(&alone[nth / REPEATS]))?;
     }
     Ok(())
@@ -94,7 +95,7 @@ fn small() -> Case {
 }
 
 fn wrong_output_is_refused(subject: &dyn Subject) -> Verdict {
-    let with_output = |dtype, shape| -> Verdict<Call> {
+    let with_output = |dtype, shape| -> Verdict<TestCall> {
         let mut call = small().call();
         call.job.tensors[Role::Out].layout = Layout::contiguous(dtype, shape)?;
         Ok(call)

@@ -1,4 +1,4 @@
-//! A few queries over many keys, where keys are split over threads and grouped heads share a tile.
+//! A few queries over many keys, with split-K over threads, and the heads of a GQA group in one tile.
 
 use heedful::Options;
 use itertools::iproduct;

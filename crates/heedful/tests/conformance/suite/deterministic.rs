@@ -5,7 +5,7 @@ use itertools::iproduct;
 
 use super::sequences::KINDS;
 use super::{usual, with_every_option};
-use crate::rig::{Bias, Call, Case, Hidden, Keys, Mask, Pass, Role, Sequences, Verdict, noise};
+use crate::rig::{Bias, Case, Hidden, Keys, Mask, Pass, Role, Sequences, TestCall, Verdict, noise};
 use crate::subjects::Subject;
 
 tests!("deterministic":
@@ -41,7 +41,7 @@ fn same_dbias_and_dsinks_again(subject: &dyn Subject) -> Verdict {
 }
 
 /// Every sequence holds the same tokens, as far as it reaches.
-fn alike(case: Case) -> Call {
+fn alike(case: Case) -> TestCall {
     let roles = Role::INPUTS.into_iter().chain((case.pass != Pass::Forward).then_some(Role::DOut));
     roles.fold(case.call(), |call, role| call.fill(role, |[_, at, head, c]| noise(case.seed, role, [0, at, head, c])))
 }

@@ -9,7 +9,7 @@ use super::property::holds;
 use super::strategies::{self as any, Features};
 use super::usual;
 use crate::rig::Role::{self, DK, DOut, DQ, DSinks, DV, K, Lse, Q, Sinks, V};
-use crate::rig::{Bias, Call, Case, Data, Pass, Verdict, noise};
+use crate::rig::{Bias, Case, Data, Pass, TestCall, Verdict, noise};
 use crate::subjects::Subject;
 
 tests!("large_scores":
@@ -23,7 +23,7 @@ const CASES: u32 = 12;
 const MASKS: [f32; 3] = [-1e9, f32::MIN, f32::MAX];
 
 /// Every score is `mask`.
-fn masked(case: Case, mask: f32) -> Call {
+fn masked(case: Case, mask: f32) -> TestCall {
     uniform(case.bias(Bias::NOISE)).fill(Role::Bias, |_| mask)
 }
 

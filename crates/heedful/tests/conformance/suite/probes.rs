@@ -1,13 +1,13 @@
 //! Inputs whose result is known without the reference.
 
-use crate::rig::{Call, Case, Role};
+use crate::rig::{Case, Role, TestCall};
 
 pub(super) fn one_if(condition: bool) -> f32 {
     f32::from(condition)
 }
 
 /// With q = 0, a query weighs all keys that it sees alike.
-pub(super) fn uniform(case: Case) -> Call {
+pub(super) fn uniform(case: Case) -> TestCall {
     case.call().fill(Role::Q, |_| 0.0)
 }
 
@@ -23,7 +23,7 @@ pub(super) fn tag([batch, key, head, channel]: [usize; 4]) -> f32 {
 
 /// One dropped key of thousands hides in rounding. Here each key dominates in one row of its KV head, where it is one
 /// of a few that feed one channel, so that losing or repeating it moves that channel by several percent.
-pub(super) fn every_key_dominant(case: Case, queries: usize) -> Call {
+pub(super) fn every_key_dominant(case: Case, queries: usize) -> TestCall {
     let rows = (queries * case.group).min(case.head_dim);
     let row = |query: usize, head: usize| (query * case.group + head % case.group) % rows;
     // The channels differ between sequences and heads, so that the keys of another do not pass either.

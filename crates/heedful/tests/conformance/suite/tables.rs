@@ -6,7 +6,7 @@ use itertools::iproduct;
 
 use super::{usual, with_every_option};
 use crate::rig::Role::{CuSeqlensK, CuSeqlensQ, K, KvLengths, LeftPadding, PageTable, V};
-use crate::rig::{Call, Case, Keys, Lengths, Pass, Role, Sequences, Verdict, noise};
+use crate::rig::{Case, Keys, Lengths, Pass, Role, Sequences, TestCall, Verdict, noise};
 use crate::subjects::Subject;
 
 tests!("tables":
@@ -16,11 +16,11 @@ tests!("tables":
 );
 
 /// The device's result must be that of the tables as they were before the lies.
-fn is_corrected(subject: &dyn Subject, call: Call) -> Verdict {
+fn is_corrected(subject: &dyn Subject, call: TestCall) -> Verdict {
     if subject.limits().checks_tables { is_refused(subject, call) } else { call.run(subject).map(drop) }
 }
 
-fn is_refused(subject: &dyn Subject, call: Call) -> Verdict {
+fn is_refused(subject: &dyn Subject, call: TestCall) -> Verdict {
     call.run_refused(subject, |error| matches!(error, Error::Entry { .. } | Error::NoSuchPage { .. }))
 }
 
@@ -40,7 +40,7 @@ fn clamps_lengths(subject: &dyn Subject, pass: Pass) -> Verdict {
         let lengths = |padding, keys, spare| Lengths { queries, keys, padding, spare };
         let list = [lengths(0, 48, 0), lengths(0, 0, 5), lengths(7, 0, 2), lengths(3, 30, 0)];
         let case = case.sequences(Sequences::new(keys, &list));
-        let lie = |call: Call, (table, sequence, entry)| call.lie(table, [0, sequence], entry);
+        let lie = |call: TestCall, (table, sequence, entry)| call.lie(table, [0, sequence], entry);
         is_corrected(subject, lies.into_iter().fold(case.call(), lie))?;
         if subject.limits().checks_tables {
             lies.into_iter().try_for_each(|one| is_refused(subject, lie(case.call(), one)))?;
@@ -65,7 +65,7 @@ fn reads_zeros(subject: &dyn Subject, pass: Pass) -> Verdict {
         iproduct!([16, 1, 128], [Some(-1), None, Some(i32::MAX), Some(i32::MIN)]).zip(cases(subject, pass))
     {
         let case = case.sequences(Sequences::new(Keys::Paged(size), &[(queries, 20), (queries, 2 * size + 1)]));
-        let with_a_blank_page = |call: Call, role: Role| {
+        let with_a_blank_page = |call: TestCall, role: Role| {
             call.fill(role, |index @ [sequence, key, ..]| match (sequence, key / size) {
                 (1, 1) => 0.0,
                 _ => noise(case.seed, role, index),
