@@ -1,9 +1,9 @@
 //! Tensors that the command owns, with their axes in the order of the file that they come from or go to.
 
 use heedful::{DType, Scalar, View, ViewMut, bf16, f16};
-use heedful_core::try_filled;
+use heedful_core::{Float, try_filled};
 
-use crate::dtype::{FileDType, unknown};
+use crate::dtype::{FileDType, float};
 
 /// A tensor's memory.
 pub(crate) enum Elements {
@@ -26,12 +26,11 @@ pub(crate) use with_values;
 
 impl Elements {
     pub(crate) fn new(dtype: DType) -> heedful::Result<Self> {
-        match dtype {
-            DType::F32 => Ok(Self::F32(Vec::new())),
-            DType::F16 => Ok(Self::F16(Vec::new())),
-            DType::BF16 => Ok(Self::BF16(Vec::new())),
-            other => Err(unknown(other)),
-        }
+        Ok(match float(dtype)? {
+            Float::F32 => Self::F32(Vec::new()),
+            Float::F16 => Self::F16(Vec::new()),
+            Float::BF16 => Self::BF16(Vec::new()),
+        })
     }
 
     pub(crate) fn dtype(&self) -> DType {

@@ -3,6 +3,7 @@
 use std::fmt;
 
 use heedful::DType;
+use heedful_core::Float;
 
 /// NumPy has no bf16, and saves that of `ml_dtypes` as two raw bytes.
 const NUMPY_CODES: [(&str, FileDType); 10] = [
@@ -92,16 +93,16 @@ impl TryFrom<DType> for FileDType {
     type Error = heedful::Error;
 
     fn try_from(dtype: DType) -> heedful::Result<Self> {
-        match dtype {
-            DType::F32 => Ok(Self::F32),
-            DType::F16 => Ok(Self::F16),
-            DType::BF16 => Ok(Self::BF16),
-            other => Err(unknown(other)),
-        }
+        Ok(match float(dtype)? {
+            Float::F32 => Self::F32,
+            Float::F16 => Self::F16,
+            Float::BF16 => Self::BF16,
+        })
     }
 }
 
-/// For the last arm of a match on [`DType`], so that a new one is refused until it has an arm of its own.
-pub(crate) fn unknown(dtype: DType) -> heedful::Error {
-    heedful::Error::UnknownName { what: "dtype", given: dtype.to_string(), known: "f32, f16 or bf16" }
+/// A match on [`DType`] needs a wildcard. One on this does not, so the compiler names it when a dtype is added.
+pub(crate) fn float(dtype: DType) -> heedful::Result<Float> {
+    let unknown = || heedful::Error::UnknownName { what: "dtype", given: dtype.to_string(), known: "f32, f16 or bf16" };
+    dtype.float().ok_or_else(unknown)
 }

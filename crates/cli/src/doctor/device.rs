@@ -1,13 +1,14 @@
 //! One of Heedful's own devices, as a kernel for the doctor.
 
 use heedful::{
-    Attention, Backward, DType, Device, Element, ErrorKind, Extras, Gradients, Output, Scalar, Tensor, View, ViewMut,
-    bf16, f16,
+    Attention, Backward, Device, Element, ErrorKind, Extras, Gradients, Output, Scalar, Tensor, View, ViewMut, bf16,
+    f16,
 };
+use heedful_core::Float;
 use heedful_doctor::{Answer, Contract, Error, Failure, Feature, Greeting, Kernel, Order, Request, Strided};
 
 use crate::array::Axes;
-use crate::dtype::unknown;
+use crate::dtype::float;
 use crate::outputs::like_inputs;
 
 /// Elements on each side of a result, which must stay as they are.
@@ -76,12 +77,11 @@ impl Kernel for Own {
     }
 
     fn call(&mut self, request: &Request) -> Result<Answer, Failure> {
-        let answer = match request.buffers["q"].dtype {
-            DType::F32 => self.answer::<f32>(request),
-            DType::F16 => self.answer::<f16>(request),
-            DType::BF16 => self.answer::<bf16>(request),
-            other => Err(unknown(other)),
-        };
+        let answer = float(request.buffers["q"].dtype).and_then(|float| match float {
+            Float::F32 => self.answer::<f32>(request),
+            Float::F16 => self.answer::<f16>(request),
+            Float::BF16 => self.answer::<bf16>(request),
+        });
         answer.map_err(|error| match error.kind() {
             ErrorKind::InvalidInput | ErrorKind::Unsupported => Failure::Refused(error.to_string()),
             _ => Failure::Failed(error.to_string()),

@@ -4,11 +4,11 @@ use std::path::PathBuf;
 
 use clap::Args;
 use heedful::{DType, bf16, f16};
-use heedful_core::try_filled;
+use heedful_core::{Float, try_filled};
 use heedful_emu::{Element, Memory};
 
 use crate::array::Array;
-use crate::dtype::{FileDType, unknown};
+use crate::dtype::{FileDType, float};
 use crate::error::{Error, Expected};
 use crate::files::{Catalog, Dense, Source, read_file};
 
@@ -209,12 +209,11 @@ fn size_of_tensor(element: usize, shape: &[usize]) -> usize {
 
 fn value(dtype: DType, element: &[u8]) -> heedful::Result<f32> {
     let bits = element.iter().rev().fold(0, |bits, &byte| bits << 8 | u32::from(byte));
-    match dtype {
-        DType::F32 => Ok(f32::from_bits(bits)),
-        DType::F16 => Ok(f16::from_bits(bits as u16).into()),
-        DType::BF16 => Ok(bf16::from_bits(bits as u16).into()),
-        other => Err(unknown(other)),
-    }
+    Ok(match float(dtype)? {
+        Float::F32 => f32::from_bits(bits),
+        Float::F16 => f16::from_bits(bits as u16).into(),
+        Float::BF16 => bf16::from_bits(bits as u16).into(),
+    })
 }
 
 /// A file may hold its axes in any order.
@@ -231,10 +230,9 @@ fn row_major(array: &Array) -> Result<Vec<u8>, Error> {
 }
 
 pub(super) fn element(dtype: DType) -> heedful::Result<Element> {
-    match dtype {
-        DType::F32 => Ok(Element::F32),
-        DType::F16 => Ok(Element::F16),
-        DType::BF16 => Ok(Element::Bf16),
-        other => Err(unknown(other)),
-    }
+    Ok(match float(dtype)? {
+        Float::F32 => Element::F32,
+        Float::F16 => Element::F16,
+        Float::BF16 => Element::Bf16,
+    })
 }

@@ -5,7 +5,7 @@ use std::path::Path;
 use std::{fs, io};
 
 use half::{bf16, f16};
-use heedful_core::DType;
+use heedful_core::{DType, Float};
 
 use crate::{Buffer, Request, fp8};
 
@@ -47,13 +47,13 @@ fn encode(Buffer { dtype, is_fp8, values }: &Buffer) -> io::Result<Vec<u8>> {
     fn each<const N: usize>(values: &[f32], bytes: impl Fn(f32) -> [u8; N]) -> Vec<u8> {
         values.iter().copied().map(bytes).collect::<Vec<_>>().into_flattened()
     }
-    Ok(match dtype {
+    Ok(match dtype.float() {
         _ if *is_fp8 => each(values, |value| [fp8::encode(value)]),
-        DType::F16 => each(values, |value| f16::from_f32(value).to_le_bytes()),
-        DType::BF16 => each(values, |value| bf16::from_f32(value).to_le_bytes()),
-        DType::F32 => each(values, f32::to_le_bytes),
-        DType::I32 => each(values, |value| (value as i32).to_le_bytes()),
-        DType::Bool => each(values, |value| [u8::from(value != 0.0)]),
-        other => return Err(io::Error::other(format!("the protocol has no {other}"))),
+        Some(Float::F16) => each(values, |value| f16::from_f32(value).to_le_bytes()),
+        Some(Float::BF16) => each(values, |value| bf16::from_f32(value).to_le_bytes()),
+        Some(Float::F32) => each(values, f32::to_le_bytes),
+        None if *dtype == DType::I32 => each(values, |value| (value as i32).to_le_bytes()),
+        None if *dtype == DType::Bool => each(values, |value| [u8::from(value != 0.0)]),
+        None => return Err(io::Error::other(format!("the protocol has no {dtype}"))),
     })
 }
