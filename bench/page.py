@@ -51,7 +51,8 @@ PEERS = {
 }
 INTRODUCTION = """\
 Each figure is the geometric mean of our speed over that of the fastest peer of each shape, so below 1 we lose.
-A burst is a few calls on a rested machine, and sustained calls hold a GPU at its power limit. FA is FlashAttention.
+A burst is a few calls on a rested machine, and sustained calls hold a GPU at its power limit. They also count
+the host's time where a kernel is shorter than that, which favours us in decode. FA is FlashAttention.
 """
 NEAREST = "† Heedful has no kernel for this job, so the figure is that of its nearest call, in bf16."
 
