@@ -146,9 +146,10 @@ def padded(mask):
     return make
 
 
+SPREADS = (0.01, 0.3, 1, 5, 30, 300)
 LARGE_SCORES = {
     **{f"near {size:g}": sharing_a_component(size) for size in (10, 30, 1e3, 1e5, -1e5)},
-    **{f"spread over {size:g}": lambda q, k, size=size: (q * size, k, torch.zeros(())) for size in (1, 5, 30, 300)},
+    **{f"spread over {size:g}": lambda q, k, size=size: (q * size, k, torch.zeros(())) for size in SPREADS},
     **{f"masked by {mask:g}": padded(mask) for mask in (-15.0, -100.0, -1e4, -1e9, torch.finfo(torch.float32).min)},
 }
 
@@ -157,8 +158,18 @@ LARGE_SCORES = {
 @pytest.mark.parametrize("q_len", [3, 100])
 @pytest.mark.hardware
 def test_f32_gradients_are_within_three_times_the_unfused_error(device, data, q_len):
+    compare_f32_gradients(device, data, q_len, 130)
+
+
+@pytest.mark.parametrize("q_len, kv_len", [(1, 130), (1, 4000), (17, 1000), (32, 4000), (65, 4000)])
+@pytest.mark.hardware
+def test_so_are_those_of_few_queries_whose_scores_are_near_zero(device, q_len, kv_len):
+    compare_f32_gradients(device, "spread over 0.01", q_len, kv_len)
+
+
+def compare_f32_gradients(device, data, q_len, kv_len):
     q, dout = torch.randn(2, 2, 8, q_len, 64)
-    k, v = torch.randn(2, 2, 8, 130, 64)
+    k, v = torch.randn(2, 2, 8, kv_len, 64)
     q, k, bias = LARGE_SCORES[data](q, k)
     bias = bias.to(device)
 

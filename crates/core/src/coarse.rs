@@ -7,7 +7,7 @@
 //! The LSE that it was given then only says what share of the row these keys have. Where that is all of it, delta is
 //! summed from the same weights too, so that the gradients of the scores add up to zero as the softmax's do.
 
-use crate::DType;
+use crate::{DType, Problem};
 
 /// The most that [`slack`] allows beyond the LSE's own rounding. A forward pass may fold a maximum of up to 4096 into
 /// its exponents, which costs a few more roundings.
@@ -29,8 +29,24 @@ pub fn limit(dtype: DType) -> f32 {
     (dtype.roundoff() as f32 * (1 << 19) as f32).max(16.0)
 }
 
+/// The [`limit`] of a call.
+///
+/// In f32 it is lower where few queries share a key. Their dV is a sum of so few terms that, where scores are near zero,
+/// the LSE's rounding would be most of its error. The steps keep that under three times the unfused formula's.
+#[inline]
+pub fn limit_of(problem: &Problem) -> f32 {
+    let queries = problem.batch() * problem.q_len() * problem.group_size();
+    match problem.dtypes().p() {
+        // No sequence's bits may then depend on the lengths of the others.
+        DType::F32 if problem.options().deterministic => limit(DType::F32),
+        DType::F32 if queries <= 16 * problem.sequences() => 2.0,
+        DType::F32 if queries <= 64 * problem.sequences() => 8.0,
+        dtype @ (DType::F32 | DType::F16 | DType::BF16 | DType::I32 | DType::Bool) => limit(dtype),
+    }
+}
+
 /// Whether a row with this LSE is coarse.
 #[inline]
-pub fn is_coarse(lse: f32, dtype: DType) -> bool {
-    lse.is_finite() && lse.abs() > limit(dtype)
+pub fn is_coarse(lse: f32, limit: f32) -> bool {
+    lse.is_finite() && lse.abs() > limit
 }

@@ -185,7 +185,7 @@ impl Query {
     }
 
     fn refined(self, head: &Head<'_>, purpose: Purpose) -> Result<Self> {
-        if !self.lse.is_finite() || self.lse.abs() <= coarse::limit(head.problem().dtypes().p()).into() {
+        if !self.lse.is_finite() || self.lse.abs() <= coarse::limit_of(head.problem()).into() {
             return Ok(self);
         }
         let row = row(head, self.at)?;

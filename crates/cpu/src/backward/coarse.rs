@@ -24,6 +24,8 @@ use crate::threads::Threads;
 /// How far sums of the same products in two orders may differ, as a part of `Σ abs(q) · max abs(k)`.
 const REORDERING_ERROR: f32 = 2.0 * f32::EPSILON;
 
+const LEAST_NORMALISER: f64 = 1.0 / (1 << 20) as f64;
+
 /// A row's softmax over the keys so far. Each lane has keys of its own.
 #[derive(Clone, Copy)]
 struct LaneSoftmax<V> {
@@ -153,6 +155,8 @@ fn close<S: Simd>(
     } else {
         (own.lse - f64::from(lse), given.delta)
     };
-    let offset = ((normaliser * f64::from(P_SCALE)).ln() + log_share) as f32;
-    RowStats { base: max, offset, delta, sink_p: own.sink * log_share.exp() as f32 }
+    // A tiny factor stays in the exponent, where weights that it makes subnormal become zero.
+    let factor = normaliser * f64::from(P_SCALE) * log_share.exp();
+    let (offset, normaliser) = if factor < LEAST_NORMALISER { (factor.ln() as f32, 1.0) } else { (0.0, factor as f32) };
+    RowStats { base: max, offset, normaliser, delta, sink_p: own.sink * log_share.exp() as f32 }
 }

@@ -19,7 +19,7 @@ mod tile;
 mod transfer;
 mod worker;
 
-use heedful_core::coarse::is_coarse;
+use heedful_core::coarse::{is_coarse, limit_of};
 use heedful_core::{Attention, Backward, Gradients, Problem, Progress, Result, View, ViewMut};
 
 use self::job::Plan;
@@ -71,7 +71,7 @@ impl<S: Simd> BackwardParams<'_, S> {
 
     fn is_coarse(&self, at: RowIndex) -> bool {
         let lse = self.backward.output().lse.get([0, 0, 0, lse_index(self.problem(), at)]);
-        is_coarse(lse, self.problem().dtypes().p())
+        is_coarse(lse, limit_of(self.problem()))
     }
 }
 
@@ -97,7 +97,8 @@ impl WithSimd for Differentiating<'_> {
         let mut params =
             BackwardParams { simd, backward, attention, plan, scoring, q, k, v, dout, rows, is_reordered, dq, dk, dv };
 
-        let coarse_rows = params.rows.iter().filter(|row| is_coarse(-row.offset, problem.dtypes().p())).count();
+        let limit = limit_of(problem);
+        let coarse_rows = params.rows.iter().filter(|row| is_coarse(-row.offset, limit)).count();
         let passes = if gradients.bias.is_some() { 2.0 } else { 1.0 } + coarse_rows as f64 / problem.rows() as f64;
         let meter = Meter::new(passes * plan.pairs, job::work_per_pair(problem), progress);
         if coarse_rows > 0 {

@@ -12,7 +12,7 @@ use crate::shared::Shared;
 use crate::simd::Simd;
 use crate::threads::Threads;
 
-/// What a row brings to the products. For scaled scores, `P = exp(S − base + offset)`.
+/// What a row brings to the products. For scaled scores, `P = exp(S − base + offset) · normaliser`.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub(super) struct RowStats {
@@ -20,6 +20,8 @@ pub(super) struct RowStats {
     pub base: f32,
     /// Minus the LSE, unless the row is coarse. It is -∞ in a row that has no weights.
     pub offset: f32,
+    /// 1, unless the row is coarse. As a logarithm in `offset`, it would be rounded as the LSE is.
+    pub normaliser: f32,
     /// `dO·O − dLSE`.
     pub delta: f32,
     pub sink_p: f32,
@@ -51,9 +53,10 @@ pub(super) fn rows<S: Simd>(simd: S, backward: &Backward<View<'_>>, threads: Thr
                     let sink = sinks.map(|sinks| sinks.get([0, 0, 0, at[2]])).filter(|&sink| sink != f32::NEG_INFINITY);
                     let sink_p = sink.map_or(0.0, |sink| (sink - lse).exp());
                     // A row that saw no key is padding, and the rest of it may hold anything.
+                    let blank = RowStats { offset: lse, normaliser: 1.0, ..RowStats::zeroed() };
                     let own = match lse {
-                        f32::NEG_INFINITY => RowStats { offset: lse, ..RowStats::zeroed() },
-                        _ => RowStats { base: 0.0, offset: -lse, delta: simd.sum_each([sum; 4])[0] - dlse, sink_p },
+                        f32::NEG_INFINITY => blank,
+                        _ => RowStats { offset: -lse, delta: simd.sum_each([sum; 4])[0] - dlse, sink_p, ..blank },
                     };
                     // SAFETY: each row goes to one thread.
                     unsafe { shared.part(index, 1)[0] = own };

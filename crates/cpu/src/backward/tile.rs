@@ -3,8 +3,6 @@
 //! Keys lie along the lanes and rows are broadcast, so four of the five products need only the keys transposed, once
 //! for each chunk. The fifth, for dq, has channels along the lanes. Every gradient here is [`P_SCALE`] times too
 //! large, and lacks the scale or dropout's gain, until it is written.
-//!
-//! [`P_SCALE`]: crate::softmax::P_SCALE
 
 use std::ops::Range;
 
@@ -16,7 +14,7 @@ use crate::prefetch::Prefetcher;
 use crate::product::{Scalars, product, strip, with_width};
 use crate::scoring::{Scoring, offset_by, unhidden};
 use crate::simd::{Simd, lanes, lanes_mut};
-use crate::softmax::Softmax;
+use crate::softmax::{P_SCALE, Softmax};
 
 /// A larger exponent would wrap round, where this one gives infinity. Only a false LSE leads there.
 const LARGEST_EXPONENT: f32 = 88.0;
@@ -242,6 +240,15 @@ impl<S: Simd> Tile<'_, S> {
         for (p, ds) in rest.iter_mut().zip(drest) {
             *p = softmax.probability(simd, *p, simd.zero());
             *ds = simd.mul(*ds, *p);
+        }
+        for (index, row) in stats.iter().enumerate().filter(|(_, row)| row.normaliser != 1.0) {
+            let (normaliser, least) =
+                (simd.splat(row.normaliser), simd.splat(P_SCALE * f32::MIN_POSITIVE / row.normaliser));
+            for (p, ds) in p[index * width..][..width].iter_mut().zip(&mut ds[index * width..]) {
+                // Subnormal weights would take the products a hundred times as long.
+                let factor = simd.if_less(*p, least, simd.zero(), normaliser);
+                (*p, *ds) = (simd.mul(*p, factor), simd.mul(*ds, factor));
+            }
         }
     }
 

@@ -105,7 +105,7 @@ impl Softmax {
 
     /// The LSE, which is -∞ for a row that saw no key.
     pub(crate) fn lse(self, state: SoftmaxState) -> f64 {
-        f64::from(state.row_max) * self.scale + f64::from((state.row_sum / P_SCALE).ln())
+        f64::from(state.row_max) * self.scale + f64::from(state.row_sum / P_SCALE).ln()
     }
 
     pub(crate) fn with_sink(self, state: SoftmaxState, sink: f32) -> Shares {

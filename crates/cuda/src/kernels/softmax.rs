@@ -127,7 +127,7 @@ impl<'k> SoftmaxParamsInKernel<'k> {
         SoftmaxStats { row_max, row_sum }: SoftmaxStats<'k>,
         head: Option<(Val<'k, i32>, Val<'k, bool>)>,
     ) -> Finalized<'k> {
-        let (normaliser, log_sum) = (row_sum.eq(0.0).select(0.0, row_sum.recip()), row_sum.log2() * LN_2);
+        let (normaliser, log_sum) = (row_sum.eq(0.0).select(0.0, row_sum.recip()), ln(row_sum));
         let lse = row_sum.eq(0.0).select(f32::NEG_INFINITY, row_max.mul_add(self.scale.natural, log_sum));
         let Some((head, exists)) = head else {
             return Finalized { normaliser, lse, sink_p: row_sum.kernel().value(0.0) };
@@ -233,6 +233,13 @@ impl<'k> Softmax<'k> {
         self.k.if_(any_huge.uniform(), || s.update(|element, score| score - row_maxes[element.row]));
         Offsets(offsets.map(|offset| any_huge.select(0.0, offset)))
     }
+}
+
+/// The hardware's logarithm is off by two units in its last place, so it is asked only for the fraction.
+fn ln(x: Val<'_, f32>) -> Val<'_, f32> {
+    const ROUNDER: f32 = (3 << 22) as f32;
+    let whole = (x.log2() + ROUNDER) - ROUNDER;
+    whole.mul_add(LN_2, (x * (-whole).exp2()).log2() * LN_2)
 }
 
 fn per_row<T>(make: impl FnMut(usize) -> T) -> PerRow<T> {

@@ -235,16 +235,19 @@ impl<'k> Refiner<'k> {
                     [&row_sums[row], &p_dot_dp[row]].into_iter().for_each(|sum| sum.set(sum.get() * factor));
                 }
                 let finite = [0, 1].map(|row| finite_or_zero(row_maxes[row].get()));
+                // Each block has a sum of its own, so that the total is rounded once for each block and not for each key.
+                let mut sums = [k.value(0.0); 2];
                 s.update(|element, score| {
                     let (row, p) = (element.row, scale.probability(score, finite[element.row]));
                     let dp_element = words.map_or(dp.get(element), |(dropout, words)| {
                         let keeps = dropout.keeps(words[row], span.first_slot + own_key, element.column());
                         keeps.select(dp.get(element), 0.0)
                     });
-                    row_sums[row].set(row_sums[row].get() + p);
+                    sums[row] = sums[row] + p;
                     p_dot_dp[row].set(p.mul_add(dp_element, p_dot_dp[row].get()));
                     p
                 });
+                row_sums.iter().zip(sums).for_each(|(total, sum)| total.set(total.get() + sum));
             },
         );
         k.wait_for_fetches();
@@ -275,7 +278,12 @@ impl<'k> Refiner<'k> {
         let own_delta = p_dot_dp * own.normaliser * softmax.gain - given.dlse.entry_if::<f32>(number, always, 0.0);
         let delta = is_whole.select::<f32>(own_delta, stat(RowStat::Delta).load::<f32>());
         stat(RowStat::RowMax).store(finite_or_zero(total.row_max) * sign);
-        stat(RowStat::Offset).store(own.normaliser.log2() + log2_share);
+        if self.tiles.has_normaliser() {
+            stat(RowStat::Normaliser).store(own.normaliser);
+            stat(RowStat::Offset).store(log2_share);
+        } else {
+            stat(RowStat::Offset).store(own.normaliser.log2() + log2_share);
+        }
         stat(RowStat::Delta).store(delta);
         given.write_sink_term(number, always, -(own.sink_p * log2_share.exp2() * delta));
     }

@@ -76,6 +76,9 @@ pub(crate) enum RowStat {
     /// The row's two words for dropout.
     DropoutFirst,
     DropoutSecond,
+    /// In f32 only, a factor on P that takes most of `Offset`'s place. A sum in the exponent would round P as coarsely
+    /// as the LSE is rounded.
+    Normaliser,
 }
 
 impl QueryTiles {
@@ -92,11 +95,16 @@ impl QueryTiles {
     }
 
     pub(crate) fn stat_offset(&self, stat: RowStat) -> u32 {
-        stat as u32 * self.queries * 4
+        let is_moved_up = matches!(stat, RowStat::Normaliser) && !self.dropout;
+        (if is_moved_up { RowStat::DropoutFirst } else { stat }) as u32 * self.queries * 4
     }
 
     pub(crate) fn stat_bytes(&self) -> u32 {
-        self.stat_offset(if self.dropout { RowStat::DropoutSecond } else { RowStat::Delta }) + self.queries * 4
+        self.stat_offset(RowStat::Normaliser) + if self.has_normaliser() { self.queries * 4 } else { 0 }
+    }
+
+    pub(crate) fn has_normaliser(&self) -> bool {
+        self.dtypes.v == Float::Single
     }
 
     /// A transposed dQ is in panels of 64 channels. Two warpgroups share a tile: by panels if those are even,

@@ -1,7 +1,7 @@
 //! The kernel that writes each query's [`RowStat`]s and clears the dQ accumulator. A CTA has a block of queries, and
 //! eight lanes a row.
 
-use std::f32::consts::LOG2_E;
+use std::f32::consts::{LN_2, LOG2_E};
 
 use heedful_core::{Backward, DeviceView, Extra, coarse};
 use heedful_ptx::instruction::{Float, Global};
@@ -35,7 +35,7 @@ impl RowInputs {
             order: RowOrder::of(problem),
             lse: Table::new(Some(&backward.output().lse)),
             dlse: Table::new(backward.dlse()),
-            coarse_limit: coarse::limit(problem.dtypes().p()),
+            coarse_limit: coarse::limit_of(problem),
             sink_terms: Global(sink_terms.unwrap_or(0)),
         }
     }
@@ -113,7 +113,13 @@ pub(crate) fn module(tiles: QueryTiles) -> Module {
         k.if_(leads, || {
             let (stat, sees_nothing) = (|stat| dq_accum.stat(tiles, record, stat, row), lse.eq(f32::NEG_INFINITY));
             stat(RowStat::RowMax).store(k.value(0.0));
-            stat(RowStat::Offset).store(sees_nothing.select::<f32>(lse, lse * -LOG2_E));
+            let mut subtracted = lse;
+            if tiles.has_normaliser() {
+                let divided = (lse.gt(0.0) & lse.le(given.coarse_limit)).select(lse, 0.0);
+                stat(RowStat::Normaliser).store(exp(-divided));
+                subtracted = lse - divided;
+            }
+            stat(RowStat::Offset).store(sees_nothing.select::<f32>(lse, subtracted * -LOG2_E));
             stat(RowStat::Delta).store(sees_nothing.select::<f32>(0.0, delta));
             if let Some([first, second]) = dropout.map(|dropout| dropout.row(number)) {
                 stat(RowStat::DropoutFirst).store(first);
@@ -133,6 +139,13 @@ pub(crate) fn module(tiles: QueryTiles) -> Module {
         });
     });
     k.finish()
+}
+
+/// It makes up for the rounding of the exponent in base 2.
+fn exp(x: Val<'_, f32>) -> Val<'_, f32> {
+    let exponent = x * LOG2_E;
+    let power = exponent.exp2();
+    (x.mul_add(LOG2_E, -exponent) * LN_2).mul_add(power, power)
 }
 
 /// The dot product of a row of two tensors, in each of its lanes.

@@ -49,6 +49,10 @@ impl<'a, 'k> BlockScores<'a, 'k> {
         }
         let scale = if capped.is_some() { stats.kernel().value(LOG2_E) } else { params.common.scale * LOG2_E };
         s.update(|element, score| score.mul_add(scale, offsets[element.rank]).exp2());
+        if params.tiles.has_normaliser() {
+            let normalisers = self.read::<f32>(stats, RowStat::Normaliser);
+            s.update(|element, p| p * normalisers[element.rank]);
+        }
         capped
     }
 

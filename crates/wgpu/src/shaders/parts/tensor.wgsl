@@ -97,7 +97,10 @@ fn shift_rounding(bits: vec4u, by: u32) -> vec4u {
 
 // The bits of the log-sum-exp of terms whose exponentials, relative to `base`, add up to `total`.
 fn log_sum(base: f32, total: f32) -> u32 {
-    return select(bitcast<u32>(base + log(total)), MINUS_INFINITY, bitcast<u32>(total) == 0u);
+    // A GPU's logarithm is off by a few units in its last place, so it is asked only for the fraction.
+    let whole = round(log2(total));
+    let log_total = fma(whole, log(2.0), log(total * exp2(-whole)));
+    return select(bitcast<u32>(base + log_total), MINUS_INFINITY, bitcast<u32>(total) == 0u);
 }
 
 // What normalises those terms: zero if there are none.

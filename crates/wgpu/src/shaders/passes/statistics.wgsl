@@ -36,6 +36,11 @@ fn run(job: u32) {
     var own = Row(lse, 1.0, given_delta, exp(bitcast<f32>(sink) - bitcast<f32>(lse)));
     if is_coarse(lse) {
         own = refined(row, bitcast<f32>(lse), sink, given_delta);
+    } else if 0u < lse && lse <= bitcast<u32>(16.0) {
+        // Subtracted from a small score, the LSE would round it coarsely. Its whole part in base 2 is exact.
+        let whole = round(bitcast<f32>(lse) / log(2.0));
+        own.base = 0u;
+        own.normaliser = exp(fma(whole, log(2.0), -bitcast<f32>(lse))) * exp2(-whole);
     }
     if has(params.dlse) {
         own.delta -= dlse_float(entry(number));
