@@ -44,18 +44,16 @@ def test_flash_attention_4_on_blackwell(job):
 
 @needs("flash_attn")
 @pytest.mark.parametrize("job", ["plain", "deterministic", "gqa", "window"])
-def test_flash_attention_4_on_blackwell_is_right_but_does_not_wait_for_its_last_store(job):
-    _, report, printed = emulate(FLASH_ATTENTION, job, arch="sm_100a")
-    [error] = errors(report)
-    assert report["child_status"] == 0 and "can end while a bulk copy" in error["message"], printed
-    assert "BackwardSm100" in error["kernel"]
+def test_flash_attention_4_on_blackwell_is_right_and_is_warned_about_its_last_store(job):
+    status, _, printed = emulate(FLASH_ATTENTION, job, arch="sm_100a")
+    assert status == 0 and "can end while a bulk copy" in printed, printed
 
 
 @needs("flash_attn")
-def test_flash_attention_4_on_blackwell_has_no_error_once_it_waits(flash_attention):
+def test_flash_attention_4_on_blackwell_is_not_warned_once_it_waits(flash_attention):
     edit(flash_attention / "flash_bwd_sm100.py", "const_expr(epi_stage < num_epi_stages - 1)", "const_expr(True)")
     status, _, printed = emulate(FLASH_ATTENTION, "plain", arch="sm_100a")
-    assert status == 0, printed
+    assert status == 0 and "can end while a bulk copy" not in printed, printed
 
 
 @needs("flash_attn")

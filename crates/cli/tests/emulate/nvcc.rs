@@ -138,7 +138,7 @@ fn ten_patterns_of_access_are_counted() {
         ("load_128_stride_2", [8, 4, 32, 16]),
         ("ldmatrix_rows_128_apart", [32, 4, 16, 16]),
         ("stmatrix_swizzled", [3, 3, 4, 4]),
-        ("cp_async_stride_2", [9, 5, 20, 20]),
+        ("cp_async_stride_2", [33, 5, 36, 20]),
         ("atomics", [4, 1, 16, 4]),
     ];
     assert_eq!(counted.collect::<Vec<_>>(), expected);

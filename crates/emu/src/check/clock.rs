@@ -37,6 +37,10 @@ impl Agent {
         Self((stream as usize * warps + warp) as u32)
     }
 
+    pub(crate) fn belongs_to(self, stream: Stream, warps: usize) -> bool {
+        self.0 as usize / warps == stream as usize
+    }
+
     pub(crate) fn extra(index: usize, warps: usize) -> Self {
         Self((Stream::ALL.len() * warps + index) as u32)
     }

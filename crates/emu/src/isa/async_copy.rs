@@ -9,7 +9,7 @@ use crate::check::clock::Stream;
 use crate::check::history::{Access, Effect, Route};
 use crate::check::taint::Buffer;
 use crate::machine::{Exec, Interrupt, Mask, Place, Step, lanes_of};
-use crate::profile::Request;
+use crate::profile::Cache;
 use crate::program::{Address, Decoder, RANK_SHIFT, Run, Source, Space};
 use crate::syntax::{Parsed, Type};
 
@@ -53,7 +53,7 @@ pub(super) fn decode(d: &mut Decoder) -> Parsed<Run> {
 }
 
 fn small(d: &mut Decoder) -> Parsed<Run> {
-    d.ignore(&["ca", "cg"]);
+    let cache = if d.one_of(&["ca", "cg"]) == Some("cg") { Cache::Bypassed } else { Cache::Used };
     let spaces = [d.space(), d.space()];
     let (to, from, bytes) = (d.address(spaces[0])?, d.address(spaces[1])?, d.immediate()? as usize);
     if ![4, 8, 16].contains(&bytes) {
@@ -89,8 +89,7 @@ fn small(d: &mut Decoder) -> Parsed<Run> {
                 x.write(&write, place, &data, at..at + bytes);
             }
         }
-        x.count(Request::Load, readers, from.space, &sources, bytes);
-        x.count(Request::Plain, x.lanes, to.space, &targets, bytes);
+        x.count_copy(cache, readers, [(from.space, &sources), (to.space, &targets)], bytes);
         Ok(())
     })
 }

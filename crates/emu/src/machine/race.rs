@@ -1,6 +1,7 @@
 //! Puts hazards between accesses into words.
 
 use super::{Exec, Place};
+use crate::check::clock::Stream;
 use crate::check::excuse::Excuse;
 use crate::check::history::{Access, Clash, Effect, Hazard, Route};
 use crate::check::knowledge::Order;
@@ -136,7 +137,9 @@ impl Exec<'_, '_> {
 
     fn report_outlived(&mut self, rank: usize, guest: &Access, is_ending: bool) {
         let end = std::mem::replace(&mut self.pc, guest.pc);
-        self.error(Kind::Race, |x| {
+        // An H100 keeps the memory until its stores have read it, and stock kernels count on that. NVIDIA promises nothing.
+        let is_store = guest.agent.belongs_to(Stream::BulkRead, self.context.cluster_warps());
+        self.report(Kind::Race, if is_store { Severity::Warning } else { Severity::Error }, guest.pc, |x| {
             let cta = x.context.name_cta(x.cluster.index, rank);
             let user = if guest.route.is_synchronous() { "another block" } else { noun(guest) };
             let message = format!("{cta} can end while {user} still uses its shared memory");

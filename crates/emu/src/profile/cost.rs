@@ -4,10 +4,10 @@ use crate::machine::LANES;
 
 const BANKS: usize = 32;
 const BANK_BYTES: u64 = 4;
-const SECTOR_BYTES: u64 = 32;
+pub(super) const SECTOR_BYTES: u64 = 32;
 
 /// Each lane's address, if it takes part.
-type Addresses = [Option<u64>; LANES];
+pub(super) type Addresses = [Option<u64>; LANES];
 
 /// How shared memory serves a request.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -1,5 +1,6 @@
 //! Counts what each instruction's accesses cost: wavefronts in shared memory, and sectors in global memory.
 
+mod copy;
 mod cost;
 
 use std::collections::BTreeMap;
@@ -7,6 +8,8 @@ use std::collections::BTreeMap;
 use foldhash::HashMap;
 use serde::{Deserialize, Serialize};
 
+pub(crate) use self::copy::Cache;
+use self::cost::Addresses;
 pub(crate) use self::cost::Request;
 use crate::Site;
 use crate::machine::{Exec, LANES, Mask, resolve};
@@ -133,14 +136,36 @@ impl Exec<'_, '_> {
                 (lanes >> lane & 1 == 1 && memory_of(lane) == Some(memory)).then_some(resolved[lane].1)
             });
             if own.iter().any(Option::is_some) {
-                let [cost, ideal] = match memory {
+                let counted = match memory {
                     MemoryKind::Shared => cost::wavefronts(request, &own, bytes),
                     MemoryKind::Global => cost::sectors(&own, bytes),
                 };
-                let worst = (cost > ideal).then(|| (self.pc, WorstRequest { cost, ideal, stride: cost::stride(&own) }));
-                let counts = Counts { requests: 1, cost, ideal, worst };
-                self.cluster.profile.0.entry((self.pc, memory)).or_default().add(counts);
+                self.add_counts(memory, counted, &own);
             }
         }
+    }
+
+    /// Counts a `cp.async`, whose `readers` read their sources. Its other lanes only write zeros.
+    pub(crate) fn count_copy(&mut self, cache: Cache, readers: Mask, ends: [(Space, &[u64; LANES]); 2], bytes: usize) {
+        if !self.context.options.profile {
+            return;
+        }
+        let of = |lanes: Mask, (space, addresses): (Space, &[u64; LANES])| -> Addresses {
+            std::array::from_fn(|lane| (lanes >> lane & 1 == 1).then(|| resolve(space, addresses[lane]).1))
+        };
+        let (sources, targets) = (of(readers, ends[0]), of(self.lanes, ends[1]));
+        let [wavefronts, sectors] = copy::cost(cache, &sources, &targets, bytes as u64);
+        if self.lanes != 0 {
+            self.add_counts(MemoryKind::Shared, wavefronts, &targets);
+        }
+        if readers != 0 {
+            self.add_counts(MemoryKind::Global, sectors, &sources);
+        }
+    }
+
+    fn add_counts(&mut self, memory: MemoryKind, [cost, ideal]: [u64; 2], addresses: &Addresses) {
+        let worst = (cost > ideal).then(|| (self.pc, WorstRequest { cost, ideal, stride: cost::stride(addresses) }));
+        let counts = Counts { requests: 1, cost, ideal, worst };
+        self.cluster.profile.0.entry((self.pc, memory)).or_default().add(counts);
     }
 }
