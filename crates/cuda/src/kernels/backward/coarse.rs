@@ -190,8 +190,8 @@ impl<'k> Refiner<'k> {
         };
         let mask = Mask::new(sequence, |row| first_query + (own_row + row).min(count - 1));
         let words = self.dropout.map(|it| (it, places.map(|place| it.row(params.given.order.number(place.index)))));
-        let [row_maxes, row_sums, p_dot_dp] =
-            [f32::NEG_INFINITY, 0.0, 0.0].map(|initial| [(); 2].map(|()| k.var(initial)));
+        let [row_maxes, row_sums, lost, p_dot_dp] =
+            [f32::NEG_INFINITY, 0.0, 0.0, 0.0].map(|initial| [(); 2].map(|()| k.var(initial)));
         let next = k.var(start);
         k.while_(
             || next.get().lt(end).uniform(),
@@ -232,11 +232,13 @@ impl<'k> Refiner<'k> {
                     let row_max = row_maxes[row].get().max(row_maximum(&s, row));
                     let factor = scale.rescale_factor(row_maxes[row].get(), row_max);
                     row_maxes[row].set(row_max);
-                    [&row_sums[row], &p_dot_dp[row]].into_iter().for_each(|sum| sum.set(sum.get() * factor));
+                    [&row_sums[row], &lost[row], &p_dot_dp[row]]
+                        .into_iter()
+                        .for_each(|sum| sum.set(sum.get() * factor));
                 }
                 let finite = [0, 1].map(|row| finite_or_zero(row_maxes[row].get()));
-                // Each block has a sum of its own, so that the total is rounded once for each block and not for each key.
-                let mut sums = [k.value(0.0); 2];
+                // Each block has a sum of its own, which is added by Kahan's method, or long rows would lose several bits.
+                let mut sums = [0, 1].map(|row| lost[row].get());
                 s.update(|element, score| {
                     let (row, p) = (element.row, scale.probability(score, finite[element.row]));
                     let dp_element = words.map_or(dp.get(element), |(dropout, words)| {
@@ -247,7 +249,11 @@ impl<'k> Refiner<'k> {
                     p_dot_dp[row].set(p.mul_add(dp_element, p_dot_dp[row].get()));
                     p
                 });
-                row_sums.iter().zip(sums).for_each(|(total, sum)| total.set(total.get() + sum));
+                for (row, sum) in sums.into_iter().enumerate() {
+                    let total = row_sums[row].get() + sum;
+                    lost[row].set(sum - (total - row_sums[row].get()));
+                    row_sums[row].set(total);
+                }
             },
         );
         k.wait_for_fetches();

@@ -44,6 +44,18 @@ fn accumulate(operand: u32, slice: u32, count: u32) {
     }
 }
 
+// Likewise. In f32 the tile has a sum of its own, or thousands of roundings of the total would be most of its error.
+fn accumulate_gradient(operand: u32, slice: u32, count: u32) {
+    @if(!HALVES) let earlier = accumulator;
+    @if(!HALVES) accumulator = array<array<vec4f, SPAN>, ACCUMULATOR_ROWS>();
+    accumulate(operand, slice, count);
+    @if(!HALVES) @unroll(n < ACCUMULATOR_ROWS) {
+        @unroll(part < SPAN) {
+            accumulator[n][part] += earlier[n][part];
+        }
+    }
+}
+
 // `inner` is the number of the first in the tile, and `at` is where it is in the staging area.
 fn add_four_rows(inner: u32, at: u32) {
     var rows: array<mat4x4f, SPAN>;

@@ -29,6 +29,9 @@ fn run(job: u32) {
             totals[n] = bitcast<f32>(written_statistics_bits(query.index + entry(n + 1u)));
         }
     }
+    // Sums go through a second level, or long rows would lose several bits. Shader compilers undo Kahan's method.
+    var recent = vec2f();
+    var settled_max = row_max;
     locate_rows(tile);
     for (var first = keys.start; first < keys.end; first += KEYS) {
         locate_keys(tile, first, keys);
@@ -43,8 +46,13 @@ fn run(job: u32) {
             let largest = max(row_max, max(max(seen.x, seen.y), max(seen.z, seen.w)));
             let p = select(vec4f(), exp(scores.values - largest), scores.is_seen);
             let dp = select(vec4f(), gains_of(query, slots) * tiles[DP_TILE + at], scores.is_seen);
-            totals = totals * exp(row_max - largest) + vec2f(dot(p, vec4f(1.0)), dot(p, dp));
+            recent = recent * exp(row_max - largest) + vec2f(dot(p, vec4f(1.0)), dot(p, dp));
             row_max = largest;
+        }
+        if (first - keys.start) % (8u * KEYS) == 7u * KEYS || keys.end - first <= KEYS {
+            totals = totals * exp(settled_max - row_max) + recent;
+            recent = vec2f();
+            settled_max = row_max;
         }
     }
 

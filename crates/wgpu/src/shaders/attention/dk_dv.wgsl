@@ -24,7 +24,7 @@ fn run(job: u32) {
         let tile = Tile(sequence, slots.kv_head, Span(row, min(row + ROWS, rows.end)));
         locate_rows(tile);
         differentiate(my_query(tile), first, slice);
-        accumulate(select(Q, DOUT, OF_VALUES), slice, count_of(tile.span)); // dK += dSᵀ·Q, or dV += Pᵀ·dO
+        accumulate_gradient(select(Q, DOUT, OF_VALUES), slice, count_of(tile.span)); // dK += dSᵀ·Q, or dV += Pᵀ·dO
     }
     workgroupBarrier();
     store_accumulator(slice, select(params.scale, 1.0, OF_VALUES));

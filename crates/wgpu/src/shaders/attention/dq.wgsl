@@ -20,7 +20,7 @@ fn run(job: u32) {
     for (var first = keys.start; first < keys.end; first += KEYS) {
         locate_keys(tile, first, keys);
         differentiate(query, first, slice);
-        accumulate(K, slice, min(KEYS, keys.end - first)); // dQ += dS·K
+        accumulate_gradient(K, slice, min(KEYS, keys.end - first)); // dQ += dS·K
     }
     workgroupBarrier();
     store_accumulator(slice, params.scale);
