@@ -4,6 +4,7 @@ use crate::{DType, Problem, Result, Search, Tensor, View};
 
 /// One operation on stacks of matrices, `[batch, heads, rows, columns]`, whose result is dense f32.
 #[derive(Clone, Copy, Debug)]
+#[expect(clippy::large_enum_variant, reason = "one is made for each stage, and none is stored")]
 pub enum Operation<T> {
     /// Exchanges rows and columns.
     Transpose(T),

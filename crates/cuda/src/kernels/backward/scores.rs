@@ -78,6 +78,10 @@ impl<'a, 'k> BlockScores<'a, 'k> {
         let offsets = offsets.unwrap_or_else(|| self.read(stats, RowStat::Offset));
         let scale = params.scoring.as_ref().map_or(params.common.scale, |scoring| scoring.last_factor) * LOG2_E;
         s.update(|element, score| score.mul_add(scale, offsets[element.rank]).exp2());
+        if params.tiles.has_normaliser() {
+            let normalisers = self.read::<f32>(stats, RowStat::Normaliser);
+            s.update(|element, p| p * normalisers[element.rank]);
+        }
     }
 
     /// Clears the elements of P that the band or the masks hide, which completes it. Returns whether P will then be

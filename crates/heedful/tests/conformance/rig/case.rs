@@ -5,7 +5,7 @@ use std::fmt;
 use heedful::{BlockSize, DType, MaskMod, Options, ScoreMod};
 
 use super::sequences::Geometry;
-use super::{Bias, Blocks, Call, Captured, Data, Functions, Mask, Outcome, Placement, Placements, Poison, Role};
+use super::{Bias, Blocks, Captured, Data, Functions, Mask, Outcome, Placement, Placements, Poison, Role, TestCall};
 use super::{SETTINGS, Scores, Sequences, Slopes, Verdict};
 use crate::subjects::Subject;
 
@@ -216,8 +216,8 @@ impl Case {
         }
     }
 
-    pub(crate) fn call(self) -> Call {
-        Call::new(self)
+    pub(crate) fn call(self) -> TestCall {
+        TestCall::new(self)
     }
 
     pub(crate) fn run(self, subject: &dyn Subject) -> Verdict<Outcome> {

@@ -5,7 +5,7 @@ use heedful::{BLOCKS_PER_WORD, DType, Device};
 
 use super::data::hash;
 use super::job::supervise;
-use super::{Call, Case, Geometry, Operation, Role, Verdict, noise};
+use super::{Case, Geometry, Operation, Role, TestCall, Verdict, noise};
 use crate::subjects::Subject;
 
 /// The functions themselves are among a case's options.
@@ -126,7 +126,7 @@ impl Case {
     }
 }
 
-impl Call {
+impl TestCall {
     pub(super) fn with_tensors_of_functions(mut self) -> Self {
         let (Case { functions, seed, .. }, memory) = (self.case, &mut self.job.memory);
         for (role, tensor) in functions.captured() {

@@ -23,7 +23,7 @@ fn run(job: u32) {
         }
         locate_keys(tile, first, keys);
         differentiate(query, first, slice);
-        accumulate(K, slice, min(KEYS, keys.end - first)); // dQ += dS·K
+        accumulate_gradient(K, slice, min(KEYS, keys.end - first)); // dQ += dS·K
     }
     @if(PARTIALS) flush_partials();
     workgroupBarrier();
