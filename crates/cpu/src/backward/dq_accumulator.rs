@@ -53,7 +53,8 @@ impl<V> DqAccumulator<V> {
         (!state.is_abandoned).then(|| mem::take(&mut state.blocks[block]))
     }
 
-    /// Says that a chunk, which is not the last, is past all blocks from `end` on, and leaves a block's dQ for the next.
+    /// Says that a chunk, which is not the last, is past all blocks from `end` on, and leaves a block's dQ for the
+    /// next.
     pub(super) fn advance(&self, chunk: usize, end: usize, passed: Option<(usize, Vec<V>)>) {
         self.change(|state| {
             if let Some((block, dq)) = passed {

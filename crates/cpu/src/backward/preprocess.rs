@@ -82,7 +82,8 @@ pub(super) fn write_dsinks(attention: &Attention<View<'_>>, rows: &[RowStats], d
     });
 }
 
-/// Zeroes the rows of dq, and the slots of dk and dv, that no job writes, and the gradients of the bias and score tensors.
+/// Zeroes the rows of dq, and the slots of dk and dv, that no job writes, and the gradients of the bias and score
+/// tensors.
 pub(super) fn clear_unreached(
     attention: &Attention<View<'_>>,
     gradients: &mut Gradients<ViewMut<'_>>,

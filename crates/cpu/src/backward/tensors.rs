@@ -3,8 +3,8 @@
 //! One element collects from many jobs. So here a task owns some elements, and visits all that adds to them in order.
 //! That repeats two of the five products, and needs no atomics.
 //!
-//! Sequences, heads and keys can be owned where they index an axis of the tensor. If keys cannot, each part of them gets
-//! a copy of the gradient, as long as that is small.
+//! Sequences, heads and keys can be owned where they index an axis of the tensor. If keys cannot, each part of them
+//! gets a copy of the gradient, as long as that is small.
 
 use std::ops::Range;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};

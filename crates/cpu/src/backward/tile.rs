@@ -11,11 +11,10 @@ use std::ops::Range;
 use heedful_core::Problem;
 
 use super::preprocess::RowStats;
-use crate::block_mask::Cover;
 use crate::head::Head;
 use crate::prefetch::Prefetcher;
 use crate::product::{Scalars, product, strip, with_width};
-use crate::scoring::{Scorer, Scoring, offset_by, unhidden};
+use crate::scoring::{Inside, Scorer, Scoring, offset_by, unhidden};
 use crate::simd::{Simd, lanes, lanes_mut};
 use crate::softmax::Softmax;
 
@@ -145,11 +144,7 @@ impl<S: Simd> Tile<'_, S> {
     ) -> bool {
         let Self { simd, problem, scoring, .. } = *self;
         let (width, place) = (panel.width, [rows, &panel.keys]);
-        let cover = self.scorer.cover(|| head.region(1, place));
-        if cover == Cover::EMPTY {
-            return false;
-        }
-        let program = scoring.offsets(cover);
+        let Inside::Shown(program) = self.scorer.inside(head, 1, place) else { return false };
         let has_offsets = program.is_some() || !head.sees_all(rows, &panel.keys);
         if has_offsets {
             let offsets = &mut self.offsets[..rows.len() * width];

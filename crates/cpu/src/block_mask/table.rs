@@ -15,10 +15,6 @@ pub(crate) enum Cover {
     Mixed,
 }
 
-impl Cover {
-    pub(crate) const EMPTY: Self = Self::All(Block::Empty);
-}
-
 #[derive(Clone, Copy)]
 pub(crate) struct Table<'a> {
     words: &'a View<'a>,
@@ -74,7 +70,8 @@ impl<'a> Table<'a> {
         })
     }
 
-    /// Where the `nth` of so many parts of a region's keys starts, if each is to have as many blocks that are not empty.
+    /// Where the `nth` of so many parts of a region's keys starts, if each is to have as many blocks that are not
+    /// empty.
     pub(crate) fn edge(&self, region: &Region, nth: usize, parts: usize) -> usize {
         let (keys, length) = (&region.keys, self.size.keys());
         if nth == parts {

@@ -1,7 +1,7 @@
 //! From a graph to the programs that the kernels run.
 //!
-//! No sum or product is fused or regrouped, so the nodes that [decide](heedful_core::expr::Graph::decides) are rounded
-//! correctly, and both passes have the same scores.
+//! Some common shapes become one step, but each sum and product in a score is still rounded on its own. So the nodes
+//! that [decide](heedful_core::expr::Graph::decides) are rounded correctly, and both passes have the same scores.
 
 use std::collections::HashMap;
 use std::sync::{LazyLock, PoisonError, RwLock};
@@ -90,6 +90,8 @@ struct Lowering {
     /// For each node.
     values: Vec<Value>,
     ramps: HashMap<Value, Ramp>,
+    /// Those of each product, whichever step makes it.
+    factors: HashMap<Value, [Value; 2]>,
     /// The scaled product.
     score: Value,
 }
@@ -99,7 +101,7 @@ impl Lowering {
         let mut draft = Draft::new();
         let factor = draft.push(Op::ProductFactor, Shape::ONE, &[]);
         let score = draft.push(Op::Lanewise(MUL), Shape::ONE, &[Draft::TILES[0], factor]);
-        let mut lowering = Self { draft, values: Vec::new(), ramps: HashMap::new(), score };
+        let mut lowering = Self { draft, values: Vec::new(), ramps: HashMap::new(), factors: HashMap::new(), score };
         for (graph, id) in graph.into_iter().flat_map(|graph| graph.ids().map(move |id| (graph, id))) {
             let value = lowering.node(graph, id);
             lowering.values.push(value);
@@ -136,9 +138,11 @@ impl Lowering {
             Node::Argument(Type::Int | Type::Float, argument) => {
                 self.draft.push(Op::Argument(argument), Shape::ONE, &[])
             }
-            Node::Load(_, tensor, indices) => {
-                let (run, indices) = self.indices(indices);
-                self.draft.push(Op::Load(tensor, run), if run.is_some() { Shape::KEYS } else { Shape::ONE }, &indices)
+            Node::Load(kind, tensor, indices) => {
+                let (run, [a, b, c, d]) = self.indices(indices);
+                let operands = [a, b, c, d, self.constant(u32::MAX), self.constant(0)];
+                let shape = if run.is_some() { Shape::KEYS } else { Shape::ONE };
+                self.draft.push(Op::Load(tensor, run), shape, &operands[..if kind == Type::Bool { 6 } else { 4 }])
             }
             Node::Unary(op, a) if is_float(a) => self.float_unary(op, self.of(a)),
             Node::Unary(op, a) => self.int_unary(op, self.of(a)),
@@ -202,30 +206,64 @@ impl Lowering {
     }
 
     fn float_unary(&mut self, op: Unary, a: Value) -> Value {
-        match (op, self.draft.operands::<2>(a, MUL)) {
+        match (op, self.factors.get(&a).copied()) {
             (Unary::Tanh, Some(factors)) => self.lanewise(Lanewise::TanhOfProduct, &factors),
             // The sign goes to a factor that has fewer values.
             (Unary::Neg, Some([small, other] | [other, small])) if self.draft.shape(small) != self.draft.shape(a) => {
                 let negated = self.lanewise(Lanewise::FloatUnary(op), &[small]);
-                self.lanewise(MUL, &[other, negated])
+                self.product(other, negated)
             }
             _ => self.lanewise(Lanewise::FloatUnary(op), &[a]),
         }
     }
 
     fn floats(&mut self, op: Binary, a: Value, b: Value) -> Value {
-        // `tanh(x · c) · b` keeps its relative accuracy where `x · c` underflows, as under a huge soft cap.
-        if let (Binary::Mul, Some([x, c])) = (op, self.draft.operands(a, Lanewise::TanhOfProduct))
-            && self.draft.shape(b) | self.draft.shape(c) == Shape::ONE
-        {
-            let mut both = self.lanewise(MUL, &[b, c]);
-            for (op, limit) in [(Binary::Min, f32::MAX), (Binary::Max, f32::MIN)] {
-                let limit = self.constant(limit.to_bits());
-                both = self.lanewise(Lanewise::FloatBinary(op), &[limit, both]);
-            }
-            return self.lanewise(Lanewise::ProductOrElse, &[a, b, x, both]);
+        if op == Binary::Mul { self.product(a, b) } else { self.lanewise(Lanewise::FloatBinary(op), &[a, b]) }
+    }
+
+    fn product(&mut self, a: Value, b: Value) -> Value {
+        let value = self.scaled(a, b).or_else(|| self.scaled(b, a)).unwrap_or_else(|| self.lanewise(MUL, &[a, b]));
+        self.factors.insert(value, [a, b]);
+        value
+    }
+
+    /// `value · scale`, if there is a step for such a value.
+    fn scaled(&mut self, value: Value, scale: Value) -> Option<Value> {
+        let draft = &self.draft;
+        let difference = |value| {
+            let [integer] = draft.operands(value, Lanewise::IntUnary(Unary::ToFloat))?;
+            draft.operands(integer, Lanewise::IntBinary(Binary::Sub))
+        };
+        let distance = || difference(draft.operands::<1>(value, Lanewise::FloatUnary(Unary::Abs))?[0]);
+        let shapes = [(Lanewise::ScaledDifference, difference(value)), (Lanewise::ScaledDistance, distance())];
+        if let Some((op, [a, b])) = shapes.into_iter().find_map(|(op, operands)| Some((op, operands?))) {
+            return Some(self.lanewise(op, &[a, b, scale]));
         }
-        self.lanewise(Lanewise::FloatBinary(op), &[a, b])
+
+        // `tanh(x · c) · scale` keeps its relative accuracy where `x · c` underflows, as under a huge soft cap.
+        let factors = draft.operands(value, Lanewise::TanhOfProduct);
+        let [x, c] = factors.filter(|&[_, c]| draft.shape(c) | draft.shape(scale) == Shape::ONE)?;
+        let mut both = self.lanewise(MUL, &[scale, c]);
+        for (op, limit) in [(Binary::Min, f32::MAX), (Binary::Max, f32::MIN)] {
+            let limit = self.constant(limit.to_bits());
+            both = self.lanewise(Lanewise::FloatBinary(op), &[limit, both]);
+        }
+        Some(self.lanewise(Lanewise::ProductOrElse, &[value, scale, x, both]))
+    }
+
+    /// The programs of a transform that is `tanh(score · c) · scale`, as the soft cap is. Each has one step on the
+    /// tile.
+    fn scaled_tanh(&mut self, transformed: Value) -> Option<(Program, Option<Program>)> {
+        let [tanh, scale, x, both] = self.draft.operands(transformed, Lanewise::ProductOrElse)?;
+        let [_, c] = self.draft.operands(tanh, Lanewise::TanhOfProduct)?;
+        let [product, factor] = self.draft.operands(x, MUL).filter(|_| x == self.score)?;
+        let operands = [product, factor, c, scale, both, Draft::TILES[1]];
+        let values = [
+            self.lanewise(Lanewise::ScaledTanh, &operands[..5]),
+            self.lanewise(Lanewise::ScaledTanhAndSlope, &operands),
+        ];
+        let [alone, with_slope] = values.map(|value| self.draft.program(&[value], &[]));
+        Some((alone, Some(with_slope)))
     }
 
     /// A load's operands, and whether its elements lie in runs.
@@ -255,8 +293,10 @@ impl Lowering {
             _ => (self.of(*transformed), self.some(*offset)),
         };
         let transform = (transformed != self.score).then(|| {
-            let alone = self.draft.program(&[transformed], &[]);
-            let with_slope = slope.map(|slope| self.draft.program(&[transformed, self.of(slope)], &[]));
+            let (alone, with_slope) = self.scaled_tanh(transformed).unwrap_or_else(|| {
+                let with_slope = slope.map(|slope| self.draft.program(&[transformed, self.of(slope)], &[]));
+                (self.draft.program(&[transformed], &[]), with_slope)
+            });
             Transform { ignores_places: alone.ignores_places(), alone, with_slope }
         });
         (transform, terms)
@@ -268,7 +308,9 @@ impl Lowering {
             return terms;
         };
         let [zero, hidden] = [0.0, f32::NEG_INFINITY].map(|number| self.constant(number.to_bits()));
-        Some(self.lanewise(Lanewise::Select, &[shows, terms.unwrap_or(zero), hidden]))
+        let shown = terms.unwrap_or(zero);
+        let in_load = self.draft.select_in_load(shows, [shown, hidden]);
+        Some(in_load.unwrap_or_else(|| self.lanewise(Lanewise::Select, &[shows, shown, hidden])))
     }
 
     fn gradients(&mut self, scores: &Scores) -> Vec<(Extra, Program)> {

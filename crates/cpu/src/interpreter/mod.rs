@@ -3,11 +3,15 @@
 //! A [`Program`] is a list of steps, and each step is one loop over vectors. Keys lie along the lanes. A value that is
 //! the same for all rows or for all keys is held and computed once, and the steps that read it broadcast it.
 
+mod indexer;
+mod load;
 mod lower;
 mod math;
 mod operations;
 mod program;
-mod tensors;
+mod sums;
+#[cfg(test)]
+mod tests;
 
 use std::ops::Range;
 
@@ -18,7 +22,7 @@ pub(crate) use self::lower::{Programs, Transform};
 use self::operations::{Operand, Operands};
 pub(crate) use self::program::Program;
 use self::program::{Home, Op, Place, REGISTER_FLOATS, Step};
-pub(crate) use self::tensors::Sums;
+pub(crate) use self::sums::Sums;
 use crate::block_mask::Table;
 use crate::simd::{Simd, lanes_mut};
 
@@ -98,7 +102,7 @@ impl<'a, S: Simd> Interpreter<'a, S> {
             *first = tile[..(site.rows.len() - 1) * pitch + width].as_mut_ptr();
         }
         // So many rows fill a register.
-        let height = REGISTER_FLOATS / S::LANES / width;
+        let height = REGISTER_FLOATS / S::LANES / if program.has_full_registers { width } else { 1 };
         let (mut part, mut steps) = (site.clone(), &program.steps[..]);
         while part.rows.start < site.rows.end {
             part.rows.end = site.rows.end.min(part.rows.start + height);
@@ -151,8 +155,8 @@ impl<'a, S: Simd> Interpreter<'a, S> {
                     }
                 });
             }
-            Op::Load(extra, run) => tensors::load(&all, tensor(extra), run, &mut self.offsets[..keys]),
-            Op::Sum(run) => tensors::add(&all, sums.expect("it sums a gradient"), run, &mut self.offsets[..keys]),
+            Op::Load(extra, run) => load::load(&all, tensor(extra), run, &mut self.offsets[..keys]),
+            Op::Sum(run) => sums::add(&all, sums.expect("it sums a gradient"), run, &mut self.offsets[..keys]),
             Op::Lanewise(op) => all.apply(op),
         }
     }
@@ -161,17 +165,18 @@ impl<'a, S: Simd> Interpreter<'a, S> {
 /// Where the step does not vary along the keys, they are the site's first.
 #[inline(always)]
 fn write_input<S: Simd>(all: &Operands<S, impl Fn(usize) -> Operand<S>>, input: Input, site: &Site) {
-    let of_rows = |axis: usize, first: i32| {
-        all.fill_rows(site.queries_and_heads().map(move |own| first.wrapping_add(own[axis] as i32)));
+    let of_rows = |first: i32, is_head: bool| {
+        let own = move |[query, head]: [usize; 2]| first.wrapping_add(if is_head { head } else { query } as i32);
+        all.fill_rows(site.queries_and_heads().map(own));
     };
     match input {
         Input::Score => unreachable!("the score is computed from a tile"),
         Input::Sequence => all.fill(site.sequence as u32),
         Input::Batch => all.fill(site.batch as u32),
-        Input::Head => of_rows(1, 0),
-        Input::Query => of_rows(0, 0),
-        Input::Row => of_rows(0, site.first_row as i32),
-        Input::Position => of_rows(0, site.first_position as i32),
+        Input::Head => of_rows(0, true),
+        Input::Query => of_rows(0, false),
+        Input::Row => of_rows(site.first_row as i32, false),
+        Input::Position => of_rows(site.first_position as i32, false),
         Input::Key => all.count_from(site.keys.start as i32),
         Input::Slot => all.count_from((site.first_slot + site.keys.start) as i32),
     }

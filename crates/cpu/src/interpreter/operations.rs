@@ -1,4 +1,5 @@
-//! The loop of each step. Operations that [`Simd`] lacks are written for one lane, and the compiler makes vectors of them.
+//! The loop of each step. Operations that [`Simd`] lacks are written for one lane, and the compiler makes vectors of
+//! them.
 
 use std::slice;
 
@@ -15,6 +16,13 @@ pub(super) struct Operand<S: Simd> {
     pub first: *mut S::Vector,
     pub per_row: usize,
     pub per_column: usize,
+}
+
+impl<S: Simd> Operand<S> {
+    #[inline(always)]
+    pub(super) fn at(self, [row, column]: [usize; 2]) -> *mut S::Vector {
+        self.first.wrapping_add(row * self.per_row + column * self.per_column)
+    }
 }
 
 /// What one step reads and writes: `rows` rows of `columns` vectors.
@@ -80,8 +88,7 @@ impl<S: Simd, From: Fn(usize) -> Operand<S>> Operands<S, From> {
             || {
                 for (row, item) in (0..self.rows).zip(items) {
                     // SAFETY: `new` was promised these rows and columns.
-                    let to =
-                        unsafe { slice::from_raw_parts_mut(self.to.first.add(row * self.to.per_row), self.columns) };
+                    let to = unsafe { slice::from_raw_parts_mut(self.to.at([row, 0]), self.columns) };
                     write(item, bytemuck::cast_slice_mut(to));
                 }
             },
@@ -93,7 +100,7 @@ impl<S: Simd, From: Fn(usize) -> Operand<S>> Operands<S, From> {
         let simd = self.simd;
         match op {
             Lanewise::Copy => of_vectors!(self, |a| a),
-            Lanewise::Select => of_lanes!(self, |holds, a, b| -> i32 { holds & a | !holds & b }),
+            Lanewise::Select => of_lanes!(self, |holds, a, b| -> i32 { if holds < 0 { a } else { b } }),
             Lanewise::FloatUnary(op) => self.float_unary(op),
             Lanewise::FloatBinary(op) => self.float_binary(op),
             Lanewise::FloatCompare(comparison) => self.compare::<f32>(comparison),
@@ -101,6 +108,20 @@ impl<S: Simd, From: Fn(usize) -> Operand<S>> Operands<S, From> {
             Lanewise::IntBinary(op) => self.int_binary(op),
             Lanewise::IntCompare(comparison) => self.compare::<i32>(comparison),
             Lanewise::Distance => of_lanes!(self, |a, b| -> i32 { a.wrapping_sub(b).wrapping_abs() }),
+            Lanewise::ScaledDifference => of_vectors!(self, |a, b, c| simd.mul(difference(simd, a, b), c)),
+            Lanewise::ScaledDistance => of_vectors!(self, |a, b, c| simd.mul(simd.abs(difference(simd, a, b)), c)),
+            Lanewise::ScaledTanh => {
+                let factors = self.factors();
+                of_vectors!(self, |a| scaled_tanh(simd, a, factors)[0]);
+            }
+            Lanewise::ScaledTanhAndSlope => {
+                let factors = self.factors();
+                self.map_to(
+                    [self.to, (self.from)(5)],
+                    #[inline(always)]
+                    move |[a]| scaled_tanh(simd, a, factors),
+                );
+            }
             Lanewise::TanhOfProduct => of_vectors!(self, |a, b| math::tanh(simd, simd.mul(a, b))),
             Lanewise::ProductOrElse => of_vectors!(self, |a, b, c, d| simd.product_or(a, b, simd.mul(c, d))),
             Lanewise::ProductUnlessZero => of_vectors!(self, |a, b| simd.product_or(a, b, simd.zero())),
@@ -195,36 +216,96 @@ impl<S: Simd, From: Fn(usize) -> Operand<S>> Operands<S, From> {
         }
     }
 
+    /// The four operands after the first, which do not vary.
+    #[inline(always)]
+    fn factors(&self) -> [S::Vector; 4] {
+        // SAFETY: every step has a row and a column.
+        std::array::from_fn(|nth| unsafe { *(self.from)(nth + 1).first })
+    }
+
     /// Writes a function of the first `N` operands.
     #[inline(always)]
     fn map<const N: usize>(&self, function: impl Fn([S::Vector; N]) -> S::Vector) {
-        let (to, from): (_, [_; N]) = (self.to, std::array::from_fn(&self.from));
-        let is_flat = from.iter().chain([&to]).all(|it| it.per_row == it.per_column * self.columns);
+        self.map_to(
+            [self.to],
+            #[inline(always)]
+            move |vectors| [function(vectors)],
+        );
+    }
+
+    #[inline(always)]
+    fn map_to<const N: usize, const M: usize>(
+        &self,
+        to: [Operand<S>; M],
+        function: impl Fn([S::Vector; N]) -> [S::Vector; M],
+    ) {
+        let from: [_; N] = std::array::from_fn(&self.from);
+        let is_flat = from.iter().chain(&to).all(|it| it.per_row == it.per_column * self.columns);
         let (rows, columns) = if is_flat { (1, self.rows * self.columns) } else { (self.rows, self.columns) };
         // The longer side gets the inner loop.
         let sides = |[of_rows, of_columns]: [usize; 2]| {
             if rows > columns { [of_columns, of_rows] } else { [of_rows, of_columns] }
         };
-        let walk = |it: Operand<S>| (it.first, sides([it.per_row, it.per_column]));
-        let ([outer, inner], mut to, mut from) = (sides([rows, columns]), walk(to), from.map(walk));
+        let [outer, inner] = sides([rows, columns]);
+        let cursor = |it: Operand<S>| {
+            let [far, near] = sides([it.per_row, it.per_column]).map(|vectors| vectors * size_of::<S::Vector>());
+            Cursor { at: it.first, strides: [near, far.wrapping_sub(near * inner)] }
+        };
+        let cursors = (from.map(cursor), to.map(cursor));
         self.simd.enter(
             #[inline(always)]
             move || {
+                let (mut from, mut to) = cursors;
                 for _ in 0..outer {
-                    for index in 0..inner {
+                    for _ in 0..inner {
                         let mut vectors = [S::Vector::zeroed(); N];
-                        for (vector, (first, [_, stride])) in vectors.iter_mut().zip(from) {
+                        for nth in 0..N {
                             // SAFETY: `new` was promised these rows and columns.
-                            *vector = unsafe { *first.wrapping_add(index.wrapping_mul(stride)) };
+                            vectors[nth] = unsafe { *from[nth].advance(0) };
                         }
-                        // SAFETY: likewise.
-                        unsafe { *to.0.wrapping_add(index.wrapping_mul(to.1[1])) = function(vectors) };
+                        let results = function(vectors);
+                        for nth in 0..M {
+                            // SAFETY: likewise.
+                            unsafe { *to[nth].advance(0) = results[nth] };
+                        }
                     }
-                    for (first, [stride, _]) in from.iter_mut().chain([&mut to]) {
-                        *first = first.wrapping_add(*stride);
+                    for nth in 0..N {
+                        from[nth].advance(1);
+                    }
+                    for nth in 0..M {
+                        to[nth].advance(1);
                     }
                 }
             },
         );
     }
+}
+
+struct Cursor<V> {
+    at: *mut V,
+    /// In bytes: along the inner loop, and from its end to its next start.
+    strides: [usize; 2],
+}
+
+impl<V> Cursor<V> {
+    /// Returns where it was.
+    #[inline(always)]
+    fn advance(&mut self, stride: usize) -> *mut V {
+        let next = self.at.wrapping_byte_add(self.strides[stride]);
+        std::mem::replace(&mut self.at, next)
+    }
+}
+
+#[inline(always)]
+fn scaled_tanh<S: Simd>(simd: S, product: S::Vector, [factor, over, cap, both]: [S::Vector; 4]) -> [S::Vector; 2] {
+    let x = simd.mul(product, factor);
+    let tanh = math::tanh(simd, simd.mul(x, over));
+    let slope = simd.mul(simd.sub(simd.splat(1.0), simd.mul(tanh, tanh)), both);
+    [simd.product_or(tanh, cap, simd.mul(x, both)), slope]
+}
+
+/// Of integers, as a float.
+#[inline(always)]
+fn difference<S: Simd>(simd: S, a: S::Vector, b: S::Vector) -> S::Vector {
+    lanewise(simd, [a, b], |[a, b]: [i32; 2]| a.wrapping_sub(b) as f32)
 }

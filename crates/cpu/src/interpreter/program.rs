@@ -12,7 +12,7 @@ use crate::simd::MAX_LANES;
 /// its dispatch.
 pub(super) const REGISTER_FLOATS: usize = 1024;
 
-const MAX_OPERANDS: usize = 5;
+const MAX_OPERANDS: usize = 6;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) enum Op {
@@ -22,7 +22,7 @@ pub(super) enum Op {
     Input(Input),
     /// Whether the block mask has this for the score.
     IsBlock(Block),
-    /// Of four indices.
+    /// Of four indices. A bool selects the fifth operand if it is true, and else the sixth, which does not vary.
     Load(Extra, Option<Run>),
     /// Adds its fifth operand to the element of a gradient that the first four name.
     Sum(Option<Run>),
@@ -42,6 +42,13 @@ pub(super) enum Lanewise {
     IntCompare(Comparison),
     /// `abs(a − b)`, of integers.
     Distance,
+    /// `(a − b) · c` and `abs(a − b) · c`, of two integers and a float.
+    ScaledDifference,
+    ScaledDistance,
+    /// With `x = a · b`, it is `tanh(x · c) · d`, or `x · e` where that has underflowed. Only `a` varies.
+    ScaledTanh,
+    /// It also writes the slope, `(1 − tanh²) · e`, in its sixth operand.
+    ScaledTanhAndSlope,
     /// `tanh(a · b)`.
     TanhOfProduct,
     /// `a · b`, or `c · d` where `a` has underflowed.
@@ -108,6 +115,8 @@ pub(crate) struct Program {
     /// The numbers in all its registers.
     pub(super) floats: usize,
     pub(super) tiles: usize,
+    /// Whether any register varies along both sides.
+    pub(super) has_full_registers: bool,
 }
 
 impl Program {
@@ -166,6 +175,12 @@ impl Draft {
         self.entries[value.0].shape
     }
 
+    /// A selection by a bool that is loaded, as part of the load.
+    pub(super) fn select_in_load(&mut self, condition: Value, choices: [Value; 2]) -> Option<Value> {
+        let Entry { op: Some(op @ Op::Load(..)), from, shape } = self.entries[condition.0].clone() else { return None };
+        Some(self.push(op, shape, &[&from[..4], &choices].concat()))
+    }
+
     /// Its operands, if this is its operation.
     pub(super) fn operands<const N: usize>(&self, value: Value, op: Lanewise) -> Option<[Value; N]> {
         let entry = &self.entries[value.0];
@@ -199,13 +214,18 @@ impl Draft {
         }
 
         let (mut registers, mut steps) = (Registers::default(), Vec::new());
+        // A lone result comes last, so until then its tile can serve as a register, unless a step reads what it held.
+        if results.len() == 1 && effects.is_empty() && last_uses[0].is_none() {
+            registers.lend(Home::Tile(0));
+        }
         for (time, &index) in order.iter().enumerate() {
             let Entry { op, from, shape } = &entries[index];
             let mut places = [Place { home: Home::Register(0), shape: Shape::ONE }; MAX_OPERANDS];
             for (place, operand) in places.iter_mut().zip(from) {
                 *place = Place { home: homes[operand.0].expect("it came earlier"), shape: entries[operand.0].shape };
-                if last_uses[operand.0].take_if(|last| *last == time).is_some() {
-                    registers.free(*place);
+                let is_last_use = last_uses[operand.0].take_if(|last| *last == time).is_some();
+                if is_last_use && !Self::TILES.contains(operand) && !roots.contains(operand) {
+                    registers.free.entry(place.shape).or_default().push(place.home);
                 }
             }
             let home = *homes[index].get_or_insert_with(|| registers.take(*shape));
@@ -213,7 +233,8 @@ impl Draft {
         }
         let places = steps.iter().flat_map(|step| step.from.iter().chain([&step.to]));
         let tiles = places.filter_map(|place| if let Home::Tile(nth) = place.home { Some(nth + 1) } else { None });
-        Program { tiles: tiles.max().unwrap_or(0).into(), steps, hoisted, floats: registers.floats }
+        let (tiles, has_full_registers) = (tiles.max().unwrap_or(0).into(), registers.has_full);
+        Program { steps, hoisted, floats: registers.floats, tiles, has_full_registers }
     }
 }
 
@@ -235,6 +256,7 @@ fn schedule(entries: &[Entry], roots: &[Value]) -> Vec<usize> {
 #[derive(Default)]
 struct Registers {
     floats: usize,
+    has_full: bool,
     free: HashMap<Shape, Vec<Home>>,
 }
 
@@ -242,16 +264,14 @@ impl Registers {
     fn take(&mut self, shape: Shape) -> Home {
         self.free.entry(shape).or_default().pop().unwrap_or_else(|| {
             let start = self.floats as u32;
+            self.has_full |= shape == Shape::ALL;
             // Not 4 KiB apart, where a load waits for a store to another register.
             self.floats += if shape == Shape::ONE { MAX_LANES } else { REGISTER_FLOATS + 5 * MAX_LANES };
             Home::Register(start)
         })
     }
 
-    fn free(&mut self, Place { home, shape }: Place) {
-        match home {
-            Home::Register(_) => self.free.entry(shape).or_default().push(home),
-            Home::Tile(_) => {}
-        }
+    fn lend(&mut self, tile: Home) {
+        self.free.insert(Shape::ALL, vec![tile]);
     }
 }

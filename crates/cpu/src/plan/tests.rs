@@ -1,7 +1,7 @@
 use std::collections::BTreeMap;
 use std::iter;
 
-use heedful_core::{Attention, Extras, Options, View};
+use heedful_core::{Attention, Block, Extras, Options, View};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
@@ -144,4 +144,35 @@ fn one_long_sequence_among_short_ones_holds_no_thread_back() {
         let mean = loads.iter().sum::<usize>() / loads.len();
         assert!(loads.iter().all(|&load| load < mean * 5 / 4), "{long:?}: {loads:?}");
     }
+}
+
+/// One head, whose queries all have the `words` of one row of a block mask.
+fn with_blocks(q_len: usize, words: &[i32]) -> Attention<View<'_>> {
+    let (q, k) = (tensor([1, q_len, 1, 128]), tensor([1, words.len() * 16 * 128, 1, 128]));
+    let table = View::strided(words, [1, 1, q_len.div_ceil(128), words.len()], [0, 0, 0, 1], 0).unwrap();
+    Attention::with_extras(q, k, k, Options::new(), Extras::new().block_mask(table)).unwrap()
+}
+
+#[test]
+fn empty_blocks_are_not_counted() {
+    let mut words = vec![0; 512];
+    words[300] = Block::word([Block::Full]);
+    assert_eq!(Plan::new(&with_blocks(1, &words), AVX512).unwrap().threads, 1);
+
+    words[300..308].fill(Block::word([Block::Partial; 16]));
+    let (attention, shown) = (with_blocks(1, &words), 300 * 2048..308 * 2048);
+    let plan = Plan::new(&attention, AVX512).unwrap();
+    let shares: Vec<_> = tasks(&plan).map(|task| intersect(&task.keys, &shown).len()).collect();
+    assert!(plan.threads == 16 && shares.iter().sum::<usize>() == shown.len());
+    assert!(shares.iter().all(|&share| share <= shown.len() / 16), "{shares:?}");
+}
+
+#[test]
+fn no_panel_lies_in_two_blocks() {
+    let words = [Block::word([Block::Full; 16])];
+    let attention = with_blocks(1000, &words);
+    let plan = Plan::new(&attention, AVX512).unwrap();
+    let cut = &plan.cuts()[0];
+    let panels = || (0..cut.panels_per_job).map(|panel| cut.rows_of(&(panel..panel + 1)));
+    assert!(panels().all(|rows| rows.start / 128 == (rows.end - 1) / 128) && panels().flatten().eq(0..1000));
 }

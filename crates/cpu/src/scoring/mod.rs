@@ -5,16 +5,18 @@
 //! skipped. What does need the product is the *transform*.
 
 mod dropout;
+mod key_mask;
 mod scorer;
 
 use std::ops::Range;
 
 use heedful_core::expr::MaskBounds;
-use heedful_core::{Attention, Block, Extra, View};
+use heedful_core::{Attention, Extra, View};
 
 pub(crate) use self::dropout::Dropper;
-pub(crate) use self::scorer::Scorer;
-use crate::block_mask::{Cover, Table};
+use self::key_mask::KeyMask;
+pub(crate) use self::scorer::{Inside, Scorer};
+use crate::block_mask::Table;
 use crate::interpreter::{Bindings, Program, Programs, Transform};
 use crate::simd::{Simd, lanes};
 use crate::softmax::Softmax;
@@ -33,6 +35,7 @@ pub(crate) struct Scoring<'a> {
     pub gain: f32,
     programs: Option<&'static Programs>,
     bindings: Bindings<'a>,
+    key_mask: Option<KeyMask<'a>>,
 }
 
 impl<'a> Scoring<'a> {
@@ -46,6 +49,7 @@ impl<'a> Scoring<'a> {
             softmax: Softmax::new(product_factor),
             dropper: dropout.map(|dropout| Dropper { dropout, problem }),
             gain: dropout.map_or(1.0, |dropout| dropout.gain as f32),
+            key_mask: extras.get(Extra::Mask).and_then(KeyMask::new),
             programs: (scores.is_some() || table.is_some()).then(|| Programs::of(scores)),
             bindings: Bindings { options: problem.options(), extras, table, product_factor: product_factor as f32 },
         };
@@ -73,17 +77,6 @@ impl<'a> Scoring<'a> {
     #[inline(always)]
     pub(crate) fn factor_before_offset(&self) -> f32 {
         if self.is_plain() || self.transform().is_some() { 1.0 } else { self.product_factor }
-    }
-
-    /// The program for the offsets of a tile that is not empty, unless they are zero inside the band.
-    #[inline(always)]
-    pub(crate) fn offsets(&self, cover: Cover) -> Option<&'static Program> {
-        let programs = self.programs?;
-        match cover {
-            Cover::All(Block::Full) => programs.of_full.as_ref(),
-            Cover::All(Block::Partial) => programs.of_partial.as_ref(),
-            Cover::All(Block::Empty) | Cover::Mixed => Some(&programs.of_mixed),
-        }
     }
 
     /// The tensors on which a score has a slope, each with the program for its gradient.

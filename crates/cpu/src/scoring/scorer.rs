@@ -13,6 +13,14 @@ use crate::plan::intersect;
 use crate::scratch::{self, Buffer};
 use crate::simd::{Simd, lanes_mut};
 
+/// A tile's offsets inside the band.
+#[derive(Clone, Copy)]
+pub(crate) enum Inside {
+    Hidden,
+    /// What writes them, unless they are zero.
+    Shown(Option<&'static Program>),
+}
+
 pub(crate) struct Scorer<'a, S: Simd> {
     pub simd: S,
     pub scoring: &'a Scoring<'a>,
@@ -37,9 +45,23 @@ impl<S: Simd> Scorer<'_, S> {
         })
     }
 
+    /// What is known of a tile's offsets before any is computed. It has these rows in `heads` KV heads.
+    #[inline]
+    pub(crate) fn inside(&mut self, head: &Head, heads: usize, place @ [_, keys]: [&Range<usize>; 2]) -> Inside {
+        let Some(programs) = self.scoring.programs else { return Inside::Shown(None) };
+        let of_keys = self.scoring.key_mask.map(|mask| mask.block(head.sequence.batch, head.slots_of(keys)));
+        match (self.cover(|| head.region(heads, place)), of_keys) {
+            (Cover::All(Block::Empty), _) | (_, Some(Block::Empty)) => Inside::Hidden,
+            (Cover::All(Block::Full), Some(Block::Full)) if !programs.has_terms => Inside::Shown(None),
+            (Cover::All(Block::Full), _) => Inside::Shown(programs.of_full.as_ref()),
+            (Cover::All(Block::Partial), _) => Inside::Shown(programs.of_partial.as_ref()),
+            (Cover::Mixed, _) => Inside::Shown(Some(&programs.of_mixed)),
+        }
+    }
+
     /// What the block mask says of some scores, or with none, what interval analysis can tell of the `mask_mod`.
     #[inline]
-    pub(crate) fn cover(&mut self, region: impl FnOnce() -> Region) -> Cover {
+    fn cover(&mut self, region: impl FnOnce() -> Region) -> Cover {
         let bindings = &self.scoring.bindings;
         match (bindings.table, self.scoring.bounds()) {
             (Some(table), _) => table.cover(&region()),
@@ -58,7 +80,7 @@ impl<S: Simd> Scorer<'_, S> {
         let (mut empty, mut stride) = (0, 1);
         while empty < count && stride > 0 {
             let end = count.min(empty + stride);
-            let is_empty = self.cover(|| region(empty..end)) == Cover::EMPTY;
+            let is_empty = self.cover(|| region(empty..end)) == Cover::All(Block::Empty);
             (empty, stride) = if is_empty { (end, 2 * stride) } else { (empty, (end - empty) / 2) };
         }
         empty
@@ -66,7 +88,7 @@ impl<S: Simd> Scorer<'_, S> {
 
     /// Writes the offsets of some rows and keys as `[row][pitch]` vectors, with keys along the lanes.
     ///
-    /// `program` is [that of their cover](Scoring::offsets).
+    /// `program` is from [`inside`](Self::inside).
     pub(crate) fn write_offsets(
         &mut self,
         program: Option<&Program>,

@@ -14,7 +14,7 @@ use crate::meter::{PAIRS_PER_ROW, Tally};
 use crate::plan::{Task, intersect};
 use crate::queue::Queue;
 use crate::rows::RowIndex;
-use crate::scoring::{Scorer, offset_by, unhidden};
+use crate::scoring::{Inside, Scorer, offset_by, unhidden};
 use crate::scratch::Buffer;
 use crate::simd::{Simd, lanes, lanes_mut};
 use crate::softmax::{NO_SCORE, SoftmaxState};
@@ -127,7 +127,7 @@ impl<S: Simd, T: Operands> Worker<'_, S, T> {
     fn attend(&mut self, task: &Task<'_>, block: &Range<usize>) {
         let ForwardParams { simd, attention, scoring, k, v, .. } = *self.params;
         let (rows, per_head, pitch) = (0..task.cut.rows, task.cut.rows * self.pitch, self.pitch * S::LANES);
-        let program = scoring.offsets(self.scorer.cover(|| task.head.region(task.heads, [&rows, block])));
+        let Inside::Shown(program) = self.scorer.inside(&task.head, task.heads, [&rows, block]) else { return };
         let keys = program.map_or(block.clone(), |program| self.write_offsets(program, task, block));
         if keys.is_empty() {
             return;

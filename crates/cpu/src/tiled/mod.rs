@@ -38,9 +38,9 @@ pub(crate) fn run<S: Simd, T: Operands>(
     let ScratchSizes { k_pitch, v_pitch, bytes } =
         ScratchSizes::new::<S>(params.attention.problem(), queue, params.has_pairs(), params.scoring.has_options());
     Scorer::with_buffers(params.simd, params.scoring, bytes, |scorer, [tiles @ .., prefetches, stages]| {
-        let [panels, k, v, scores, offsets, spare, staging] = tiles.map(Buffer::typed);
+        let [panels, k, v, scores, offsets, staging] = tiles.map(Buffer::typed);
         let (block, stages) = (Block { keys: 0..0, k, k_pitch, v, v_pitch }, stages.typed());
-        let mut worker = Worker { params, queue, scorer, panels, stages, block, scores, offsets, spare, staging };
+        let mut worker = Worker { params, queue, scorer, panels, stages, block, scores, offsets, staging };
         let (prefetches, mut next) = (prefetches.typed(), Some(first));
         while let Some(task) = next.or_else(|| queue.take()) {
             next = worker.run(&task, prefetches, tally)?;
@@ -58,8 +58,7 @@ struct Worker<'a, S: Simd, T: Operands> {
     block: Block<'a, S>,
     scores: &'a mut [S::Vector],
     offsets: &'a mut [S::Vector],
-    spare: &'a mut [S::Vector],
-    /// A vector of rows on their way into or out of a panel.
+    /// A vector of rows on their way into or out of a panel, or through a transform.
     staging: &'a mut [S::Vector],
 }
 
@@ -137,10 +136,10 @@ impl<'a, S: Simd, T: Operands> Worker<'a, S, T> {
             }
             if !keys.is_empty() {
                 let (head_dim, v_head_dim, block) = (params.k.width(), params.v.width(), &self.block);
-                let (unit, scorer, scores, spare) =
-                    (unit.as_ref(), &mut self.scorer, &mut *self.scores, &mut *self.spare);
+                let (unit, scorer, scores, staging) =
+                    (unit.as_ref(), &mut self.scorer, &mut *self.scores, &mut *self.staging);
                 let mut step =
-                    Step { simd, unit, scorer, head, head_dim, v_head_dim, block, scores, spare, prefetcher };
+                    Step { simd, unit, scorer, head, head_dim, v_head_dim, block, scores, staging, prefetcher };
                 step.attend(&mut panel, keys, offsets, first);
             }
             if last {

@@ -2,10 +2,10 @@
 
 use std::ops::Range;
 
-use crate::block_mask::Cover;
 use crate::head::Head;
 use crate::interpreter::{Site, Transform};
-use crate::scoring::{Scorer, offset_by, unhidden};
+use crate::plan::Parts;
+use crate::scoring::{Inside, Scorer, offset_by, unhidden};
 use crate::simd::{MAX_LANES, Simd};
 
 /// A panel's offsets as `[row][pitch]` vectors, for whole vectors of rows.
@@ -22,13 +22,9 @@ pub(super) fn visible<'a, S: Simd>(
     place @ [rows, keys]: [&Range<usize>; 2],
     memory: &'a mut [S::Vector],
 ) -> (Range<usize>, Option<Offsets<'a, S>>) {
-    let (scoring, cover) = (scorer.scoring, scorer.cover(|| head.region(1, place)));
-    if cover == Cover::EMPTY {
-        return (0..0, None);
-    }
+    let Inside::Shown(program) = scorer.inside(head, 1, place) else { return (0..0, None) };
     // The product hides what is outside the band, but a transform may bring that back.
-    let program = scoring.offsets(cover);
-    if program.is_none() && (scoring.transform().is_none() || head.sees_all(rows, keys)) {
+    if program.is_none() && (scorer.scoring.transform().is_none() || head.sees_all(rows, keys)) {
         return (keys.clone(), None);
     }
     let pitch = keys.len().div_ceil(S::LANES);
@@ -41,34 +37,42 @@ pub(super) fn visible<'a, S: Simd>(
     (visible, Some(Offsets { vectors, pitch }))
 }
 
-/// Transforms `[key][vector of rows]` products, which are followed by room for whole vectors of keys. `spare` is as large.
+/// Transforms `[key][vector of rows]` products, which are followed by room for whole vectors of keys. `staging` has
+/// room for one vector of rows.
 pub(super) fn transform<S: Simd>(
     scorer: &mut Scorer<'_, S>,
     transform: &Transform,
     head: &Head,
-    place @ [rows, keys]: [&Range<usize>; 2],
-    [scores, spare]: [&mut [S::Vector]; 2],
+    [rows, keys]: [&Range<usize>; 2],
+    [scores, staging]: [&mut [S::Vector]; 2],
 ) {
     let (simd, [width, pitch]) = (scorer.simd, [rows, keys].map(|range| range.len().div_ceil(S::LANES)));
     if transform.ignores_places {
         let site = Site { rows: 0..keys.len(), keys: 0..width * S::LANES, ..Site::default() };
-        scorer.interpreter.run(&transform.alone, &site, &mut [scores], width, None);
-    } else {
-        transpose(simd, scores, spare, [pitch, width]);
-        scorer.interpreter.run(&transform.alone, &head.site(place), &mut [spare], pitch, None);
-        transpose(simd, spare, scores, [width, pitch]);
+        return scorer.interpreter.run(&transform.alone, &site, &mut [scores], width, None);
+    }
+    let (columns, by_keys, by_rows) = (Parts::of(rows.clone(), S::LANES), [width, S::LANES * width], [pitch, 1]);
+    for column in 0..width {
+        transpose(simd, pitch, (&scores[column..], by_keys), (staging, by_rows));
+        scorer.interpreter.run(&transform.alone, &head.site([&columns.get(column), keys]), &mut [staging], pitch, None);
+        transpose(simd, pitch, (staging, by_rows), (&mut scores[column..], by_keys));
     }
 }
 
-/// Of a matrix of so many squares down and across.
-fn transpose<S: Simd>(simd: S, from: &[S::Vector], to: &mut [S::Vector], [down, across]: [usize; 2]) {
+/// Transposes `count` squares. Each side has the stride between the vectors of a square, and that between squares.
+fn transpose<S: Simd>(
+    simd: S,
+    count: usize,
+    (from, [from_pitch, from_step]): (&[S::Vector], [usize; 2]),
+    (to, [to_pitch, to_step]): (&mut [S::Vector], [usize; 2]),
+) {
     simd.enter(
         #[inline(always)]
         || {
-            for (row, column) in (0..down).flat_map(|row| (0..across).map(move |column| (row, column))) {
-                let square = transposed_square(simd, &from[row * S::LANES * across + column..], across);
+            for nth in 0..count {
+                let square = transposed_square(simd, &from[nth * from_step..], from_pitch);
                 for lane in 0..S::LANES {
-                    to[(column * S::LANES + lane) * down + row] = square[lane];
+                    to[nth * to_step + lane * to_pitch] = square[lane];
                 }
             }
         },

@@ -85,8 +85,7 @@ pub(super) struct Step<'a, 'task, 'list, S: Simd> {
     pub block: &'a Block<'a, S>,
     /// S and then P: room for a panel's on the whole block and one more strip.
     pub scores: &'a mut [S::Vector],
-    /// As much again, for a transform.
-    pub spare: &'a mut [S::Vector],
+    pub staging: &'a mut [S::Vector],
     pub prefetcher: &'a mut Prefetcher<'list>,
 }
 
@@ -126,7 +125,7 @@ impl<S: Simd> Step<'_, '_, '_, S> {
             ),
         }
         if let Some(transform) = scoring.transform() {
-            options::transform(self.scorer, transform, self.head, [&panel.rows, &keys], [self.scores, self.spare]);
+            options::transform(self.scorer, transform, self.head, [&panel.rows, &keys], [self.scores, self.staging]);
         }
         if offsets.is_some() || !scoring.is_plain() {
             let (scores, earlier) = (&mut self.scores.as_chunks_mut().0[..keys.len()], panel.row_max.as_chunks().0[0]);

@@ -13,9 +13,8 @@ pub(super) struct ScratchSizes {
     /// The pitches of a [block](super::panel::Block).
     pub k_pitch: usize,
     pub v_pitch: usize,
-    /// For panels, keys, values, scores, offsets, transposed scores, rows on their way in or out, the prefetch queue, and
-    /// each panel's stage.
-    pub bytes: [usize; 9],
+    /// For panels, keys, values, scores, offsets, staging, the prefetch queue, and each panel's stage.
+    pub bytes: [usize; 8],
 }
 
 impl ScratchSizes {
@@ -29,15 +28,14 @@ impl ScratchSizes {
             ([k_vectors, key_block + CACHE_LINE / size_of::<S::Vector>()], v_vectors)
         };
         let vectors = |count| count * size_of::<S::Vector>();
-        let by_rows = vectors(if has_options { key_block.next_multiple_of(S::LANES) * S::PANEL_VECTORS } else { 0 });
+        let scored_keys = if has_options { key_block.next_multiple_of(S::LANES) } else { 0 };
         let bytes = [
             vectors(queue.most(|cut| cut.panels_per_task) * Panel::<S>::room(problem)),
             vectors((key_block + MAX_LANES) * k_pitch),
             vectors(v_lines * v_pitch),
             vectors((key_block + MAX_LANES) * S::PANEL_VECTORS),
-            by_rows,
-            by_rows,
-            vectors(S::LANES * k_vectors.max(2 * v_vectors)),
+            vectors(scored_keys * S::PANEL_VECTORS),
+            vectors(scored_keys.max(S::LANES * k_vectors.max(2 * v_vectors))),
             PREFETCH_QUEUE_BYTES,
             queue.most(|cut| cut.panels_per_task),
         ];
