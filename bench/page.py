@@ -36,6 +36,7 @@ TITLES = {
     "wide": "head_dim 512",
     "pytorch/cpu": "Forward on a CPU, f32",
     "cpu-bf16": "Forward on a CPU, bf16",
+    "cpu-written": "`score_mod` and `mask_mod` on a CPU, f32",
 }
 PEERS = {
     "cudnn": "cuDNN",

@@ -1,12 +1,13 @@
 """Every row, by its name, which is `group/row`. Rows may be added, but never changed or dropped."""
 
-from rows import conditions, costs, limits, models, specialists, workloads
+from rows import conditions, costs, cpu_written, limits, models, specialists, workloads
 from rows.row import Rows
 
 # The rows of a suite are in memory together.
 SUITES: list[Rows] = [
     specialists.ROWS,
     workloads.ROWS | limits.ROWS,
+    cpu_written.ROWS,
     costs.ROWS,
     workloads.TUNING_ROWS,
     conditions.ROWS,

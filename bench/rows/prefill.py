@@ -5,7 +5,7 @@ Shapes are `b` sequences of `n` tokens, `h` heads on `hk` KV heads, and head_dim
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
@@ -13,10 +13,13 @@ from torch.nn.attention.flex_attention import create_block_mask, create_mask
 from torch.nn.functional import pad
 
 import heedful
+from heedful.compat import flex_attention
 from heedful.compat.flash_attn import flash_attn_varlen_func
 from heedful.compat.sdpa import scaled_dot_product_attention
 from rows.peers import SDPA_BACKENDS, compiled_flex, fa3, fa4, heads_first, sdpa
 from rows.row import FP8, Forward, Row, flops, normal, passes, qkv
+
+Mod: TypeAlias = Callable[..., Tensor]
 
 
 def dense(
@@ -105,38 +108,38 @@ def varlen(total: int, mean: int, h: int, hk: int, d: int, *, causal: bool = Tru
     return Row(passes(calls, tensors, backward), flops(h * pairs, d, backward=backward))
 
 
-def written(b: int, h: int, n: int, d: int, kind: str, *, backward: bool = False) -> Row:
-    """FlexAttention's `mask_mod` and `score_mod`. Block masks, and our tensors, are built outside the timed step."""
-    q, k, v = tensors = qkv(b, h, h, n, d, grad=backward)
-    side, slopes = int(n**0.5), torch.exp2(-8 * torch.arange(1, h + 1, device="cuda") / h)
-    table, lengths = normal(h, 2 * n).float(), document_lengths(n, n // 12)
-    document = torch.repeat_interleave(torch.arange(len(lengths)), lengths).int().cuda()
-    chosen = (torch.rand(n // 128, n // 128) < 0.12).logical_or(torch.eye(n // 128)).cuda()
-    mask_mods: dict[str, Callable[..., Tensor]] = {
+def written_mods(kind: str, h: int, n: int, device: str) -> tuple[Mod | None, Mod | None]:
+    """The `mask_mod` and the `score_mod` of one kind, for `h` heads and `n` tokens."""
+    side, slopes = int(n**0.5), torch.exp2(-8 * torch.arange(1, h + 1, device=device) / h)
+    table, lengths = torch.randn(h, 2 * n, device=device, dtype=torch.bfloat16).float(), document_lengths(n, n // 12)
+    document = torch.repeat_interleave(torch.arange(len(lengths)), lengths).int().to(device)
+    chosen = (torch.rand(n // 128, n // 128) < 0.12).logical_or(torch.eye(n // 128)).to(device)
+    mask_mods: dict[str, Mod] = {
         "documents": lambda b, h, i, j: (j <= i) & (document[i] == document[j]),
         "prefix": lambda b, h, i, j: (j <= i) | (j < n // 3),
         "neighbours": lambda b, h, i, j: ((i // side - j // side).abs() <= 6) & ((i % side - j % side).abs() <= 6),
         "blocks": lambda b, h, i, j: chosen[i // 128, j // 128],
         "alibi": lambda b, h, i, j: j <= i,
     }
-    score_mods: dict[str, Callable[..., Tensor]] = {
+    score_mods: dict[str, Mod] = {
         "alibi": lambda s, b, h, i, j: s - slopes[h] * (i - j),
         "relative": lambda s, b, h, i, j: s + table[h, i - j + n],
     }
-    mask_mod = mask_mods.get(kind)
+    return mask_mods.get(kind), score_mods.get(kind)
+
+
+def written(b: int, h: int, n: int, d: int, kind: str, *, backward: bool = False) -> Row:
+    """FlexAttention's `mask_mod` and `score_mod`. Block masks are built outside the timed step."""
+    q, k, v = tensors = qkv(b, h, h, n, d, grad=backward)
+    mask_mod, score_mod = written_mods(kind, h, n, "cuda")
     visible = create_mask(mask_mod, 1, 1, n, n) if mask_mod else None
     blocks = create_block_mask(mask_mod, None, None, n, n) if mask_mod else None
-    mods = {"score_mod": score_mods.get(kind), "block_mask": blocks}
-    nearest: dict[str, Any] = {"mask": visible}
-    if kind == "alibi":
-        nearest = {"causal": True, "alibi_slopes": slopes}
-    elif kind == "relative":
-        keys = torch.arange(n, device="cuda")
-        nearest = {"bias": table[:, keys[:, None] - keys + n].bfloat16()}
+    mods = {"score_mod": score_mod, "block_mask": blocks}
+    ours = flex_attention.create_block_mask(mask_mod, None, None, n, n, device="cuda") if mask_mod else None
     calls: dict[str, Forward] = {
         "flex": partial(heads_first, compiled_flex(), q, k, v, **mods),
         "flex-fa4": partial(heads_first, compiled_flex(), q, k, v, **mods, kernel_options={"BACKEND": "FLASH"}),
-        "ours*": lambda: heedful.attention(q, k, v, **nearest),
+        "ours": partial(heads_first, flex_attention.flex_attention, q, k, v, score_mod=score_mod, block_mask=ours),
     }
     pairs = n * n if visible is None else int(visible.count_nonzero())
     return Row(passes(calls, tensors, backward), flops(b * h * pairs, d, backward=backward))
