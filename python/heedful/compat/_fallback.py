@@ -43,6 +43,12 @@ def run(
     return theirs(*arrays, *options)
 
 
+def has_kernels(device: torch.device) -> bool:
+    """Whether Heedful would run a call on plain tensors there."""
+    empty = torch.empty((0, 1, 1, 64), dtype=torch.float32, device=device)
+    return _refusal("cpu", False, empty, empty, empty, None) is None
+
+
 def for_torchscript() -> Callable[..., Tensor]:
     """PyTorch's attention as a function that TorchScript can compile, which it cannot ours."""
     _announce("a call under torch.jit.script")

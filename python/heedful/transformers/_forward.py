@@ -16,12 +16,13 @@ from heedful.compat._direct import attempt
 from heedful.compat._fallback import run
 from heedful.transformers import _fallback
 from heedful.transformers._mask import Mask
-from heedful.transformers._masking import Masking, moved, visible
+from heedful.transformers._masking import Masking, moved, visible, without_function
 from heedful.transformers._notice import warn_once
 from heedful.transformers._packing import Packing, across, current_search
 
 # A layer is handed every keyword of the model's call. These are the ones that we lack, and that change its result.
 _LACKING = frozenset(("output_attentions", "head_mask", "sinks", "indices", "block_indices"))
+_MASKS = frozenset(("mask", "block_mask"))
 
 
 def attention_forward(
@@ -96,10 +97,10 @@ def attention_forward(
             packing = Packing(shape, q.device, current_search(), masking, end=kv_len)
             masking = packing.separate(module, is_causal, cu_seq_lens_q, position_ids) or masking
     is_across = batch == 1 and q_len != kv_len and not is_causal
-    if is_across and cu_seq_lens_q is not None and cu_seq_lens_k is not None and masking.keys() <= {"mask"}:
-        masking = {**masking, **moved(across(cu_seq_lens_q, cu_seq_lens_k, q_len, kv_len), q.device)}
+    if is_across and cu_seq_lens_q is not None and cu_seq_lens_k is not None and masking.keys() <= _MASKS:
+        masking = {**without_function(masking), **moved(across(cu_seq_lens_q, cu_seq_lens_k, q_len, kv_len), q.device)}
 
-    if None is bias is s_aux and not dropout and "cu_seqlens_q" not in masking:
+    if None is bias is s_aux and not dropout and "cu_seqlens_q" not in masking and "block_mask" not in masking:
         extras: Extras = {}
         settings: Settings = {"scale": scaling, "layout": "bhld->blhd"}
         if softcap is not None or deterministic:

@@ -88,7 +88,7 @@ class Mask:
 
     def _follows_the_last_query(self) -> bool:
         is_dense = "mask" in self.masking and self.masking["mask"].shape[2] != 1
-        return not (is_dense or "anchor" in self.masking or "cu_seqlens_q" in self.masking)
+        return not is_dense and self.masking.keys().isdisjoint(("anchor", "cu_seqlens_q", "block_mask"))
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or not hasattr(Tensor, name):

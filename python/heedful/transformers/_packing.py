@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from heedful.transformers import _bounds
-from heedful.transformers._masking import Masking, visible
+from heedful.transformers._evaluate import evaluate
+from heedful.transformers._masking import Masking, spans
 
 
 class Search:
@@ -39,10 +40,10 @@ class Packing:
     """A mask in the parts that documents can be combined with.
 
     Attributes:
-        band: The causal mask and the window, or else a dense mask.
+        band: The causal mask and the window, or else a block mask or a dense one.
         keys: `[batch, kv_len]`, false at padding.
         end: The slot after the last query's own.
-        chunk: The size of the chunks, if the dense mask is one of chunks.
+        chunk: The size of the chunks, if that mask is one of chunks.
         positions: The `position_ids` that the model was given, for layers that are given none.
         stated: Its `cu_seq_lens_q`, likewise.
         is_searched: Positions can add nothing: the model was given none, or the mask has their documents already.
@@ -78,15 +79,17 @@ class Packing:
             search.bounds = self._read_positions(marks) if stated is None else self._read_stated(marks, is_causal)
             search.marks, search.rows, search.first_layer = marks, rows, asker
         if self.last is None or self.last[0] is not search.bounds:
-            is_dense = stated is None and not _bounds.is_counted(marks)
-            self.last = (search.bounds, None if search.bounds is None else self._apply(search.bounds, is_dense))
+            is_uncounted = stated is None and not _bounds.is_counted(marks)
+            self.last = (search.bounds, None if search.bounds is None else self._apply(search.bounds, is_uncounted))
         return self.last[1]
 
     def _can_have_documents(self, layer: Any, is_causal: bool) -> bool:
         batch, _, q_len, kv_len = self.shape
         if batch == 0 or q_len == 0:
             return False
-        if "causal" in self.band or (is_causal and ("mask" in self.band or q_len == kv_len)):
+        if "causal" in self.band or (
+            is_causal and ("mask" in self.band or "block_mask" in self.band or q_len == kv_len)
+        ):
             return q_len <= kv_len
         # Cross attention and the towers for images and sound are handed the keywords that describe the text.
         config = getattr(layer, "config", None)
@@ -113,8 +116,8 @@ class Packing:
     def _query_slots(self) -> Tensor:
         return torch.arange(-self.shape[2], 0, device=self.device) + self.end
 
-    def _apply(self, bounds: Tensor, is_dense: bool) -> Masking:
-        batch, _, q_len, kv_len = self.shape
+    def _apply(self, bounds: Tensor, is_uncounted: bool) -> Masking:
+        _, _, q_len, kv_len = self.shape
         bounds = bounds.to(self.device)
         masking = {**self.band, "cu_seqlens_q": bounds, "cu_seqlens_k": bounds}
         if q_len != kv_len:
@@ -124,26 +127,34 @@ class Packing:
             ends_row = (columns[1:] == 0) & (bounds[1:] > bounds[:-1])
             lengths = slots[1:] - slots[:-1] - ends_row * (kv_len - self.end)
             masking.update(cu_seqlens_k=slots.int(), kv_lengths=lengths.int())
-        if self.chunk is not None:
-            masking["mask"] = self._restart_chunks(bounds, self.chunk)
-        elif self.keys is not None and "mask" not in masking:
+        # A function counts along the rows, and an empty document for each token would cost the kernels more than one.
+        if "block_mask" in self.band or self.chunk is not None or is_uncounted:
+            return self._as_function(masking)
+        if self.keys is not None and "mask" not in masking:
             masking["mask"] = self.keys[:, None, None, :]
-        if is_dense:
-            # An empty document for each token would cost the kernels more than a mask does.
-            band = {name: value for name, value in self.band.items() if q_len == kv_len}
-            return {**band, "mask": visible(masking, batch, q_len, kv_len, self.device)}
         return masking
 
-    def _restart_chunks(self, bounds: Tensor, chunk: int) -> Tensor:
-        """Each document counts its chunks from its own first token."""
+    def _as_function(self, masking: Masking) -> Masking:
+        """The same options without varlen: each query sees a span of its row."""
         batch, _, q_len, kv_len = self.shape
-        queries = torch.arange(batch * q_len, device=self.device).view(batch, 1, q_len, 1)
-        start = bounds[torch.bucketize(queries, bounds, right=True) - 1]
-        behind = self._query_slots()[:, None] - torch.arange(kv_len, device=self.device)
-        seen = (behind >= 0) & (behind <= (queries - start) % chunk)
-        if self.keys is not None:
-            seen = seen & self.keys[:, None, None, :]
-        return torch.where(start % q_len == 0, self.band["mask"], seen)
+        blocks, dense, keys = self.band.get("block_mask"), self.band.get("mask"), self.keys
+        first, end = spans(masking, batch, q_len, kv_len, self.device)
+        has_own_chunks = torch.zeros_like(first, dtype=torch.bool)
+        if self.chunk is not None:
+            # Each document but a row's first counts its chunks from its own first token.
+            has_own_chunks, own = first > 0, self._query_slots()[:, None]
+            first = torch.where(has_own_chunks, own - (own - first) % self.chunk, first)
+            end = torch.minimum(end, own + 1)
+        table = torch.stack([each.int() for each in (first, end, has_own_chunks)]).view(3, batch, q_len)
+
+        def mask_mod(row: Any, head: Any, query: Any, slot: Any) -> Any:
+            seen = (slot >= table[0, row, query]) & (slot < table[1, row, query])
+            if blocks is not None or dense is not None:
+                shown = dense[row, 0, query, slot] if blocks is None else blocks.mask_mod(row, head, query, slot)  # type: ignore[index]
+                seen = seen & (shown | (table[2, row, query] != 0))
+            return seen if keys is None else seen & keys[row, slot]
+
+        return evaluate(mask_mod, self.shape, self.device, needs_vmap=blocks is not None)
 
 
 def across(stated_q: Tensor, stated_k: Tensor, q_len: int, kv_len: int) -> Masking:

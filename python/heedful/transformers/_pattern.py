@@ -1,19 +1,19 @@
-"""Recognising transformers' mask functions.
+"""Recognising those of transformers' mask functions that are cheaper as options than as a block mask.
 
 It describes a mask as a tree of closures over indices. Each is known here by its code object, which nothing else
 shares, and its parameters are read from its cells. The compiler cannot look into a closure, so there a function is
 known by the operations that it runs.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
 from transformers import masking_utils
 
-MaskFunction: TypeAlias = Callable[..., Any]
+from heedful._tracing.operands import is_known
+from heedful.transformers._evaluate import MaskFunction
 
 _AND = masking_utils.and_masks().__code__
 _WINDOW = masking_utils.sliding_window_overlay(1).__code__
@@ -46,6 +46,17 @@ def recognise(function: MaskFunction, hints: dict[str, Any], device: torch.devic
     if pattern is None and torch.compiler.is_compiling() and not hints.get("use_vmap"):
         return _match(function, hints.get("local_size"), device)
     return pattern
+
+
+def may_be_traced(function: MaskFunction, hints: dict[str, Any], device: torch.device) -> bool:
+    """Whether to try. Under the compiler a failure would come too late to be caught, so there it must be known."""
+    if not (hints.get("use_vmap") and torch.compiler.is_compiling()):
+        return True
+    # What another model lays over transformers' functions may not even run without vmap.
+    if not type(hints.get("config")).__module__.startswith("transformers.models."):
+        return False
+    steps = _trace(function, torch.zeros(1, dtype=torch.long, device=device)).steps
+    return all(is_known(step.strip("_")) for step in steps if isinstance(step, str) and step != "__get__")
 
 
 def chunk_size(hints: dict[str, Any]) -> int | None:
@@ -108,7 +119,7 @@ class _Trace(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
         self.steps += [function.__name__, *(each for each in arguments if isinstance(each, int))]
-        if function.__name__ == "__getitem__":
+        if function.__name__ == "__getitem__" and arguments[0].ndim == 2:
             self.table = arguments[0]
         return function(*arguments, **keywords or {})
 

@@ -8,11 +8,12 @@ from torch import Tensor
 from transformers import masking_utils
 
 from heedful.transformers._bounds import from_starts, is_counted, is_readable
+from heedful.transformers._evaluate import MaskFunction, densely, evaluate, over_slots
 from heedful.transformers._marks import given
 from heedful.transformers._mask import Mask
 from heedful.transformers._masking import Masking
 from heedful.transformers._packing import Packing, current_search
-from heedful.transformers._pattern import MaskFunction, Pattern, chunk_size, recognise
+from heedful.transformers._pattern import Pattern, chunk_size, may_be_traced, recognise
 
 
 def make_mask(
@@ -54,13 +55,11 @@ def make_mask(
 
     masking = None if pattern is None else _describe(pattern, packing, hints)
     if masking is None:
-        dense = masking_utils.sdpa_mask(
-            *(batch_size, q_length, kv_length, q_offset, kv_offset, mask_function, attention_mask),
-            allow_is_causal_skip=False,
-            use_vmap=hints.get("use_vmap", False),
-            device=device,
-        )
-        masking = packing.band = {"mask": dense}
+        function = over_slots(mask_function, q_offset, kv_offset, keys)
+        if may_be_traced(mask_function, hints, device):
+            masking = packing.band = evaluate(function, shape, device, hints.get("use_vmap", False))
+        else:
+            masking = packing.band = {"mask": densely(function, shape, device)}
         packing.chunk = chunk_size(hints) if pattern is None else None
     if not masking and packing.positions is None and hints.get("allow_is_bidirectional_skip"):
         return None

@@ -7,7 +7,7 @@ import torch
 from conftest import slow
 from torch.fx.experimental.proxy_tensor import make_fx
 from transformers import AutoConfig, AutoModel, DynamicCache, StaticCache
-from transformers.masking_utils import create_causal_mask
+from transformers.masking_utils import create_causal_mask, sliding_window_overlay
 
 from heedful.transformers import _forward, attention_forward
 
@@ -61,8 +61,7 @@ def test_every_marking(family, batch, calls):
     expected = run(model, "eager", alone, ids, rows)
     for inputs in markings(rows):
         assert_same(run(model, "heedful", hidden, ids, **inputs), expected)
-    if family != "llama4_text":
-        assert_nothing_dense(calls)
+    assert_nothing_dense(calls)
 
 
 @pytest.mark.parametrize("family", ["gemma2", "modernbert"])
@@ -171,11 +170,12 @@ def test_a_buffer_of_marks_may_be_filled_again(family):
             assert_same(run(model, "heedful", hidden, ids, position_ids=marks), run(model, "eager", alone, ids, [row]))
 
 
-def test_a_trace_serves_other_documents():
+def test_a_trace_serves_other_documents(calls):
     model, ids = build("llama"), small.tokens()
     expected = run(model, "eager", alone, ids)
     graph = make_fx(lambda marks: run(model, "heedful", hidden, ids, position_ids=marks))(torch.arange(14).repeat(2, 1))
     assert_same(graph(positions(ROWS)), expected)
+    assert_nothing_dense(calls)
 
 
 @torch.no_grad()
@@ -197,6 +197,37 @@ def test_one_compiled_graph_serves_any_documents_with_no_dense_mask(family, mark
     [graph] = graphs
     assert len(graph) == small.LAYERS
     assert all(call["mask"] is None or call["mask"].meta["example_value"].shape[2] == 1 for call in graph)
+
+
+@slow
+@torch.no_grad()
+def test_compiled_chunks_start_again_in_each_document():
+    model, ids = build("llama4_text"), small.tokens()
+    expected = run(model, "eager", alone, ids)
+    compiled, _ = scenes.compiled(model)
+    for inputs in markings(ROWS)[::2]:
+        assert_same(hidden(compiled, ids, **inputs), expected)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize(
+    ("overlay", "is_dense"),
+    [(sliding_window_overlay(3), False), (lambda b, h, q, kv: torch.gcd(q, kv) < 2, True)],
+    ids=["traceable", "untraceable"],
+)
+def test_under_the_compiler_a_models_overlay_is_dense_only_if_it_must_be(overlay, is_dense):
+    config, embeddings = small.config("llama", attn_implementation="heedful"), torch.zeros(2, 14, 1)
+    q, v = torch.zeros(2, 1, 14, 8), torch.eye(14).expand(2, 1, -1, -1)
+
+    def weights():
+        mask = create_causal_mask(config, embeddings, None, None, and_mask_function=overlay)
+        return attention_forward(torch.nn.Module(), q, q, v, mask)[0], "mask" in mask.masking
+
+    torch.compiler.reset()
+    seen, was_dense = torch.compile(weights, fullgraph=True, backend="eager")()
+    indices = torch.arange(14)
+    assert torch.equal(seen[0, :, 0] > 0, overlay(0, 0, indices[:, None], indices).tril())
+    assert was_dense == is_dense
 
 
 @torch.no_grad()

@@ -63,8 +63,7 @@ def test_every_padding(name, geometry, calls):
     both_sides, nothing = paddings[1] & paddings[2], paddings[0] & torch.tensor([[True], [False]])
     for keys in (None, *paddings, both_sides, nothing):
         check({**KNOWN, **UNKNOWN}[name], geometry, keys)
-    if name in ("causal", "window", "bidirectional") and geometry != GEOMETRIES["more queries than keys"]:
-        assert_nothing_dense(calls)
+    assert_nothing_dense(calls)
 
 
 @pytest.mark.parametrize(
@@ -102,11 +101,17 @@ def test_a_function_that_only_looks_like_a_known_one_is_evaluated():
     check(masks.and_masks(sliding_window_overlay(3), masks.causal_mask_function), GEOMETRIES["prompt"], None)
 
 
-def test_the_cache_may_advance_after_the_mask_is_made():
+def test_a_function_that_cannot_be_traced_gets_a_dense_mask(calls):
+    check(lambda b, h, q, kv: torch.gcd(q, kv) == 1, GEOMETRIES["chunk"], padding("left", 9).bool())
+    assert [call["mask"].shape for call in calls] == [(2, 1, 3, 9)]
+
+
+@pytest.mark.parametrize("function", [KNOWN["causal"], UNKNOWN["union"]], ids=["known", "unknown"])
+def test_the_cache_may_advance_after_the_mask_is_made(function):
     offset = torch.tensor(4)
-    mask = make_mask(2, 1, 9, offset)
+    mask = make_mask(2, 2, 9, offset, 0, function)
     offset += 1
-    assert seen_keys(mask, 1, 9).sum(-1).flatten().tolist() == [5, 5]
+    assert seen_keys(mask, 2, 9).sum(-1).flatten().tolist() == [5, 6, 5, 6]
 
 
 def test_a_model_may_use_the_mask_as_a_tensor():
@@ -146,11 +151,12 @@ def test_what_a_model_writes_into_the_mask_counts():
 
 
 @pytest.mark.cuda
-def test_a_captured_step_follows_the_cache_and_the_padding():
+@pytest.mark.parametrize("function", [KNOWN["causal"], UNKNOWN["union"]], ids=["known", "unknown"])
+def test_a_captured_step_follows_the_cache_and_the_padding(function):
     offset, keys = torch.tensor(2, device="cuda"), torch.ones(2, 16, dtype=torch.bool, device="cuda")
 
     def step():
-        mask = make_mask(2, 3, 16, offset, attention_mask=keys, device="cuda")
+        mask = make_mask(2, 3, 16, offset, 0, function, keys, device="cuda")
         return seen_keys(mask, 3, 16, torch.bfloat16, "cuda")
 
     step()
@@ -161,5 +167,5 @@ def test_a_captured_step_follows_the_cache_and_the_padding():
         offset.fill_(position)
         keys[1, hidden] = False
         graph.replay()
-        expected = masks.sdpa_mask(2, 3, 16, offset, attention_mask=keys, allow_is_causal_skip=False, device="cuda")
+        expected = masks.sdpa_mask(2, 3, 16, offset, 0, function, keys, allow_is_causal_skip=False, device="cuda")
         assert torch.equal(seen, expected)

@@ -2,7 +2,8 @@
 
 import pytest
 import torch
-from transformers import AutoConfig, AutoModelForSeq2SeqLM, CompileConfig
+from conftest import slow
+from transformers import AutoConfig, AutoModel, AutoModelForSeq2SeqLM, CompileConfig
 
 from . import scenes, small
 from .scenes import assert_nothing_dense, assert_same, both, padding, run
@@ -63,10 +64,27 @@ def test_beams_with_cross_attention(cache, calls):
     assert_nothing_dense(calls)
 
 
-def test_chunked_attention_is_not_recognised_and_not_dropped(calls):
-    shape = {"attention_chunk_size": 4, "no_rope_layers": [1, 0], "moe_layers": [], "intermediate_size_mlp": 64}
-    assert_same(*both(small.build("llama4_text", **shape), scenes.whole, small.tokens(), padding("left", 14)))
-    assert ["mask" in call for call in calls] == [True, False]
+CHUNKED = {"attention_chunk_size": 4, "no_rope_layers": [1, 0], "moe_layers": [], "intermediate_size_mlp": 64}
+
+
+def test_chunked_attention_is_a_block_mask(calls):
+    assert_same(*both(small.build("llama4_text", **CHUNKED), scenes.whole, small.tokens(), padding("left", 14)))
+    assert ["block_mask" in call for call in calls] == [True, False]
+    assert_nothing_dense(calls)
+
+
+def test_an_images_tokens_see_each_other_with_no_dense_mask(calls):
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    text = small.config("gemma3_text", sliding_window=3, layer_types=["sliding_attention", "full_attention"])
+    parts = {"text_config": text.to_dict(), "vision_config": {"image_size": 4, "patch_size": 2, **sizes}}
+    model = AutoModel.from_config(AutoConfig.for_model("gemma3", mm_tokens_per_image=4, image_token_index=2, **parts))
+    torch.nn.init.normal_(model.multi_modal_projector.mm_input_projection_weight)
+    ids, mask = small.tokens(), padding("left", 14)
+    ids[:, 8:12] = 2
+    inputs = {"pixel_values": torch.randn(2, 3, 4, 4), "token_type_ids": (ids == 2).long(), "attention_mask": mask}
+    assert_same(*both(model.eval(), lambda model: model(ids, **inputs).last_hidden_state[mask.bool()]))
+    assert ["block_mask" in call for call in calls] == [False, True, True]
+    assert_nothing_dense(calls)
 
 
 def test_a_decoder_made_bidirectional(calls):
@@ -92,8 +110,9 @@ def test_checkpointing_packed_documents(reentrant, calls):
 
 # Whatever the attention, transformers' layers set a variable, which the compiler otherwise forbids in a checkpoint.
 @torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True)
-def test_compiled_training_with_checkpointing_and_any_length():
-    model = small.build("mistral", num_hidden_layers=1).train()
+@pytest.mark.parametrize("family", ["mistral", pytest.param("llama4_text", marks=slow)])
+def test_compiled_training_with_checkpointing_and_any_length(family):
+    model = small.build(family, **({"num_hidden_layers": 1} if family == "mistral" else CHUNKED)).train()
     model.gradient_checkpointing_enable()
     torch.compiler.reset()
     compiled = torch.compile(model, fullgraph=True, dynamic=True, backend="aot_eager")
