@@ -5,6 +5,7 @@ use std::fmt;
 use heedful_core::{Attention, BlockSize, DeviceView, Extra, Gradients, Problem};
 
 use super::scoring::{Formula, bias};
+use super::strided::byte_strides;
 use super::visibility::{self, Masks};
 
 /// No tile is larger, so larger blocks need no kernels of their own.
@@ -66,7 +67,12 @@ impl Features {
             && general.scores.is_some_and(Formula::is_light)
             && (general.one_head || fills_tiles(attention.problem()))
             && bias::suits_tma(attention);
-        Self { masks, tiled_bias, one_head: general.one_head || tiled_bias, ..general }
+        let ignores_queries = attention.extras().get(Extra::Bias).is_some_and(|bias| byte_strides(bias)[2] == 0);
+        // With one query every bias does, and a deterministic call's tiling must not depend on that.
+        let is_of_keys =
+            ignores_queries && attention.problem().q_len() > 1 && !attention.problem().options().deterministic;
+        let scores = general.scores.map(|scores| if is_of_keys { scores.with_bias_of_keys() } else { scores });
+        Self { scores, masks, tiled_bias, one_head: general.one_head || tiled_bias, ..general }
     }
 
     /// Likewise, for the backward pass.
@@ -87,7 +93,9 @@ impl Features {
 
     /// Whether its options need so few registers that they fit beside a block as wide as the plain kernel's.
     pub(crate) fn are_light(self) -> bool {
-        let is_light = |scores: Formula| scores.is_light() && (self.tiled_bias || !scores.has_bias());
+        let is_light = |scores: Formula| {
+            scores.is_light() && (self.tiled_bias || scores.bias_ignores_queries || !scores.has_bias())
+        };
         !self.dropout && !self.learns && self.scores.is_none_or(is_light)
     }
 

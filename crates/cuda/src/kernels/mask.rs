@@ -3,10 +3,13 @@
 use std::ops::Range;
 
 use heedful_ptx::Val;
-use heedful_ptx::tile::{Accumulator, PerRow, WARP_ROWS};
+use heedful_ptx::tile::{Accumulator, Element, PerRow, WARP_ROWS};
 
 use super::sequences::Sequence;
 use super::visibility::MaskBits;
+
+/// The columns that are skipped together.
+const RUN_COLUMNS: u32 = 32;
 
 /// A bit for each of a thread's elements, by rank, that is set if it is visible. The assembler moves seven bits into
 /// predicates with one instruction.
@@ -66,7 +69,7 @@ impl<'a, 'k> Mask<'a, 'k> {
         words.map(|word| vec![word.get()])
     }
 
-    fn is_at_edge(&self, column: Val<'k, i32>, columns: i32) -> Val<'k, bool> {
+    pub(crate) fn is_at_edge(&self, column: Val<'k, i32>, columns: i32) -> Val<'k, bool> {
         column.lt(self.seen_by_all.start) | (self.seen_by_all.end - column).lt(columns)
     }
 
@@ -88,8 +91,20 @@ impl<'a, 'k> Mask<'a, 'k> {
 
 /// Sets each element that is not `visible` to `hidden`.
 pub(crate) fn hide<'k>(block: &mut Accumulator<'k>, visible: &Visible<'k>, hidden: f32) {
-    block.update(|element, value| {
-        let bit = visible[element.row][element.rank / 32] & 1 << (element.rank % 32);
-        bit.ne(0).select(value, hidden)
-    });
+    block.update(|element, value| shows(visible, element).select(value, hidden));
+}
+
+pub(crate) fn shows<'k>(visible: &Visible<'k>, element: Element) -> Val<'k, bool> {
+    (visible[element.row][element.rank / 32] & 1 << (element.rank % 32)).ne(0)
+}
+
+/// Runs `body` on each few of a block's `columns`, and tells it whether any of the warp's scores there is `visible`. Masks
+/// such as a neighbourhood leave a warp only a few columns of each block.
+pub(crate) fn for_each_run<'k>(visible: &Visible<'k>, columns: u32, mut body: impl FnMut(Range<u32>, bool)) {
+    let any = (visible[0][0] | visible[1][0]).in_any_lane();
+    for first in (0..columns).step_by(RUN_COLUMNS as usize) {
+        let run = first..columns.min(first + RUN_COLUMNS);
+        let shows_some = (any & ((1 << (RUN_COLUMNS / 4)) - 1) << (first / 4)).ne(0).uniform();
+        any.kernel().if_(shows_some, || body(run.clone(), true)).otherwise(|| body(run, false));
+    }
 }

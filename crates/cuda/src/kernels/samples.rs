@@ -29,7 +29,7 @@ fn nearby() -> ScoresKey {
 
 impl Features {
     /// None, each alone, some usual pairs, and all of the built-in ones together, which comes last.
-    pub fn samples(dtype: DType) -> [Self; 18] {
+    pub fn samples(dtype: DType) -> [Self; 19] {
         let (none, no_key) = (Self::default(), ScoresKey::default());
         let scores = |key, bias| Self { scores: formula(key, bias), ..none };
         let masks = |key| Some(Masks::Evaluated(formula(key, dtype)));
@@ -44,6 +44,7 @@ impl Features {
             scores(bias, dtype),
             Self { learns: true, ..scores(bias, DType::F32) },
             Self { one_head: true, tiled_bias: true, ..scores(bias, dtype) },
+            Self { one_head: true, scores: formula(bias, DType::F32).map(Formula::with_bias_of_keys), ..none },
             Self { one_head: true, ..scores(relative(), dtype) },
             Self { learns: true, ..scores(relative(), dtype) },
             Self { masks: packed, ..none },

@@ -73,10 +73,19 @@ pub(crate) struct Softmax<'k> {
 #[derive(Clone, Copy)]
 pub(crate) struct Offsets<'k>(PerRow<Val<'k, f32>>);
 
+/// A block's P against a `row_max` that is taken to be high enough, before its scores are known.
+pub(crate) struct Attempt<'a, 'k> {
+    softmax: &'a Softmax<'k>,
+    offsets: PerRow<Val<'k, f32>>,
+    sums: PerRow<Var<'k, f32>>,
+}
+
 /// What O must be multiplied by, if a `row_max` has moved.
 #[must_use]
 pub(crate) struct Rescale<'k> {
     pub needed: Condition<'k>,
+    /// The same, as a value.
+    pub has_moved: Val<'k, bool>,
     pub factors: PerRow<Val<'k, f32>>,
 }
 
@@ -189,7 +198,8 @@ impl<'k> Softmax<'k> {
             any_moved.set((moved[0] | moved[1]).in_any_lane());
             offsets.iter().zip(self.derive_offsets(s).0).for_each(|(offset, new)| offset.set(new));
         });
-        let rescale = Rescale { needed: any_moved.get().uniform(), factors: per_row(|row| factors[row].get()) };
+        let has_moved = any_moved.get();
+        let rescale = Rescale { needed: has_moved.uniform(), has_moved, factors: per_row(|row| factors[row].get()) };
         (Offsets(per_row(|row| offsets[row].get())), rescale)
     }
 
@@ -200,6 +210,21 @@ impl<'k> Softmax<'k> {
             self.row_sum[element.row].set(self.row_sum[element.row].get() + p);
             p
         });
+    }
+
+    /// Begins a block with no look at its maximum.
+    pub(crate) fn attempt(&self) -> Attempt<'_, 'k> {
+        let offsets = per_row(|row| self.row_max[row].get() * -self.scale.base_2);
+        Attempt { softmax: self, offsets, sums: per_row(|_| self.k.var(0.0)) }
+    }
+
+    /// Whether the warp's next block can be [attempted](Self::attempt). A row that has met no key fails at its first.
+    pub(crate) fn may_attempt(&self) -> Val<'k, bool> {
+        let fits = per_row(|row| {
+            let row_max = self.row_max[row].get();
+            (row_max * self.scale.base_2).abs().le(FUSED_OFFSET_LIMIT) | row_max.eq(f32::NEG_INFINITY)
+        });
+        (fits[0] & fits[1]).in_all_lanes()
     }
 
     /// Ends the rows.
@@ -240,6 +265,42 @@ fn ln(x: Val<'_, f32>) -> Val<'_, f32> {
     const ROUNDER: f32 = (3 << 22) as f32;
     let whole = (x.log2() + ROUNDER) - ROUNDER;
     whole.mul_add(LN_2, (x * (-whole).exp2()).log2() * LN_2)
+}
+
+impl<'k> Attempt<'_, 'k> {
+    /// What a score is multiplied by, for an exponent of 2.
+    pub(crate) fn gain(&self) -> Val<'k, f32> {
+        self.softmax.scale.base_2
+    }
+
+    /// P in one of the thread's rows, from two `factors` of its score times the [gain](Self::gain). It is zero where it is
+    /// not `visible`.
+    pub(crate) fn probability(
+        &self,
+        row: usize,
+        factors: [Val<'k, f32>; 2],
+        visible: Option<Val<'k, bool>>,
+    ) -> Val<'k, f32> {
+        let p = factors[0].mul_add(factors[1], self.offsets[row]).exp2();
+        let p = visible.map_or(p, |visible| visible.select(p, 0.0));
+        self.sums[row].set(self.sums[row].get() + p);
+        p
+    }
+
+    /// This thread's sums of P so far.
+    pub(crate) fn sums(&self) -> PerRow<Val<'k, f32>> {
+        self.sums.each_ref().map(|sum| sum.get())
+    }
+
+    /// Adds the block of `columns` to `row_sum`, unless any lane is `in_doubt` or finds that P has outgrown the headroom
+    /// on average. A single P is then below `2^13`, which f16 still holds. Tells whether it did.
+    pub(crate) fn accept(self, columns: u32, in_doubt: Val<'k, bool>) -> Val<'k, bool> {
+        assert!(columns <= 128, "P could overflow");
+        let (limit, sums) = (HEADROOM_LOG2.exp2() as f32 * (columns / 4) as f32, self.sums());
+        let holds = (sums[0].lt(limit) & sums[1].lt(limit) & !in_doubt).in_all_lanes();
+        self.softmax.row_sum.iter().zip(sums).for_each(|(sum, own)| sum.set(holds.select(sum.get() + own, sum.get())));
+        holds
+    }
 }
 
 fn per_row<T>(make: impl FnMut(usize) -> T) -> PerRow<T> {

@@ -12,7 +12,7 @@ impl Plan {
         masking.check_output(&out)?;
         card.check_usable()?;
         let mut builder = PlanBuilder::new(card);
-        BlockMaskKernel::plan(&mut builder, masking, &out)?;
+        BlockMaskKernel::plan(&mut builder, masking, [None; 2], &out)?;
         Ok(builder.finish())
     }
 }

@@ -18,6 +18,8 @@ const LAST_PHASE: &str = "an mbarrier orders only those who wait for its phase, 
 const FIRST_HOLDER: &str = "the phase before an mbarrier's first counts as complete, so this wait follows nobody";
 const ONLY_FREEING: &str = "tcgen05.fence orders asynchronous operations, and only dealloc, which is not one, follows";
 const WHOLE_WARP: &str = "tcgen05.wait is .sync.aligned, so every lane's access is over when one lane passes it";
+const WHOLE_MATRIX: &str = "ldmatrix is .sync.aligned, so every lane's read is over when one lane passes it";
+const USED: &str = "a load whose value has reached a branch is over, as these have before the next copy can start";
 
 const FORWARD: &[Entry] = &[
     ("no fence", "k.publish_barriers()", OWN_CTA),
@@ -56,11 +58,17 @@ const BACKWARD: &[Entry] = &[
     ("descriptor leading offset", ".tile().transposed())", K_MAJOR),
 ];
 
-const DECODE: &[Entry] = &[(
-    "no warp barrier #1",
-    "k.sync_warp()",
-    "ldmatrix is .sync.aligned, so every lane's read is over when one lane passes it",
-)];
+const MASKED_FORWARD: &[Entry] = &[
+    ("no barrier wait #1", "load_from(", TRANSITIVE),
+    ("no fence #1", "release_after_reading()", USED),
+    ("no fence #3", "release_after_reading()", USED),
+    ("no warp barrier", "release_after_reading()", WHOLE_MATRIX),
+    ("no product fence", "let mut pv", FENCED),
+];
+
+const MASKED_BACKWARD: &[Entry] = &[("no barrier wait", "load_from(", TRANSITIVE)];
+
+const DECODE: &[Entry] = &[("no warp barrier #1", "k.sync_warp()", WHOLE_MATRIX)];
 
 const BLACKWELL: &[Entry] = &[
     ("no fence", "k.publish_barriers()", OWN_CTA),
@@ -89,6 +97,8 @@ fn entries(pass: Pass) -> impl Iterator<Item = &'static Entry> {
         Pass::Backward => BACKWARD.iter(),
         Pass::Decode => DECODE.iter(),
         Pass::Blackwell => BLACKWELL.iter(),
+        Pass::MaskedForward => MASKED_FORWARD.iter(),
+        Pass::MaskedBackward => MASKED_BACKWARD.iter(),
     }
 }
 

@@ -21,10 +21,11 @@ fn main() {
     if !is_full() && !arguments.list {
         eprintln!("the mutants: {sample}");
     }
-    let trials = [Pass::Forward, Pass::Backward, Pass::Decode, Pass::Blackwell]
-        .into_iter()
-        .flat_map(|pass| trials(pass, sample))
-        .collect();
+    let trials =
+        [Pass::Forward, Pass::Backward, Pass::Decode, Pass::Blackwell, Pass::MaskedForward, Pass::MaskedBackward]
+            .into_iter()
+            .flat_map(|pass| trials(pass, sample))
+            .collect();
     libtest_mimic::run(&arguments, trials).exit();
 }
 
@@ -33,6 +34,11 @@ fn trials(pass: Pass, sample: Sample) -> Vec<Trial> {
     let mut all = mutants(&ptx);
     // One function prints every product's descriptors, and Hopper's forward kernel has each step of it broken.
     all.retain(|mutant| pass == Pass::Forward || !mutant.is_descriptor || mutant.occurrence <= 2);
+    if pass != pass.plain() {
+        // Only the lines of Rust that the plain kernel lacks.
+        let plain = mutants(&pass.plain().variant().module().text);
+        all.retain(|mutant| !mutant.is_descriptor && plain.iter().all(|other| other.statement != mutant.statement));
+    }
 
     let stale = harmless::unmatched(pass, &all);
     let mut trials = vec![

@@ -9,6 +9,8 @@ const DESCRIPTORS: [u32; 2] = [0x4000_0040, 0x4000_4040];
 pub(crate) struct Mutant {
     /// What was done, to which occurrence of it, in which line of Rust. It outlasts edits elsewhere in the kernel.
     pub name: String,
+    /// That line.
+    pub statement: String,
     /// How many like it come from that line, up to and with this one.
     pub occurrence: usize,
     /// Whether wrong numbers are enough to expose it. Those of synchronisation must be findings.
@@ -40,7 +42,8 @@ pub(crate) fn mutants(ptx: &str) -> Vec<Mutant> {
         for (what, replacement) in changes(text.trim()) {
             let occurrence = *seen.entry((what, statement.clone())).and_modify(|count| *count += 1).or_insert(1);
             let name = format!("{what} #{occurrence} in `{statement}`");
-            mutants.push(Mutant { name, occurrence, is_descriptor: what.starts_with("descriptor"), line, replacement });
+            let (statement, is_descriptor) = (statement.clone(), what.starts_with("descriptor"));
+            mutants.push(Mutant { name, statement, occurrence, is_descriptor, line, replacement });
         }
     }
     mutants

@@ -2,8 +2,8 @@
 
 use heedful_core::check::{check, check_gradients};
 use heedful_core::{
-    Anchor, Attention, Backward, DType, Gradients, Layout, Options, Output, Problem, Progress, View, ViewMut, bf16,
-    reference,
+    Anchor, Attention, Backward, DType, DeviceView, Extras, Gradients, Layout, MaskMod, Options, Output, Progress,
+    View, ViewMut, bf16, reference,
 };
 use heedful_cuda::{BackwardKernel, ForwardKernel, Gpu, Staged, Variant};
 use itertools::iproduct;
@@ -21,6 +21,9 @@ pub(crate) enum Pass {
     Decode,
     /// Its forward pass. The others are Hopper's.
     Blackwell,
+    /// With a `mask_mod` and a bias, for which a CTA has a scout and one more ring.
+    MaskedForward,
+    MaskedBackward,
 }
 
 pub(crate) enum Outcome {
@@ -31,16 +34,37 @@ pub(crate) enum Outcome {
 
 impl Pass {
     pub(crate) fn variant(self) -> Variant {
-        let head = Layout::contiguous(DType::BF16, [1, 1024, 64, HEAD_DIM]).unwrap();
-        let q =
-            if self == Self::Decode { Layout::contiguous(DType::BF16, [1, 1, 64, HEAD_DIM]).unwrap() } else { head };
-        let (problem, gpu) = (Problem::new(&q, &head, &head, Options::new()).unwrap(), self.gpu());
-        match self {
-            Self::Forward | Self::Decode | Self::Blackwell => {
-                Variant::Forward(ForwardKernel::for_problem(gpu.card(), &problem).unwrap())
-            }
-            Self::Backward => Variant::Backward(BackwardKernel::for_problem(gpu.card(), &problem).unwrap()),
+        let at = |nth: u64, shape| DeviceView::new(nth << 32, Layout::contiguous(DType::BF16, shape).unwrap()).unwrap();
+        let head = at(1, [1, 1024, 64, HEAD_DIM]);
+        let q = if self == Self::Decode { at(1, [1, 1, 64, HEAD_DIM]) } else { head };
+        let (options, extras) = self.with_options(Options::new(), at(2, [1, 1, 1024, 1024]));
+        let (attention, gpu) = (Attention::with_extras(q, head, head, options, extras).unwrap(), self.gpu());
+        if self.is_backward() {
+            Variant::Backward(BackwardKernel::for_call(gpu.card(), &attention, &Gradients::new(q, head, head)).unwrap())
+        } else {
+            Variant::Forward(ForwardKernel::for_call(gpu.card(), &attention).unwrap())
         }
+    }
+
+    /// The same with no option.
+    pub(crate) fn plain(self) -> Self {
+        match self {
+            Self::MaskedForward => Self::Forward,
+            Self::MaskedBackward => Self::Backward,
+            Self::Forward | Self::Backward | Self::Decode | Self::Blackwell => self,
+        }
+    }
+
+    fn is_backward(self) -> bool {
+        self.plain() == Self::Backward
+    }
+
+    fn with_options<T>(self, options: Options, bias: T) -> (Options, Extras<T>) {
+        if self == self.plain() {
+            return (options, Extras::new());
+        }
+        let gap = MaskMod::new(|_, at| at.query.lt(256) | at.key.lt(100) | at.key.ge(256)).unwrap();
+        (options.mask_mod(gap), Extras::new().bias(bias))
     }
 
     fn gpu(self) -> Gpu {
@@ -51,13 +75,13 @@ impl Pass {
     /// and in the backward pass of none, since no query sees their keys.
     pub(crate) fn run(self, image: Option<&[u8]>) -> Result<Outcome, Failed> {
         let sizes: &[_] = match self {
-            Self::Forward | Self::Blackwell => &[[384, 384, 5], [128, 128, 15]],
+            Self::Forward | Self::Blackwell | Self::MaskedForward => &[[384, 384, 5], [128, 128, 15]],
             // A cluster of two, and then CTAs that are alone.
             Self::Decode => &[[16, 1024, 1], [3, 400, 2]],
-            Self::Backward => &[[256, 256, 3], [64, 64, 15], [64, 3072, 1]],
+            Self::Backward | Self::MaskedBackward => &[[256, 256, 3], [64, 64, 15], [64, 3072, 1]],
         };
         // The backward kernel has a second loop, for steps that lie inside the band.
-        let masks: &[bool] = if self == Self::Backward { &[true, false] } else { &[true] };
+        let masks: &[bool] = if self.is_backward() { &[true, false] } else { &[true] };
         let mut outcomes = iproduct!(sizes, masks).map(|(&size, &causal)| self.run_on(size, causal, image));
         outcomes.find(|outcome| !matches!(outcome, Ok(Outcome::Right))).unwrap_or(Ok(Outcome::Right))
     }
@@ -70,17 +94,20 @@ impl Pass {
         };
         // Scores spread so widely that later blocks move the softmax's base.
         let (q, k, v, dout) = (tensor(q_len, 4.0), tensor(kv_len, 1.0), tensor(kv_len, 1.0), tensor(q_len, 1.0));
+        let bias = tensor((q_len * kv_len).div_ceil(heads * HEAD_DIM), 1.0);
         let shape_of = |elements: usize| [1, elements / (heads * HEAD_DIM), heads, HEAD_DIM];
         let shape = shape_of(q.len());
         let view = |data| View::new::<bf16>(data, shape_of(<[bf16]>::len(data)));
         let anchor = if self == Self::Decode { Anchor::BottomRight } else { Anchor::TopLeft };
-        let attention = Attention::new(view(&q)?, view(&k)?, view(&v)?, Options::new().causal(causal).anchor(anchor))?;
+        let bias = View::new(&bias[..q_len * kv_len], [1, 1, q_len, kv_len])?;
+        let (options, extras) = self.with_options(Options::new().causal(causal).anchor(anchor), bias);
+        let attention = Attention::with_extras(view(&q)?, view(&k)?, view(&v)?, options, extras)?;
 
         let gpu = self.gpu();
         // SAFETY: the image ends in NUL, and the emulator runs any PTX safely.
         unsafe { gpu.function_from(self.variant(), image) }?;
         let [mut out, mut dq, mut dk, mut dv] = [&q, &q, &k, &v].map(|like| vec![bf16::ZERO; like.len()]);
-        let passed = if self != Self::Backward {
+        let passed = if !self.is_backward() {
             let mut staged = Staged::new(&gpu, &attention)?;
             if let Err(finding) = staged.run(1) {
                 return Ok(Outcome::Finding(finding.to_string()));

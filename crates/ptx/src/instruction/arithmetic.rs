@@ -202,6 +202,8 @@ macro_rules! unary_methods {
 unary_methods! {
     /// The magnitude. That of the lowest number wraps.
     abs: i32 => i32 = "abs.s32";
+    /// The bits that are set.
+    count_ones: u32 => i32 = "popc.b32";
     /// The nearest float.
     to_f32: i64 => f32 = "cvt.rn.f32.s64";
     /// Towards zero. It saturates, and NaN gives 0.

@@ -55,7 +55,26 @@ impl Drop for If<'_> {
     }
 }
 
+/// The end of a [`block`](Kernel::block).
+pub struct Exit(Label);
+
+impl Exit {
+    /// Leaves the block in the threads where `condition` holds.
+    #[track_caller]
+    pub fn take_if<'k>(&self, condition: impl Into<Condition<'k>>) {
+        let condition = condition.into();
+        Condition { holds: !condition.holds, ..condition }.unless_go_to(self.0);
+    }
+}
+
 impl Kernel {
+    /// Runs `body`, which may leave early.
+    pub fn block(&self, body: impl FnOnce(&Exit)) {
+        let end = Exit(self.label());
+        body(&end);
+        self.place(end.0);
+    }
+
     /// Runs `body` in the threads where `condition` holds.
     #[track_caller]
     pub fn if_<'k>(&'k self, condition: impl Into<Condition<'k>>, body: impl FnOnce()) -> If<'k> {

@@ -15,7 +15,7 @@ pub(crate) mod wgmma;
 
 pub use arithmetic::{Float, Half, Number};
 pub use barrier::Mbarrier;
-pub use control::{Condition, If};
+pub use control::{Condition, Exit, If};
 pub(crate) use descriptor::Descriptor;
 pub use memory::{Global, Shared, Space};
 pub use threads::{WARP_THREADS, WARPGROUP_WARPS, Warp};

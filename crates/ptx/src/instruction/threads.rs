@@ -139,6 +139,12 @@ impl<'k> Val<'k, Global> {
 }
 
 impl Val<'_, u32> {
+    /// The bits that are set in any lane of the warp.
+    #[track_caller]
+    pub fn in_any_lane(self) -> Self {
+        self.kernel().compute("redux.sync.or.b32", format_args!("{self}, {ALL_LANES}"))
+    }
+
     /// The transpose of an 8 × 8 matrix of 16-bit elements, of which each lane holds a pair.
     #[track_caller]
     pub(crate) fn transposed_matrix(self) -> Self {

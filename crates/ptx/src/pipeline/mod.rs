@@ -4,6 +4,7 @@ mod baton;
 mod inbox;
 mod mailbox;
 mod ping_pong;
+mod progress;
 mod ring;
 mod stages;
 
@@ -11,4 +12,5 @@ pub use baton::{Baton, Issuer, Member};
 pub use inbox::Inbox;
 pub use mailbox::{Mailbox, Receiver, Sender};
 pub use ping_pong::PingPong;
+pub use progress::Progress;
 pub use ring::{Lease, Reader, Ring, Vacancy, Writer};

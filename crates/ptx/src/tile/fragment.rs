@@ -244,6 +244,27 @@ impl<'k> Packed<'k> {
         Self::from_pairs(Self::format(dtype), &vec![kernel.value(0u32); columns as usize / 4])
     }
 
+    /// With no values yet, so that branches can [assign](Self::assign) them.
+    pub fn unset(kernel: &'k Kernel, dtype: Float, columns: u32) -> Self {
+        Self { dtype: Self::format(dtype), pairs: (0..columns / 4).map(|_| kernel.unset_var()).collect() }
+    }
+
+    /// Takes the values of `other`.
+    #[track_caller]
+    pub fn copy_from(&mut self, other: &Self) {
+        assert_eq!((self.dtype, self.columns()), (other.dtype, other.columns()));
+        self.pairs.iter().zip(&other.pairs).for_each(|(pair, value)| pair.set(value.get()));
+    }
+
+    /// Sets each element of `columns`, whose ends are multiples of 8, to its `value`, rounded.
+    #[track_caller]
+    pub fn fill_with(&mut self, columns: Range<u32>, mut value: impl FnMut(Element) -> Val<'k, f32>) {
+        for index in columns.start as usize / 4..columns.end as usize / 4 {
+            let [low, high] = [0, 1].map(|half| value(Element::in_register(2 * index + half)));
+            self.pairs[index].set(self.dtype.pack(low, high));
+        }
+    }
+
     /// Its elements' format.
     pub fn dtype(&self) -> Float {
         self.dtype.into()

@@ -5,10 +5,10 @@ use std::f32::consts::LOG2_E;
 use heedful_ptx::Val;
 use heedful_ptx::instruction::{Number, Shared};
 use heedful_ptx::pipeline::Lease;
-use heedful_ptx::tile::{Accumulator, WARP_ROWS};
+use heedful_ptx::tile::{Accumulator, Element, WARP_ROWS};
 
 use super::{BackwardJob, QueryBlock, RowStat};
-use crate::kernels::mask::{Mask, Visible, hide};
+use crate::kernels::mask::{Mask, Visible, for_each_run, hide, shows};
 use crate::kernels::scoring::{Lowering, Scoring};
 use crate::kernels::visibility::MaskBits;
 
@@ -33,9 +33,9 @@ impl<'a, 'k> BlockScores<'a, 'k> {
         Self { job, block, first_row, bits, visible: None, lowering, sloped: None }
     }
 
-    /// A row statistic, read ahead of its use, unless the registers are wanted for a slope.
+    /// A row statistic, read ahead of its use, unless the registers are wanted for a slope or for masks.
     pub(crate) fn read_early(&self, stats: Val<'k, Shared>, stat: RowStat) -> Option<Vec<Val<'k, f32>>> {
-        (!self.has_slope()).then(|| self.read(stats, stat))
+        (!self.has_slope() && self.bits.is_none()).then(|| self.read(stats, stat))
     }
 
     fn has_slope(&self) -> bool {
@@ -48,14 +48,14 @@ impl<'a, 'k> BlockScores<'a, 'k> {
         Accumulator::read_per_column(stats.offset(tiles.stat_offset(stat) as i32), tiles.queries)
     }
 
-    /// `P = exp(S − LSE)`, in place of `K·Qᵀ`, with no regard to masks. `bias` is the block's tile of that, if it has one.
+    /// `P = exp(S − LSE)`, in place of `K·Qᵀ`, but for what [`hide`](Self::hide) does. `bias` is the block's tile of that, if it has one.
     pub(crate) fn recompute_p(
         &mut self,
         s: &mut Accumulator<'k>,
         offsets: Option<Vec<Val<'k, f32>>>,
         stats: Val<'k, Shared>,
         band: &Mask<'_, 'k>,
-        bias: Option<Lease<'k>>,
+        bias: Option<&Lease<'k>>,
     ) {
         let (params, has_slope) = (self.job.params, self.has_slope());
         // What a slope needs must not live beside P across a branch, for want of registers. So its branches come first.
@@ -63,9 +63,8 @@ impl<'a, 'k> BlockScores<'a, 'k> {
         self.visible = (has_slope && !self.block.is_plain).then(|| band.visible(query, columns, self.bits));
         if let Some((scoring, lowering)) = &mut self.lowering {
             let warp = self.first_row >> WARP_ROWS.ilog2() as i32;
-            scoring.apply(lowering, s, bias.as_ref().map(|bias| bias.tile().read_transposed(warp)));
+            scoring.apply(lowering, s, bias.map(|bias| bias.tile().read_transposed(warp)));
         }
-        bias.into_iter().for_each(Lease::release_after_reading);
         let mut subtract_row_maxes = || {
             let row_maxes = self.read::<f32>(stats, RowStat::RowMax);
             s.update(|element, score| score - row_maxes[element.rank]);
@@ -77,11 +76,21 @@ impl<'a, 'k> BlockScores<'a, 'k> {
         }
         let offsets = offsets.unwrap_or_else(|| self.read(stats, RowStat::Offset));
         let scale = params.scoring.as_ref().map_or(params.common.scale, |scoring| scoring.last_factor) * LOG2_E;
-        s.update(|element, score| score.mul_add(scale, offsets[element.rank]).exp2());
-        if params.tiles.has_normaliser() {
-            let normalisers = self.read::<f32>(stats, RowStat::Normaliser);
-            s.update(|element, p| p * normalisers[element.rank]);
+        let normalisers = params.tiles.has_normaliser().then(|| self.read::<f32>(stats, RowStat::Normaliser));
+        let probability = |element: Element, score: Val<'k, f32>| {
+            let p = score.mul_add(scale, offsets[element.rank]).exp2();
+            normalisers.as_ref().map_or(p, |normalisers| p * normalisers[element.rank])
+        };
+        if has_slope || self.bits.is_none() {
+            return s.update(probability);
         }
+        let visible = band.visible(query, columns, self.bits);
+        for_each_run(&visible, s.columns(), |run, shows_some| match shows_some {
+            true => s.update_columns(run, |element, score| {
+                shows(&visible, element).select(probability(element, score), 0.0)
+            }),
+            false => s.fill(run, 0.0),
+        });
     }
 
     /// Clears the elements of P that the band or the masks hide, which completes it. Returns whether P will then be
@@ -89,8 +98,8 @@ impl<'a, 'k> BlockScores<'a, 'k> {
     pub(crate) fn hide(&mut self, p: &mut Accumulator<'k>, band: &Mask<'_, 'k>) -> bool {
         match &self.visible {
             Some(visible) => hide(p, visible, 0.0),
-            None if self.block.is_plain => {}
-            None => band.apply(p, self.block.query, self.bits, 0.0),
+            None if self.block.is_plain || self.bits.is_some() => {}
+            None => band.apply(p, self.block.query, None, 0.0),
         }
         self.sloped = self.lowering.as_mut().and_then(|(scoring, lowering)| scoring.sloped(lowering, p));
         self.sloped.is_some() && self.job.params.dropout.is_none() && self.job.params.gradients.is_none()
@@ -128,7 +137,7 @@ impl<'a, 'k> BlockScores<'a, 'k> {
             }
             self.sloped.as_ref().map_or(probability, |sloped| sloped.get(element)) * difference
         });
-        if let Some(((gradients, p, ds), (_, lowering))) = learning.zip(self.lowering.as_mut()) {
+        if let Some(((gradients, p, ds), (_, lowering))) = learning.zip(self.lowering.as_ref()) {
             gradients.add(lowering, &ds, |element| !p.get(element).eq(0.0), leads());
         }
     }

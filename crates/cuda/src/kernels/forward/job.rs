@@ -69,11 +69,14 @@ impl<'a, 'k> ForwardJob<'a, 'k> {
 
     /// Which scores this thread holds of the block at `key`.
     pub(super) fn coords(&self, first_row: Val<'k, i32>, key: Val<'k, i32>) -> ScoreCoords<'k> {
+        if self.params.shape.one_head {
+            return ScoreCoords::of_head(self.span, self.first_head(), Side::Keys, [self.tile.query + first_row, key]);
+        }
         let key = key + Accumulator::first_column_of_thread(key.kernel());
         let row =
             |Place { index: [_, position, head], .. }| RowCoords { head, query: position - self.span.first_row, key };
         let rows = self.places(first_row).map(row);
-        ScoreCoords { span: self.span, columns: Side::Keys, rows, one_head: self.params.shape.one_head }
+        ScoreCoords { span: self.span, columns: Side::Keys, rows, one_head: false }
     }
 
     /// The whole tile's scores in the block at `key`.

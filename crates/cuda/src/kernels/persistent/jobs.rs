@@ -44,12 +44,6 @@ impl<'k, J: Job<'k>> JobVar<'k, J> {
     }
 }
 
-/// How many of the producer's warps follow the leading one. In a kernel that skips blocks that one only scouts, and a
-/// third loads in its place.
-pub(crate) fn following_warps(skips_blocks: bool) -> u32 {
-    1 + u32::from(skips_blocks)
-}
-
 /// Where the leading warp gets the numbers of its jobs.
 #[derive(Clone, Copy)]
 pub(crate) enum JobSource<'k> {

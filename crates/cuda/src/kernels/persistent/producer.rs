@@ -5,7 +5,7 @@ use heedful_ptx::tile::SharedTile;
 use heedful_ptx::{Kernel, Val};
 
 use super::inputs::TmaInputs;
-use super::jobs::{JobQueue, JobSource, following_warps};
+use super::jobs::{JobQueue, JobSource};
 use crate::kernels::forward::{ForwardJob, ForwardParams};
 use crate::kernels::visibility::WindowQueue;
 use crate::{Forward, ForwardTiling};
@@ -57,7 +57,7 @@ impl<'a, 'k> Pipelines<'a, 'k> {
             .features
             .tiled_bias
             .then(|| SharedTile::reserve(k, kernel.dtypes.q, params.shape.rows, rings.keys, rings.stages));
-        let followers = rings.job_readers + following_warps(params.visibility.skips());
+        let followers = rings.job_readers + if params.visibility.skips() { 2 } else { 1 };
         Self {
             queries: Ring::new(k, queries, rings.query_stages, rings.query_readers),
             keys: Ring::new(k, keys, rings.stages, rings.readers),
@@ -71,6 +71,7 @@ impl<'a, 'k> Pipelines<'a, 'k> {
 }
 
 /// The producer warpgroup. Values have a warp of their own, so that a wait for room in one ring never delays the other.
+/// In a kernel that skips blocks, the leading warp only scouts, and a third loads in its place.
 pub(crate) fn produce<'a, 'k>(
     params: &'a ForwardParams<'k>,
     inputs: &TmaInputs<'k>,
@@ -110,12 +111,14 @@ fn key_loader<'a, 'k>(
     pipelines: Pipelines<'a, 'k>,
 ) -> impl Fn(ForwardJob<'a, 'k>) + use<'a, 'k> {
     let (queries, keys) = (pipelines.queries.writer(), pipelines.keys.writer());
-    let (bias, windows) = (pipelines.bias.map(Ring::writer).zip(bias), pipelines.windows.map(WindowQueue::receiver));
+    let (bias, windows) =
+        (pipelines.bias.map(|ring| ring.writer()).zip(bias), pipelines.windows.map(WindowQueue::receiver));
     let RingSizes { query_rows, query_stages, .. } = pipelines.rings;
     move |job| {
         let stages_per_tile = job.params.shape.rows / query_rows;
         let load_keys = |key| cache.load(&keys, &maps.k, &job.span, job.tile.kv_head, key);
-        let load_bias = |key| {
+        let finish_block = |key| {
+            pipelines.windows.iter().for_each(|windows| windows.loaded.advance());
             if let Some((ring, from)) = &bias {
                 ring.next().load_from(
                     key,
@@ -131,10 +134,10 @@ fn key_loader<'a, 'k>(
         let blocks = job.blocks(windows.as_deref());
         load_keys(blocks.opening_key);
         corners(0).for_each(|corner| queries.next().load(maps.q.map, &corner, None));
-        load_bias(blocks.opening_key);
+        finish_block(blocks.opening_key);
         blocks.for_each_from(blocks.opening().next, |block| {
             load_keys(block.key);
-            load_bias(block.key);
+            finish_block(block.key);
         });
     }
 }

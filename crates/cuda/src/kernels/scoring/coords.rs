@@ -4,6 +4,7 @@ use heedful_core::expr::{Binary, Graph, Id, Input, Node, Type, Unary};
 use heedful_ptx::Val;
 use heedful_ptx::tile::{Accumulator, Element, PerRow};
 
+use super::Formula;
 use crate::kernels::sequences::{Side, Span};
 
 /// How far a thread's second row lies below its first.
@@ -67,10 +68,12 @@ impl<'k> ScoreCoords<'k> {
     }
 
     /// The pattern of each node.
-    pub(super) fn patterns(&self, graph: &Graph) -> Vec<Pattern> {
-        let mut patterns = Vec::new();
+    pub(super) fn patterns(&self, formula: Formula) -> Vec<Pattern> {
+        let (graph, mut patterns) = (&formula.scores().graph, Vec::new());
         for id in graph.ids() {
             patterns.push(match graph.node(id) {
+                // Only the bias reads it.
+                Node::Input(Input::Row) if formula.bias_ignores_queries => Pattern::affine([0, 0]),
                 Node::Input(input) => self.pattern(input),
                 node @ (Node::Constant(..)
                 | Node::Argument(..)

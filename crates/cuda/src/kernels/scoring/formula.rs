@@ -16,6 +16,8 @@ const LIGHT_OPERATIONS: usize = 16;
 pub(crate) struct Formula {
     scores: Interned<Scores>,
     bias: Option<Float>,
+    /// Whether the bias is known to be the same for all queries.
+    pub bias_ignores_queries: bool,
     /// Those of its one function.
     tensors: [Option<Float>; MAX_TENSORS],
 }
@@ -29,7 +31,7 @@ impl Formula {
             format(key.score_mod.is_some(), Extra::ScoreTensor(nth as u8))
                 .or(format(key.mask_mod.is_some(), Extra::MaskTensor(nth as u8)))
         });
-        Some(Self { scores, bias: format(key.bias, Extra::Bias), tensors })
+        Some(Self { scores, bias: format(key.bias, Extra::Bias), bias_ignores_queries: false, tensors })
     }
 
     pub(crate) fn of_scores(problem: &Problem) -> Option<Self> {
@@ -53,6 +55,16 @@ impl Formula {
             self.bias.filter(|_| tensor == Extra::Bias)
         };
         given.unwrap_or(Float::Single)
+    }
+
+    pub(crate) fn with_bias_of_keys(self) -> Self {
+        Self { bias_ignores_queries: true, ..self }
+    }
+
+    /// Whether it loads more than a value for each query.
+    pub(crate) fn loads_by_key(self) -> bool {
+        let graph = &self.scores.graph;
+        graph.ids().any(|id| matches!(graph.node(id), Node::Load(..)) && graph.varies(id).with(Varies::KEY))
     }
 
     pub(crate) fn has_bias(self) -> bool {
@@ -117,6 +129,7 @@ impl fmt::Display for Formula {
         let flags = [(softcap, "softcap"), (alibi, "alibi"), (mask, "mask")];
         flags.iter().filter(|(is_set, _)| *is_set).try_for_each(|(_, name)| write!(f, "_{name}"))?;
         self.bias.map_or(Ok(()), |dtype| write!(f, "_{dtype}bias"))?;
+        f.write_str(if self.bias_ignores_queries { "_of_keys" } else { "" })?;
         score_mod.map_or(Ok(()), |function| write!(f, "_score{:08x}", function.fingerprint() as u32))?;
         mask_mod.map_or(Ok(()), |function| write!(f, "_mask{:08x}", function.fingerprint() as u32))?;
         self.tensors.iter().flatten().try_for_each(|dtype| write!(f, "_{dtype}"))

@@ -37,7 +37,7 @@ impl<'k> TensorGradients<'k> {
     /// Adds a block's terms, where that is `wanted`. Its rows are keys. Only the scores that `count` have a term.
     pub(crate) fn add(
         &self,
-        lowering: &mut Lowering<'_, 'k>,
+        lowering: &Lowering<'_, 'k>,
         ds: &Accumulator<'k>,
         counts: impl Fn(Element) -> Val<'k, bool>,
         wanted: Val<'k, bool>,
@@ -45,15 +45,14 @@ impl<'k> TensorGradients<'k> {
         let k = wanted.kernel();
         for (Partial { tensor, load, indices, slope }, sums) in &self.sums {
             k.if_((wanted & sums.first.is_given()).uniform(), || {
-                // What is printed here is not there after the branch.
-                let lowering = &mut lowering.branch();
+                let lowering = &mut lowering.clone();
                 let (pattern, varies, classes) =
                     (lowering.pattern(*load), lowering.graph.varies(*load), lowering.classes(*load));
                 // Atomics on one address take turns, so the terms that are known to meet are added up first.
                 let lanes = [(Varies::QUERY, 0b00011), (Varies::KEY, 0b11100)];
                 let lanes: u32 = lanes.into_iter().filter(|&(axis, _)| !varies.with(axis)).map(|(_, bits)| bits).sum();
                 let leads = (k.lane() & lanes as i32).eq(0);
-                for (&class, address) in classes.iter().zip(lowering.addresses(sums, *indices, &classes)) {
+                for class in classes {
                     let members =
                         lowering.elements.clone().into_iter().filter(|&it| pattern.class(it) == pattern.class(class));
                     let terms =
@@ -61,7 +60,7 @@ impl<'k> TensorGradients<'k> {
                     let own = terms.reduce(|sum, term| sum + term).expect("a class has a member");
                     let bits = (0..WARP_THREADS.ilog2()).map(|bit| 1 << bit).filter(|bit| lanes & bit != 0);
                     let sum = bits.fold(own, |sum, bit| sum + sum.of_lane_xor(bit));
-                    let adds = leads & !sum.eq(0.0);
+                    let (adds, address) = (leads & !sum.eq(0.0), lowering.addresses(sums, *indices, &[class])[0]);
                     match self.ordered && *tensor != Extra::Bias {
                         true => exact::add_if(address, adds, sum),
                         false => address.add_atomically_if(adds, sum),

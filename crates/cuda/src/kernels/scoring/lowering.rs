@@ -3,6 +3,8 @@
 //! A node is printed when it is first asked for, and once for all the elements that its [`Pattern`] says share it. That
 //! hoists whatever depends only on a row, a column or a diagonal.
 
+use std::rc::Rc;
+
 use foldhash::HashMap;
 use heedful_core::Extra;
 use heedful_core::expr::{Binary, Graph, Id, Input, Node, Type, Unary, Varies};
@@ -13,7 +15,7 @@ use heedful_ptx::tile::{Accumulator, Element, Packed, PerRow};
 use super::bindings::{Bindings, CapturedInKernel};
 use super::coords::{Pattern, ScoreCoords};
 use super::operations::{Divisor, Value, quotient_or_rest};
-use super::tanh;
+use super::tanh::Tangents;
 
 /// With a longer step between columns, a run of indices could wrap round from one end of an axis to the other.
 const LONGEST_STEP: u32 = 1 << 16;
@@ -21,7 +23,8 @@ const LONGEST_STEP: u32 = 1 << 16;
 /// A value that must be printed first.
 struct Missing(Id, Element);
 
-/// What has been printed for one block. Values that are asked for inside a branch must not be used after it.
+/// What has been printed for one block. What is printed inside a branch is not there after it, so a branch takes a clone.
+#[derive(Clone)]
 pub(crate) struct Lowering<'a, 'k> {
     bindings: &'a Bindings<'k>,
     pub(super) graph: &'static Graph,
@@ -33,15 +36,20 @@ pub(crate) struct Lowering<'a, 'k> {
     /// The bits of loads that were started early.
     loaded: HashMap<(Id, i64), Val<'k, u32>>,
     /// `Q·Kᵀ`, and the scale.
-    products: Option<(Accumulator<'k>, Val<'k, f32>)>,
-    bias: Option<Packed<'k>>,
+    products: Option<(Rc<Accumulator<'k>>, Val<'k, f32>)>,
+    bias: Option<Rc<Packed<'k>>>,
+    /// Those of the score. Any that have not been printed yet are guessed.
+    tangents: Vec<Tangents<'k>>,
+    /// See [`pace`](Self::pace).
+    paced_scale: Option<Val<'k, f32>>,
 }
 
 impl<'a, 'k> Lowering<'a, 'k> {
     pub(crate) fn new(bindings: &'a Bindings<'k>, coords: ScoreCoords<'k>, columns: u32) -> Self {
-        let (graph, (values, loaded, products, bias)) = (&bindings.formula.scores().graph, Default::default());
-        let (elements, patterns) = (Element::all(columns).collect(), coords.patterns(graph));
-        Self { bindings, graph, coords, elements, patterns, values, loaded, products, bias }
+        let (graph, (values, loaded, products, bias, tangents, paced_scale)) =
+            (&bindings.formula.scores().graph, Default::default());
+        let (elements, patterns) = (Element::all(columns).collect(), coords.patterns(bindings.formula));
+        Self { bindings, graph, coords, elements, patterns, values, loaded, products, bias, tangents, paced_scale }
     }
 
     /// Starts those of the loads that `results` need whose indices are the same along a row, or step evenly along it.
@@ -68,30 +76,51 @@ impl<'a, 'k> Lowering<'a, 'k> {
         }
     }
 
-    /// Gives it the block's `Q·Kᵀ`, and its bias if that came as a tile. It then prints the tangents that `result` needs,
-    /// which branch.
+    /// Gives it the block's `Q·Kᵀ` with the scale, its bias if that came as a tile, and the tangents of the score.
     pub(super) fn set_products(
         &mut self,
-        products: (Accumulator<'k>, Val<'k, f32>),
+        (products, scale): (&Accumulator<'k>, Val<'k, f32>),
         bias: Option<Packed<'k>>,
-        result: Id,
+        tangents: Vec<Tangents<'k>>,
     ) {
-        (self.products, self.bias) = (Some(products), bias);
-        for id in self.graph.needed([result]) {
-            let Node::Unary(Unary::Tanh, argument) = self.graph.node(id) else { continue };
-            if self.graph.varies(id).with(Varies::SCORE) {
-                self.print_tangents(id, argument);
+        (self.products, self.bias) = (Some((Rc::new(products.snapshot()), scale)), bias.map(Rc::new));
+        self.tangents = tangents;
+    }
+
+    /// Prints all the tangents, each for the whole block at once. It branches.
+    pub(super) fn print_tangents(&mut self) {
+        for tangents in self.tangents.clone() {
+            let classes = self.classes(tangents.node);
+            let terms: Vec<_> = classes.iter().map(|&element| self.term(&tangents, element)).collect();
+            for (element, tangent) in classes.into_iter().zip(tangents.of_block(&terms)) {
+                self.values.insert(self.key(tangents.node, element), Value::Float(tangent));
             }
         }
     }
 
-    /// A copy, for what is printed inside a branch. A kernel that needs one has no tiled bias.
-    pub(super) fn branch(&self) -> Self {
-        assert!(self.bias.is_none(), "a tile is read once");
-        let Self { elements, patterns, values, loaded, products, .. } = self;
-        let (elements, patterns, values, loaded) = (elements.clone(), patterns.clone(), values.clone(), loaded.clone());
-        let products = products.as_ref().map(|(products, scale)| (products.snapshot(), *scale));
-        Self { elements, patterns, values, loaded, products, bias: None, ..*self }
+    /// Whether this lane has met a tangent that a guess gets wrong.
+    pub(crate) fn is_in_doubt(&self) -> Val<'k, bool> {
+        let none = self.coords.span.index.kernel().value(false);
+        self.tangents.iter().fold(none, |any, tangents| any | tangents.are_in_doubt())
+    }
+
+    /// Makes the scores that are printed next wait for `earlier`, if that is finite, and else makes them NaN.
+    ///
+    /// The assembler would start all of a block's scores before any exponential, so that neither hid the other.
+    pub(crate) fn pace(&mut self, earlier: Val<'k, f32>) {
+        self.paced_scale = self.products.as_ref().map(|&(_, scale)| earlier.mul_add(0.0, scale));
+        let zero = earlier * 0.0;
+        self.tangents.iter_mut().for_each(|tangents| tangents.paced_zero = Some(zero));
+    }
+
+    /// The score times the `gain` of its exponential, as two factors. A tangent takes the gain into its polynomial.
+    pub(crate) fn exponent(&mut self, element: Element, gain: Val<'k, f32>) -> [Val<'k, f32>; 2] {
+        let (score, _) = self.bindings.formula.results();
+        let Some(tangents) = self.tangents.iter().find(|it| it.node == score).cloned() else {
+            return [self.float(score, element), gain];
+        };
+        let term = self.term(&tangents, element);
+        [term, tangents.guess(term, true)]
     }
 
     pub(crate) fn holds(&mut self, id: Id, element: Element) -> Val<'k, bool> {
@@ -157,64 +186,51 @@ impl<'a, 'k> Lowering<'a, 'k> {
     ) -> Vec<Val<'k, u32>> {
         let (k, starts, stride) = (tensor.first.kernel(), self.row_starts(tensor, indices), tensor.byte_strides[axis]);
         let firsts = [0, 1].map(|row| self.value(indices[axis], Element { row, rank: 0 }).int());
-        let reach = step * self.elements.iter().map(|element| element.column()).max().unwrap_or(0);
-        let (stride, is_dense) =
+        // Both rows are one run if the second is only a step further along it.
+        let is_one_start = (0..4).all(|other| other == axis || self.pattern(indices[other]).is_same_throughout());
+        let down =
+            self.pattern(indices[axis]).steps[0].filter(|down| is_one_start && down.unsigned_abs() <= LONGEST_STEP);
+        let places: Vec<_> = (elements.iter().map(|element| (element.row, step * element.column())))
+            .map(|(row, across)| down.map_or((row, across), |down| (0, across + down * row as i32)))
+            .collect();
+        let (stride, mut is_inside) =
             if axis == 3 { (k.value(i64::from(bytes)), stride.eq(i64::from(bytes))) } else { (stride, k.value(true)) };
-        let is_inside =
-            firsts.iter().fold(is_dense, |all, &first| all & tensor.has(axis, first) & tensor.has(axis, first + reach));
+        for (row, first) in firsts.into_iter().enumerate() {
+            let own = places.iter().filter(|place| place.0 == row).map(|place| place.1);
+            for end in own.clone().min().into_iter().chain(own.max()) {
+                is_inside = is_inside & tensor.has(axis, first + end);
+            }
+        }
         let bits: Vec<_> = elements.iter().map(|_| k.var(0u32)).collect();
         let load = |address: &dyn Fn(usize, i32) -> Val<'k, Global>| {
-            for (bits, element) in bits.iter().zip(elements) {
-                bits.set(address(element.row, step * element.column()).load_bits(bytes));
+            for (bits, &(row, further)) in bits.iter().zip(&places) {
+                bits.set(address(row, further).load_bits(bytes));
             }
         };
         k.if_((!is_inside).in_any_lane().uniform(), || {
             load(&|row, further| starts[row].offset(tensor.offset(axis, firsts[row] + further)));
         })
         .otherwise(|| {
-            let starts = [0, 1].map(|row| starts[row].offset(firsts[row].widen() * stride));
+            let starts = [0, 1].map(|row| {
+                starts[row].offset(if axis == 3 {
+                    firsts[row].cast::<u32>().mul_wide(bytes)
+                } else {
+                    firsts[row].widen() * stride
+                })
+            });
             load(&|row, further| starts[row].offset(stride * i64::from(further)));
         });
         bits.iter().map(|bits| bits.get()).collect()
     }
 
-    /// All of a node's values at once. The factors that they share are multiplied together first.
-    fn print_tangents(&mut self, id: Id, mut argument: Id) {
-        let (first, classes, mut factors) = (self.elements[0], self.classes(id), Vec::new());
-        let is_shared = |this: &Self, id| this.pattern(id).is_same_throughout();
-        loop {
-            match self.graph.node(argument) {
-                Node::Binary(Binary::Mul, rest, factor) | Node::Binary(Binary::Mul, factor, rest)
-                    if is_shared(self, factor) =>
-                {
-                    factors.insert(0, self.float(factor, first));
-                    argument = rest;
-                }
-                Node::Binary(Binary::Div, rest, divisor) if is_shared(self, divisor) => {
-                    let divisor = self.float(divisor, first);
-                    factors.insert(0, divisor.kernel().value(1.0).fast_div(divisor));
-                    argument = rest;
-                }
-                Node::Input(_)
-                | Node::Constant(..)
-                | Node::Argument(..)
-                | Node::Load(..)
-                | Node::Unary(..)
-                | Node::Binary(..)
-                | Node::Compare(..)
-                | Node::Select(..) => break,
-            }
-        }
-        let terms: Vec<_> = match &self.products {
-            Some((products, scale)) if self.graph.node(argument) == Node::Input(Input::Score) => {
-                factors.insert(0, *scale);
-                classes.iter().map(|&element| products.get(element)).collect()
-            }
-            _ => classes.iter().map(|&element| self.float(argument, element)).collect(),
-        };
-        for (element, tangent) in classes.into_iter().zip(tanh::of_block(&terms, &factors)) {
-            self.values.insert(self.key(id, element), Value::Float(tangent));
-        }
+    fn term(&mut self, tangents: &Tangents<'k>, element: Element) -> Val<'k, f32> {
+        self.product(tangents.term, element).unwrap_or_else(|| self.float(tangents.term, element))
+    }
+
+    /// An element of `Q·Kᵀ`, if the node is the score.
+    fn product(&self, id: Id, element: Element) -> Option<Val<'k, f32>> {
+        let (products, _) = self.products.as_ref().filter(|_| self.graph.node(id) == Node::Input(Input::Score))?;
+        Some(products.get(element))
     }
 
     fn key(&self, id: Id, element: Element) -> (Id, i64) {
@@ -267,6 +283,13 @@ impl<'a, 'k> Lowering<'a, 'k> {
                 Some((anchor, further)) => Value::Float(self.known(id, anchor)?.float() + further as f32),
                 None => of(a)?.unary(Unary::ToFloat, decides),
             },
+            Node::Unary(Unary::Tanh, a) => match self.tangents.iter().find(|it| it.node == id) {
+                Some(tangents @ &Tangents { term, .. }) => {
+                    let term = self.product(term, element).map_or_else(|| of(term).map(Value::float), Ok)?;
+                    Value::Float(term * tangents.guess(term, false))
+                }
+                None => of(a)?.unary(Unary::Tanh, decides),
+            },
             Node::Unary(op, a) => of(a)?.unary(op, decides),
             Node::Binary(op @ (Binary::Add | Binary::Sub), a, b) if graph.type_of(id) == Type::Float && !decides => {
                 self.fused(op == Binary::Sub, [a, b], element)?
@@ -299,8 +322,10 @@ impl<'a, 'k> Lowering<'a, 'k> {
         if let Node::Binary(Binary::Mul, a, b) = self.graph.node(id) {
             return Ok(Some([self.known(a, element)?.float(), self.known(b, element)?.float()]));
         }
-        let products = self.products.as_ref().filter(|_| self.graph.node(id) == Node::Input(Input::Score));
-        Ok(products.map(|(products, scale)| [products.get(element), *scale]))
+        Ok(self
+            .product(id, element)
+            .zip(self.products.as_ref())
+            .map(|(product, &(_, scale))| [product, self.paced_scale.unwrap_or(scale)]))
     }
 
     /// A sum or a difference, in one instruction with a product that it takes. The choice depends on the graph alone, so

@@ -14,15 +14,19 @@ mod lowering;
 mod operations;
 mod tanh;
 
+use std::f64::consts::LOG2_E;
+
 pub(crate) use bindings::Bindings;
 pub(crate) use coords::{RowCoords, ScoreCoords};
 pub(crate) use dropout::{Dropout, DropoutInKernel};
 pub(crate) use formula::Formula;
 pub(crate) use gradients::TensorGradients;
+use heedful_core::expr::Id;
 use heedful_core::{Attention, DeviceView, Extra, Problem, Result};
 use heedful_ptx::tile::{Accumulator, Packed};
 use heedful_ptx::{Argument, Arguments, Kernel, Val};
 pub(crate) use lowering::Lowering;
+use tanh::{Polynomial, PolynomialInKernel, Tangents};
 
 use super::Features;
 use crate::plan::PlanBuilder;
@@ -41,6 +45,8 @@ pub(crate) struct Scoring<'k> {
     scale: Val<'k, f32>,
     /// See [`last_factor`].
     pub last_factor: Val<'k, f32>,
+    /// For each tangent of the score.
+    polynomials: Vec<(Id, PolynomialInKernel<'k>)>,
     tiled_bias: bool,
 }
 
@@ -50,14 +56,21 @@ impl<'k> Scoring<'k> {
         let problem = attention.problem();
         let Some(formula) = Formula::of_scores(problem) else { return Ok(Vec::new()) };
         let mut arguments = Bindings::plan(builder, formula, &problem.options(), attention.extras())?;
-        [problem.scale() as f32, last_factor(problem) as f32].encode(&mut arguments);
+        let (graph, scale, last_factor) = (&formula.scores().graph, problem.scale(), last_factor(problem));
+        [scale as f32, last_factor as f32].encode(&mut arguments);
+        for node in tanh::nodes(graph, formula.results().0) {
+            Polynomial::of(graph, node, &problem.options(), scale, last_factor * LOG2_E).encode(&mut arguments);
+        }
         Ok(arguments)
     }
 
     pub(crate) fn declare(k: &'k Kernel, features: Features) -> Option<Self> {
         let bindings = Bindings::declare(k, "score", features.scores?);
         let [scale, last_factor] = k.argument::<[f32; 2]>("score_factor");
-        Some(Self { bindings, scale, last_factor, tiled_bias: features.tiled_bias })
+        let nodes = tanh::nodes(&bindings.formula.scores().graph, bindings.formula.results().0);
+        let polynomials =
+            nodes.map(|node| (node, k.argument::<Polynomial>(&format!("tanh_{}", node.index())))).collect();
+        Some(Self { bindings, scale, last_factor, polynomials, tiled_bias: features.tiled_bias })
     }
 
     /// Starts a block's loads, so that they run under its product.
@@ -70,8 +83,17 @@ impl<'k> Scoring<'k> {
     /// Turns `Q·Kᵀ` into S, but for the [`last_factor`].
     pub(crate) fn apply(&self, lowering: &mut Lowering<'_, 'k>, s: &mut Accumulator<'k>, bias: Option<Packed<'k>>) {
         let (score, _) = self.bindings.formula.results();
-        lowering.set_products((s.snapshot(), self.scale), bias, score);
+        self.guess(lowering, s, bias);
+        lowering.print_tangents();
         s.update(|element, _| lowering.float(score, element));
+    }
+
+    /// Gives `lowering` the block's `Q·Kᵀ`. It can then print each [exponent](Lowering::exponent) with no branch, and those
+    /// are right unless it [is in doubt](Lowering::is_in_doubt).
+    pub(crate) fn guess(&self, lowering: &mut Lowering<'_, 'k>, s: &Accumulator<'k>, bias: Option<Packed<'k>>) {
+        let (k, graph) = (self.scale.kernel(), lowering.graph);
+        let tangents = self.polynomials.iter().map(|&(node, polynomial)| Tangents::new(k, graph, node, polynomial));
+        lowering.set_products((s, self.scale), bias, tangents.collect());
     }
 
     pub(crate) fn has_slope(&self) -> bool {

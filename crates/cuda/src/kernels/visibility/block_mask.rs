@@ -6,12 +6,13 @@ use heedful_core::expr::ScoresKey;
 use heedful_core::{BLOCKS_PER_WORD, BlockMasking, DeviceView, Result, Tensor};
 use heedful_ptx::instruction::WARP_THREADS;
 use heedful_ptx::tile::WARP_ROWS;
-use heedful_ptx::{Kernel, Module, Target, Val};
+use heedful_ptx::{Kernel, Module, Target, Val, arguments};
 
 use super::cells::{BlockMask, HIDES_SOME, PARTIAL};
 use super::evaluator::{COLUMNS_AT_ONCE, Evaluator, across_warp, state_of_words};
 use crate::kernels::scoring::{Bindings, Formula, ScoreCoords};
 use crate::kernels::sequences::{Batch, Sequence, Side};
+use crate::kernels::strided::Table;
 use crate::plan::PlanBuilder;
 use crate::{Step, Variant};
 
@@ -22,11 +23,42 @@ const CTAS_PER_MULTIPROCESSOR: u32 = 4;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct BlockMaskKernel(pub(crate) Formula);
 
+arguments! {
+    /// Cumulative lengths, or none.
+    struct Starts => StartsInKernel {
+        table: Table,
+        sequences: i32,
+    }
+}
+
+impl Starts {
+    fn new(tensor: Option<&DeviceView>) -> Self {
+        Self { table: Table::new(tensor), sequences: tensor.map_or(0, |it| it.layout().len().saturating_sub(1) as i32) }
+    }
+}
+
+impl<'k> StartsInKernel<'k> {
+    /// A bound on the length of a sequence, which is at most the `total`.
+    fn longest(&self, total: Val<'k, i32>) -> Val<'k, i32> {
+        let (k, is_given) = (total.kernel(), self.table.is_given());
+        let longest = k.var(0);
+        k.for_(k.lane().widen()..self.sequences.widen(), i64::from(WARP_THREADS), |sequence| {
+            let [start, end] =
+                [0, 1].map(|edge| self.table.entry_if::<i32>(sequence + edge, is_given, 0).min(total).max(0));
+            longest.set(longest.get().max(end - sequence.eq(0).select::<i32>(0, start)));
+        });
+        let across = (0..WARP_THREADS.ilog2()).fold(longest.get(), |most, bit| most.max(most.of_lane_xor(1 << bit)));
+        is_given.select(across, total)
+    }
+}
+
 impl BlockMaskKernel {
-    /// Adds the launch. `out` has the masking's shape.
+    /// Adds the launch. `out` has the masking's shape. Given `cu_seqlens` for the queries or the keys, it writes only the
+    /// words that the longest sequence reaches.
     pub(crate) fn plan(
         builder: &mut PlanBuilder<'_>,
         masking: &BlockMasking<DeviceView>,
+        cu_seqlens: [Option<&DeviceView>; 2],
         out: &DeviceView,
     ) -> Result<()> {
         let (options, [.., q_len, kv_len]) = (masking.options(), masking.sizes());
@@ -36,6 +68,7 @@ impl BlockMaskKernel {
         let ctas = out.words().min((builder.card.multiprocessors * CTAS_PER_MULTIPROCESSOR) as usize);
         let launch = Step::launch(Variant::BlockMask(Self(formula)), ctas as u32, &out)
             .and(Some(Sequence::unbounded(q_len, kv_len)))
+            .and(Some(cu_seqlens.map(Starts::new)))
             .and_all(Bindings::plan(builder, formula, &options, masking.tensors())?);
         builder.push(launch);
         Ok(())
@@ -44,15 +77,19 @@ impl BlockMaskKernel {
     pub(crate) fn module(self) -> Module {
         let k = &Kernel::new(format!("heedful_{self}"), Target::Sm80, WARPS * WARP_THREADS);
         let (out, batch) = (k.argument::<BlockMask>("out"), Batch::declare(k, false));
+        let (starts, whole) = (k.argument::<[Starts; 2]>("starts"), batch.span(&[k.value(0)]).sequence);
+        let [q_len, kv_len] = [starts[0].longest(whole.q_len), starts[1].longest(whole.kv_len)];
         let evaluator = Evaluator { bindings: Some(Bindings::declare(k, "mask", self.0)), blocks: None };
-        let (states, warp, [sequences, heads, rows, words]) = (k.shared(4 * WARPS, 4), k.warp_index(), out.shape());
+        let (states, warp, [sequences, heads]) = (k.shared(4 * WARPS, 4), k.warp_index(), out.planes());
+        let [rows, words] = [(q_len, out.shifts[0]), (kv_len, out.shifts[1] + WARPS.ilog2() as i32)]
+            .map(|(length, shift)| (length - 1).max(0).widen().unsigned_shr(shift) + 1);
         k.for_(k.cta().widen()..sequences * heads * rows * words, k.ctas().widen(), |number| {
             let (line, matrix) = (number / words, number / words / rows);
             let index @ [sequence, head, row, word] =
                 [matrix / heads, matrix % heads, line % rows, number % words].map(|index| index.narrow());
             let span = batch.span(&[sequence]);
-            let (query, queries) = extent(row, out.shifts[0], span.sequence.q_len);
-            let (key, keys) = extent(word * WARPS as i32 + warp, out.shifts[1], span.sequence.kv_len);
+            let (query, queries) = extent(row, out.shifts[0], q_len);
+            let (key, keys) = extent(word * WARPS as i32 + warp, out.shifts[1], kv_len);
 
             let (state, column) = (k.var(0u32), k.var(0));
             k.while_(

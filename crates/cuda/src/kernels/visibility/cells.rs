@@ -188,8 +188,9 @@ impl BlockMask {
 }
 
 impl<'k> BlockMaskInKernel<'k> {
-    pub(super) fn shape(&self) -> [Val<'k, i64>; 4] {
-        self.last.map(|last| last.widen() + 1)
+    /// Its sequences and its heads.
+    pub(super) fn planes(&self) -> [Val<'k, i64>; 2] {
+        [0, 1].map(|axis| self.last[axis].widen() + 1)
     }
 
     pub(super) fn word(&self, index: [Val<'k, i32>; 4]) -> Val<'k, Global> {

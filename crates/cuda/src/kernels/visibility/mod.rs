@@ -228,17 +228,24 @@ fn varying_shape(problem: &Problem) -> [usize; 4] {
     .map(|(axis, size)| if varies.with(axis) { size } else { 1 })
 }
 
-/// Makes a block mask in the workspace, for a `mask_mod` that came with none. Under varlen the host knows only the sum of
-/// the lengths, whose square could cost more than the call.
+/// Makes a block mask in the workspace, for a `mask_mod` that came with none. Under varlen it covers the longest sequence,
+/// so one for each could cost more than the call.
 fn own_block_mask(builder: &mut PlanBuilder<'_>, attention: &Attention<DeviceView>) -> Result<Option<DeviceView>> {
     let (problem, options) = (attention.problem(), attention.problem().options());
-    let Some(mask_mod) = options.mask_mod.filter(|_| !problem.has(Extra::CuSeqlensQ)) else { return Ok(None) };
+    let [sequences, heads, ..] = varying_shape(problem).map(|size| size.max(1));
+    let cu_seqlens = [Extra::CuSeqlensQ, Extra::CuSeqlensK].map(|extra| attention.extras().get(extra));
+    let Some(mask_mod) = options.mask_mod.filter(|_| cu_seqlens[0].is_none() || sequences == 1) else {
+        return Ok(None);
+    };
     let tensors = attention.extras().iter().filter(|(extra, _)| matches!(extra, Extra::MaskTensor(_)));
     let tensors = tensors.fold(Extras::new(), |all, (extra, tensor)| all.with(extra, Some(*tensor)));
-    let [sequences, heads, ..] = varying_shape(problem).map(|size| size.max(1));
     let sizes = [sequences, heads, problem.q_len(), problem.kv_len()];
     let masking = BlockMasking::new(mask_mod, tensors, sizes, options.block_size)?;
     let layout = Layout::contiguous(DType::I32, masking.shape())?;
     let out = DeviceView::new(builder.reserve::<i32>(layout.len() as u128)?, layout)?;
-    BlockMaskKernel::plan(builder, &masking, &out).map(|()| Some(out))
+    if cu_seqlens.iter().any(Option::is_some) {
+        // Rows that do not exist look their blocks up too.
+        builder.clear(&out)?;
+    }
+    BlockMaskKernel::plan(builder, &masking, cu_seqlens, &out).map(|()| Some(out))
 }

@@ -2,18 +2,19 @@
 //!
 //! A warp looks up 32 blocks at once, a lane for each, and the result is a [`Window`]. The main loop then finds its next
 //! block with a count of leading zeros. In a persistent CTA one warp, the *scout*, does that for all the others, and runs
-//! a tile ahead of them so that none waits for its loads.
+//! some blocks ahead of them so that none waits for its loads.
 
 use heedful_ptx::instruction::WARP_THREADS;
-use heedful_ptx::pipeline::Mailbox;
+use heedful_ptx::pipeline::{Mailbox, Progress};
 use heedful_ptx::{Kernel, Val, Var};
 
 use super::cells::{HIDES_SOME, SHOWS_SOME};
 
-/// A tile takes at least two messages. With room for more, the scout would draw tiles that other CTAs could start sooner.
-const MAILBOX_SLOTS: u32 = 2;
-
+const MAILBOX_SLOTS: u32 = 4;
 const WORDS: usize = 4;
+
+/// The blocks that are still to be loaded when the scout draws its next tile. On an H100, 1 to 12 do about as well.
+const LEAD: i32 = 4;
 
 /// Blocks in a window.
 pub(crate) const WINDOW: i32 = WARP_THREADS as i32;
@@ -76,16 +77,22 @@ impl<'k> Window<'k> {
 
 /// How the scout's windows reach the other warps of its CTA.
 #[derive(Clone, Copy)]
-pub(crate) struct WindowQueue<'k>(&'k Kernel, Mailbox<'k>);
+pub(crate) struct WindowQueue<'k> {
+    k: &'k Kernel,
+    mailbox: Mailbox<'k>,
+    /// Of the warp that loads blocks.
+    pub loaded: Progress<'k>,
+}
 
 impl<'k> WindowQueue<'k> {
     pub(crate) fn new(k: &'k Kernel, readers: u32) -> Self {
-        Self(k, Mailbox::new(k, MAILBOX_SLOTS, WORDS, readers))
+        Self { k, mailbox: Mailbox::new(k, MAILBOX_SLOTS, WORDS, readers), loaded: Progress::new(k) }
     }
 
-    /// The scout's end, which sends all of a tile's windows.
+    /// The scout's end, which sends all of a tile's windows. It returns when all but a few of their blocks have been
+    /// loaded: any sooner, and the scout would draw a tile that another CTA could start first.
     pub(crate) fn sender(self) -> impl Fn(&Windows<'_, 'k>) {
-        let (k, sender) = (self.0, self.1.sender());
+        let (k, sender, due) = (self.k, self.mailbox.sender(), self.k.var(-LEAD));
         move |windows| {
             let (window, has_more) = (Window::new(k), k.var(true));
             k.while_(
@@ -93,17 +100,19 @@ impl<'k> WindowQueue<'k> {
                 || {
                     window.shown.set(0);
                     windows(&window);
+                    due.set(due.get() + window.shown.get().count_ones());
                     let Window { first, head, shown, partial } = &window;
                     sender.send(&[first.get(), head.get(), shown.get().cast(), partial.get().cast()]);
                     has_more.set(window.shows_some());
                 },
             );
+            self.loaded.wait_for(due.get());
         }
     }
 
     /// Another warp's end.
     pub(crate) fn receiver(self) -> Box<Windows<'k, 'k>> {
-        let receiver = self.1.receiver();
+        let receiver = self.mailbox.receiver();
         Box::new(move |window| {
             // The assembler then knows the words to be uniform.
             let words: Vec<_> = receiver.receive().into_iter().map(|word| word.of_first_lane()).collect();

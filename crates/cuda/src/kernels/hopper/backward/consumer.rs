@@ -8,7 +8,7 @@
 //! A ring's `next` waits for a full stage, and a product that is given the stage releases it in its `wait`.
 
 use heedful_ptx::instruction::{WARPGROUP_WARPS, Warp};
-use heedful_ptx::pipeline::{Lease, Reader, Ring, Writer};
+use heedful_ptx::pipeline::{Lease, Reader, Writer};
 use heedful_ptx::tile::{Accumulator, Adder, InFlight, SharedTile, WARP_ROWS, WARPGROUP_ROWS};
 use heedful_ptx::{Kernel, Val};
 
@@ -69,7 +69,7 @@ impl<'a, 'k> Consumer<'a, 'k> {
             values: pipelines.values.reader(),
             queries: pipelines.queries.reader(),
             douts: pipelines.douts.reader(),
-            bias: pipelines.bias.map(Ring::reader),
+            bias: pipelines.bias.map(|ring| ring.reader()),
             ds_writer: pipelines.ds.writer(),
             ds_reader: pipelines.ds.reader(),
             adder: pipelines.adder.nth(warp_in_cta),
@@ -95,6 +95,10 @@ impl<'a, 'k> Consumer<'a, 'k> {
             tile.keys.release();
             tile.values.release();
             job.store(self.first_row, self.slice, &mut tile.dk, &mut tile.dv);
+            // The next tile's state then stays in uniform registers. Only options need the four that this frees.
+            if self.kernel.features.change_scores() || windows.is_some() {
+                k.converge();
+            }
         });
         self.adder.drain();
     }
@@ -112,9 +116,9 @@ impl<'a, 'k> Consumer<'a, 'k> {
 
         // P = exp(S − LSE)
         let offsets = scores.read_early(q.sidecar(), RowStat::Offset);
-        let bias = self.bias.as_ref().map(Reader::next);
+        let bias = self.bias.as_ref().map(|bias| bias.next());
         let mut p = s.wait();
-        scores.recompute_p(&mut p, offsets, q.sidecar(), mask, bias);
+        scores.recompute_p(&mut p, offsets, q.sidecar(), mask, bias.as_ref());
         let rounded_p = scores.hide(&mut p, mask).then(|| p.pack(self.kernel.dtypes.q));
         // dS = P ∘ (dP − delta)
         let deltas = scores.read_early(q.sidecar(), RowStat::Delta);
@@ -134,6 +138,9 @@ impl<'a, 'k> Consumer<'a, 'k> {
         let adding_dk = k.multiply_into(dk, &ds, self.own_columns(q, k_columns));
 
         adding_dv.wait();
+        if let Some(bias) = bias {
+            bias.release();
+        }
         let dq: Vec<_> = dq.into_iter().map(|panel| panel.wait()).collect();
         whole_ds.release();
         self.accumulate_dq(job, block, &dq);

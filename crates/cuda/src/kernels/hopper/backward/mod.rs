@@ -39,6 +39,6 @@ impl Backward {
     /// A scout wants more, which the consumers can spare if their blocks are short.
     fn producer_registers(&self) -> u32 {
         let has_room = self.width * self.tiling.queries <= 64 * 64;
-        if self.features.skip_blocks() && has_room { 56 } else { cta::fewest_producer_registers(self.features) }
+        if self.features.skip_blocks() && has_room { 40 } else { cta::fewest_producer_registers(self.features) }
     }
 }

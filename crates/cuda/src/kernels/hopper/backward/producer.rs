@@ -10,7 +10,7 @@ use super::launch::Tensors;
 use super::tiling::CONSUMERS;
 use crate::GradientTiling;
 use crate::kernels::backward::{BackwardJob, BackwardParams};
-use crate::kernels::persistent::jobs::{JobQueue, JobSource, following_warps};
+use crate::kernels::persistent::jobs::{JobQueue, JobSource};
 use crate::kernels::persistent::maps::Bound;
 use crate::kernels::visibility::WindowQueue;
 
@@ -50,7 +50,7 @@ impl<'a, 'k> Pipelines<'a, 'k> {
             .features
             .tiled_bias
             .then(|| SharedTile::reserve(k, kernel.dtypes.q, tiling.queries, tiling.keys(), tiling.stages));
-        let followers = warps + following_warps(params.visibility.skips()) + u32::from(bias.is_some());
+        let followers = warps + if params.visibility.skips() { 3 } else { 1 };
         Self {
             adder: Adder::reserve(k, tiles.share().0 * tiles.share().1, warps),
             keys: Ring::new(k, keys, 1, warps),
@@ -67,6 +67,7 @@ impl<'a, 'k> Pipelines<'a, 'k> {
 }
 
 /// The producer warpgroup. Keys have a warp of their own, so that a tile's first queries need not wait for them.
+/// In a kernel that skips blocks, the leading warp only scouts, and the last two load in its place.
 pub(super) fn produce<'a, 'k>(
     params: &'a BackwardParams<'k>,
     tensors @ Tensors { maps, cache, .. }: &Tensors<'k>,
@@ -84,7 +85,7 @@ pub(super) fn produce<'a, 'k>(
     };
     k.if_(warp.eq(0).uniform(), || match pipelines.windows.map(WindowQueue::sender) {
         Some(send) => lead(&|job| send(&job.scan().expect("the kernel skips blocks"))),
-        None => lead(&query_loader(k, tensors, pipelines)),
+        None => lead(&block_loader(k, tensors, pipelines, Loads::All)),
     });
     k.if_(warp.eq(1).uniform(), || {
         let rings = [(pipelines.keys.writer(), maps.k), (pipelines.values.writer(), maps.v)];
@@ -96,40 +97,49 @@ pub(super) fn produce<'a, 'k>(
         });
     });
     if pipelines.windows.is_some() {
-        k.if_(warp.eq(2).uniform(), || pipelines.jobs.follow(query_loader(k, tensors, pipelines)));
-    }
-    if let Some((ring, from)) = pipelines.bias.zip(tensors.bias) {
-        k.if_(warp.eq(3).uniform(), || {
-            let (ring, windows) = (ring.writer(), pipelines.windows.map(WindowQueue::receiver));
-            pipelines.jobs.follow(|job| {
-                job.for_each_block(windows.as_deref(), |block| {
-                    ring.next().load_from(
-                        job.key,
-                        from.map,
-                        &from.corner([job.span.batch, block.query, block.head], None),
-                    );
-                });
-            });
-        });
+        // One warp has too few registers for the windows and both.
+        for (own, loads) in [(2, Loads::Queries), (3, Loads::Others)] {
+            k.if_(warp.eq(own).uniform(), || pipelines.jobs.follow(block_loader(k, tensors, pipelines, loads)));
+        }
     }
 }
 
+/// What a warp loads for each block of queries.
+#[derive(Clone, Copy, PartialEq)]
+enum Loads {
+    /// Q and the row statistics.
+    Queries,
+    /// dO and the bias.
+    Others,
+    All,
+}
+
 /// What loads a job's blocks of queries.
-fn query_loader<'a, 'k>(
+fn block_loader<'a, 'k>(
     k: &'k Kernel,
-    &Tensors { maps, .. }: &Tensors<'k>,
+    &Tensors { maps, bias, .. }: &Tensors<'k>,
     pipelines: Pipelines<'a, 'k>,
+    loads: Loads,
 ) -> impl Fn(BackwardJob<'a, 'k>) + use<'a, 'k> {
     let (queries, douts) = (pipelines.queries.writer(), pipelines.douts.writer());
-    let windows = pipelines.windows.map(WindowQueue::receiver);
+    let (bias, windows) =
+        (pipelines.bias.map(|ring| ring.writer()).zip(bias), pipelines.windows.map(WindowQueue::receiver));
     move |job @ BackwardJob { params, span, .. }| {
         job.for_each_block(windows.as_deref(), |block| {
             let first = [span.batch, span.first_row + block.query, block.head];
             let bound = Bound { rows: k.value(params.tiles.queries as i32), wanted: span.sequence.q_len - block.query };
             let bound = params.batch.is_ragged().then_some(bound);
-            let stats = params.common.dq_accum.stats(params.tiles, block.record);
-            queries.next().load(maps.q.map, &maps.q.corner(first, bound), Some(stats));
-            douts.next().load(maps.dout.map, &maps.dout.corner(first, bound), None);
+            if loads != Loads::Others {
+                let stats = params.common.dq_accum.stats(params.tiles, block.record);
+                queries.next().load(maps.q.map, &maps.q.corner(first, bound), Some(stats));
+            }
+            if loads != Loads::Queries {
+                pipelines.windows.iter().for_each(|windows| windows.loaded.advance());
+                douts.next().load(maps.dout.map, &maps.dout.corner(first, bound), None);
+                if let Some((ring, from)) = &bias {
+                    ring.next().load_from(job.key, from.map, &from.corner(first, None));
+                }
+            }
         });
     }
 }

@@ -25,9 +25,11 @@ impl GradientTiling for BackwardTiling {
     /// Measured on an H100 80GB HBM3 by `examples/tune`, where 80 queries or a third stage gained nothing at a width of
     /// 128. The smaller steps are the largest that do not spill.
     fn fastest(_: DTypes<Float>, width: u32, features: Features) -> Self {
-        let needs_registers = !features.are_light();
+        let needs_registers = !features.are_light() || features.ragged && features.skip_blocks();
         let queries = match (width, needs_registers) {
-            (..=64, false) if features.score_options() > 0 => 64,
+            (..=64, false) if features.ragged && features.change_scores() => 64,
+            (..=64, false) if features.change_scores() && !features.skip_blocks() => 96,
+            (..=64, false) if features.scores.is_some_and(|it| it.options() > 1 || !it.bias_ignores_queries) => 64,
             (..=64, false) if features.ragged => 96,
             (..=64, false) => 128,
             (..=64, true) | (..=128, false) => 64,

@@ -11,7 +11,7 @@
 //! releases it in its `wait`.
 
 use heedful_ptx::instruction::{WARPGROUP_WARPS, Warp};
-use heedful_ptx::pipeline::{Lease, PingPong, Reader, Ring};
+use heedful_ptx::pipeline::{Lease, PingPong, Reader};
 use heedful_ptx::tile::{Accumulator, InFlight, Left, Packed, WARP_ROWS};
 use heedful_ptx::{Kernel, Var};
 
@@ -93,7 +93,7 @@ impl<'a, 'k> Consumer<'a, 'k> {
             queries: pipelines.queries.dealt_reader(row_group, tiling.row_groups()),
             keys: pipelines.keys.reader(),
             values: pipelines.values.reader(),
-            bias: pipelines.bias.map(Ring::reader),
+            bias: pipelines.bias.map(|ring| ring.reader()),
             ping_pong: PingPong::new(k, warp.group, tiling.consumers),
             writer: writer.nth(warp_in_tile),
         }
@@ -116,7 +116,12 @@ impl<'a, 'k> Consumer<'a, 'k> {
                 .otherwise(|| self.open_next_tile(tile, opening, carry));
             carry.is_first_tile.set(false);
             carry.job.set(job);
-            blocks.for_each_from(opening.next, |block| self.step(tile, block, carry));
+            if self.kernel.tiling.speculates {
+                let attempts = &k.var(carry.softmax.may_attempt());
+                blocks.for_each_from(opening.next, |block| self.speculative_step(tile, block, carry, attempts));
+            } else {
+                blocks.for_each_from(opening.next, |block| self.step(tile, block, carry));
+            }
         });
 
         // Other CTAs may have drawn every tile, and a varlen sequence's tile may have no rows.
@@ -144,6 +149,40 @@ impl<'a, 'k> Consumer<'a, 'k> {
         carry.softmax.exponentiate(&mut s, keys / 2..keys, offsets);
         tile.scorer.drop_out(&mut s, block.key);
         carry.p.assign(&s);
+    }
+
+    /// A [`step`](Self::step) that first [tries](Scorer::attempt) to do without the block's maximum, if it `attempts`.
+    fn speculative_step(
+        &self,
+        tile: &TileState<'a, 'k>,
+        block: KeyBlock<'k>,
+        carry: &mut Carry<'a, 'k>,
+        attempts: &Var<'k, bool>,
+    ) {
+        let (k, keys, softmax) = (self.k, self.kernel.tiling.keys, &carry.softmax);
+        let s = self.issue_s(tile, block);
+        let mut pv = k.multiply_into(&mut carry.o, &carry.p, self.next_v());
+        self.ping_pong.pass();
+
+        let ((mut s, options, bias), mut p) = (tile.wait_for_products(s), Packed::unset(k, self.kernel.dtypes.q, keys));
+        k.block(|exit| {
+            k.if_(attempts.get().uniform(), || {
+                tile.scorer.attempt((&s, &mut p), &options, bias.as_ref(), softmax, exit)
+            });
+            let in_doubt = tile.scorer.apply(&mut s, options, bias.as_ref());
+            let (offsets, rescale) = softmax.update_row_max(&mut s);
+            softmax.exponentiate(&mut s, 0..keys, offsets);
+            p.assign(&s);
+            pv.amend_if(rescale.needed, |o| o.scale_rows(rescale.factors));
+            // What would have failed this block is likely to fail the next.
+            let fails = in_doubt.map_or(rescale.has_moved, |in_doubt| rescale.has_moved | in_doubt.in_any_lane());
+            attempts.set(softmax.may_attempt() & !fails);
+        });
+        pv.wait();
+        carry.p.copy_from(&p);
+        if let Some(bias) = bias {
+            bias.release_after_reading();
+        }
     }
 
     /// The prologue: a step with no `P·V` to overlap.
@@ -198,15 +237,24 @@ impl<'a, 'k> Consumer<'a, 'k> {
 }
 
 impl<'a, 'k> TileState<'a, 'k> {
-    /// S, with its masks and score options. The tile's last releases Q.
-    fn wait_for_s(
+    /// `Q·Kᵀ`, and what its options need. The tile's last releases Q.
+    fn wait_for_products(
         &self,
         PendingScores { product, block, options, bias }: PendingScores<'_, 'a, 'k>,
-    ) -> Accumulator<'k> {
-        let bias = bias.map(Reader::next);
-        let mut s = product.wait();
+    ) -> (Accumulator<'k>, PendingOptions<'a, 'k>, Option<Lease<'k>>) {
+        let bias = bias.map(|bias| bias.next());
+        let s = product.wait();
         self.q.release_if(block.next.lt(self.job.tile.first_key));
-        self.scorer.apply(&mut s, options, bias);
+        (s, options, bias)
+    }
+
+    /// S, with its masks and score options.
+    fn wait_for_s(&self, s: PendingScores<'_, 'a, 'k>) -> Accumulator<'k> {
+        let (mut s, options, bias) = self.wait_for_products(s);
+        self.scorer.apply(&mut s, options, bias.as_ref());
+        if let Some(bias) = bias {
+            bias.release_after_reading();
+        }
         s
     }
 

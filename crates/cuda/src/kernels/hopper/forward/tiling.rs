@@ -4,6 +4,8 @@ use heedful_ptx::instruction::WARPGROUP_WARPS;
 use heedful_ptx::tile::WARPGROUP_ROWS;
 
 use crate::kernels::persistent::producer::RingSizes;
+use crate::kernels::scoring::Formula;
+use crate::kernels::visibility::Masks;
 use crate::{Family, Features, Forward, ForwardTiling, TileShape};
 
 /// The choices that change a kernel's speed and not what it computes.
@@ -23,6 +25,9 @@ pub struct Tiling {
     pub cached_columns: u32,
     /// Whether the output goes through shared memory and TMA, rather than straight from registers.
     pub staged_output: bool,
+    /// Whether a step first tries to do without its block's maximum. That takes registers for a second P, and a kernel
+    /// with dropout cannot.
+    pub speculates: bool,
 }
 
 impl ForwardTiling for Tiling {
@@ -34,19 +39,18 @@ impl ForwardTiling for Tiling {
     /// With few rows the kernel is bound by memory, and wants stages.
     #[rustfmt::skip]
     fn fastest(kernel: &Forward<Self>, few_rows: bool) -> Self {
-        let two = Self { consumers: 2, slices: 1, keys: 64, stages: 2, query_stages: 1, cached_columns: 0, staged_output: true };
+        let two = Self { consumers: 2, slices: 1, keys: 64, stages: 2, query_stages: 1, cached_columns: 0, staged_output: true, speculates: false };
         let direct = Self { staged_output: false, ..two };
         let one = Self { consumers: 1, ..direct };
         let ragged = kernel.features.ragged;
         // Options take the registers that would hold queries, or else those of half the keys.
         let cached = |columns| if ragged || kernel.sinks { 0 } else { columns };
-        let Features { blocks, tiled_bias, scores, .. } = kernel.features;
-        let (options, light) = (kernel.features.score_options(), kernel.features.are_light());
+        let Features { blocks, tiled_bias, .. } = kernel.features;
         // A tile that spans several of a block mask's blocks must visit all that any of them shows.
         let few_rows = few_rows || !tiled_bias && blocks.is_some_and(|size| size.queries() == WARPGROUP_ROWS as usize);
-        let wide = light && blocks.is_none_or(|size| size.keys() >= 128);
-        match (kernel.width, few_rows, options) {
+        match (kernel.width, few_rows, kernel.features.score_options()) {
             (257..,  _,     _)           => Self { slices: 2, keys: 32, ..direct },
+            (_,      false, 1..) if kernel.features.are_light() => Self::light(kernel, two),
             (193..,  _,     3..)         => Self { slices: 2, ..direct },
 
             (..=128, true,  0)           => Self { keys: 128, stages: 3, query_stages: 2, ..one },
@@ -55,11 +59,6 @@ impl ForwardTiling for Tiling {
             (_,      true,  0)           => Self { stages: 3, ..one },
             (_,      true,  _)           => Self { keys: 32, stages: 6, ..one },
 
-            (..=64,  false, 1..) if light && blocks.is_none() => Self { consumers: 3, stages: if tiled_bias { 3 } else { 4 }, query_stages: 2, ..two },
-            (..=128, false, 1..) if tiled_bias => Self { keys: if wide { 128 } else { 64 }, ..direct },
-            (..=128, false, 1..) if wide => Self { keys: 128, query_stages: 2, cached_columns: cached(if scores.is_none() { kernel.width } else { 0 }), ..two },
-            (193..,  false, 1..) if light => direct,
-
             (..=64,  false, 0) if ragged => Self { consumers: 3, keys: 96, stages: 3, query_stages: 2, ..two },
             (..=64,  false, 0)           => Self { consumers: 4, stages: 4, query_stages: 2, ..two },
             (..=96,  false, 0) if ragged => Self { consumers: 3, ..two },
@@ -67,7 +66,6 @@ impl ForwardTiling for Tiling {
             (..=128, false, 0)           => Self { keys: 128, query_stages: 2, cached_columns: cached(128), ..two },
             (..=128, false, _)           => Self { stages: 4, ..two },
             (..=192, false, 0)           => Self { keys: 80, cached_columns: cached(192), ..two },
-            (..=192, false, _) if light  => two,
             (_,      false, 0)           => Self { cached_columns: cached(64), ..direct },
             (_,      false, _)           => Self { keys: 32, stages: 4, ..direct },
         }
@@ -79,6 +77,29 @@ impl ForwardTiling for Tiling {
 }
 
 impl Tiling {
+    /// For many rows and [light](Features::are_light) options, on a CTA with `two` consumers.
+    #[rustfmt::skip]
+    fn light(kernel: &Forward<Self>, two: Self) -> Self {
+        let features @ Features { ragged, scores, blocks, tiled_bias, .. } = kernel.features;
+        let (speculative, loads) = (Self { speculates: true, ..two }, !tiled_bias && scores.is_some_and(Formula::loads_by_key));
+        let four = Self { consumers: 4, stages: 4, query_stages: 2, ..two };
+        let keys = if loads || blocks.is_some_and(|size| size.keys() < 128) { 64 } else { 128 };
+        let is_lean = !ragged && !kernel.sinks && !matches!(features.masks, Some(Masks::Evaluated(_)));
+        let shares = features.one_head || !loads;
+        let cached_columns = if is_lean && scores.is_none() { kernel.width.min(64) } else { 0 };
+        match (kernel.width, blocks) {
+            (..=64,  None) if is_lean && scores.is_none()                   => four,
+            (..=64,  None) if is_lean && tiled_bias && features.score_options() == 1 => Self { stages: 3, query_stages: 1, staged_output: false, ..four },
+            (..=64,  None) if is_lean && shares && !features.skip_blocks()  => Self { consumers: 3, keys: 80, speculates: true, ..four },
+            (..=64,  None)                                                  => Self { consumers: 3, stages: 3, speculates: is_lean, ..four },
+            (..=128, _) if tiled_bias                                       => Self { keys, staged_output: false, ..speculative },
+            (..=128, _)                                                     => Self { keys, stages: 256 / keys, query_stages: 2, cached_columns, ..speculative },
+            (..=192, _)                                                     => speculative,
+            _ if loads || !is_lean                                          => Self { keys: 32, stages: 4, staged_output: false, ..two },
+            _                                                               => Self { staged_output: false, ..speculative },
+        }
+    }
+
     pub(super) fn row_groups(&self) -> u32 {
         self.consumers / self.slices
     }
