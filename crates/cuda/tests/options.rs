@@ -3,6 +3,7 @@
 use heedful_core::check::{check, check_gradients};
 use heedful_core::{
     Attention, Backward, Extras, Gradients, MaskMod, Options, Output, Progress, ScoreMod, View, ViewMut, bf16,
+    reference,
 };
 use heedful_cuda::{Gpu, Launcher, Staged};
 use rand::rngs::SmallRng;
@@ -67,6 +68,27 @@ fn a_bias_arrives_in_tiles() {
 fn a_bias_of_keys_alone_is_read_once_for_all_queries() {
     let bias = normal(LENGTH, 2.0);
     assert_both_have(kernels_of(64, 1.0, Options::new(), Extras::new().bias(View::vector(&bias))), "bias_of_keys");
+}
+
+#[test]
+fn an_expanded_bias_gets_a_gradient_for_each_query() {
+    let (shape, scores) = ([1, 24, 1, 64], [1, 1, 24, 24]);
+    let ([q, k, v, dout], bias) = ([1.1, 1.0, 0.9, 0.8].map(|spread| normal(24 * 64, spread)), normal(24, 1.0));
+    let view = |data| View::new::<bf16>(data, shape).unwrap();
+    let extras = Extras::new().bias(View::strided(&bias, scores, [0, 0, 0, 1], 0).unwrap());
+    let attention = Attention::with_extras(view(&q), view(&k), view(&v), Options::new(), extras).unwrap();
+    let ([mut out, mut dq, mut dk, mut dv], mut lse) = ([&q; 4].map(Vec::clone), [0.0; 24]);
+    reference::forward(&attention, ViewMut::new(&mut out, shape).unwrap(), Some(&mut lse), Progress::NONE).unwrap();
+    let backward =
+        Backward::new(attention, Output { out: view(&out), lse: View::vector(&lse) }, view(&dout), None).unwrap();
+
+    let mut dbias = [0f32; 24 * 24];
+    let gradients = Gradients::new(&mut dq, &mut dk, &mut dv).try_map(|data| ViewMut::new(data, shape)).unwrap();
+    let mut gradients = gradients.bias(ViewMut::new(&mut dbias, scores).unwrap());
+    Gpu::emulated("sm_90a").unwrap().backward_staged(&backward, &mut gradients).unwrap();
+    let gradients = Gradients::new(view(&dq), view(&dk), view(&dv)).bias(View::new(&dbias, scores).unwrap());
+    let report = check_gradients(&backward, &gradients, Progress::NONE).unwrap();
+    assert!(report.passed(), "{report}");
 }
 
 #[test]

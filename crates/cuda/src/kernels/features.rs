@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use heedful_core::{Attention, BlockSize, DeviceView, Extra, Gradients, Problem};
+use heedful_core::{Attention, BlockSize, DeviceView, Extra, Gradients, Problem, Tensor};
 
 use super::scoring::{Formula, bias};
 use super::strided::byte_strides;
@@ -78,7 +78,11 @@ impl Features {
     /// Likewise, for the backward pass.
     pub(crate) fn of_backward(attention: &Attention<DeviceView>, gradients: &Gradients<DeviceView>) -> Self {
         let learns = gradients.of_extras().any(|(_, tensor, _)| tensor != Extra::Sinks);
-        Self { learns, ..Self::of_call(attention) }
+        let fastest = Self::of_call(attention);
+        // A bias that is expanded along the queries still has a gradient for each.
+        let tells_queries_apart = gradients.bias.is_some_and(|gradient| gradient.layout().shape()[2] > 1);
+        let scores = if tells_queries_apart { Formula::of_scores(attention.problem()) } else { fastest.scores };
+        Self { learns, scores, ..fastest }
     }
 
     /// Whether scores are more than a multiple of `q·k`. If not, the scale is folded into the exponential.
