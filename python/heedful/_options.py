@@ -91,8 +91,10 @@ class Setting:
     schema_names: tuple[str, ...] = ()
 
 
+# As in crates/core/src/expr/mods.rs.
+MAX_TENSORS = 8
 # The names of the tensors that each function loads from.
-LOADED = {role: tuple(f"{role}_tensor_{nth}" for nth in range(8)) for role in ("score", "mask")}
+LOADED = {role: tuple(f"{role}_tensor_{nth}" for nth in range(MAX_TENSORS)) for role in ("score", "mask")}
 
 # In the order of the operators' arguments. Exported graphs pass those by position, so a new one goes last.
 OPTIONS: tuple[Extra | Setting, ...] = (

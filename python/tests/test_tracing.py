@@ -22,6 +22,7 @@ ROWS = torch.linspace(-1, 1, 28).view(7, 4)
 INTS = torch.tensor([5, -3, 0, 2, 2, -7, 1])
 BYTES = torch.tensor([0, 200, 7, 255, 3, 90, 1], dtype=torch.uint8)
 FLAGS = INTS > 0
+WHOLE = torch.arange(7.0) * 3
 ONE = torch.tensor(1.5)
 
 
@@ -97,6 +98,15 @@ SCORES = {
     ),
     "huge numbers": lambda s, b, h, i, j: (j < sys.maxsize) + s * 2**40 / 2**40 + j.clamp(max=2**40) + (j > 2**32),
     "buckets": t5_bucket,
+    "embedding": lambda s, b, h, i, j: F.embedding(j, ROWS)[h] + F.embedding(i, ROWS).sum(),
+    "small arguments": lambda s, b, h, i, j: (
+        sum(f(x) / x for f in (torch.log1p, torch.expm1, torch.sinh) for x in (s * 1e-6, s * 0.02, s / 5))
+        + F.softplus(s - 18).log()
+        + (-F.logsigmoid(s + 12)).log()
+    ),
+    "quotients that round to a whole number": lambda s, b, h, i, j: sum(
+        x // y + x % y + torch.fmod(x, y) for x in (FLOATS[h, i, j], WHOLE[j], -WHOLE[j]) for y in (0.1, -0.3, 2.0)
+    ),
 }
 
 
@@ -202,6 +212,8 @@ REFUSED = {
     "index outside": (lambda s, b, h, i, j: s + ROWS[j, 4], "outside an axis of 4"),
     "matrix": (lambda s, b, h, i, j: s + FLOATS[h].sum(), "[6, 7] elements"),
     "precedence": (lambda s, b, h, i, j: s & j, "needs parentheses"),
+    "set": (lambda s, b, h, i, j: s * (h in {0, 1}), "a set or a dict"),
+    "padding": (lambda s, b, h, i, j: F.embedding(j, ROWS, padding_idx=0)[h], "its padding_idx"),
     "detach": (lambda s, b, h, i, j: s - s.detach(), "neither stop a gradient"),
 }
 
@@ -227,6 +239,7 @@ def test_a_custom_gradient_is_not_dropped():
     ("options", "error", "message"),
     [
         ({"score_mod": 3}, TypeError, "score_mod has the type int"),
+        ({"score_mod": lambda b, h, i, j: i}, TypeError, r"must be a function of \(score, batch, head, query, key\)"),
         ({"score_mod": lambda s, b, h, i, j: None}, TypeError, "score_mod returned a NoneType"),
         ({"score_mod": lambda s, b, h, i, j: ROWS[j]}, TypeError, r"returned the shape \[4\]"),
         ({"mask_mod": lambda b, h, i, j: i - j}, TypeError, "mask_mod returned a number"),
@@ -268,7 +281,7 @@ def test_a_function_is_traced_once_even_if_it_is_made_anew(monkeypatch):
     layer = types.SimpleNamespace(width=3)
     for _ in range(3):
         table = torch.randn(7)
-        program = trace("score", lambda s, b, h, i, j: torch.where(j < layer.width, s, table[j]), ONE)  # noqa: B023
+        program = trace("score", lambda s, b, h, i, j: torch.where(j < layer.width, s, table[j] * ONE), ONE)  # noqa: B023
         assert program.tensors[0] is table
     assert len(runs) == 1
 
@@ -283,7 +296,11 @@ def test_nothing_that_a_function_reads_is_stale(monkeypatch):
     def inner(j):
         return j + offset + SHIFT
 
+    def decorated(*arguments):
+        return arguments[-1] * arguments[0].factor
+
     functions = [
+        types.MethodType(decorated, layer),
         lambda s, b, h, i, j: inner(j) * layer.factor + table[j] + terms[-1] + scalar + positions[j],
         lambda s, b, h, i, j: table.cos()[j] + table[0],
         lambda s, b, h, i, j: j * scalar.item() + len(table),

@@ -36,11 +36,11 @@ class _Reads:
         self.is_pure = True
         paths: dict[tuple[bool, str, tuple[str, ...]], None] = {}
         self._gather(code, set(code.co_freevars), paths)
-        own = code.co_varnames[0] if code.co_argcount else None
         self.globals = [(name, path) for is_global, name, path in paths if is_global]
         local = [(name, path) for is_global, name, path in paths if not is_global]
         self.cells = [(code.co_freevars.index(name), path) for name, path in local if name in code.co_freevars]
-        self.of_self = [path for name, path in local if name == own]
+        # Where `*args` takes the object, as in a decorator, any of it may be read.
+        self.of_self = [path for name, path in local if name == code.co_varnames[0]] if code.co_argcount else [()]
 
     def _gather(self, code: CodeType, outer: set[str], paths: dict[tuple[bool, str, tuple[str, ...]], None]) -> None:
         steps = instructions(code)

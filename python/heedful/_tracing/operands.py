@@ -79,6 +79,14 @@ def _index(trace: Trace, operand: Any, indices: Any) -> Content:
     return rows.index(content_of(trace, operand), own)
 
 
+def _embedding(trace: Trace, index: Any, weight: Any, **options: Any) -> Content:
+    if given := [
+        name for name, value in options.items() if name != "norm_type" and value is not None and value is not False
+    ]:
+        raise Refusal(f"no kernel has its {given[0]}; index its weight")
+    return _index(trace, weight, index)
+
+
 def _unsqueeze(trace: Trace, operand: Any, dim: int) -> Content:
     return rows.index(content_of(trace, operand), [None])
 
@@ -141,6 +149,7 @@ def _filled(fill: Callable[..., Content], constant: int, trace: Trace, /, *argum
 # The operations that do more than compute with each element.
 OTHERS: dict[str, Callable[..., Content]] = {
     "getitem": _index,
+    "embedding": _embedding,
     "unsqueeze": _unsqueeze,
     "squeeze": _squeeze,
     "stack": _stack,

@@ -9,6 +9,9 @@ from heedful._tracing import values as v
 from heedful._tracing.sites import Refusal
 from heedful._tracing.values import Operand, Value, is_below, real, select
 
+# Below this, three terms of a series are nearer than a function of `1 + x` or a difference from 1 is.
+_SMALL = 2.0**-6
+
 
 def _scaled(operation: str, a: Value, b: Value, *, alpha: Value | None = None) -> Value:
     return v.arithmetic(operation, a, b if alpha is None else b * alpha)
@@ -28,7 +31,7 @@ def _divide(a: Value, b: Value, *, rounding_mode: str | None = None) -> Value:
 def _clamp(x: Value, min: Value | None = None, max: Value | None = None) -> Value:
     """At a limit the whole gradient is x's, where `maximum` would share it."""
     for limit, name in ((min, "max"), (max, "min")):
-        if limit is not None and x.traits & (v.LEARNS | v.SCORE):
+        if limit is not None and (x.traits | limit.traits) & (v.LEARNS | v.SCORE):
             x = select(is_below(x, limit) if name == "max" else is_below(limit, x), limit, x)
         elif limit is not None:
             x = v.arithmetic(name, x, limit)
@@ -39,8 +42,29 @@ def _sign(x: Value) -> Value:
     return v.cast(select(v.compare("lt", x, 0), -1, v.compare("lt", 0, x)), x.dtype)
 
 
+def _near_zero(x: Value, second: float, third: float, elsewhere: Value) -> Value:
+    """A function that begins `x + second * x**2 + third * x**3`. A gate times a long distance needs its digits."""
+    if x.dtype != "float":
+        return elsewhere
+    return select(is_below(_magnitude(x), _SMALL), ((x * third + second) * x + 1) * x, elsewhere)
+
+
+def _log1p(x: Value) -> Value:
+    return _near_zero(x, -1 / 2, 1 / 3, real("log", x + 1.0))
+
+
+def _expm1(x: Value) -> Value:
+    return _near_zero(x, 1 / 2, 1 / 6, real("exp", x) - 1)
+
+
+def _fmod(a: Value, b: Value) -> Value:
+    if "float" not in (a.dtype, b.dtype):
+        return a - _divide(a, b, rounding_mode="trunc") * b
+    return select(is_below(a, 0), -1.0, 1.0) * v.remainder(select(is_below(a, 0), a * -1.0, a), _magnitude(b))
+
+
 def _softplus(x: Value, beta: Operand = 1.0, threshold: Operand = 20.0) -> Value:
-    return select(is_below(threshold, x * beta), x, real("log", real("exp", x * beta) + 1) / beta)
+    return select(is_below(threshold, x * beta), x, _log1p(real("exp", x * beta)) / beta)
 
 
 def _gelu(x: Value, approximate: str = "none") -> Value:
@@ -50,7 +74,7 @@ def _gelu(x: Value, approximate: str = "none") -> Value:
 
 
 def _elu(x: Value, alpha: Operand = 1.0) -> Value:
-    return select(is_below(0, x), x, (real("exp", x) - 1) * alpha)
+    return select(is_below(0, x), x, _expm1(x) * alpha)
 
 
 def _leaky_relu(x: Value, negative_slope: Operand = 0.01) -> Value:
@@ -73,7 +97,7 @@ _POINTWISE: dict[str, Callable[..., Value]] = {
     "truediv true_divide div divide": _divide,
     "floordiv floor_divide": v.floor_divide,
     "mod remainder": v.remainder,
-    "fmod": lambda a, b: a - _divide(a, b, rounding_mode="trunc") * b,
+    "fmod": _fmod,
     "pow power": v.power,
     "square": lambda x: x * x,
     "reciprocal": partial(v.divide, 1.0),
@@ -111,13 +135,13 @@ _POINTWISE: dict[str, Callable[..., Value]] = {
     "frac": lambda x: x - v.rounded("trunc", x),
     **{name: partial(real, name) for name in ("exp", "exp2", "log", "log2", "sqrt", "tanh", "sin", "cos", "erf")},
     "sigmoid expit": partial(real, "sigmoid"),
-    "expm1": lambda x: real("exp", x) - 1,
-    "log1p": lambda x: real("log", x + 1.0),
+    "expm1": _expm1,
+    "log1p": _log1p,
     "log10": lambda x: real("log2", x) * math.log10(2),
     "rsqrt": lambda x: v.divide(1.0, real("sqrt", x)),
     "hypot": lambda a, b: real("sqrt", v.power(a, 2.0) + v.power(b, 2.0)),
     "tan": lambda x: real("sin", x) / real("cos", x),
-    "sinh": lambda x: (real("exp", x) - real("exp", x * -1.0)) * 0.5,
+    "sinh": lambda x: _near_zero(x, 0.0, 1 / 6, (real("exp", x) - real("exp", x * -1.0)) * 0.5),
     "cosh": lambda x: (real("exp", x) + real("exp", x * -1.0)) * 0.5,
     "erfc": lambda x: 1 - real("erf", x),
     "relu": lambda x: select(is_below(x, 0, "le"), 0, x),

@@ -9,15 +9,23 @@ Role: TypeAlias = Literal["score", "mask"]
 Step: TypeAlias = tuple[str, Any, tuple[int, ...]]
 
 # As in crates/core/src/expr/mods.rs.
-MAX_TENSORS, MAX_SCALARS = 8, 16
+MAX_SCALARS = 16
 
 
 class Program(NamedTuple):
-    """A traced function. Only its text decides which kernel runs. A float's scalar is its bits."""
+    """A traced function. Only its text decides which kernel runs. A float's scalar is its bits.
+
+    A function that computes with whole tensors has its fingerprint, if there is one, as `computed_from`.
+    """
 
     text: str
     scalars: tuple[Any, ...]
     tensors: tuple[Any, ...]
+    computed_from: tuple[tuple[Any, ...], list[Any]] | None = None
+
+    def reads(self, index: str) -> bool:
+        """Whether its result depends on `"batch"`, `"head"`, `"query"` or `"key"`."""
+        return index in self.text.split(";")
 
 
 class Trace:

@@ -32,7 +32,6 @@ class Proxy(Held):
     """It stands for a tensor with no axes, or with one short one."""
 
     __slots__ = ()
-    __hash__ = object.__hash__
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -79,7 +78,9 @@ class Proxy(Held):
 
     def __len__(self) -> int:
         if not self.shape:
-            raise untraceable("`len`", "the value has no axes")
+            raise untraceable(
+                "`len`, or making a tensor of a value", "it has no axes; use it as it is, or cast it with .to"
+            )
         return self.shape[0]
 
     def __iter__(self) -> Iterator[Proxy]:
@@ -91,6 +92,9 @@ class Proxy(Held):
             "use where in place of if, & | ~ in place of and, or, not and chained comparisons, and minimum or maximum"
         )
         raise untraceable("`if`, or another test of a value's truth", f"{_NO_VALUE}; {remedy}")
+
+    def __hash__(self) -> NoReturn:
+        raise untraceable("a look-up in a set or a dict", f"{_NO_VALUE}; compare with ==, or index a table")
 
     def __float__(self) -> NoReturn:
         raise untraceable("`float`, or a function of `math`", f"{_NO_VALUE}; use PyTorch's or NumPy's functions")

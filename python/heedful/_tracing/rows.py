@@ -121,5 +121,6 @@ def _load(part: Part) -> Value:
     if len(steps) < len(indices):
         raise Refusal("it makes a second axis, and a function computes with one row at most")
     dtype, traits = values.named_dtype(dtype_name(array))
-    traits |= values.LEARNS if getattr(array, "requires_grad", False) else 0
+    if getattr(array, "requires_grad", False) or (trace.is_backward and dtype == "float"):
+        traits |= values.LEARNS
     return Value(trace, dtype, trace.push_given(f"load_{values.kind_of(dtype)}", id(array), array, *steps), traits)

@@ -8,6 +8,8 @@ FlexAttention, and gives way to int32, as in the compiled one.
 from __future__ import annotations
 
 import functools
+import itertools
+import math
 import operator
 from collections.abc import Callable, Hashable
 from typing import Any, TypeAlias
@@ -196,8 +198,26 @@ def divide(a: Operand, b: Operand) -> Value:
 def floor_divide(a: Operand, b: Operand) -> Value:
     dtype, values = _promoted(a, b)
     if dtype == "float":
-        return rounded("floor", _step("div", dtype, values))
+        return _floor_of_quotient(*values)
     return _step("floordiv", "index" if dtype == "bool" else dtype, values)
+
+
+def _floor_of_quotient(a: Value, b: Value) -> Value:
+    """`1.0 / 0.1` rounds up to 10, but `1.0 // 0.1` is 9. The sign of the exact remainder tells."""
+    floor = rounded("floor", _step("div", "float", [a, b]))
+    if floor.traits & SCORE or (b.literal() is not None and math.frexp(b.number)[0] == 0.5):
+        return floor
+    rest, b = cast(a, "float"), cast(b, "float")
+    for first, second in itertools.product(_halves(floor), _halves(b)):
+        rest = rest - first * second
+    return floor - is_below(select(is_below(b, 0), -rest, rest), 0)
+
+
+def _halves(x: Value) -> tuple[Value, Value]:
+    """Veltkamp's split, into two parts whose products are exact."""
+    scaled = x * 4097.0
+    high = scaled - (scaled - x)
+    return high, x - high
 
 
 def remainder(a: Operand, b: Operand) -> Value:

@@ -8,7 +8,9 @@ from heedful._tracing.program import Trace
 from heedful._tracing.proxies import Proxy
 
 # What a fingerprint has, or what no proxy depends on.
-_FORESEEN = frozenset({"shape", "size", "dim", "ndim", "numel", "__len__", "dtype", "requires_grad", "device"})
+_FORESEEN = frozenset(
+    {"shape", "size", "dim", "ndim", "numel", "__len__", "dtype", "requires_grad", "device", "is_cuda"}
+)
 
 
 class Watcher(TorchFunctionMode):
