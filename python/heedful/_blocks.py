@@ -3,18 +3,22 @@
 import operator
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Generic
 
 from heedful import _native
 from heedful._arrays import Array, namespace, torch_of
-from heedful._functions import bind_functions, narrow
-from heedful._options import Device, Extras, Settings, setting
+from heedful._functions import bind, call_sizes, narrow
+from heedful._options import Device, Extras, Settings
+from heedful._snapshot import Snapshot
+from heedful._tracing import Program, trace
 from heedful._tracking import OPERATOR, demands, is_dynamo_tracing
 
 # A block's two bits, as in crates/core/src/blocks.rs: the low one says that it shows keys, the high that it hides some.
 FULL, PARTIAL, BLOCKS_PER_WORD = 1, 3, 16
 _LOW_BITS = 0x5555_5555
+# The compiler cannot be asked whether its symbol is an integer.
+_NO_INTEGERS = (float, str, type(None))
 
 
 @dataclass(eq=False)
@@ -27,12 +31,14 @@ class BlockMask(Generic[Array]):
         mask_mod: It decides in the partial blocks. With `None` all their keys are visible.
         lengths: The most queries and keys that a sequence may have.
         block_size: The queries and the keys of a block.
+        snapshot: What `mask_mod` read when the table was made. With `None` the table is taken on trust.
     """
 
     table: Array
     mask_mod: Callable[..., Any] | None
     lengths: tuple[int, int]
     block_size: tuple[int, int] = (128, 128)
+    snapshot: Snapshot | None = field(default=None, repr=False)
 
 
 def block_mask(
@@ -50,7 +56,7 @@ def block_mask(
     """Finds the blocks that `mask_mod` hides or shows whole, for any number of calls to share.
 
     It stores two bits for each block, and nothing for each query and key. Make it again when the function's scalars or
-    its tensors' values change.
+    its tensors change: a call that notices uses the function alone, which is slower.
 
     Args:
         mask_mod: As for `heedful.attention`.
@@ -69,6 +75,8 @@ def block_mask(
     sizes, pair = (1 if batch is None else batch, 1 if heads is None else heads, q_len, kv_len), as_pair(block_size)
     left_out = tuple(name for name, size in (("batch", batch), ("heads", heads)) if size is None)
     for name, size in zip(("batch", "heads", "q_len", "kv_len", "block_size"), (*sizes, min(pair)), strict=True):
+        if isinstance(size, _NO_INTEGERS):
+            raise TypeError(f"{name} is {size!r}; give an integer")
         if size < 0:
             raise ValueError(f"{name} is {size}; give a count")
     settings: Settings = {"block_size": pair, "device": device, "threads": threads}
@@ -81,25 +89,31 @@ def block_mask(
         table = capturing.block_mask(empty, mask_mod, settings, sizes, left_out)
         return BlockMask(table, mask_mod, (q_len, kv_len), pair)
     extras: Extras = {}
-    bind_functions(empty, None, None, mask_mod, extras, settings)
-    check_unused(left_out, settings)
+    program = trace("mask", mask_mod, empty)
+    check_unused(left_out, program)
+    bind("mask", program, empty, extras, settings)
     make: Any = make_table
     if demands(empty, empty, empty) & OPERATOR:
         from heedful import _operators
 
         make = _operators.block_mask
-    return BlockMask(make(empty, extras, settings, sizes), mask_mod, (q_len, kv_len), pair)
+    table = make(empty, extras, settings, sizes)
+    return BlockMask(table, mask_mod, (q_len, kv_len), pair, Snapshot(mask_mod, program, sizes))
 
 
 def as_pair(block_size: Any) -> tuple[int, int]:
-    queries, keys = block_size if isinstance(block_size, (tuple, list)) else (block_size, block_size)
-    return operator.index(queries), operator.index(keys)
+    pair = block_size if isinstance(block_size, (tuple, list)) else (block_size, block_size)
+    if len(pair) != 2 or any(isinstance(size, _NO_INTEGERS) for size in pair):
+        raise TypeError(
+            f"the block size is {block_size!r}; give an integer, or one for the queries and one for the keys"
+        )
+    return operator.index(pair[0]), operator.index(pair[1])
 
 
-def check_unused(left_out: tuple[str, ...], settings: Settings) -> None:
+def check_unused(left_out: tuple[str, ...], program: Program) -> None:
     """The blocks of the first sequence or head would pass for those of all."""
     for name in left_out:
-        if name.removesuffix("s") in settings.get("mask_mod", "").split(";"):
+        if program.reads(name.removesuffix("s")):
             raise ValueError(f"mask_mod depends on the {name.removesuffix('s')}, but {name} is not given; give it")
 
 
@@ -109,7 +123,10 @@ def make_table(like: Any, extras: Extras, settings: Settings, sizes: tuple[int, 
 
 
 def open_block_mask(q: Any, k: Any, blocks: Any, mask_mod: Any, extras: Extras, settings: Settings) -> Any:
-    """Adds its table to the call, and returns the function of the partial blocks. `mask_mod` is the call's own."""
+    """Adds its table to the call, and returns the function of the partial blocks, or its program.
+
+    `mask_mod` is the call's own.
+    """
     if not isinstance(blocks, BlockMask):
         if not isinstance(blocks, getattr(sys.modules.get("torch.nn.attention.flex_attention"), "BlockMask", ())):
             raise TypeError(
@@ -119,32 +136,42 @@ def open_block_mask(q: Any, k: Any, blocks: Any, mask_mod: Any, extras: Extras, 
         from heedful import _lists
 
         blocks = _lists.converted(blocks)
-    _check_lengths(q, k, blocks.lengths, extras, settings)
+    own, snapshot, sizes = blocks.mask_mod, blocks.snapshot, call_sizes(q, k, extras, settings)
+    is_alone = mask_mod is None or mask_mod is own
+    program = None
+    if sizes is not None:
+        _check_lengths(sizes, blocks.lengths, extras)
+        if not is_dynamo_tracing() and snapshot is not None and snapshot.function is own:
+            program = trace("mask", own, q)
+            if not snapshot.holds(program, sizes):
+                # Old blocks with a new function would be neither mask.
+                return program if is_alone else lambda *at: snapshot.function(*at) & mask_mod(*at)
     extras["block_mask"], settings["block_size"] = blocks.table, blocks.block_size
-    if mask_mod is None or mask_mod is blocks.mask_mod:
-        return blocks.mask_mod
+    if is_alone:
+        return program or own
     # A second function must be asked in the full blocks too.
-    extras["block_mask"] = blocks.table | (blocks.table & _LOW_BITS) << 1
-    return mask_mod if blocks.mask_mod is None else _both(blocks.table, blocks.block_size, blocks.mask_mod, mask_mod)
+    extras["block_mask"] = without_full_blocks(blocks.table)
+    return mask_mod if own is None else _both(blocks.table, blocks.block_size, own, mask_mod)
+
+
+def without_full_blocks(table: Any) -> Any:
+    """They become partial."""
+    return table | (table & _LOW_BITS) << 1
 
 
 def _both(table: Any, block_size: tuple[int, int], of_blocks: Any, of_call: Any) -> Any:
     queries, keys = block_size
 
     def mask_mod(batch: Any, head: Any, query: Any, key: Any) -> Any:
-        word = table[batch, head, query // queries, key // keys // 16]
-        is_full = word >> 2 * (key // keys % 16) & 3 == FULL
+        word = table[batch, head, query // queries, key // keys // BLOCKS_PER_WORD]
+        is_full = word >> 2 * (key // keys % BLOCKS_PER_WORD) & 3 == FULL
         return (is_full | of_blocks(batch, head, query, key)) & of_call(batch, head, query, key)
 
     return mask_mod
 
 
-def _check_lengths(q: Any, k: Any, lengths: tuple[int, int], extras: Extras, settings: Settings) -> None:
-    axis = -3 if setting(settings, "layout") == "blhd" else -2
-    if min(getattr(q, "ndim", 0), getattr(k, "ndim", 0)) < 3:
-        return
-    slots = k.shape[axis] * (extras["page_table"].shape[-1] if hasattr(extras.get("page_table"), "shape") else 1)
-    for name, most, given in (("queries", lengths[0], q.shape[axis]), ("keys", lengths[1], slots)):
+def _check_lengths(sizes: tuple[int, ...], lengths: tuple[int, int], extras: Extras) -> None:
+    for name, most, given in (("queries", lengths[0], sizes[2]), ("keys", lengths[1], sizes[3])):
         if given > most and (longest := _longest(name, given, extras)) > most:
             raise ValueError(f"block_mask was made for {most} {name}, but a sequence has {longest}; make it again")
 

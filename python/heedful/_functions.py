@@ -25,11 +25,11 @@ def take_functions(options: dict[str, Any]) -> tuple[Any, Any, Any] | None:
 
 
 def bind_functions(q: Any, k: Any, score_mod: Any, mask_mod: Any, extras: Extras, settings: Settings) -> None:
-    """Traces those that are not `None`, and adds them to the call."""
+    """Traces those that are not `None`, and adds them to the call. `mask_mod` may be traced already."""
     if score_mod is not None:
         bind("score", trace("score", score_mod, q, k), q, extras, settings)
     if mask_mod is not None:
-        bind("mask", trace("mask", mask_mod, q), q, extras, settings)
+        bind("mask", mask_mod if type(mask_mod) is Program else trace("mask", mask_mod, q), q, extras, settings)
 
 
 def bind(role: Role, program: Program, q: Any, extras: Extras, settings: Settings) -> None:
@@ -63,18 +63,22 @@ def learned_names(settings: Settings) -> list[str]:
     return [name for nth, name in enumerate(LOADED["score"]) if bits >> nth & 1]
 
 
-def narrow_for_call(q: Any, k: Any, extras: Extras, settings: Settings) -> None:
-    """`narrow`, for the lengths that a call of attention may have."""
+def call_sizes(q: Any, k: Any, extras: Extras, settings: Settings) -> tuple[int, ...] | None:
+    """The sequences and the heads, and the most queries and keys that the shapes allow a sequence."""
     try:
         length, heads = (-3, -2) if setting(settings, "layout") == "blhd" else (-2, -3)
         shape, keys = q.shape, k.shape[length]
         keys *= extras["page_table"].shape[-1] if "page_table" in extras else 1
-        sequences = extras["cu_seqlens_q"].shape[-1] if "cu_seqlens_q" in extras else shape[0]
-        sizes = sequences, shape[heads], shape[length], keys
+        sequences = extras["cu_seqlens_q"].shape[-1] - 1 if "cu_seqlens_q" in extras else shape[0]
+        return sequences, shape[heads], shape[length], keys
     except (AttributeError, IndexError):
         # The native half says what is wrong.
-        return
-    narrow(sizes, extras, settings)
+        return None
+
+
+def narrow_for_call(q: Any, k: Any, extras: Extras, settings: Settings) -> None:
+    if sizes := call_sizes(q, k, extras, settings):
+        narrow(sizes, extras, settings)
 
 
 def narrow(sizes: tuple[int, ...], extras: Extras, settings: Settings) -> None:

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn.attention import flex_attention as theirs
 
 from heedful._blocks import BLOCKS_PER_WORD, FULL, PARTIAL, BlockMask
+from heedful._snapshot import Snapshot
 from heedful._tracking import OPERATOR, demands
 
 LEAST_BLOCK = 64
@@ -27,6 +28,7 @@ class LazyBlockMask(theirs.BlockMask):
 
     table: Any = None
     table_size: tuple[int, int]
+    snapshot: Snapshot | None = None
     _lists: dict[str, Any] | None = None
 
     def __init__(self, *arguments: Any, made: BlockMask[Tensor] | None = None, **keywords: Any) -> None:
@@ -37,6 +39,7 @@ class LazyBlockMask(theirs.BlockMask):
             return
         self.table, self.table_size, self.seq_lengths = made.table, made.block_size, made.lengths
         self.BLOCK_SIZE, self.mask_mod = keywords["BLOCK_SIZE"], made.mask_mod  # type: ignore[assignment]
+        self.snapshot = made.snapshot
 
     @property
     def shape(self) -> Any:
@@ -45,7 +48,7 @@ class LazyBlockMask(theirs.BlockMask):
     def to(self, device: torch.device | str) -> theirs.BlockMask:
         if self.table is None:
             return super().to(device)
-        made = BlockMask(self.table.to(device), self.mask_mod, self.seq_lengths, self.table_size)
+        made = BlockMask(self.table.to(device), self.mask_mod, self.seq_lengths, self.table_size, self.snapshot)
         return LazyBlockMask(made=made, BLOCK_SIZE=self.BLOCK_SIZE)
 
     def lists(self) -> dict[str, Any]:
@@ -79,6 +82,9 @@ def _list_property(name: str) -> property:
 
 for _name in _LISTS:
     setattr(LazyBlockMask, _name, _list_property(_name))
+# Later versions have optional fields for their own kernels.
+for _name in theirs.BlockMask.__annotations__.keys() - {*_LISTS, "seq_lengths", "BLOCK_SIZE", "mask_mod"}:
+    setattr(LazyBlockMask, _name, None)
 
 
 def table_size(block_size: int) -> int:
@@ -90,7 +96,7 @@ def converted(given: Any) -> BlockMask[Tensor]:
     """It queues its work on the lists' device, and never waits for that."""
     mask_mod, lengths = None if given.mask_mod is theirs.noop_mask else given.mask_mod, given.seq_lengths
     if isinstance(given, LazyBlockMask) and given.table is not None:
-        return BlockMask(given.table, mask_mod, lengths, given.table_size)
+        return BlockMask(given.table, mask_mod, lengths, given.table_size, given.snapshot)
     own = given.BLOCK_SIZE
     size = table_size(own[0]), table_size(own[1])
     lists = given.kv_num_blocks, given.kv_indices, given.full_kv_num_blocks, given.full_kv_indices
@@ -114,6 +120,8 @@ def _stamp(lists: tuple[Any, ...], block_size: Any, lengths: Any) -> list[Any] |
         return None
     # Another stream would not wait for the table.
     stamp = [*block_size, *lengths, first.is_cuda and torch._C._cuda_getCurrentRawStream(first.get_device())]
+    # Nor can a backward pass keep a table that was made under inference mode.
+    stamp.append(torch.is_inference_mode_enabled())
     for each in lists:
         if each is not None:
             if each.is_inference():

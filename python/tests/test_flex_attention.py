@@ -1,8 +1,10 @@
 """The drop-in for FlexAttention, with PyTorch's block masks, and under its compiler."""
 
+import importlib.util
 import inspect
 import io
 import math
+import sys
 
 import pytest
 import torch
@@ -12,7 +14,7 @@ from formula import assert_gradients, assert_near, formula
 from recorder import Recorder
 from torch.nn.attention import flex_attention as theirs
 
-from heedful import _lists
+from heedful import _lists, _operators
 from heedful.compat import flex_attention as ours
 from heedful.compat.flex_attention import AuxRequest, BlockMask, create_block_mask, flex_attention
 
@@ -36,7 +38,8 @@ def expected_of(q, k, v, **options):
 def test_the_signatures_are_pytorchs(name):
     given, original = (inspect.signature(getattr(module, name)).parameters.values() for module in (ours, theirs))
     described = [(each.name, each.kind, each.default) for each in given]
-    assert described == [(each.name, each.kind, each.default) for each in original][: len(described)]
+    # Ours has the arguments of later versions too.
+    assert described[: len(original)] == [(each.name, each.kind, each.default) for each in original]
 
 
 def test_results_and_gradients(make):
@@ -102,6 +105,14 @@ def test_lists_are_converted_once_and_again_when_they_change(make, monkeypatch, 
     assert len(conversions) == (3 if is_inference else 2)
 
 
+def test_a_block_mask_serves_training_after_inference_mode(make):
+    (q, k, v), blocks = inputs(make, 8, 9), theirs.create_block_mask(causal, None, None, 8, 9, make.device)
+    with torch.inference_mode():
+        flex_attention(q, k, v, block_mask=blocks)
+    out = flex_attention(q.requires_grad_(), k, v, block_mask=blocks)
+    assert_gradients([out], [expected_of(q, k, v, mask_mod=causal)[0]], {"q": q}, make.dtype)
+
+
 @pytest.mark.parametrize("size", [64, 32])
 def test_our_block_mask_is_one_of_pytorchs(size):
     blocks, original = (module.create_block_mask(causal, None, 2, 128, 192, "cpu", size) for module in (ours, theirs))
@@ -115,6 +126,20 @@ def test_our_block_mask_is_one_of_pytorchs(size):
     step = blocks[:, :, 100 // size]
     step.mask_mod, step.seq_lengths = lambda b, h, i, j: causal(b, h, i + 100, j), (1, 192)
     assert_near(flex_attention(q, k, v, block_mask=step), expected_of(q, k[:, :, :101], v[:, :, :101])[0])
+
+
+def test_a_block_mask_whose_function_changes(make):
+    (q, k, v), end = inputs(make, 8, 130), 130
+
+    def narrow(b, h, i, j):
+        return j < 5
+
+    blocks = create_block_mask(lambda b, h, i, j: j < end + h, None, None, 8, 130, make.device, 64)
+    unseparated = create_block_mask(ours.noop_mask, None, None, 8, 130, make.device, separate_full_blocks=False)
+    end, unseparated.mask_mod = 30, narrow
+    for each in (blocks, unseparated):
+        expected = expected_of(q, k, v, mask_mod=each.mask_mod)[0]
+        assert_near(flex_attention(q, k, v, block_mask=each), expected, make.dtype)
 
 
 @pytest.mark.parametrize(
@@ -180,6 +205,16 @@ def test_the_compiled_function_takes_a_block_mask(module):
         assert_near(compiled(q, k, v, block_mask=blocks), expected_of(q, k, v, mask_mod=mask_mod)[0])
 
 
+def test_under_the_compiler_a_captured_tensor_may_be_an_index():
+    torch.compiler.reset()
+    compiled = torch.compile(flex_attention, backend="aot_eager", fullgraph=True)
+    (q, k, v), tables, layer = inputs(Maker("cpu", torch.float32), 8, 9), torch.randn(2, 9), torch.tensor(0)
+    for _ in range(2):
+        expected = expected_of(q, k, v, bias=tables[layer])[0]
+        assert_near(compiled(q, k, v, lambda s, b, h, i, j: s + tables[layer][j]), expected)
+        layer.add_(1)
+
+
 def test_under_the_compiler_an_error_names_the_line():
     def score_mod(s, b, h, i, j):
         return torch.lgamma(s)
@@ -188,6 +223,39 @@ def test_under_the_compiler_an_error_names_the_line():
     compiled = torch.compile(flex_attention, backend="aot_eager", fullgraph=True)
     with pytest.raises(Exception, match=rf"(?s)`lgamma`.*line {score_mod.__code__.co_firstlineno + 1}, in score_mod"):
         compiled(*inputs(Maker("cpu", torch.float32), 8, 8), score_mod)
+
+
+class StraightThrough(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x.round())
+    backward = staticmethod(lambda ctx, gradient: gradient)
+
+
+def times_a_constant(s, b, h, i, j):
+    with torch.no_grad():
+        constant = s * 2
+    return s * constant
+
+
+@pytest.mark.parametrize("score_mod", [times_a_constant, lambda s, b, h, i, j: StraightThrough.apply(s)])
+def test_the_compiler_drops_no_custom_gradient(score_mod):
+    torch.compiler.reset()
+    q, k, v = inputs(Maker("cpu", torch.float32), 8, 8)
+    with pytest.raises(Exception, match="Heedful cannot trace"):
+        torch.compile(flex_attention, backend="eager")(q.requires_grad_(), k, v, score_mod)
+    assert torch.is_grad_enabled()
+
+
+def test_without_dynamos_private_names_the_graph_breaks(monkeypatch):
+    torch.compiler.reset()
+    with monkeypatch.context() as patch:
+        patch.setitem(sys.modules, "heedful._operators.recording", None)
+        spec = importlib.util.find_spec("heedful._operators.capturing")
+        spec.loader.exec_module(capturing := importlib.util.module_from_spec(spec))
+    monkeypatch.setitem(sys.modules, spec.name, capturing)
+    monkeypatch.setattr(_operators, "capturing", capturing, raising=False)
+    assert capturing._with_proxies is capturing._run
+    layer = Layer("cpu")
+    check_layer(layer, torch.compile(layer, backend="eager"), Maker("cpu", torch.float32), 30)
 
 
 @pytest.mark.parametrize("is_strict", [False, True])

@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import heedful
 from heedful import _pages
+from heedful._operators.arguments import unpack
 
 
 def functions_of(make):
@@ -44,6 +45,21 @@ def test_a_captured_tensor_alone_may_need_a_gradient(make):
         score_mod=lambda s, b, h, i, j: s + table[j] * h, mask_mod=lambda b, h, i, j: table[j].float() < 1
     )
     assert_gradients([heedful.attention(**call)], [formula(**call)[0]], {"table": table}, make.dtype)
+
+
+def test_at_a_limit_of_clamp_the_gradient_is_the_values():
+    call, value, limit = Maker("cpu", torch.float32).tensors(), torch.zeros(53), torch.zeros(53, requires_grad=True)
+    call["score_mod"] = lambda s, b, h, i, j: s + value[j].clamp(min=limit[j])
+    out, lse = heedful.attention(**call, return_lse=True)
+    assert not torch.autograd.grad(out, limit, out)[0].any()
+    with torch.no_grad():
+        limit = limit.detach()
+        (_, dvalue), (_, dlimit) = heedful.backward(**call, out=out, lse=lse, dout=out).captured
+    assert not dlimit.any()
+    # PyTorch's own choice there depends on its version.
+    value.requires_grad_()
+    expected = formula(**call | {"score_mod": lambda s, b, h, i, j: s + value[j]})[0]
+    assert_near(dvalue, torch.autograd.grad(expected, value, out.double())[0])
 
 
 def test_under_checkpointing():
@@ -160,6 +176,34 @@ def test_a_block_mask_brings_its_function_and_joins_another(make, second):
     assert_results(heedful.attention(**call, block_mask=blocks, mask_mod=second, return_lse=True), expected, make.dtype)
 
 
+@pytest.mark.parametrize("second", [None, lambda b, h, i, j: j != 3], ids=["alone", "with another"])
+@pytest.mark.parametrize("change", ["nothing", "scalar", "written", "rebound", "computed", "batch"])
+def test_old_blocks_never_meet_a_new_function(make, change, second):
+    call = make.tensors(q=(2 if change == "batch" else 1, 8), kv=(2 if change == "batch" else 1, 130))
+    end, halves = 70, 1
+    ends = make.integers([130] * 8)
+
+    def mask_mod(b, h, i, j):
+        return (j < end - b * 60) & (j < (ends // halves)[i] if change in ("nothing", "computed") else j < ends[i])
+
+    blocks = heedful.block_mask(mask_mod, 8, 130, like=call["q"], batch=1, block_size=64)
+    match change:
+        case "scalar":
+            end = 130
+        case "written":
+            ends.fill_(9)
+        case "rebound":
+            ends = ends // 10
+        case "computed":
+            halves = 10
+    with Recorder() as recorder:
+        out = heedful.attention(**call, block_mask=blocks, mask_mod=second)
+    expected = formula(**call, mask_mod=lambda *at: mask_mod(*at) & (second or mask_mod)(*at))[0]
+    assert_near(out, expected, make.dtype)
+    [arguments] = [arguments for operator, arguments in recorder.calls if operator.name() == "heedful::attention"]
+    assert ("block_mask" in unpack(arguments)[1]) == (change == "nothing")
+
+
 def test_a_block_mask_must_cover_the_longest_sequence():
     make = Maker("cpu", torch.float32)
     call = make.packed()
@@ -179,6 +223,8 @@ def test_a_block_mask_must_cover_the_longest_sequence():
     [
         ({"block_size": 96}, ValueError, "96"),
         ({"block_size": -64}, ValueError, "-64"),
+        ({"block_size": (64, 64, 64)}, TypeError, "give an integer, or one for the queries"),
+        ({"heads": 2.0}, TypeError, "heads is 2.0"),
         ({"batch": 0}, ValueError, "batch size"),
         ({"heads": -1}, ValueError, "heads is -1"),
         ({"mask_mod": lambda b, h, i, j: j < b, "heads": 2}, ValueError, "but batch is not given"),

@@ -11,8 +11,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._dynamo.variables import higher_order_ops
-from torch._higher_order_ops.base_hop import BaseHOP
 from torch.overrides import TorchFunctionMode
 
 from heedful import _operators
@@ -58,7 +56,8 @@ def _call(role: Role, function: Any, q: Tensor, k: Tensor) -> Any:
 def _arguments(role: Role, q: Tensor, k: Tensor) -> tuple[Any, ...]:
     if _has_proxies.get():
         return tuple(begin(q, k, role == "score"))
-    return tuple(q.new_empty((), dtype=dtype) for dtype in (torch.float32, *[torch.int32] * 4))
+    # Unless the score needs a gradient, Dynamo keeps only the forward half of an `autograd.Function`.
+    return (q.sum() + k.sum()).float(), *[q.new_empty((), dtype=torch.int32) for _ in range(4)]
 
 
 def _bound(like: Tensor, extras: Extras, settings: Settings, calls: dict[Role, Any]) -> tuple[Extras, Settings]:
@@ -80,49 +79,44 @@ def _attention(q: Tensor, k: Tensor, v: Tensor, extras: Extras, settings: Settin
 
 @_allow_in_graph
 def _block_mask(like: Tensor, settings: Settings, sizes: Sequence[int], left_out: tuple[str, ...], mask: Any) -> Any:
+    if _has_proxies.get():
+        check_unused(left_out, finish("mask", mask[0].trace, mask[1]))
     extras, settings = _bound(like, {}, settings, {"mask": mask})
-    check_unused(left_out, settings)
     return _operators.block_mask(like, extras, settings, sizes)
 
 
-class _WithProxies(BaseHOP):
-    def __call__(self, subgraph: Any, *operands: Any, **keywords: Any) -> Any:
-        return _run(subgraph, operands)
+class _Gathering(TorchFunctionMode):
+    """PyTorch would read the value of a captured index with no axes, as in `table[layer]`. A graph has none."""
+
+    def __torch_function__(self, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
+        if function is Tensor.__getitem__:
+            indices = arguments[1] if isinstance(arguments[1], tuple) else (arguments[1],)
+            if indices and all(isinstance(each, Tensor) and each.dtype != torch.bool for each in indices):
+                return torch.ops.aten.index(arguments[0], indices)
+        return function(*arguments, **keywords or {})
 
 
 @_uncompiled
-def _run(subgraph: Any, operands: Sequence[Any]) -> Any:
-    token = _has_proxies.set(True)
+def _run(subgraph: Any, operands: Sequence[Any] = ()) -> Any:
+    token, is_grad_enabled = _has_proxies.set(True), torch.is_grad_enabled()
     try:
-        return subgraph(*operands)
+        with _Gathering():
+            return subgraph(*operands)
     except TracingError:
-        if not isinstance(subgraph, torch.fx.GraphModule):
-            raise
-        # This adds the user's line to the same error.
-        return torch.fx.Interpreter(subgraph).run(*operands)
+        if isinstance(subgraph, torch.fx.GraphModule):
+            # This adds the user's line to the same error. A graph that stops under `no_grad` does not undo that.
+            torch.set_grad_enabled(is_grad_enabled)
+            torch.fx.Interpreter(subgraph).run(*operands)
+        raise
     finally:
+        torch.set_grad_enabled(is_grad_enabled)
         _has_proxies.reset(token)
 
 
-class _IndexWithoutReading(TorchFunctionMode):
-    """PyTorch would read the value of an index with no axes, which Dynamo's tensors lack. Any gives the same shape."""
+try:
+    from heedful._operators.recording import higher_order_operator
 
-    def __torch_function__(self, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
-        if function is not Tensor.__getitem__:
-            return function(*arguments, **keywords or {})
-        indices = arguments[1] if isinstance(arguments[1], tuple) else (arguments[1],)
-        return arguments[0][tuple(0 if isinstance(each, Tensor) and not each.ndim else each for each in indices)]
-
-
-class _Recorder(higher_order_ops.BaseHOPVariable):
-    _HOP_NAME = "a score_mod or a mask_mod"
-    # Its inputs may be views of one tensor, since no back end sees it.
-    supports_aliasing = True
-
-    def _call_function(self, *arguments: Any, **keywords: Any) -> Any:
-        with _IndexWithoutReading():
-            return super()._call_function(*arguments, **keywords)
-
-
-_with_proxies = _WithProxies("heedful_with_proxies")
-higher_order_ops._hop_name_to_variable_class[_with_proxies.__name__] = _Recorder
+    _with_proxies = higher_order_operator("heedful_with_proxies", _run)
+except (AttributeError, ImportError, TypeError):
+    # This PyTorch has moved what that needs. The call then breaks the graph, and runs as it does with no compiler.
+    _with_proxies = _run

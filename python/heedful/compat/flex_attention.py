@@ -79,6 +79,9 @@ def create_block_mask(
     device: Any = None,
     BLOCK_SIZE: int | tuple[int, int] = 128,
     _compile: bool = False,
+    separate_full_blocks: bool = True,
+    compute_dq_write_order: bool = False,
+    dq_kv_order: bool = True,
 ) -> BlockMask:
     """`heedful.block_mask` with the arguments and result of `torch.nn.attention.flex_attention.create_block_mask`.
 
@@ -93,6 +96,9 @@ def create_block_mask(
         device: By default the current accelerator, or else the CPU.
         BLOCK_SIZE: The queries and the keys of a block, as one number or two.
         _compile: It is ignored.
+        separate_full_blocks: With `False`, every block that is not empty counts as partial.
+        compute_dq_write_order: It serves PyTorch's kernels, and is ignored.
+        dq_kv_order: Likewise.
     """
     like = torch.empty(0, device=(torch.accelerator.current_accelerator(True) or "cpu") if device is None else device)
     if like.device.type not in ("cpu", "cuda"):
@@ -100,12 +106,11 @@ def create_block_mask(
     queries, keys = _blocks.as_pair(BLOCK_SIZE)
     if min(queries, keys) < 1:
         raise ValueError(f"BLOCK_SIZE is {BLOCK_SIZE}; give sizes of 1 or more")
-    size, batch, heads = (
-        (_lists.table_size(queries), _lists.table_size(keys)),
-        1 if B is None else B,
-        1 if H is None else H,
-    )
+    size = _lists.table_size(queries), _lists.table_size(keys)
+    batch, heads = 1 if B is None else B, 1 if H is None else H
     made = _blocks.block_mask(mask_mod, Q_LEN, KV_LEN, like=like, batch=batch, heads=heads, block_size=size)
+    if not separate_full_blocks:
+        made.table = _blocks.without_full_blocks(made.table)
     return _lists.LazyBlockMask(made=made, BLOCK_SIZE=(queries, keys))
 
 
