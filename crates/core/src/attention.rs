@@ -29,7 +29,9 @@ impl<T: Tensor> Attention<T> {
         let layouts = extras.map(|tensor| *tensor.layout());
         let problem = Problem::with_extras(q.layout(), k.layout(), v.layout(), options, &layouts)?;
         let attention = Self { problem, inputs: [q, k, v], extras };
-        if let [Some(q), Some(k), Some(v)] = attention.inputs.each_ref().map(T::on_host) {
+        if attention.extras.iter().next().is_some()
+            && let [Some(q), Some(k), Some(v)] = attention.inputs.each_ref().map(T::on_host)
+        {
             let extras = attention.extras.map(|tensor| tensor.on_host().expect("it is of the same type as q"));
             Attention { problem, inputs: [q, k, v], extras }.check_sequences()?;
         }

@@ -128,8 +128,18 @@ impl fmt::Display for Extra {
 /// A shape of fewer than four axes stands for the last axes, as [`View::vector`](crate::View::vector) and
 /// [`View::matrix`](crate::View::matrix) make them. A *slot* is a position along the length of k and v, or along a
 /// sequence's pages.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Extras<T>([Option<T>; Extra::ALL.len()]);
+#[derive(Clone, Copy, Debug, Eq)]
+pub struct Extras<T> {
+    /// A bit for each that is there. Most calls have none, and should not pay for looking at each.
+    given: u32,
+    tensors: [Option<T>; Extra::ALL.len()],
+}
+
+impl<T: PartialEq> PartialEq for Extras<T> {
+    fn eq(&self, other: &Self) -> bool {
+        self.iter().eq(other.iter())
+    }
+}
 
 macro_rules! setters {
     ($($(#[$doc:meta])* $name:ident: $extra:ident,)*) => {$(
@@ -144,7 +154,7 @@ macro_rules! setters {
 impl<T> Extras<T> {
     /// None.
     pub fn new() -> Self {
-        Self([const { None }; Extra::ALL.len()])
+        Self { given: 0, tensors: [const { None }; Extra::ALL.len()] }
     }
 
     setters! {
@@ -198,25 +208,41 @@ impl<T> Extras<T> {
     /// Sets or removes one.
     #[must_use]
     pub fn with(mut self, extra: Extra, tensor: Option<T>) -> Self {
-        self.0[extra.index()] = tensor;
+        self.set(extra, tensor);
         self
+    }
+
+    /// [`with`](Self::with), in place.
+    #[inline]
+    pub fn set(&mut self, extra: Extra, tensor: Option<T>) {
+        let index = extra.index();
+        self.given = self.given & !(1 << index) | u32::from(tensor.is_some()) << index;
+        self.tensors[index] = tensor;
     }
 
     /// One, if it was given.
     #[inline]
     pub fn get(&self, extra: Extra) -> Option<&T> {
-        self.0[extra.index()].as_ref()
+        self.tensors[extra.index()].as_ref()
     }
 
     /// Those that were given.
     pub fn iter(&self) -> impl Iterator<Item = (Extra, &T)> + Clone {
-        self.0.iter().enumerate().filter_map(|(index, tensor)| Some((Extra::ALL[index], tensor.as_ref()?)))
+        let mut left = self.given;
+        std::iter::from_fn(move || {
+            let index = left.trailing_zeros() as usize;
+            left &= left.wrapping_sub(1);
+            let tensor = self.tensors.get(index)?.as_ref()?;
+            Some((Extra::ALL[index], tensor))
+        })
     }
 
     /// The same extras in another form.
     #[doc(hidden)]
     pub fn map<'a, U>(&'a self, mut convert: impl FnMut(&'a T) -> U) -> Extras<U> {
-        Extras(self.0.each_ref().map(|tensor| tensor.as_ref().map(&mut convert)))
+        let mut converted = Extras::new();
+        self.iter().for_each(|(extra, tensor)| converted.set(extra, Some(convert(tensor))));
+        converted
     }
 
     /// [`map`](Self::map), where that can fail.
@@ -224,7 +250,7 @@ impl<T> Extras<T> {
     pub fn try_map<'a, U, E>(&'a self, mut convert: impl FnMut(Extra, &'a T) -> Result<U, E>) -> Result<Extras<U>, E> {
         let mut converted = Extras::new();
         for (extra, tensor) in self.iter() {
-            converted.0[extra.index()] = Some(convert(extra, tensor)?);
+            converted.set(extra, Some(convert(extra, tensor)?));
         }
         Ok(converted)
     }

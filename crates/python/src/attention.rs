@@ -146,8 +146,7 @@ impl Inputs {
         let mut extras = Extras::new();
         for (name, object) in given {
             let (extra, elements) = options::extra(name.extract()?)?;
-            extras =
-                extras.with(extra, Some(operands.table(Argument { name: extra.name(), object: &object, elements })?));
+            extras.set(extra, Some(operands.table(Argument { name: extra.name(), object: &object, elements })?));
         }
         Ok(Self { tensors: [q.0, k.0, v.0], batches: [q.1, k.1, v.1], extras })
     }
