@@ -67,8 +67,12 @@ def test_under_checkpointing():
     functions, learned = functions_of(make)
     call = make.tensors(**functions)
     leaves = leaves_of(call) | learned
-    out = checkpoint(lambda: heedful.attention(**call), use_reentrant=False)
-    assert_gradients([out], [formula(**call)[0]], leaves, make.dtype)
+    direct = heedful.attention(**call, deterministic=True)
+    recomputed = checkpoint(lambda: heedful.attention(**call, deterministic=True), use_reentrant=False)
+    dout = torch.randn_like(direct)
+    torch.testing.assert_close(
+        *(torch.autograd.grad(out, list(leaves.values()), dout) for out in (recomputed, direct)), rtol=0, atol=0
+    )
 
 
 def test_a_mask_has_a_second_derivative_and_a_score_says_that_it_has_none():
