@@ -94,7 +94,8 @@ fn of_scales_and_masks() {
 #[test]
 fn of_each_operation_of_a_function() {
     // Of the score and an entry of a table. No kink lies within a step of these inputs.
-    let functions: [for<'f> fn(Expr<'f, f32>, Expr<'f, f32>) -> Expr<'f, f32>; 7] = [
+    type Function = for<'f> fn(Expr<'f, f32>, Expr<'f, f32>) -> Expr<'f, f32>;
+    let functions: [Function; 7] = [
         |s, t| s * t - (s - t).tanh() + -s,
         |s, t| (s + t) / (s * s + 2.0),
         |s, t| (s * t).exp() + (s * s + t * t + 1.0).ln() + (s + t + 5.0).sqrt(),
