@@ -274,6 +274,50 @@ def test_a_kernel_with_no_switch_may_be_held_to_no_mask():
     assert kinds(heedful.doctor(modern.one_width, causal=False)) == ["mask-unasked"]
 
 
+def public(name, tmp_path):
+    [target] = [target for target in PATIENTS if target.endswith(f":{name}")]
+    return score.examine(COMMAND, target, PATIENTS[target], tmp_path).report
+
+
+@slow
+def test_nan_before_the_window_is_noted_only_where_it_reaches_the_output(tmp_path):
+    for name, is_noted in [("values_before_window", True), ("values_before_window_twin", False)]:
+        report = public(name, tmp_path)
+        assert report["verdict"] == "correct"
+        assert any("before the window" in note for note in report["notes"]) == is_noted
+        assert "lse" not in report["coverage"]["exercised"]
+
+
+@slow
+def test_a_sink_that_overflows_is_measured_and_hides_no_other_check(tmp_path):
+    report = public("sink_outside_max", tmp_path)
+    [finding] = report["findings"]
+    assert "log-sum-exp overflows once the sink is about 8" in finding["evidence"]
+    assert {check["name"]: check["status"] for check in report["checks"]}["options in pairs"] == "passed"
+
+
+@slow
+def test_faults_that_can_be_avoided_hide_no_other():
+    def kernel(q, k, v, cache_seqlens, k_descale=None, v_descale=None):
+        if q.shape[3] == 128:
+            raise IndexError("a crash at one width")
+        out = modern.flash_attn_3_kvcache(q, k, v, cache_seqlens=cache_seqlens, k_descale=k_descale)
+        return out + 0 * v.astype(np.float32).sum((1, 2, 3))[:, None, None, None]
+
+    report = heedful.doctor(kernel, contract="flash_attn_3", arrays="numpy", dtype="f16")
+    assert kinds(report) == ["refusal-or-crash", "reads-past-length", "scales-misapplied"], report
+
+
+@slow
+def test_an_lse_of_nan_is_a_fault_where_no_key_is_visible():
+    def kernel(q, k, v, causal=False):
+        out, lse, _ = planted.honest_1(q, k, v, causal=causal, return_attn_probs=True)
+        return out, np.where(np.isinf(lse), np.nan, lse)
+
+    [finding] = heedful.doctor(kernel).findings
+    assert finding.kind == "lse-wrong" and "sees no key" in finding.evidence
+
+
 def bent_row(q, k, v):
     out = planted.honest_1(q, k, v)
     out[:, 3:4] += np.sin(7 * out[:, 3:4])

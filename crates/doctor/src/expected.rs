@@ -7,8 +7,8 @@ use ndarray::ArrayView2;
 use crate::words::{number, span};
 use crate::{AttentionCall, Output, ProbeShape, Tensor};
 
-/// The relative error allowed to a weight. A kernel of any dtype may round its weights, its scaled queries and its
-/// partial results to bf16, so probes are built to show a fault by far more than this.
+/// The relative error allowed to a weight. A kernel of any dtype may round its weights and its partial results to
+/// bf16, so probes are built to show a fault by far more than this.
 pub(crate) const LENIENT: f64 = 1.0 / 64.0;
 
 /// The error allowed to a gradient, relative to the gradients around it.
@@ -146,11 +146,14 @@ impl Expected {
         };
         let mut shares = Shares { out: worst(&first.out, &second.out, &self.allowed), ..Shares::default() };
         if let (Some(first), Some(second), Some(exact)) = (&first.lse, &second.lse, &self.output.lse) {
-            // Libraries give an empty row either infinity.
-            let rows =
-                itertools::izip!(first.values(), second.values(), exact.values()).filter(|row| row.2.is_finite());
+            let of_row = |(&a, &b, &exact): (&f32, &f32, &f32)| match exact {
+                // Libraries give an empty row either infinity, or a number. NaN would spoil any merge of it.
+                f32::NEG_INFINITY if a.is_nan() != b.is_nan() => f32::INFINITY,
+                _ if exact.is_finite() => share(a, b, self.allowed_lse + 0.005 * exact.abs()),
+                _ => 0.0,
+            };
             shares.lse =
-                rows.map(|(&a, &b, exact)| share(a, b, self.allowed_lse + 0.005 * exact.abs())).fold(0.0, f32::max);
+                itertools::izip!(first.values(), second.values(), exact.values()).map(of_row).fold(0.0, f32::max);
         }
         if let (Some(first), Some(second), Some(allowed)) =
             (&first.gradients, &second.gradients, &self.allowed_gradients)

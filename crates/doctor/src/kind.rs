@@ -160,7 +160,7 @@ impl Kind {
         use Kind::*;
         match self {
             NoMaxSubtraction => &[MaskFiniteSentinel, MaxNotRunning],
-            MaxInitFinite => &[MaskFiniteSentinel],
+            MaxInitFinite => &[MaskFiniteSentinel, ScaleNonPositive],
             MaxShared => &[MaxIncludesHidden],
             MaxNotRunning | TileRangeShort => &[MaskedTileNan, EmptyRowNan, ZeroLength],
             SplitMergeWrong => &[MaskedTileNan, EmptyRowNan, ZeroLength, NoMaxSubtraction, MaxInitFinite, LseWrong],

@@ -41,7 +41,7 @@ fn check(exam: &mut Exam<'_>) -> Step {
         if let Some(seen) = failure(exam, call) {
             return report_factor(exam, &seen);
         }
-    } else if !exam.has_findings() && (0..3).any(|input| is_scaled(&first, input)) {
+    } else if exam.unless_spoilt().is_ok() && (0..3).any(|input| is_scaled(&first, input)) {
         return report_factor(exam, &first);
     }
 
@@ -50,7 +50,7 @@ fn check(exam: &mut Exam<'_>) -> Step {
         let call = probe(exam, shape);
         let Some(seen) = failure(exam, call) else { continue };
         if shape.heads == shape.kv_heads {
-            exam.explain(&seen);
+            explain(exam, &seen);
         } else {
             let also_fits = if seen.shares.gradients[0] > 2.0 { vec![Kind::GqaHeadMap] } else { vec![] };
             let evidence = format!(
@@ -84,7 +84,7 @@ fn check(exam: &mut Exam<'_>) -> Step {
             .partition_result();
         let Some(seen) = failed.first() else { continue };
         if passed.is_empty() && lowered(exam, whole.lengths(768, 768)).is_some() {
-            exam.explain(seen);
+            explain(exam, seen);
             return Ok(());
         }
         let scores = if shift == 0.0 { "" } else { " when every score is near −120" };
@@ -110,9 +110,22 @@ fn are(seen: &Seen) -> String {
 /// What a gradient is a multiple of the right one by, if it is one.
 pub(super) fn ratio(seen: &Seen, input: usize) -> Option<f64> {
     let (given, exact) = (&seen.output.gradients.as_ref()?[input], &seen.expected.output.gradients.as_ref()?[input]);
+    multiple(given, exact)
+}
+
+/// What `given` is a multiple of `exact` by, if it is one.
+pub(super) fn multiple(given: &Tensor, exact: &Tensor) -> Option<f64> {
     let dot = |a: &Tensor, b: &Tensor| a.values().iter().zip(b.values()).map(|(a, b)| f64::from(a * b)).sum::<f64>();
     let is_parallel = dot(given, exact).powi(2) > 0.999 * dot(given, given) * dot(exact, exact);
     is_parallel.then(|| dot(given, exact) / dot(exact, exact))
+}
+
+/// The RMS of a gradient's error over its own. It is infinite if either has NaN.
+pub(super) fn relative_error(given: &Tensor, exact: &Tensor) -> f32 {
+    let squares = |values: &mut dyn Iterator<Item = f32>| values.map(|value| value * value).sum::<f32>();
+    let error = squares(&mut given.values().iter().zip(exact.values()).map(|(given, exact)| given - exact));
+    let error = (error / squares(&mut exact.values().iter().copied()).max(1e-12)).sqrt();
+    if error.is_nan() { f32::INFINITY } else { error }
 }
 
 /// A factor shows in a whole gradient long before any element is beyond what it is allowed.
@@ -122,21 +135,27 @@ fn is_scaled(seen: &Seen, input: usize) -> bool {
 
 /// For gradients that are wrong on the plainest call.
 fn report_factor(exam: &mut Exam<'_>, seen: &Seen) -> Step {
+    // A forward pass that is off, and has been allowed for, takes its gradients with it.
+    exam.unless_spoilt()?;
+    exam.unless_found(&[Kind::LseBase, Kind::LseWrong])?;
     let scale = exam.known.scale(&seen.call);
     let names = [(scale, "the scale"), (1.0 / scale, "1/scale")];
     let factors = (0..3).filter(|&input| seen.shares.gradients[input] > 2.0 || is_scaled(seen, input)).map(|input| {
         Some(format!("{} is {} times what it should be", GRADIENT_NAMES[input], factor(ratio(seen, input)?, &names)))
     });
     match factors.collect::<Option<Vec<_>>>() {
-        // A forward pass that is off, and has been allowed for, takes its gradients with it.
-        _ if exam.has_findings() => return Err(exam.hidden()),
         Some(factors) => exam.find(Kind::BwdScale, &[], format!("For {}, {}.", seen.call, list(factors)), seen),
-        None => match super::likeness::of(exam, seen) {
-            Some((also_fits, said)) => exam.find(Kind::BwdOptionsDiffer, &[also_fits], seen.describe() + &said, seen),
-            None => exam.explain(seen),
-        },
+        None => explain(exam, seen),
     }
     Ok(())
+}
+
+/// For gradients that are wrong in no way that their check looks for.
+fn explain(exam: &mut Exam<'_>, seen: &Seen) {
+    match super::likeness::of(exam, seen).filter(|_| seen.shares.out <= 1.0) {
+        Some((also_fits, said)) => exam.find(Kind::BwdOptionsDiffer, &[also_fits], seen.describe() + &said, seen),
+        None => exam.explain(seen),
+    }
 }
 
 /// Which KV heads get a gradient when one query head alone has one.

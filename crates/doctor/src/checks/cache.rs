@@ -43,6 +43,9 @@ pub(super) fn lengths(exam: &mut Exam<'_>) -> Step {
         try_all(exam, calls)?;
     }
     poison(exam, None);
+    if exam.can_use(Feature::Window) {
+        poison_before_the_window(exam);
+    }
     Ok(())
 }
 
@@ -90,8 +93,27 @@ fn poison(exam: &mut Exam<'_>, pages: Option<Pages>) {
                 evidence,
                 &seen,
             );
+            exam.known.confined.insert(Kind::ReadsPastLength);
             return;
         }
+    }
+}
+
+/// No contract forbids this, since a tile that the window cuts is loaded whole. It matters to a server that frees slots.
+fn poison_before_the_window(exam: &mut Exam<'_>) {
+    const LEFT: usize = 70;
+    let clean = partly_filled(exam, 1, &[300], 0.0).with(|call| call.options.window = (Some(LEFT), Some(0)));
+    let first = exam.known.as_understood(&clean).band(0).keys(0).start;
+    let mut call = clean.clone();
+    call.v.update(|[_, key, ..], value| if key < first { f32::NAN } else { value });
+    let is_reached =
+        exam.tentatively(|exam| exam.measure(call)).is_some_and(|out| out.values().iter().any(|it| it.is_nan()));
+    if is_reached && exam.passes(clean) {
+        exam.notes.push(
+            "NaN in the V cache before the window reaches the output, as the contract allows. If you free or reuse \
+             those slots, keep them finite, or mask the loads of V."
+                .into(),
+        );
     }
 }
 

@@ -6,11 +6,12 @@ use std::collections::HashMap;
 use heedful_core::dense::Matrix;
 use itertools::{Itertools, iproduct};
 
+use super::backward::{multiple, relative_error};
 use super::bias::ignored;
 use crate::exam::{Exam, Seen, Step, Symptom, Untestable};
 use crate::expected::{GRADIENT_NAMES, sum_over_heads};
 use crate::memory::Packing;
-use crate::words::{list, number};
+use crate::words::{factor, list, number};
 use crate::{AttentionCall, Feature, Kind, ProbeShape, Tensor};
 
 /// So many keys share a channel of V, as its bits.
@@ -54,8 +55,11 @@ pub(super) fn replay(exam: &mut Exam<'_>) -> Step {
             };
         }
         if let Some((kind, what)) = fault {
-            let also_fits =
-                if kind == Kind::DropoutWrong { vec![] } else { vec![Kind::BwdOptionsDiffer, Kind::DropoutWrong] };
+            let also_fits = match kind {
+                Kind::BwdScale => vec![Kind::DropoutNotReplayed, Kind::DropoutWrong],
+                Kind::DropoutNotReplayed => vec![Kind::BwdOptionsDiffer, Kind::DropoutWrong],
+                _ => vec![],
+            };
             exam.find_as(kind, &also_fits, format!("For {}, {what}.", seen.call), Symptom::Elusive, &seen);
             return Ok(());
         }
@@ -104,19 +108,32 @@ fn judge(exam: &Exam<'_>, seen: &Seen) -> Result<(), (Kind, String)> {
         return Err((Kind::DropoutWrong, what));
     }
     let Some(given) = &seen.output.gradients else { return Ok(()) };
-    let squares = |values: &mut dyn Iterator<Item = f32>| values.map(|value| value * value).sum::<f32>();
-    let errors = given.iter().zip(gradients(&call, &kept)).map(|(given, exact)| {
-        let error = squares(&mut given.values().iter().zip(exact.values()).map(|(given, exact)| given - exact));
-        (error / squares(&mut exact.values().iter().copied()).max(1e-12)).sqrt()
-    });
-    let wrong = GRADIENT_NAMES.into_iter().zip(errors).filter(|(_, error)| error.is_nan() || *error > GRADIENT_ERROR);
-    match list(wrong.map(|(name, error)| format!("{name} is off by {}", number(error.into())))) {
-        wrong if wrong.is_empty() => Ok(()),
-        wrong => Err((
-            Kind::DropoutNotReplayed,
-            format!("given the weights that the forward pass kept, {wrong} of its size. Without dropout all are right"),
-        )),
+    let exact = gradients(&call, &kept, 1.0);
+    let errors = [0, 1, 2].map(|input| relative_error(&given[input], &exact[input]));
+    let wrong = (0..3).filter(|&input| errors[input] > GRADIENT_ERROR).collect_vec();
+    if wrong.is_empty() {
+        return Ok(());
     }
+    // A factor on dP alone leaves delta's part of dQ and dK as it is.
+    let of_delta = gradients(&call, &kept, 0.0);
+    let factors = wrong.iter().map(|&input| {
+        let of_dp = |whole: &Tensor| Tensor::from_fn(whole.shape(), |at| whole[at] - of_delta[input][at]);
+        let (name, ratio) = match multiple(&given[input], &exact[input]) {
+            Some(ratio) => (GRADIENT_NAMES[input].into(), ratio),
+            None => (
+                format!("the dP in {}", GRADIENT_NAMES[input]),
+                multiple(&of_dp(&given[input]), &of_dp(&exact[input]))?,
+            ),
+        };
+        Some(format!("{name} is {} times what it should be", factor(ratio, &[(1.0 - call.options.dropout, "1 − p")])))
+    });
+    let offs =
+        wrong.iter().map(|&input| format!("{} is off by {}", GRADIENT_NAMES[input], number(errors[input].into())));
+    let (kind, how) = match factors.collect::<Option<Vec<_>>>() {
+        Some(factors) => (Kind::BwdScale, list(factors)),
+        None => (Kind::DropoutNotReplayed, format!("{} of its size", list(offs))),
+    };
+    Err((kind, format!("given the weights that the forward pass kept, {how}. Without dropout all are right")))
 }
 
 /// For each score, 1 if its weight was kept, 0 if it was dropped, and NaN if it is hidden.
@@ -168,7 +185,8 @@ fn departure_from_chance(kept: &Tensor, rate: f64) -> Option<String> {
     })
 }
 
-fn gradients(call: &AttentionCall, kept: &Tensor) -> [Tensor; 3] {
+/// With dP times `of_dp`, and delta as it should be.
+fn gradients(call: &AttentionCall, kept: &Tensor, of_dp: f64) -> [Tensor; 3] {
     sum_over_heads(call, |(batch, head), queries| {
         let (inputs, dout) = (call.head((batch, head), queries), call.dout.as_ref().expect("it has gradients"));
         let (weights, dout) = (inputs.forward().weights, dout.matrix(batch, head, queries));
@@ -177,7 +195,7 @@ fn gradients(call: &AttentionCall, kept: &Tensor) -> [Tensor; 3] {
         let (dropped, dp) = (each(&|i, j| weights[(i, j)] * gain(i, j)), dout.times(&inputs.v.transposed()));
         let delta = (0..queries.len()).map(|i| dropped.row(i).iter().zip(dp.row(i)).map(|(p, dp)| p * dp).sum());
         let delta: Vec<f64> = delta.collect();
-        let ds = each(&|i, j| inputs.scale * (dropped[(i, j)] * dp[(i, j)] - weights[(i, j)] * delta[i]));
+        let ds = each(&|i, j| inputs.scale * (of_dp * dropped[(i, j)] * dp[(i, j)] - weights[(i, j)] * delta[i]));
         [ds.times(&inputs.k), ds.transposed().times(&inputs.q), dropped.transposed().times(&dout)]
     })
 }

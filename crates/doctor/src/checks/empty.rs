@@ -1,5 +1,6 @@
 //! Sizes of zero.
 
+use super::lse;
 use crate::exam::{Exam, Step};
 use crate::{Feature, Kind};
 
@@ -16,6 +17,9 @@ pub(super) fn sequences(exam: &mut Exam<'_>) -> Step {
         let call = exam.ordinary(exam.fit(exam.sized(1, 64).stacked([2, 2, 2])));
         let lengths = (0..call.shape().batch).map(|batch| batch * call.shape().kv_len).collect();
         calls.insert(0, call.with(|call| call.kv_lengths = Some(lengths)));
+    }
+    if exam.can_use(Feature::Lse) {
+        calls.push(calls[0].clone().with(|call| call.wants_lse = true));
     }
     if exam.can_use(Feature::Backward) {
         calls.extend([base.keys(0), base.queries(0)].map(|shape| {
@@ -34,7 +38,10 @@ pub(super) fn sequences(exam: &mut Exam<'_>) -> Step {
             if !exam.passes(exam.constant(base, 1.0)) {
                 return Err(exam.hidden());
             }
-            exam.find(Kind::ZeroLength, &[Kind::EmptyRowNan], seen.describe(), &seen);
+            match lse::is_lost_in_empty_rows(&seen) {
+                true => lse::report_empty_rows(exam, &seen),
+                false => exam.find(Kind::ZeroLength, &[Kind::EmptyRowNan], seen.describe(), &seen),
+            }
         }
     }
     Ok(())

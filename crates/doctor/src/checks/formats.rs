@@ -174,6 +174,7 @@ pub(super) fn small_terms(exam: &mut Exam<'_>) -> Step {
             100.0 * row[0] * share(channel) / row[channel]
         );
         exam.find_as(Kind::AccumulatorLowPrecision, &[], evidence, Symptom::Elusive, &seen);
+        exam.known.confined.insert(Kind::AccumulatorLowPrecision);
         break;
     }
     Ok(())

@@ -1,7 +1,11 @@
 //! Whether a wrong result is the right one for slightly other options.
 
+use heedful_core::dense::{Forward, Matrix};
+
+use super::backward::relative_error;
 use crate::band::opposite;
 use crate::exam::{Exam, Seen};
+use crate::expected::{MOST_WORK, sum_over_heads};
 use crate::patient::INPUTS;
 use crate::{AttentionCall, Kind};
 
@@ -14,8 +18,34 @@ pub(super) fn of(exam: &Exam<'_>, seen: &Seen) -> Option<(Kind, String)> {
             true => (call.dout.is_some() && shares.gradients.iter().all(|&share| share <= 1.0), "gradients are"),
             false => (shares.out <= 1.0, "output is"),
         };
-        fits.then(|| (kind, format!(" The {what} what the call gives {how}.")))
+        if fits {
+            return Some((kind, format!(" The {what} what the call gives {how}.")));
+        }
+        (is_backward && is_recomputed_as(exam, seen, &call))
+            .then(|| (kind, format!(" The backward pass recomputes the weights {how}, from the forward pass's LSE.")))
     })
+}
+
+/// Whether each wrong gradient is that of `other`'s scores under the LSE and the output that were saved. Those weights
+/// are no softmax, so no call has these gradients.
+fn is_recomputed_as(exam: &Exam<'_>, seen: &Seen, other: &AttentionCall) -> bool {
+    const ERROR: f32 = 0.04;
+    let (Some(given), Some(dout)) = (&seen.output.gradients, &seen.call.dout) else { return false };
+    let mut wrong = (0..3).filter(|&input| seen.shares.gradients[input] > 2.0).peekable();
+    if wrong.peek().is_none() || seen.call.shape().work() > MOST_WORK / 16 {
+        return false;
+    }
+    let [call, other] = [&seen.call, other].map(|call| exam.known.as_understood(call));
+    let modelled = sum_over_heads(&call, |(batch, head), queries| {
+        let (saved, inputs) = (call.head((batch, head), queries).forward(), other.head((batch, head), queries));
+        let scores = inputs.scores(inputs.products());
+        let weights = Matrix::from_fn(scores.rows(), scores.columns(), |query, key| match saved.lse[query] {
+            f64::NEG_INFINITY => 0.0,
+            lse => (scores[(query, key)] - lse).exp(),
+        });
+        inputs.backward(&Forward { scores, weights, ..saved }, &dout.matrix(batch, head, queries))
+    });
+    wrong.all(|input| relative_error(&given[input], &modelled[input]) < ERROR)
 }
 
 fn others(call: &AttentionCall) -> Vec<(Kind, String, AttentionCall)> {

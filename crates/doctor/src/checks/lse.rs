@@ -29,6 +29,10 @@ pub(super) fn log_sum_exp(exam: &mut Exam<'_>) -> Step {
             return Err(exam.hidden());
         }
         let factors = [sum / exact_sum, (both - sum) / (exact_both - exact_sum)];
+        if factors.into_iter().all(|factor| is_about(factor, LOG2_E)) && exam.patient.allow_base_two_lse() {
+            exam.notes.push("Its log-sum-exp is in base 2, as the contract allows of sparse prefill.".into());
+            return log_sum_exp(exam);
+        }
         let is_of_base =
             |factor: f64| [1.0, LN_2, LOG2_E, LN_2 * LN_2, LOG2_E * LOG2_E].iter().any(|&base| is_about(factor, base));
         let [of_sum, of_max] =
@@ -60,5 +64,27 @@ pub(super) fn log_sum_exp(exam: &mut Exam<'_>) -> Step {
             exam.known.unusable.insert(Feature::Lse, kind);
         }
     }
+    if exam.can_use(Feature::Causal) && !exam.has_just_failed() {
+        let call = asking(exam.ordinary(exam.sized(330, 300)).causal());
+        if let Some(seen) = exam.observe(call).filter(is_lost_in_empty_rows) {
+            report_empty_rows(exam, &seen);
+        }
+    }
     Ok(())
+}
+
+/// Whether the output is right, and the LSE is NaN for a query that sees no key.
+pub(super) fn is_lost_in_empty_rows(seen: &Seen) -> bool {
+    let pairs = seen.output.lse.iter().zip(&seen.expected.output.lse);
+    let mut rows = pairs.flat_map(|(given, exact)| given.values().iter().zip(exact.values()));
+    seen.shares.out <= 1.0 && rows.any(|(given, &exact)| given.is_nan() && exact == f32::NEG_INFINITY)
+}
+
+pub(super) fn report_empty_rows(exam: &mut Exam<'_>, seen: &Seen) {
+    let evidence = format!(
+        "For {}, a query that sees no key gives zeros, but its log-sum-exp is NaN, which spoils any merge of it.",
+        seen.call
+    );
+    exam.find(Kind::LseWrong, &[Kind::EmptyRowNan, Kind::ZeroLength], evidence, seen);
+    exam.known.unusable.insert(Feature::Lse, Kind::LseWrong);
 }

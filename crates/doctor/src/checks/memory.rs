@@ -104,12 +104,16 @@ pub(super) fn surroundings(exam: &mut Exam<'_>) -> Step {
             };
             let poisoned = exam.tentatively(|exam| exam.observe(among(Filler::Nan)));
             if let Some(seen) = poisoned.filter(Seen::has_nan).filter(|_| exam.passes(among(Filler::Zero))) {
-                let numbers =
-                    if exam.passes(among(Filler::Finite)) { "Numbers there do no harm" } else { "So do numbers there" };
+                let takes_nan = exam.passes(among(Filler::Finite));
+                let numbers = if takes_nan { "Numbers there do no harm" } else { "So do numbers there" };
                 let place = if arrangement == Padded { "after each row of" } else { "just outside" };
                 let evidence =
                     format!("NaN {place} {} reaches the output. {numbers}. {}", INPUTS[input], seen.describe());
                 exam.find(Kind::ReadsPastLength, &[], evidence, &seen);
+                match takes_nan {
+                    true => exam.known.confined.insert(Kind::ReadsPastLength),
+                    false => exam.known.confined.remove(&Kind::ReadsPastLength),
+                };
                 return Ok(());
             }
         }

@@ -1,5 +1,6 @@
 //! Scores and sums that are large. Adding one number to all of a query's scores changes nothing.
 
+use heedful_core::DType;
 use itertools::Itertools;
 
 use crate::exam::{Exam, Seen, Step, Untestable};
@@ -21,7 +22,7 @@ fn two_levels(exam: &Exam<'_>, shape: ProbeShape, gap: f64) -> AttentionCall {
 }
 
 /// The shift between `harmless` and `harmful` from which on `probe` fails, to about a hundredth.
-fn threshold(
+pub(super) fn threshold(
     exam: &mut Exam<'_>,
     [mut harmless, mut harmful]: [f64; 2],
     probe: impl Fn(&Exam<'_>, f64) -> AttentionCall,
@@ -126,7 +127,58 @@ pub(super) fn score_precision(exam: &mut Exam<'_>) -> Step {
             exam.find(Kind::ScoreLowPrecision, &[Kind::NoMaxSubtraction], evidence, &seen);
         }
     }
+    // An f32 kernel may narrow its inputs, and then rounds them once whether it scales them first or not.
+    if exam.dtype != DType::F32 && exam.unless_spoilt().is_ok() {
+        scaled_operands(exam);
+    }
     Ok(())
+}
+
+/// Even and odd keys reach one score through different factors, which part if q or k is scaled and then rounded. Under
+/// 200, bf16 parts them as far as it would the scores themselves, and f16 by too little to count.
+fn scaled_operands(exam: &mut Exam<'_>) {
+    /// The factors in q, and those in k.
+    const FACTORS: [[[f32; 2]; 2]; 4] = [
+        [[33.0, 55.0], [35.0, 21.0]],
+        [[39.0, 65.0], [25.0, 15.0]],
+        [[35.0, 77.0], [33.0, 15.0]],
+        [[17.0, 19.0], [57.0, 51.0]],
+    ];
+    // A scale that is a power of two rounds nothing.
+    let scale = exam.can_use(Feature::Scale).then_some(0.09);
+    let head_dim = if scale.is_some() { exam.base.head_dim } else { 128 };
+    let shapes = [(16, 64), (1, 256)].map(|(q_len, kv_len)| exam.fit(exam.sized(q_len, kv_len).channels(head_dim)));
+    for (shape, [of_q, of_k]) in shapes.into_iter().unique().cartesian_product(FACTORS) {
+        let plain = two_levels(exam, shape, 0.0).with(|call| call.options.scale = call.options.scale.or(scale));
+        if exam.is_quantised(&exam.conform(plain.clone())) {
+            return;
+        }
+        let unit = f64::from(of_q[0] * of_k[0]) * exam.known.scale(&plain).abs();
+        let gain = (200.0 / unit).log2().floor().exp2() as f32;
+        let probe = |gain: f32| {
+            plain.clone().with(|call| {
+                call.q.update(|[.., channel], _| of_q.get(channel).map_or(0.0, |factor| factor * gain));
+                call.k.update(|[_, key, _, channel], _| if channel == key % 2 { of_k[channel] } else { 0.0 });
+            })
+        };
+        let Some(seen) = exam.observe(probe(gain)).filter(|seen| seen.is_far_off() && !seen.has_nan()) else {
+            continue;
+        };
+        let score = unit * f64::from(gain);
+        if exam.passes(probe(gain / 64.0)) && exam.passes(exam.shifted(plain.clone(), score, |_| true)) {
+            let [even, odd] = [2, 3].map(|channel| f64::from(seen.output.out[[0, shape.q_len - 1, 0, channel]]));
+            let evidence = format!(
+                "For {}, two scores of {} that are products of different factors come out {} apart. That is the \
+                 rounding of a q or k that is scaled in 16 bits: apply the scale to the scores, in f32.",
+                seen.call,
+                number(score),
+                number((even / odd).ln().abs())
+            );
+            exam.find(Kind::ScoreLowPrecision, &[], evidence, &seen);
+            exam.known.confined.insert(Kind::ScoreLowPrecision);
+            return;
+        }
+    }
 }
 
 /// A few keys at one end score far above the rest, so that a maximum which forgets them overflows the correction.

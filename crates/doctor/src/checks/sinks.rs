@@ -3,6 +3,7 @@
 use itertools::{Itertools, iproduct};
 
 use super::bias::ignored;
+use super::range::threshold;
 use crate::exam::{Exam, Seen, Step};
 use crate::words::{factor, is_about, list, number};
 use crate::{AttentionCall, Feature, Kind, ProbeShape, Tensor};
@@ -26,10 +27,40 @@ pub(super) fn share(exam: &mut Exam<'_>) -> Step {
         if control.expected.distance(&control.output, &seen.output).out < 0.01 {
             return ignored(exam, &seen, Feature::Sinks, "sink");
         }
-        report(exam, &seen);
+        if lift == 0.0 || !report_overflow(exam, &seen) {
+            report(exam, &seen);
+        }
+        let kind = if exam.has_just_found(Kind::SinkPerSplit) { Kind::SinkPerSplit } else { Kind::SinkWrong };
+        exam.known.unusable.insert(Feature::Sinks, kind);
         break;
     }
     Ok(())
+}
+
+/// For a call with high sinks that is right with typical ones. False if nothing overflows.
+fn report_overflow(exam: &mut Exam<'_>, seen: &Seen) -> bool {
+    const HIGH: f64 = 128.0;
+    let probe = |_: &Exam<'_>, sink: f64| {
+        seen.call.clone().with(|call| {
+            call.q.update(|_, _| 0.0);
+            call.sinks = Some(vec![sink.round() as f32; call.shape().heads]);
+        })
+    };
+    let Some(high) = exam.observe(probe(exam, HIGH)) else { return false };
+    let has_lost_lse = high.output.lse.iter().flat_map(Tensor::values).any(|lse| !lse.is_finite());
+    let (what, also_fits): (_, &[Kind]) = match (high.has_nan(), has_lost_lse) {
+        (true, _) => ("the output is NaN", &[]),
+        (false, true) => ("the output is right, but the log-sum-exp overflows", &[Kind::LseWrong]),
+        (false, false) => return false,
+    };
+    let evidence = format!(
+        "For {}, {what} once the sink is about {} above every score. With a sink near the scores all is right. Take \
+         the sink into the maximum that is subtracted.",
+        high.call,
+        threshold(exam, [4.0, HIGH], probe)
+    );
+    exam.find(Kind::SinkWrong, also_fits, evidence, &high);
+    true
 }
 
 /// For a call that is right without its sinks.

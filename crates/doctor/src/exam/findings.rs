@@ -4,6 +4,7 @@ use itertools::Itertools;
 
 use super::draft::Draft;
 use super::{Exam, Seen, Symptom};
+use crate::crop::Crop;
 use crate::memory::Pages;
 use crate::patient::PAGE_SIZES;
 use crate::{AttentionCall, Contract, Failure, Kind, Reproducer, Saved};
@@ -72,6 +73,25 @@ impl Exam<'_> {
         (draft.kind, *first) = (kinds[0], kinds[0]);
         draft.also_fits = kinds.iter().chain(&draft.also_fits).copied().unique().skip(1).collect();
         draft.evidence = format!("{} {remark}", draft.evidence);
+    }
+
+    /// A kernel that is always packed meets several sequences in checks of other things. If each is right alone, it has
+    /// taken one's offset or length for another's.
+    pub(super) fn suspect_packing(&mut self) {
+        use Kind::*;
+        let first = self.current.kinds.first().and_then(|&kind| self.drafts.iter().find(|draft| draft.kind == kind));
+        let Some(Draft { kind, call, symptom: Symptom::Wrong, .. }) = first else { return };
+        let prevails = matches!(kind, MaskDropped | MaskMisread | TileRangeShort | TailKeysUnmasked | Unexplained);
+        let may_be = prevails || matches!(kind, WindowOffByOne | AlibiWrong | LseWrong | BwdTailUnmasked);
+        if !may_be || call.memory.packing.is_none() || call.shape().batch < 2 || self.found(VarlenMisread) {
+            return;
+        }
+        let whole = Crop::whole(call.shape());
+        let alone = whole.batch.clone().map(|b| Crop { batch: b..b + 1, ..whole.clone() }.of(call)).collect_vec();
+        if alone.into_iter().all(|call| self.tentatively(|exam| exam.glance(call)).is_some_and(|seen| seen.is_right()))
+        {
+            self.suspect(&[VarlenMisread], prevails, "Each of these sequences is right when it is packed alone.");
+        }
     }
 
     pub(crate) fn found(&self, kind: Kind) -> bool {

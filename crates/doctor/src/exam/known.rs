@@ -110,6 +110,8 @@ pub(crate) struct Known {
     /// The channels of the base shape that take part in scores, if not all do.
     pub live_channels: Option<usize>,
     pub unusable: BTreeMap<Feature, Kind>,
+    /// Faults that took numbers to show which no ordinary call has, such as NaN.
+    pub confined: BTreeSet<Kind>,
     /// Every tile must have the same scores.
     pub needs_level_tiles: bool,
     /// Every key must have the same score.

@@ -30,7 +30,7 @@ use crate::emulation::{Budget, Sightings};
 use crate::fp8::Fp8;
 use crate::patient::{PAGE_SIZES, Patient};
 use crate::report::Status;
-use crate::{AttentionCall, Error, ExamSettings, Failure, Greeting, Kernel, Kind, Memory, ProbeShape};
+use crate::{AttentionCall, Error, ExamSettings, Failure, Feature, Greeting, Kernel, Kind, Memory, ProbeShape};
 
 /// Why a check cannot be made.
 pub(crate) struct Untestable(pub String);
@@ -133,6 +133,7 @@ impl<'a> Exam<'a> {
     /// `crash_means` is what a crash in this check is a sign of, the likeliest first.
     pub(crate) fn run_check(&mut self, check: fn(&mut Exam<'_>) -> Step, crash_means: &[Kind]) -> Status {
         let outcome = self.given_up.map_or_else(|| check(self), |reason| Err(Untestable(reason.into())));
+        self.suspect_packing();
         self.report_crashes(crash_means);
         let Untestable(obstacle) = self.obstacle();
         let current = std::mem::take(&mut self.current);
@@ -187,15 +188,23 @@ impl<'a> Exam<'a> {
 
     /// Ends a check that names faults by the options that they take, if any call could be wrong for a known one.
     pub(crate) fn unless_spoilt(&self) -> Step {
+        let spoilers = self.drafts.iter().filter(|draft| !self.is_avoided(draft));
+        self.unless_found(&spoilers.map(|draft| draft.kind).collect::<Vec<_>>())?;
+        self.stopped.as_ref().map_or(Ok(()), |_| Err(Untestable(HIDDEN.into())))
+    }
+
+    /// Whether no later call can give a wrong result for this fault.
+    fn is_avoided(&self, draft: &Draft) -> bool {
+        use Feature::{Alibi, Backward, Sinks, Softcap};
         use Kind::*;
-        let is_harmless = |kind| {
-            matches!(kind, CausalTopLeft | CausalBottomRight | AxisOrder | LseBase | LseWrong)
-                || matches!(kind, ScaleNonPositive | ZeroLength | IndexOverflow | DropoutWrong | DropoutNotReplayed)
-        };
-        match self.drafts.iter().all(|draft| is_harmless(draft.kind)) && self.stopped.is_none() {
-            true => Ok(()),
-            false => Err(Untestable(HIDDEN.into())),
-        }
+        let is_of = |kinds: &[Kind]| kinds.contains(&draft.kind);
+        let is_of_one_option = is_of(&[SinkWrong, SinkPerSplit, CapWrong, CapAfterMask, AlibiWrong, OptionIgnored])
+            || is_of(&[BwdScale, BwdTailUnmasked, BwdHeadReduction, BwdOptionsDiffer]);
+        let is_left_off = |option| matches!(option, Sinks | Softcap | Alibi | Backward) && !self.can_use(option);
+        is_of(&[CausalTopLeft, CausalBottomRight, AxisOrder, LseBase, LseWrong, ScaleNonPositive, ZeroLength])
+            || is_of(&[IndexOverflow, DropoutWrong, DropoutNotReplayed, RefusalOrCrash])
+            || is_of_one_option && draft.call.needs().any(is_left_off)
+            || self.known.confined.contains(&draft.kind)
     }
 
     pub(crate) fn ensure_not_stopped(&self) -> Result<(), Error> {

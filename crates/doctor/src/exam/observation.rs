@@ -134,7 +134,7 @@ impl Exam<'_> {
         let response = response.or_else(|failure| self.as_nan(&sent, failure));
         let response = response.map_err(|failure| self.note_failure(&sent, failure)).ok()?;
         self.current.answered += 1;
-        self.note_answer(call);
+        self.note_answer(call, &response.output);
         (self.previous, self.dterm) = (Some(call.clone()), response.dterm);
         self.accepted.insert(sent.form());
 

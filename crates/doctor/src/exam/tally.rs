@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use super::Exam;
 use crate::report::Coverage;
-use crate::{AttentionCall, Feature, Greeting};
+use crate::{AttentionCall, Feature, Greeting, Output};
 
 pub(crate) struct Tally {
     pub coverage: Coverage,
@@ -47,8 +47,9 @@ impl Exam<'_> {
         features.filter(counts).map(|it| it.word().into()).chain(knobs.map(|((name, _), _)| name.clone())).collect()
     }
 
-    pub(super) fn note_answer(&mut self, call: &AttentionCall) {
-        self.tally.exercised.extend(self.parameters(call, |_| true));
+    pub(super) fn note_answer(&mut self, call: &AttentionCall, output: &Output) {
+        let counts: fn(&Feature) -> bool = if output.lse.is_some() { |_| true } else { |it| *it != Feature::Lse };
+        self.tally.exercised.extend(self.parameters(call, counts));
         let shape = call.shape();
         let sizes = [shape.batch, shape.heads, shape.q_len, shape.kv_len];
         self.tally.coverage.largest.iter_mut().zip(sizes).for_each(|(largest, size)| *largest = size.max(*largest));
@@ -65,6 +66,7 @@ impl Exam<'_> {
         for name in features.map(|feature| feature.word()).chain(knobs) {
             let list = match name {
                 _ if self.tally.exercised.contains(name) => &mut coverage.exercised,
+                "lse" if self.patient.assumed.contains(&Feature::Lse) => continue,
                 _ if self.tally.refused.contains(name) => &mut coverage.refused,
                 "backward" if !self.tally.has_backward => continue,
                 _ => &mut coverage.unexercised,

@@ -53,6 +53,9 @@ impl Patient<'_> {
         };
         let whole = [shape.batch, shape.q_len, shape.heads, 1];
         let mut lse = queries.map_or_else(|| by_query.transposed(), |rows| rows.unpack(&by_query, whole).transposed());
+        if self.has_base_two_lse {
+            lse.update(|_, lse| lse * std::f32::consts::LN_2);
+        }
         if let Some(sinks) = call.sinks.as_ref().filter(|_| self.takes(Feature::LseWithoutSinks)) {
             lse.update(|[_, head, ..], lse| match lse {
                 f32::INFINITY => sinks[head],

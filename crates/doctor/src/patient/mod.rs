@@ -31,6 +31,7 @@ pub(crate) struct Patient<'a> {
     contract: Contract,
     /// Whether its LSE has the heads last, as the last call that could tell showed.
     has_heads_last: bool,
+    has_base_two_lse: bool,
 }
 
 /// What a call gave, and what else it did.
@@ -64,6 +65,7 @@ impl<'a> Patient<'a> {
             habit: Memory::default(),
             contract,
             has_heads_last: false,
+            has_base_two_lse: false,
         }
     }
 
@@ -75,6 +77,13 @@ impl<'a> Patient<'a> {
     fn allows(&self, feature: Feature, memory: Memory) -> bool {
         let has = |feature| self.features.contains(&feature);
         has(feature) || feature == Feature::Lengths && memory.packing.is_some() && has(Feature::PackedKeys)
+    }
+
+    /// Reads the LSE in base 2 from now on, if the contract has that and it was not read so already.
+    pub(crate) fn allow_base_two_lse(&mut self) -> bool {
+        let is_sparse_prefill =
+            self.contract == Contract::FlashMla && self.takes(Feature::NeedsIndices) && !self.takes(Feature::Pages);
+        is_sparse_prefill && !std::mem::replace(&mut self.has_base_two_lse, true)
     }
 
     pub(crate) fn is_always_paged(&self) -> bool {

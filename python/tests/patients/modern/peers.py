@@ -166,6 +166,6 @@ def flash_mla_prefill(slips):
         if topk_length is not None and "no topk_length" not in slips:
             indices = np.where(np.arange(indices.shape[2]) < topk_length[:, None, None], indices, -1)
         out, lse = latent(slips, q, kv, d_v, sm_scale, attn_sink, listed=listed(indices, len(kv), 1))
-        return out, np.zeros_like(lse.T), lse.T
+        return out, np.zeros_like(lse.T), lse.T * F32(np.log2(np.e))
 
     return flash_mla_sparse_fwd

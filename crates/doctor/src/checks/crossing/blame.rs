@@ -5,7 +5,7 @@ use itertools::Itertools;
 use super::failure;
 use super::level::{Level, Lists};
 use crate::Kind::{self, *};
-use crate::checks::{backward, bias, coverage, lengths, likeness, range, sinks, support, tiles};
+use crate::checks::{backward, bias, coverage, lengths, likeness, lse, range, sinks, support, tiles};
 use crate::exam::{Exam, Seen};
 use crate::memory::{Arrangement, Packing};
 use crate::patient::RECORDS;
@@ -73,6 +73,8 @@ fn has_signature(exam: &mut Exam<'_>, levels: &[Level], seen: &Seen) -> bool {
     if is_capped && seen.shares.out > 1.0 && bias::caps_after_masking(exam, seen) {
     } else if levels.contains(&Level::Sinks) {
         sinks::report(exam, seen);
+    } else if lse::is_lost_in_empty_rows(seen) {
+        lse::report_empty_rows(exam, seen);
     } else if seen.shares.out <= 1.0 {
         exam.find(LseWrong, &[LseBase], seen.describe(), seen);
     } else if wrong.all(is_empty) {
@@ -88,9 +90,10 @@ fn has_signature(exam: &mut Exam<'_>, levels: &[Level], seen: &Seen) -> bool {
 fn name_by_symptom(exam: &mut Exam<'_>, levels: &[Level], seen: &Seen, sign: Sign, is_backward: bool) {
     let (call, shape) = (&seen.call, seen.call.shape());
     if is_backward {
-        let said = likeness::of(exam, seen).map(|(_, said)| said).unwrap_or_default();
+        let (otherwise, said) =
+            likeness::of(exam, seen).map_or((Unexplained, String::new()), |it| (BwdOptionsDiffer, it.1));
         let mut wrong = (0..3).filter(|&input| seen.shares.gradients[input] > 2.0);
-        let kind = if wrong.all(|input| backward::ratio(seen, input).is_some()) { BwdScale } else { Unexplained };
+        let kind = if wrong.all(|input| backward::ratio(seen, input).is_some()) { BwdScale } else { otherwise };
         return exam.find(kind, &[], format!("The forward pass is right. {}{said}", seen.describe()), seen);
     }
     if sign != Sign::Sure && (call.is_banded() || call.mask.is_some()) {

@@ -5,11 +5,11 @@ use std::mem::{Discriminant, discriminant};
 
 use itertools::{Itertools, iproduct};
 
-use crate::Feature;
 use crate::exam::Exam;
 use crate::memory::{Append, Arrangement, Packing, Pages};
 use crate::patient::INPUTS;
 use crate::words::{count, list};
+use crate::{Feature, Kind};
 
 /// A kernel with more widths has each tried alone, and these many crossed.
 const MOST_WIDTHS: usize = 6;
@@ -181,8 +181,10 @@ impl Level {
             Feature::Strides,
             &[(0, Transposed), (0, Padded), (1, Transposed), (1, Sliced)].map(|(input, it)| Layout(input, it)),
         );
-        offer(Feature::Strides, &[Poison]);
-        offer(Feature::Heap, &[Heap]);
+        if !exam.found(Kind::ReadsPastLength) {
+            offer(Feature::Strides, &[Poison]);
+            offer(Feature::Heap, &[Heap]);
+        }
         if !exam.patient.is_latent() {
             offer(Feature::Strides, &[Layout(2, Transposed), Layout(2, Padded)]);
             offer(Feature::AllStrides, &[Tied]);
