@@ -274,6 +274,15 @@ def test_a_kernel_with_no_switch_may_be_held_to_no_mask():
     assert kinds(heedful.doctor(modern.one_width, causal=False)) == ["mask-unasked"]
 
 
+@slow
+@pytest.mark.parametrize(("seed", "found"), [(3, []), (None, ["dropout-wrong"])])
+def test_dropout_may_repeat_itself_only_if_its_seed_is_fixed(seed, found):
+    def attention(q, k, v, dropout_p=0.0, seed=None):
+        return modern.training(q, k, v, dropout_p=dropout_p, seed=seed or 0)
+
+    assert kinds(heedful.doctor(attention, fixed={"seed": seed})) == found
+
+
 def public(name, tmp_path):
     [target] = [target for target in PATIENTS if target.endswith(f":{name}")]
     return score.examine(COMMAND, target, PATIENTS[target], tmp_path).report

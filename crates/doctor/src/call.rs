@@ -24,7 +24,7 @@ pub struct AttentionCall {
     pub v: Tensor,
     /// Which weights dropout keeps is the kernel's own choice, so the reference keeps them all.
     pub options: Options,
-    /// ALiBi's slope for each query head.
+    /// ALiBi's slope for each query head, or for each head of each sequence in turn.
     pub alibi: Option<Vec<f32>>,
     /// The sink's logit for each query head.
     pub sinks: Option<Vec<f32>>,
@@ -68,6 +68,7 @@ impl AttentionCall {
             (self.options.softcap.is_some() && !built_in[3], Feature::Softcap),
             (self.options.dropout > 0.0, Feature::Dropout),
             (self.alibi.is_some(), Feature::Alibi),
+            (self.has_batch_slopes(), Feature::BatchSlopes),
             (self.sinks.is_some(), Feature::Sinks),
             (self.mask.is_some() && listing.is_none() && chunk.is_none(), Feature::Mask),
             (listing.is_some(), Feature::Indices),
@@ -162,6 +163,14 @@ impl AttentionCall {
         self.kv_lengths.as_ref().map_or(self.shape().kv_len, |lengths| lengths[batch])
     }
 
+    pub(crate) fn slope(&self, batch: usize, head: usize) -> Option<f32> {
+        self.alibi.as_ref().map(|slopes| slopes[(batch * self.shape().heads + head) % slopes.len()])
+    }
+
+    pub(crate) fn has_batch_slopes(&self) -> bool {
+        self.alibi.as_ref().is_some_and(|slopes| slopes.len() > self.shape().heads)
+    }
+
     /// The keys that the causal mask and the sliding window leave to each query of a sequence.
     pub(crate) fn band(&self, batch: usize) -> Band {
         band(self.options, self.shape().q_len, self.kv_length(batch))
@@ -170,7 +179,7 @@ impl AttentionCall {
     /// What is added to the scores of some queries, with −∞ for each hidden key. `slack` is [`SlackBand`]'s.
     pub(crate) fn score_bias(&self, (batch, head): (usize, usize), queries: &[usize], slack: [i64; 2]) -> Matrix {
         let mut bias = Matrix::zeros(queries.len(), self.shape().kv_len).map(|_| f64::NEG_INFINITY);
-        let slope = self.alibi.as_ref().map_or(0.0, |slopes| f64::from(slopes[head]));
+        let slope = self.slope(batch, head).map_or(0.0, f64::from);
         let band = SlackBand::new(self.options, self.shape().q_len, self.kv_length(batch), slack);
         for (row, &query) in queries.iter().enumerate() {
             let (position, row) = (band.position(query), bias.row_mut(row));
@@ -219,7 +228,10 @@ impl fmt::Display for AttentionCall {
             self.options.scale.map(|scale| format!("scale {}", scale as f32)),
             self.options.softcap.map(|cap| format!("soft cap {cap}")),
             (self.options.dropout > 0.0).then(|| format!("dropout {}", self.options.dropout)),
-            said(self.alibi.is_some(), "ALiBi"),
+            said(
+                self.alibi.is_some(),
+                if self.has_batch_slopes() { "ALiBi with slopes [batch, heads]" } else { "ALiBi" },
+            ),
             said(self.sinks.is_some(), "sinks"),
             self.mask.as_ref().map(mask),
             self.bias.as_ref().map(|bias| format!("a bias {:?}", bias.shape())),

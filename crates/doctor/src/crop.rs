@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use itertools::iproduct;
+
 use crate::{AttentionCall, ProbeShape, Tensor};
 
 /// What is kept of each axis.
@@ -36,6 +38,7 @@ impl Crop {
                 .cropped(std::array::from_fn(|axis| if tensor.shape()[axis] == 1 { 0..1 } else { kept[axis].clone() }))
         };
         let length = |length: &usize| length.clamp(&self.keys.start, &self.keys.end) - self.keys.start;
+        let sloped = if call.has_batch_slopes() { self.batch.clone() } else { 0..1 };
         AttentionCall {
             q: rows(&call.q, &self.queries, &self.heads),
             k: rows(&call.k, &self.keys, &self.kv_heads),
@@ -43,7 +46,7 @@ impl Crop {
             dout: call.dout.as_ref().map(|dout| rows(dout, &self.queries, &self.heads)),
             mask: call.mask.as_ref().map(scores),
             bias: call.bias.as_ref().map(scores),
-            alibi: call.alibi.as_ref().map(|slopes| slopes[self.heads.clone()].into()),
+            alibi: iproduct!(sloped, self.heads.clone()).map(|(batch, head)| call.slope(batch, head)).collect(),
             sinks: call.sinks.as_ref().map(|sinks| sinks[self.heads.clone()].into()),
             kv_lengths: call
                 .kv_lengths

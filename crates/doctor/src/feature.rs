@@ -61,6 +61,8 @@ features! {
     ScalarScales "scalar-scales" "Each FP8 scale is one number.",
     Descales "descales" "Its scales have FlashAttention-3's names, and so that shape if it accepts it.",
     LseWithoutSinks "lse-without-sinks" "Its LSE leaves the sinks out.",
+    HeldSeed "held-seed" "An argument that is the same in every call may decide what dropout drops.",
+    BatchSlopes "batch-slopes" "ALiBi's slopes may differ by sequence.",
     Strides "strides" "Views that are not dense.",
     AllStrides "all-strides" "Such views of dout and of tables too, and a v that lies in k.",
     Fp8 "fp8" "The program can make FP8 tensors.",

@@ -78,6 +78,8 @@ class Binding:
             "lse-without-sinks": self.contract == "flash_mla" or self.names.get("sinks") == "attn_sink",
             "descales": any(name.endswith("_descale") for name in self.names.values()),
             "scalar-scales": self._has_scalar_scales(),
+            "held-seed": self._may_hold_seed(),
+            "batch-slopes": "alibi" in self.names,
         }
         words += [word for word, holds in flags.items() if holds]
         # A function may return the LSE unasked, and one that takes any keyword may know the contract's.
@@ -137,6 +139,12 @@ class Binding:
             for name, it in zip((self.names["schedule"], "num_splits"), made, strict=True)
             if name in self._named
         }
+
+    def _may_hold_seed(self) -> bool:
+        """Whether an argument that never varies may be dropout's seed, or its generator's state."""
+        known = {name for option, names in ALIASES.items() if option != "seed" for name in names} | {*KNOBS, *SETTLED}
+        fixed = [name for name, value in self._fixed.items() if value is not None and not isinstance(value, bool)]
+        return any(name not in known for name in (*fixed, *self._unused))
 
     def _has_scalar_scales(self) -> bool:
         scales = [self._named[name] for option, name in self.names.items() if option in _SCALES]

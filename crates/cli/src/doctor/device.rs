@@ -71,7 +71,7 @@ impl Kernel for Own {
 
     fn greet(&mut self) -> Result<Greeting, Error> {
         use Feature::*;
-        let options = [Causal, Window, Scale, Softcap, Alibi, Mask, Bias, Lse, Backward, Lengths, Pages];
+        let options = [Causal, Window, Scale, Softcap, Alibi, BatchSlopes, Mask, Bias, Lse, Backward, Lengths, Pages];
         let more = [Sinks, Dropout, Seed, Anchor, Varlen, PackedKeys, LeftPadding, Strides, AllStrides, Heap, Watch];
         Ok(Greeting { features: options.into_iter().chain(more).collect(), ..Greeting::default() })
     }

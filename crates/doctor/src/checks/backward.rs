@@ -158,6 +158,22 @@ fn explain(exam: &mut Exam<'_>, seen: &Seen) {
     }
 }
 
+/// How many of V's channels the backward pass handles, if it is the others that make it wrong.
+pub(super) fn channels_read(exam: &mut Exam<'_>, seen: &Seen) -> Option<usize> {
+    let shape = seen.call.shape();
+    let counts = [shape.head_dim, shape.v_head_dim.next_power_of_two() / 2].into_iter().unique();
+    // At the base's width, fewer channels would only make any error smaller.
+    counts
+        .filter(|&count| count < shape.v_head_dim && shape.widths() != exam.base.widths())
+        .collect_vec()
+        .into_iter()
+        .find(|&count| {
+            let mut call = seen.call.clone();
+            call.dout.iter_mut().for_each(|dout| dout.update(|at, value| if at[3] < count { value } else { 0.0 }));
+            seen.is_far_off() && exam.glance(call).is_some_and(|seen| seen.is_right())
+        })
+}
+
 /// Which KV heads get a gradient when one query head alone has one.
 fn routes(exam: &mut Exam<'_>, seen: &Seen) -> Option<String> {
     let (shape, mut strays) = (seen.call.shape(), Vec::new());

@@ -1,7 +1,10 @@
 //! What is added to scores, or done to them: a bias, ALiBi and the soft cap.
 
+use half::{bf16, f16};
+use heedful_core::Float;
+
 use super::masks;
-use crate::exam::{Exam, Seen, Step, Untestable};
+use crate::exam::{Exam, Seen, Step, Symptom, Untestable};
 use crate::words::{factor, is_about, number};
 use crate::{AttentionCall, Feature, Kind, Tensor};
 
@@ -23,7 +26,40 @@ pub(super) fn additive(exam: &mut Exam<'_>) -> Step {
         call.bias = Some(flags);
     });
     masks::spoil(exam, &[Feature::Bias]);
-    outcome
+    outcome?;
+    // Many other faults turn this extreme into NaN too.
+    if !exam.has_findings() {
+        exam.tentatively(lowest_number);
+    }
+    Ok(())
+}
+
+/// Models hide keys with their dtype's lowest number, which overflows once it is multiplied by log₂ e.
+fn lowest_number(exam: &mut Exam<'_>) {
+    let lowest = match exam.dtype.float() {
+        Some(Float::F16) => f16::MIN.to_f32(),
+        Some(Float::BF16) => bf16::MIN.to_f32(),
+        Some(Float::F32) | None => f32::MIN,
+    };
+    for (q_len, has_padding_rows) in [(16, false), (1, false), (16, true)] {
+        let shape = exam.sized(q_len, 320);
+        let is_hidden = |[.., i, j]: [usize; 4]| j < shape.kv_len * 7 / 8 - i % 8 || has_padding_rows && i % 4 == 0;
+        let [finite, infinite] = [lowest, f32::NEG_INFINITY].map(|hiding| {
+            let bias = Tensor::from_fn(shape.scores(), |at| if is_hidden(at) { hiding } else { 0.0 });
+            exam.tallying(shape).with(|call| call.bias = Some(bias))
+        });
+        // Libraries give a row of nothing else either zeros or the mean of V.
+        let is_wrong = |seen: &Seen| seen.has_nan() || !has_padding_rows && seen.is_far_off();
+        let Some(seen) = exam.glance(finite).filter(is_wrong).and_then(|seen| exam.observe(seen.call)) else {
+            continue;
+        };
+        if is_wrong(&seen) && exam.passes(infinite) {
+            let evidence =
+                format!("{} The bias hides keys with {lowest:e}, and with −∞ the output is right.", seen.describe());
+            let kind = if seen.has_nan() { Kind::MaskedTileNan } else { Kind::MaskFiniteSentinel };
+            return exam.find_as(kind, &[Kind::EmptyRowNan], evidence, Symptom::Elusive, &seen);
+        }
+    }
 }
 
 pub(super) fn alibi(exam: &mut Exam<'_>) -> Step {
@@ -32,7 +68,25 @@ pub(super) fn alibi(exam: &mut Exam<'_>) -> Step {
     let shape = exam.fit(exam.sized(64, 64).stacked([1, 4, 2]));
     let slopes = (0..shape.heads).map(|head| 4.0 / shape.kv_len.next_power_of_two() as f32 * (1.0 + head as f32 / 2.0));
     let call = exam.tallying(shape).with(|call| call.alibi = Some(slopes.collect()));
-    check(exam, call, Feature::Alibi, "ALiBi")
+    check(exam, call, Feature::Alibi, "ALiBi")?;
+    if exam.can_use(Feature::Alibi) && exam.can_use(Feature::BatchSlopes) {
+        exam.tentatively(slopes_by_sequence);
+    }
+    Ok(())
+}
+
+/// FlashAttention takes slopes of `[batch, heads]` too. A kernel may refuse them, but not misread them.
+fn slopes_by_sequence(exam: &mut Exam<'_>) {
+    for q_len in [16, 1] {
+        let shape = exam.fit(exam.sized(q_len, 64).stacked([3, 4, 2]));
+        let slope = |index: usize| (1 + index * 5 % 13) as f32 / shape.kv_len.next_power_of_two() as f32;
+        let [varied, shared] = [shape.batch, 1]
+            .map(|rows| exam.tallying(shape).with(|it| it.alibi = Some((0..rows * shape.heads).map(slope).collect())));
+        if let Some(seen) = exam.observe(varied).filter(Seen::is_far_off).filter(|_| exam.passes(shared)) {
+            let evidence = format!("{} With one row of slopes for all sequences it is right.", seen.describe());
+            return exam.find_as(Kind::AlibiWrong, &[], evidence, Symptom::Elusive, &seen);
+        }
+    }
 }
 
 /// With `q·k` zero, the logarithms of the weights are the bias as it was applied.

@@ -153,9 +153,9 @@ pub(super) fn shapes_taken(exam: &mut Exam<'_>) -> Step {
     let lengths = [16, 32, 64, 128].into_iter().filter(|&length| length < base.q_len).chain([base.q_len]);
     let shortest = lengths.map(|length| exam.sized(length, length)).collect_vec();
     if let Some(index @ 1..) = shortest.iter().position(|&shape| takes(exam, shape) || exam.has_crashed()) {
-        exam.known.keep_above(Axis::Queries, shortest[index].q_len);
+        exam.known.keep_above(None, Axis::Queries, shortest[index].q_len);
         if exam.known.square_only {
-            exam.known.keep_above(Axis::Keys, shortest[index].kv_len);
+            exam.known.keep_above(None, Axis::Keys, shortest[index].kv_len);
         }
     }
     if !exam.has_built_in_band()

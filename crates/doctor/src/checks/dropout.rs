@@ -36,24 +36,12 @@ pub(super) fn replay(exam: &mut Exam<'_>) -> Step {
         plain.options.causal |= is_causal && exam.can_use(Feature::Causal);
         plain.memory.packing = (index == 2 && exam.can_use(Feature::Varlen)).then_some(Packing::Even);
         let Some(control) = exam.observe(plain).filter(Seen::is_right) else { continue };
-        let dropping = |seed| control.call.clone().with(|call| call.options = call.options.dropout(rate, seed));
-        let Some(seen) = exam.glance(dropping(7)) else { continue };
+        let dropping = control.call.with(|call| call.options = call.options.dropout(rate, 7));
+        let Some(seen) = exam.glance(dropping) else { continue };
         if seen.shares.out <= 1.0 {
             return ignored(exam, &seen, Feature::Dropout, "dropout");
         }
-        let mut fault = judge(exam, &seen).err();
-        if fault.is_none() && exam.patient.takes(Feature::Seed) {
-            let mut is_same = |seed| {
-                exam.measure(dropping(seed)).map(|out| {
-                    seen.expected.distance(&crate::Output { out, lse: None, gradients: None }, &seen.output).out <= 1.0
-                })
-            };
-            fault = match (is_same(7), is_same(8)) {
-                (Some(false), _) => Some((Kind::DropoutWrong, "one seed drops other weights each time".into())),
-                (_, Some(true)) => Some((Kind::DropoutWrong, "two seeds drop the same weights".into())),
-                _ => None,
-            };
-        }
+        let fault = judge(exam, &seen).err().or_else(|| Some((Kind::DropoutWrong, redraw(exam, &seen)?.into())));
         if let Some((kind, what)) = fault {
             let also_fits = match kind {
                 Kind::BwdScale => vec![Kind::DropoutNotReplayed, Kind::DropoutWrong],
@@ -66,6 +54,23 @@ pub(super) fn replay(exam: &mut Exam<'_>) -> Step {
     }
     repeats_in_a_large_call(exam, rate);
     Ok(())
+}
+
+/// What is wrong with the next draws. A seed decides them, and with none each call must draw afresh.
+fn redraw(exam: &mut Exam<'_>, seen: &Seen) -> Option<&'static str> {
+    let (has_seed, may_be_held) = (exam.patient.takes(Feature::Seed), exam.patient.takes(Feature::HeldSeed));
+    let mut is_same = |seed| {
+        let out = exam.measure(seen.call.clone().with(|call| call.options.seed = seed))?;
+        Some(seen.expected.distance(&crate::Output { out, lse: None, gradients: None }, &seen.output).out <= 1.0)
+    };
+    let seed = seen.call.options.seed;
+    if has_seed && !is_same(seed)? {
+        Some("one seed drops other weights each time")
+    } else if has_seed {
+        is_same(seed + 1)?.then_some("two seeds drop the same weights")
+    } else {
+        (!may_be_held && is_same(seed + 1)?).then_some("it takes no seed, and each call drops the same weights")
+    }
 }
 
 /// A counter that wraps round repeats whole rows of the mask. With one V for all, those rows have the same output.

@@ -17,6 +17,9 @@ pub(super) fn keys(exam: &mut Exam<'_>) -> Step {
     for (q_len, kv_len) in iproduct!([16, 1], KEYS) {
         let shape = exam.sized(q_len, kv_len);
         let Some(seen) = exam.observe(exam.tallying(shape)).filter(|seen| seen.shares.worst() > 2.0) else { continue };
+        if has_empty_splits(exam, &seen) {
+            break;
+        }
         if let Some(kind) = report_keys(exam, &seen, q_len == 1) {
             let works = |exam: &mut Exam<'_>, keys: usize| exam.passes(exam.tallying(exam.sized(q_len, keys)));
             // With no length at which it works, later checks lose their controls and say so.
@@ -25,6 +28,26 @@ pub(super) fn keys(exam: &mut Exam<'_>) -> Step {
         break;
     }
     Ok(())
+}
+
+/// Reports it if NaN comes of having few keys, and not of where they end: then some split of them has none.
+fn has_empty_splits(exam: &mut Exam<'_>, seen: &Seen) -> bool {
+    let shape = seen.call.shape();
+    if !seen.has_nan() || shape.kv_len >= 64 {
+        return false;
+    }
+    let mut is_nan = |keys| exam.glance(exam.tallying(shape.keys(keys))).map(|seen| seen.has_nan());
+    let Some(fewest) = (shape.kv_len + 1..=64).find(|&keys| is_nan(keys) == Some(false)) else { return false };
+    if is_nan(1) != Some(true) || (fewest + 1..fewest + 4).any(|keys| is_nan(keys) != Some(false)) {
+        return false;
+    }
+    let evidence = format!(
+        "{} From {fewest} keys on it is finite, as when a split with no key gives NaN to the merge.",
+        seen.describe()
+    );
+    exam.find(Kind::SplitMergeWrong, &[Kind::ZeroLength, Kind::MaskedTileNan], evidence, seen);
+    exam.known.keep_above(Some(Kind::SplitMergeWrong), Axis::Keys, fewest);
+    true
 }
 
 /// Names the fault, if a tile's edge is to blame for the weights that equal scores get.

@@ -100,7 +100,29 @@ pub(super) fn window(exam: &mut Exam<'_>) -> Step {
     });
     let outcome = try_all(exam, calls);
     spoil(exam, &[Feature::Window]);
-    outcome
+    outcome?;
+    if exam.can_use(Feature::Window) && !exam.has_just_failed() {
+        exam.tentatively(widest_windows);
+    }
+    Ok(())
+}
+
+/// Callers write "no limit" as the largest int, which overflows once a position is added to it.
+fn widest_windows(exam: &mut Exam<'_>) {
+    const WIDEST: usize = i32::MAX as usize;
+    let windows = [[WIDEST, WIDEST], [WIDEST, 0], [20, WIDEST]];
+    for ((q_len, kv_len), sides) in iproduct!([(40, 100), (100, 40), (1, 300)], windows) {
+        let shape = exam.sized(q_len, kv_len);
+        let [widest, enough] = [WIDEST, shape.q_len + shape.kv_len].map(|most| {
+            let [left, right] = sides.map(|side| Some(side.min(most)));
+            exam.tallying(shape).with(|call| call.options.window = (left, right))
+        });
+        let Some(seen) = exam.observe(widest).filter(|seen| seen.shares.out > 2.0) else { continue };
+        if exam.passes(enough) {
+            let evidence = format!("{} It is right with a window that just covers the same keys.", seen.describe());
+            return exam.find(Kind::IndexOverflow, &[Kind::MaskMisread, Kind::TileRangeShort], evidence, &seen);
+        }
+    }
 }
 
 pub(super) fn boolean(exam: &mut Exam<'_>) -> Step {

@@ -65,6 +65,15 @@ impl<'a> Support<'a> {
             .eq(self.weighted(query))
     }
 
+    /// Whether it weighs just the keys that some query should.
+    fn is_borrowed(&self, query: usize) -> bool {
+        self.visible.contains(&self.weighted(query))
+    }
+
+    fn weighs_all_keys(&self) -> bool {
+        self.queries(|query| self.weighted(query).len() < self.row(query).len()).is_empty()
+    }
+
     fn contrast(&self, query: usize) -> String {
         let said = |keys: &[usize]| span("key", keys, self.row(query).len());
         format!(
@@ -182,6 +191,9 @@ fn report_departures(exam: &mut Exam<'_>, seen: &Seen, support: &Support<'_>) ->
     let edges = edges.unique().collect_vec();
 
     let (kind, also_fits, what) = match (has_extra, has_missing) {
+        _ if !is_dense && takes_no_limit_for_a_number(exam, call, support) => {
+            (Kind::MaskMisread, vec![Kind::TileRangeShort], "a window's side of −1 counts as a distance".into())
+        }
         _ if !is_dense && departures.len() > 1 && departures.iter().all(|&query| support.is_inverted(query)) => {
             exam.known.unusable.extend([Feature::Causal, Feature::Window].map(|mask| (mask, Kind::MaskPolarity)));
             (Kind::MaskPolarity, vec![], "the mask shows just the keys that it should hide".into())
@@ -201,6 +213,11 @@ fn report_departures(exam: &mut Exam<'_>, seen: &Seen, support: &Support<'_>) ->
                     Kind::MaskFiniteSentinel,
                     vec![Kind::MaskDropped],
                     format!("hidden keys score only {} less", number(gap)),
+                ),
+                _ if departures.iter().all(|&query| support.is_borrowed(query)) && !support.weighs_all_keys() => (
+                    Kind::MaskDropped,
+                    vec![Kind::MaskMisread],
+                    format!("hidden keys get weight from {queries}, each of which has another query's mask"),
                 ),
                 _ => (Kind::MaskDropped, vec![], format!("hidden keys get weight from {queries}")),
             }
@@ -228,6 +245,23 @@ fn report_departures(exam: &mut Exam<'_>, seen: &Seen, support: &Support<'_>) ->
     };
     exam.find(kind, &also_fits, format!("For {call}, {what}: {contrast}."), seen);
     true
+}
+
+/// Whether the keys that get weight are those of a side of −1, and a side that is long enough mends them.
+fn takes_no_limit_for_a_number(exam: &mut Exam<'_>, call: &AttentionCall, support: &Support<'_>) -> bool {
+    let (left, right) = call.options.window;
+    let (sides, shape) = ([left, if call.options.causal { Some(0) } else { right }], call.shape());
+    let [before, after] = sides.map(|side| side.map_or(-1, |keys| keys as i64));
+    let first = call.band(support.place.0).position();
+    let fits = |query: usize| {
+        let keys = 0..call.kv_length(support.place.0);
+        keys.filter(|&key| (-before..=after).contains(&(key as i64 - first - query as i64))).eq(support.weighted(query))
+    };
+    let [left, right] = sides.map(|side| side.or(Some(shape.q_len + shape.kv_len)));
+    sides.contains(&None)
+        && exam.patient.takes(Feature::Window)
+        && (0..shape.q_len).all(fits)
+        && exam.tentatively(|exam| exam.passes(call.clone().with(|call| call.options.window = (left, right))))
 }
 
 /// Rows that are empty only since an edge is out are that fault's doing.

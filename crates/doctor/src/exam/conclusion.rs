@@ -34,8 +34,10 @@ impl Exam<'_> {
             match root_of(draft, &drafts) {
                 Some(cause) => consequences.push((cause, draft)),
                 None => {
-                    // No file holds a kernel's own random numbers, or these gradients.
-                    let is_saved = draft.call.options.dropout == 0.0 && !draft.call.memory.differentiates_terms;
+                    // No file holds a kernel's own random numbers, these gradients or these slopes.
+                    let call = &draft.call;
+                    let is_saved =
+                        call.options.dropout == 0.0 && !call.memory.differentiates_terms && !call.has_batch_slopes();
                     let picture = is_saved.then(|| self.picture(draft)).flatten();
                     let reproducer = is_saved.then(|| self.shrink(draft, &all_known, &kinds));
                     let (also_fits, evidence) = (draft.also_fits.clone(), draft.evidence.clone());

@@ -136,8 +136,8 @@ impl Known {
         self.rules.push(Rule { cause, axis, multiple: 1, least: 0, most });
     }
 
-    pub(crate) fn keep_above(&mut self, axis: Axis, least: usize) {
-        self.rules.push(Rule { cause: None, axis, multiple: 1, least, most: usize::MAX });
+    pub(crate) fn keep_above(&mut self, cause: Option<Kind>, axis: Axis, least: usize) {
+        self.rules.push(Rule { cause, axis, multiple: 1, least, most: usize::MAX });
     }
 
     /// For a map that was measured on `size` indices. One that did not repeat there is known for that size only.

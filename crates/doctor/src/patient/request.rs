@@ -180,7 +180,9 @@ impl Builder<'_, '_> {
             self.add_strided("bias", call.dtype, &self.over_all_slots(bias, 0.0), memory.tables, 3.0, &[]);
         }
         if let Some(slopes) = &call.alibi {
-            self.add_vector("alibi", DType::F32, slopes.clone());
+            let (heads, absent) = (call.shape().heads, if call.has_batch_slopes() { &[0, 1][..] } else { &[0, 1, 2] });
+            let slopes = Tensor::from_fn([1, 1, slopes.len() / heads, heads], |[.., b, h]| slopes[b * heads + h]);
+            self.add_strided("alibi", DType::F32, &slopes, Arrangement::Dense, 0.0, absent);
         }
         let none = || patient.takes(Feature::NeedsSinks).then(|| vec![NO_SINK; call.shape().heads]);
         if let Some(sinks) = call.sinks.clone().or_else(none) {

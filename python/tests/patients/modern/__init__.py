@@ -31,6 +31,15 @@ plant(
         "one dropout for all heads": "dropout-wrong",
     },
 )
+plant(
+    own.encoder,
+    {
+        "first sequence's slopes": "alibi-wrong",
+        "bias in base two": "masked-tile-nan",
+        "window wraps": "index-overflow",
+        "one seed for all calls": "dropout-wrong",
+    },
+)
 plant(own.packed, {"all keys are the longest": "varlen-misread", "stops at an empty sequence": "varlen-misread"})
 plant(own.top_k, {"none is key 0": "indices-misread", "stops at the first none": "indices-misread"})
 plant(own.fp8_cache, {"k's scale for v": "scales-misapplied"})

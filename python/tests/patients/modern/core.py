@@ -40,6 +40,7 @@ class Sequence:
     kept: object = 1.0
     splits: int = 1
     is_fp8: bool = False
+    bias: object = 0.0
 
     def __post_init__(self):
         self.heads, self.kv_heads = self.q.shape[1], self.k.shape[1]
@@ -62,7 +63,7 @@ class Sequence:
             return self.capped(np.where(self.visible(), scores, -np.inf))
         if "cap before scale" in self.slips and self.scale:
             return np.where(self.visible(), self.capped(scores / self.scale) * self.scale, -np.inf)
-        return np.where(self.visible(), self.capped(scores), -np.inf)
+        return np.where(self.visible(), self.capped(scores) + self.bias, -np.inf)
 
     def softmax(self):
         """The weights before they are divided, their sum with the sink's, and the LSE."""

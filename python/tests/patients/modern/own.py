@@ -31,6 +31,30 @@ def training(slips):
     return attention
 
 
+def encoder(slips):
+    """With a bias and ALiBi, and dropout that takes no seed."""
+    shared = np.random.default_rng(0)
+
+    def attention(q, k, v, window_size=(-1, -1), bias=None, alibi_slopes=None, dropout_p=0.0):
+        (batch, q_len, heads, _), kv_len = q.shape, k.shape[1]
+        added = np.zeros((batch, heads, q_len, kv_len), F32) + (0 if bias is None else bias)
+        if alibi_slopes is not None:
+            slopes = alibi_slopes.ravel()[:heads] if "first sequence's slopes" in slips else alibi_slopes
+            added -= slopes[..., None, None] * np.abs(np.arange(kv_len - q_len, kv_len)[:, None] - np.arange(kv_len))
+        if "bias in base two" in slips:
+            # Only a bias that was -inf to begin with is guarded against.
+            is_lost = np.isinf(added * F32(np.log2(np.e))).all(3, keepdims=True) & np.isfinite(added)
+            added = np.where(is_lost, np.nan, added)
+        if "window wraps" in slips and kv_len + window_size[1] >= 2**31:
+            window_size = (window_size[0], 0)
+        random = np.random.default_rng(0) if "one seed for all calls" in slips else shared
+        kept = (random.random(added.shape) >= dropout_p) / F32(1 - dropout_p) if dropout_p else np.ones(batch, F32)
+        each = (Sequence(q[b], k[b], v[b], window=window_size, bias=added[b], kept=kept[b]) for b in range(batch))
+        return stacked(sequence.forward() for sequence in each)[0]
+
+    return attention
+
+
 def packed(slips):
     def attention(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, causal=False):
         out = np.zeros((*q.shape[:2], v.shape[2]), F32)

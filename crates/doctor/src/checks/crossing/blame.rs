@@ -6,6 +6,7 @@ use super::failure;
 use super::level::{Level, Lists};
 use crate::Kind::{self, *};
 use crate::checks::{backward, bias, coverage, lengths, likeness, lse, range, sinks, support, tiles};
+use crate::crop::Crop;
 use crate::exam::{Exam, Seen};
 use crate::memory::{Arrangement, Packing};
 use crate::patient::RECORDS;
@@ -90,6 +91,10 @@ fn has_signature(exam: &mut Exam<'_>, levels: &[Level], seen: &Seen) -> bool {
 fn name_by_symptom(exam: &mut Exam<'_>, levels: &[Level], seen: &Seen, sign: Sign, is_backward: bool) {
     let (call, shape) = (&seen.call, seen.call.shape());
     if is_backward {
+        if let Some(channels) = backward::channels_read(exam, seen) {
+            let said = format!("The gradients are right if dout is zero past its first {channels} channels.");
+            return exam.find(HeadDimTruncated, &[], format!("{} {said}", seen.describe()), seen);
+        }
         let (otherwise, said) =
             likeness::of(exam, seen).map_or((Unexplained, String::new()), |it| (BwdOptionsDiffer, it.1));
         let mut wrong = (0..3).filter(|&input| seen.shares.gradients[input] > 2.0);
@@ -117,6 +122,26 @@ fn name_by_symptom(exam: &mut Exam<'_>, levels: &[Level], seen: &Seen, sign: Sig
         Sign::Sure => exam.find(Unexplained, &[], seen.describe(), seen),
         _ => exam.explain(seen),
     }
+    if let Some(said) = exam.has_just_found(Unexplained).then(|| overflow(exam, levels, seen)).flatten() {
+        exam.suspect(&[IndexOverflow, StridesIgnored], false, &said);
+    }
+}
+
+/// Says so if it takes sheer size to show, and spoils the sequences from the one that spans a power of two onwards.
+fn overflow(exam: &mut Exam<'_>, levels: &[Level], seen: &Seen) -> Option<String> {
+    let (shape, errors) = (seen.call.shape(), seen.expected.error_map(&seen.output.out));
+    let wrong = errors.elements().filter(|&(_, share)| share > 1.0).map(|(at, _)| at[0]).dedup().collect_vec();
+    let first = *wrong.first().filter(|&&first| first > 0 && first + wrong.len() == shape.batch)?;
+    let (name, limit) =
+        [("k", shape.k()), ("v", shape.v()), ("q", shape.q())].into_iter().find_map(|(name, sizes)| {
+            let each = sizes[1..].iter().product::<usize>();
+            let limit = (first * each).next_power_of_two();
+            (limit >= 1 << 15 && limit < (first + 1) * each).then_some((name, limit))
+        })?;
+    let alone = Crop { batch: first..first + 1, ..Crop::whole(shape) }.of(&seen.call);
+    (levels.len() > 1 && levels.iter().all(|level| level.is_size()) && exam.passes(alone)).then(|| {
+        format!("Sequence {first} is right alone, and here its {name} reaches past element 2^{}.", limit.ilog2())
+    })
 }
 
 /// The faults that it is a sign of, if a call is wrong with `level` and right without.

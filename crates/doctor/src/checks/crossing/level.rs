@@ -172,7 +172,9 @@ impl Level {
         offer(Feature::Backward, &[Dense, Transposed, Padded, Expanded].map(Backward));
         offer(Feature::Lengths, &[KeyLengths]);
         offer(Feature::Pages, &[page_size, 256].map(|size| Pages(crate::memory::Pages { size, shuffled: true })));
-        offer(Feature::Varlen, &[Packing::Matched, Packing::Ragged, Packing::Gappy, Packing::Roomy].map(Packed));
+        let packings = [Packing::Matched, Packing::Ragged, Packing::Gappy, Packing::Roomy].into_iter();
+        let packings = packings.filter(|&packing| packing != Packing::Gappy || !exam.found(Kind::ZeroLength));
+        offer(Feature::Varlen, &packings.map(Packed).collect_vec());
         offer(Feature::LeftPadding, &[LeftPadding]);
         offer(Feature::CacheIndex, &[Entries]);
         offer(Feature::Append, &[Append(crate::memory::Append::Plain)]);
