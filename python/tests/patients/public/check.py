@@ -57,6 +57,19 @@ def negative_scores(x):
     x["q"][..., 0], x["k"][..., 0] = 40, -4
 
 
+def mask_rows(x):
+    x["bias"][:, :, ::3] = -math.inf
+
+
+def share_bias_among_heads(x):
+    x["bias"] = x["bias"][:, :1]
+
+
+def poison_past_length(x):
+    for b, length in enumerate(x["cache_seqlens"].tolist()):
+        x["v"][b, length:] = math.nan
+
+
 TRIGGERS = {
     "packed_gqa_causal_bound": {"heads": 7, "kv_heads": 1, "q_len": 40, "k_len": 86, "causal": True},
     "plan_cache_scale": {"softmax_scale": 0.375, "earlier": {"softmax_scale": 0.125}},
@@ -114,6 +127,26 @@ TRIGGERS = {
     "window_backward_unmasked": {"causal": True, "window_size": (16, 0)},
     "backward_without_softcap": {"softcap": 5.0, "gain": 1.5},
     "sparse_backward_forgets_sink": {"q_len": 8, "dim": 576, "dim_v": 512, "kv_heads": 1, "top": 8, "sinks": True},
+    "causal_in_fours": {"causal": True, "k_len": 70, "dtype": "float16"},
+    "masked_row_mean": {"bias": True, "edit": mask_rows},
+    "window_sentinel_literal": {"causal": True},
+    "wide_window_not_causal": {"k_len": 70, "window_size": (128, 0)},
+    "kv_heads_tiled": {},
+    "kv_offset_overflow": {"q_len": 2, "k_len": 2200, "dim": 128},
+    "sink_by_row": {"sinks": True},
+    "alibi_sign": {"alibi_slopes": True, "causal": True},
+    "bias_times_scale": {"bias": True},
+    "bias_batch_stride": {"q_len": 8, "bias": True, "edit": share_bias_among_heads},
+    "tail_values_loaded": {"q_len": 1, "edit": poison_past_length},
+    "paged_softcap_dropped": {"softcap": 2.0},
+    "mla_empty_split": {"q_len": 1, "dim": 576, "dim_v": 512, "kv_heads": 1, "lengths": [150, 9]},
+    "topk_first_index_ignored": {"q_len": 4, "dim": 576, "dim_v": 512, "kv_heads": 1},
+    "backward_top_left": {"causal": True},
+    "dq_value_width": {"dim": 64, "dim_v": 128},
+    "no_queries_nan_gradient": {"q_lens": [30, 0, 5]},
+    "lse_only_in_training": {"inference": True},
+    "dropout_constant_seed": {"dropout_p": 0.3},
+    "descale_read_as_scalar": {"k_descale": True, "v_descale": True},
 }
 
 
@@ -162,7 +195,8 @@ def build(entry, names, case, seed):
     for name in ("q", "k", "v", "kv"):
         if name in x:
             x[name] = x[name].to(getattr(torch, dtype if name == "q" else entry.get("kv_dtype", dtype)))
-    dout = torch.randn(*rows, heads, dim_v).to(x["q"].dtype) if entry["backward"] else None
+    training = entry["backward"] and not case.get("inference")
+    dout = torch.randn(*rows, heads, dim_v).to(x["q"].dtype) if training else None
     return x, dout, dtype
 
 
@@ -263,13 +297,14 @@ def dropout_mask(kernel, x, seed):
     """Read the mask off the kernel with flat scores and one-hot values; say too whether it looks random."""
     q, k, rate = x["q"].float(), x["k"].float(), x["dropout_p"]
     batch, k_len, kv_heads, _ = k.shape
+    v = torch.eye(k_len)[None, :, None].expand(batch, k_len, kv_heads, k_len)
     torch.manual_seed(seed)
-    out = kernel(q * 0, k, torch.eye(k_len)[None, :, None].expand(batch, k_len, kv_heads, k_len), dropout_p=rate)
-    keep = (out > 0).transpose(1, 2)
+    keep, again = ((kernel(q * 0, k, v, dropout_p=rate) > 0).transpose(1, 2) for _ in range(2))
     fair = abs(keep.double().mean() - (1 - rate)) <= 6 * math.sqrt(rate * (1 - rate) / keep.numel())
     masks = keep.flatten(0, 1).flatten(1)
     distinct = masks.shape[1] < 256 or len({mask.numpy().tobytes() for mask in masks}) == len(masks)
-    return keep, bool(fair) and distinct
+    fresh = keep.numel() < 256 or not torch.equal(keep, again)
+    return keep, bool(fair) and distinct and fresh
 
 
 def error(got, want, floor):
