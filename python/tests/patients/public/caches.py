@@ -81,7 +81,7 @@ def _values_before_window(bug):
     def attention(q, k, v, cache_seqlens, block_table, causal=False, softmax_scale=None, window_size=(-1, -1)):
         k, v = _unpage(k, block_table, cache_seqlens), _unpage(v, block_table, cache_seqlens)
         if window_size[0] >= 0:
-            first = np.reshape(cache_seqlens, (-1, 1)) - q.shape[1] - window_size[0]
+            first = np.reshape(cache_seqlens, (-1, 1)).astype(np.int64) - q.shape[1] - window_size[0]
             loaded_from = first // 32 * 32 if bug else first
             v = np.where((np.arange(v.shape[1]) >= loaded_from)[..., None, None], v, 0)
         s = _qk(q, k) * _scale(q, softmax_scale)
