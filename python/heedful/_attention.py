@@ -104,8 +104,8 @@ def attention(
         dropout: The probability that a weight is dropped. The others grow by `1 / (1 - dropout)`.
         seed: Decides which are dropped: an int, or an array of its low and high half as int32. By default it is drawn
             from PyTorch's generator for tensors, and otherwise from Python's `random`.
-        deterministic: The backward pass repeats its bits, and no sequence's result depends on the others in its
-            batch. It is slower.
+        deterministic: The backward pass repeats its bits, and a token's result has the same bits in any batch, in a
+            whole prefill, in any chunk and in a step of decoding. It is slower.
         cu_seqlens_q: For varlen (packed) sequences, `[sequences + 1]`, rising from 0: q is `[tokens, heads, head_dim]`,
             and sequence `s` has the rows from entry `s` to entry `s + 1`. The results have no batch axis either.
         cu_seqlens_k: Likewise, for k and v.

@@ -33,8 +33,8 @@ pub struct Options {
     pub dropout: f64,
     /// Decides which weights are dropped. Give each call another, and its backward pass the same.
     pub seed: u64,
-    /// Whether the backward pass gives the same bits each time, and no sequence's result depends on the others in its
-    /// batch. It is slower.
+    /// Whether the backward pass gives the same bits each time, and a token's result has the same bits in any batch,
+    /// in a whole prefill, in any chunk and in a step of decoding. It is slower.
     pub deterministic: bool,
     /// Whether the call may quantise its inputs.
     pub precision: Precision,

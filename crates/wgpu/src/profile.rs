@@ -103,10 +103,12 @@ impl Profile {
         let has_few_rows = usual_rows <= FEW_ROWS && !problem.options().deterministic;
         let has_lists = problem.has(Extra::Indices);
         let has_few_rows = if has_lists { problem.group_size() <= FEW_ROWS || self.is_frugal } else { has_few_rows };
+        // A driver may fuse other operations in another shader, so a prefill and a step must then run the same.
+        let is_invariant = kind == KernelKind::Forward && problem.options().deterministic;
         let variant = match (self.is_frugal, problem.has_functions()) {
-            (false, _) => Variant::of(problem),
+            (false, _) if !is_invariant => Variant::of(problem),
             (true, false) => Variant { has_lists, ..Variant::general() },
-            (true, true) => Variant { has_extras: true, ..Variant::of(problem) },
+            _ => Variant { has_extras: true, ..Variant::of(problem) },
         };
         self.fit(kind, dtypes, variant, kind.width(problem) > 64, has_few_rows)
     }

@@ -73,7 +73,8 @@ pub(super) fn refine<S: Simd>(
             let mut found = found.lock().unwrap_or_else(PoisonError::into_inner);
             for ((at, running), q) in places().zip(running).zip(queries).filter(|&((at, _), _)| params.is_coarse(at)) {
                 let query_size: f32 = lanes(q)[..params.problem().head_dim()].iter().map(|q| q.abs()).sum();
-                let slack = if params.is_reordered { REORDERING_ERROR * query_size * largest_key } else { 0.0 };
+                let slack =
+                    if params.is_reordered(&job.head) { REORDERING_ERROR * query_size * largest_key } else { 0.0 };
                 found.push((lse_index(params.problem(), at), close(params, at, running, slack)));
             }
         }
@@ -112,7 +113,7 @@ fn sum_block<S: Simd>(
                 #[inline(always)]
                 || add_panel(simd, params.scoring.softmax, own, tile, &panel.keys),
             );
-            if params.is_reordered {
+            if params.is_reordered(&job.head) {
                 largest_key = lanes(panel.k).iter().fold(largest_key, |most: f32, k| most.max(k.abs()));
             }
         }

@@ -60,7 +60,7 @@ struct BackwardParams<'a, S: Simd> {
     /// In the order of the LSE.
     rows: Vec<RowStats>,
     /// Whether the forward pass summed each score in an order that this one cannot repeat.
-    is_reordered: bool,
+    has_pairs: bool,
     dq: AnyTarget<'a>,
     dk: AnyTarget<'a>,
     dv: AnyTarget<'a>,
@@ -82,7 +82,7 @@ impl WithSimd for Differentiating<'_> {
     type Output = Result<()>;
 
     fn run<S: Simd>(self, simd: S) -> Result<()> {
-        let Self { backward, mut gradients, progress, threads, has_pairs: is_reordered } = self;
+        let Self { backward, mut gradients, progress, threads, has_pairs } = self;
         let (attention, problem) = (backward.attention(), backward.attention().problem());
         let rows = preprocess::rows(simd, backward, threads)?;
         preprocess::clear_unreached(attention, &mut gradients, threads);
@@ -98,7 +98,7 @@ impl WithSimd for Differentiating<'_> {
         let [q, k, v, dout] = [attention.q(), attention.k(), attention.v(), backward.dout()].map(AnySource::new);
         let [dq, dk, dv] = [gradients.q, gradients.k, gradients.v].map(AnyTarget::new);
         let mut params =
-            BackwardParams { simd, backward, attention, plan, scoring, q, k, v, dout, rows, is_reordered, dq, dk, dv };
+            BackwardParams { simd, backward, attention, plan, scoring, q, k, v, dout, rows, has_pairs, dq, dk, dv };
 
         let limit = limit_of(problem);
         let coarse_rows = params.rows.iter().filter(|row| is_coarse(-row.offset, limit)).count();

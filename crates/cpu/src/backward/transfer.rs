@@ -115,14 +115,24 @@ impl<S: Simd> BackwardParams<'_, S> {
         }
     }
 
+    /// Whether the forward pass streams this head's keys, unless it is deterministic.
+    fn has_few_rows(&self, head: &Head) -> bool {
+        Kernel::for_rows(head.sequence.rows.len() * self.problem().group_size(), S::LANES) == Kernel::Streamed
+    }
+
+    /// Whether the forward pass may have summed S in another order. Only the backward pass may be deterministic.
+    pub(super) fn is_reordered(&self, head: &Head) -> bool {
+        self.has_pairs || self.problem().options().deterministic && self.has_few_rows(head)
+    }
+
     /// Loads a block's rows, and clears its dq.
     pub(super) fn load_block(&self, head: &Head, rows: Range<usize>, block: &mut Block<'_, S>) {
         let simd = self.simd;
         for (at, stats) in head.locate(rows.clone()).zip(block.stats.iter_mut()) {
             *stats = self.rows[lse_index(self.problem(), at)];
         }
-        let kernel = Kernel::for_rows(head.sequence.rows.len() * self.problem().group_size(), S::LANES);
-        block.sums_by_lane = kernel == Kernel::Streamed
+        block.sums_by_lane = self.has_few_rows(head)
+            && !self.problem().options().deterministic
             && match self.problem().dtypes().p().float().expect("P is a float") {
                 Float::F32 => true,
                 // In 16 bits, the order of a sum only shows in coarse rows.

@@ -41,13 +41,8 @@ const STREAM_BLOCK: usize = 512;
 const TILED_SPLIT: usize = 256;
 const STREAMED_SPLIT: usize = 32;
 
-/// A deterministic call splits each sequence as if it were alone, into about this many panels. Its splits are long,
-/// so that the partial results of a large batch stay small beside its keys.
-const DETERMINISTIC_PANELS: usize = 32;
-const DETERMINISTIC_SPLIT: usize = 1024;
-
 impl Kernel {
-    /// That for a sequence with so many rows for each KV head.
+    /// The faster for a sequence with so many rows for each KV head.
     pub(crate) fn for_rows(rows: usize, lanes: usize) -> Self {
         if rows < FEWEST_TILED_ROWS.max(lanes * 3 / 2) { Self::Streamed } else { Self::Tiled }
     }
@@ -77,12 +72,12 @@ pub(crate) struct Cut {
     pub(super) work: f64,
     /// The visible pairs of one query head.
     pairs: u64,
-    /// The keys of an average row, as they count for splitting.
-    keys_per_row: usize,
     lanes: usize,
     period: Period,
     /// The keys that any query sees.
     keys: Range<usize>,
+    /// Where the first block starts.
+    origin: usize,
 }
 
 /// The vectors of rows after which the widths of the panels repeat: all, or one block of a block mask.
@@ -122,7 +117,9 @@ impl Cut {
         let fetches = ((keys.len() as f64).min(pairs as f64) + rows as f64) * jobs_per_head as f64;
         let work_per_channel = pairs as f64 * problem.group_size() as f64 + fetches * ROWS_PER_FETCH;
 
-        let kernel = Kernel::for_rows(rows, machine.lanes);
+        // A deterministic row meets the same kernel and the same blocks in every call.
+        let deterministic = problem.options().deterministic;
+        let kernel = if deterministic { Kernel::Tiled } else { Kernel::for_rows(rows, machine.lanes) };
         // Tiles keep within the blocks of a block mask.
         let (vectors, table) = (rows.div_ceil(machine.lanes), Table::of(attention));
         let aligned = |longest: usize| table.map(|table| longest.next_power_of_two().min(table.size.keys()));
@@ -136,7 +133,8 @@ impl Cut {
                 };
                 let queries = table.map_or(queries, |table| table.size.queries().min(queries));
                 let vectors = (queries * problem.group_size()).div_ceil(machine.lanes);
-                let key_block = aligned(longest).unwrap_or(even_part(keys.len(), longest).next_multiple_of(step));
+                let part = if deterministic { longest } else { even_part(keys.len(), longest) };
+                let key_block = aligned(longest).unwrap_or(part.next_multiple_of(step));
                 (1, Period { vectors, panels: vectors.div_ceil(machine.panel_vectors) }, key_block)
             }
             Kernel::Streamed => {
@@ -156,8 +154,6 @@ impl Cut {
             0 => even_part(period.panels, most_panels),
             periods => panels_per_job.min(periods * period.panels),
         };
-        // Other sequences of the cut have a part in `pairs`.
-        let split_pairs = if problem.options().deterministic && listed.is_none() { band.pairs(q_len) } else { pairs };
 
         Self {
             sequences: first.index..first.index + count,
@@ -175,29 +171,24 @@ impl Cut {
             first_partial: 0,
             work: work_per_channel * channels as f64 * (count * problem.kv_heads()) as f64,
             pairs,
-            keys_per_row: (split_pairs / q_len as u64) as usize,
             lanes: machine.lanes,
             period,
+            origin: if deterministic { 0 } else { keys.start },
             keys,
         }
     }
 
     /// Split-K: splits the keys if there are too few panels for this cut's `share` of the call's work.
     pub(super) fn split(&mut self, problem: &Problem, threads: usize, share: f64) {
-        let keys_per_row = self.keys_per_row;
-        let splits = if problem.options().deterministic {
-            // Not the streamed kernel's own panels, whose number depends on strides.
-            let panels = if self.kernel == Kernel::Tiled { problem.kv_heads() * self.panels_per_job } else { 1 };
-            DETERMINISTIC_PANELS.div_ceil(panels * self.jobs_per_head).min(keys_per_row / DETERMINISTIC_SPLIT)
-        } else {
-            let its_share = |whole: usize| (whole as f64 * share).ceil() as usize;
-            let panels = if threads == 1 { 1 } else { its_share(threads * PANELS_PER_THREAD) };
-            let shortest = if self.kernel == Kernel::Tiled { TILED_SPLIT } else { STREAMED_SPLIT };
-            let affordable =
-                its_share(PARTIAL_FLOATS) / self.all_rows(problem) / (problem.v_head_dim() + 2 * self.lanes);
-            panels.div_ceil(self.panels.len()).min(keys_per_row / shortest).min(affordable)
-        };
-        self.splits = splits.max(1);
+        if threads == 1 || problem.options().deterministic {
+            return;
+        }
+        let its_share = |whole: usize| (whole as f64 * share).ceil() as usize;
+        let (panels, keys_per_row) =
+            (its_share(threads * PANELS_PER_THREAD), (self.pairs / self.q_len as u64) as usize);
+        let shortest = if self.kernel == Kernel::Tiled { TILED_SPLIT } else { STREAMED_SPLIT };
+        let affordable = its_share(PARTIAL_FLOATS) / self.all_rows(problem) / (problem.v_head_dim() + 2 * self.lanes);
+        self.splits = panels.div_ceil(self.panels.len()).min(keys_per_row / shortest).min(affordable).max(1);
         self.panels.end *= self.splits;
     }
 
@@ -239,7 +230,7 @@ impl Cut {
     /// row's result does not depend on the task that it fell into.
     #[inline]
     pub(super) fn blocks(&self, keys: &Range<usize>) -> Parts {
-        Parts::of(keys.start - (keys.start - self.keys.start) % self.key_block..keys.end, self.key_block)
+        Parts::of(keys.start - (keys.start - self.origin) % self.key_block..keys.end, self.key_block)
     }
 }
 

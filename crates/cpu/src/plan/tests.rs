@@ -104,11 +104,13 @@ fn outline(sizes: [usize; 6], options: Options) -> (Kernel, usize, usize) {
 
 #[test]
 fn one_query_of_one_head_occupies_every_thread() {
-    for deterministic in [false, true] {
-        let (kernel, threads, splits) =
-            outline([1, 1, 131_072, 1, 1, 128], Options::new().deterministic(deterministic));
-        assert!((kernel, threads) == (Kernel::Streamed, 16) && splits >= 16);
-    }
+    let (kernel, threads, splits) = outline([1, 1, 131_072, 1, 1, 128], Options::new());
+    assert!((kernel, threads) == (Kernel::Streamed, 16) && splits >= 16);
+}
+
+#[test]
+fn a_deterministic_step_has_the_kernel_of_a_prefill_and_a_thread_for_each_kv_head() {
+    assert_eq!(outline([1, 1, 131_072, 32, 8, 128], Options::new().deterministic(true)), (Kernel::Tiled, 8, 1));
 }
 
 #[test]

@@ -171,15 +171,12 @@ impl<S: Simd> Worker<'_, S> {
     /// Fills `offsets`, and returns the part of the block that has to be read.
     #[inline(always)]
     fn write_offsets(&mut self, program: &Program, task: &Task<'_>, block: &Range<usize>) -> Range<usize> {
-        let ForwardParams { simd, attention, .. } = *self.params;
         let (rows, per_head) = (0..task.cut.rows, task.cut.rows * self.pitch);
         let offsets = &mut self.offsets[..task.heads * per_head];
         for (index, offsets) in offsets.chunks_mut(per_head).enumerate() {
             self.scorer.write_offsets(Some(program), &task.head.after(index), [&rows, block], offsets, self.pitch);
         }
-        let keys = unhidden(simd, offsets, self.pitch, block);
-        // Trimming moves the quarters, and so the order of sums, by what the task's other heads see.
-        if attention.problem().options().deterministic && !keys.is_empty() { block.clone() } else { keys }
+        unhidden(self.params.simd, offsets, self.pitch, block)
     }
 
     /// Adds a row's offsets, which start at the vector `first`.

@@ -140,6 +140,7 @@ impl<'a, S: Simd> Worker<'a, S> {
                     simd,
                     unit,
                     product_scale,
+                    fixed_block: attention.problem().options().deterministic.then_some(task.cut.key_block),
                     scorer,
                     head,
                     head_dim,

@@ -21,6 +21,13 @@ pub(super) fn pitches<S: Simd>(head_dim: usize, key_block: usize) -> [usize; 2] 
     [head_dim.div_ceil(2 * S::LANES), key_block.div_ceil(2 * S::LANES) + 1]
 }
 
+/// How many zeros come before a run of keys from `start` on, in V and in P. A unit rounds by its pairs and vectors of
+/// keys, so under `deterministic` those lie at fixed places.
+#[inline(always)]
+fn lead<S: Simd>(start: usize, deterministic: bool) -> usize {
+    if deterministic { start % (2 * S::LANES) } else { 0 }
+}
+
 #[inline(always)]
 pub(super) fn pack<S: Simd>(
     params: &ForwardParams<'_, S>,
@@ -45,11 +52,12 @@ pub(super) fn pack<S: Simd>(
         }
     }
 
-    let (vectors, columns) = (v.width().div_ceil(S::LANES), keys.len().div_ceil(2 * S::LANES));
+    let lead = lead::<S>(keys.start, attention.problem().options().deterministic);
+    let (vectors, columns) = (v.width().div_ceil(S::LANES), (lead + keys.len()).div_ceil(2 * S::LANES));
     let staging = &mut staging[..2 * S::LANES * vectors];
     for column in 0..columns {
         with_cache!(v, v => for key in 0..2 * S::LANES {
-            match places.next() {
+            match if column == 0 && key < lead { None } else { places.next() } {
                 Some(at) => v.widen(simd, at, &mut staging[key..], 2 * S::LANES),
                 None => (0..vectors).for_each(|vector| staging[vector * 2 * S::LANES + key] = simd.zero()),
             }
@@ -144,7 +152,12 @@ impl<S: Simd> Step<'_, '_, '_, S> {
     ) {
         let (simd, block) = (self.simd, self.block);
         let (p, o) = (self.scores.as_chunks_mut::<N>().0, panel.o.as_chunks_mut::<N>().0);
-        pair_lines(simd, p, keys.len());
+        let [lead, block_lead] = [keys, &block.keys].map(|keys| lead::<S>(keys.start, self.fixed_block.is_some()));
+        if lead > 0 {
+            p.copy_within(..keys.len(), lead);
+            p[..lead].fill([simd.zero(); N]);
+        }
+        pair_lines(simd, p, lead + keys.len());
         for o in o.chunks_exact_mut(strip::<S>(N)) {
             self.prefetcher.share(usize::MAX).iter().for_each(|&entry| fetch(simd, entry));
             if let Some(rescale) = rescale {
@@ -155,8 +168,8 @@ impl<S: Simd> Step<'_, '_, '_, S> {
                 }
             }
         }
-        let v = lines::<S>(block.v, block.v_pitch, keys.start - block.keys.start);
-        unit.multiply::<S, N>(v, &p[..pair_count::<S>(keys.len())], o, rescale.is_some());
+        let v = lines::<S>(block.v, block.v_pitch, block_lead + keys.start - block.keys.start - lead);
+        unit.multiply::<S, N>(v, &p[..pair_count::<S>(lead + keys.len())], o, rescale.is_some());
     }
 }
 

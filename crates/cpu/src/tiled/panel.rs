@@ -86,6 +86,9 @@ pub(super) struct Step<'a, 'task, 'list, S: Simd> {
     pub unit: Option<&'a Claim>,
     /// For products in pairs, whose queries would lose digits to it.
     pub product_scale: f32,
+    /// The length of a block, under `deterministic`. The panel's other rows decide which of a block's keys a step takes,
+    /// so no sum may then depend on where those start and end.
+    pub fixed_block: Option<usize>,
     pub scorer: &'a mut Scorer<'task, S>,
     pub head: &'a Head,
     pub head_dim: usize,
@@ -144,7 +147,10 @@ impl<S: Simd> Step<'_, '_, '_, S> {
         }
         let rescale = simd.enter(
             #[inline(always)]
-            || self.online_softmax(panel, keys.len(), row_max),
+            || match self.fixed_block {
+                Some(_) => self.online_softmax::<N, true>(panel, keys.len(), row_max),
+                None => self.online_softmax::<N, false>(panel, keys.len(), row_max),
+            },
         );
         if let Some(dropper) = &scoring.dropper {
             dropper.drop_in_panel(simd, self.head, [&panel.rows, &keys], self.scores);
@@ -163,7 +169,11 @@ impl<S: Simd> Step<'_, '_, '_, S> {
                     let (count, ones) = (keys.len(), [simd.splat(1.0); N]);
                     let may_be_all =
                         || scoring.has_options() || self.head.band().keys(panel.queries.start).len() < SHORT_ROW;
-                    let middle = if first && count > LONGEST_FIRST_SUM && may_be_all() { count / 2 } else { count };
+                    let middle = match self.fixed_block {
+                        Some(block) if keys.start < block / 2 => count.min(block / 2 - keys.start),
+                        None if first && count > LONGEST_FIRST_SUM && may_be_all() => count / 2,
+                        _ => count,
+                    };
                     for (part, rescale) in [(0..middle, rescale), (middle..count, Some(&ones))] {
                         if !part.is_empty() || part.start == 0 {
                             self.multiply_pv(panel, keys.start, part, rescale);
@@ -205,8 +215,10 @@ impl<S: Simd> Step<'_, '_, '_, S> {
     }
 
     /// `P = exp(S − row_max)`, in place. Updates `row_max` and `row_sum`, and returns the factor on the earlier O.
+    ///
+    /// If `INTERLEAVED`, every fourth key has a sum of its own. Their total is the same from whichever key they start.
     #[inline(always)]
-    fn online_softmax<const N: usize>(
+    fn online_softmax<const N: usize, const INTERLEAVED: bool>(
         &mut self,
         panel: &mut Panel<'_, S>,
         keys: usize,
@@ -216,16 +228,25 @@ impl<S: Simd> Step<'_, '_, '_, S> {
         let (quads, rest) = self.scores.as_chunks_mut::<N>().0[..keys].as_chunks_mut::<4>();
         let mut rescale = row_max;
         for index in 0..N {
-            let mut block_sum = simd.zero();
+            let mut sums = [simd.zero(); 4];
             for [a, b, c, d] in quads.iter_mut() {
                 let p = softmax.probabilities(simd, [a[index], b[index], c[index], d[index]], row_max[index]);
                 [a[index], b[index], c[index], d[index]] = p;
-                block_sum = simd.add(block_sum, simd.add(simd.add(p[0], p[1]), simd.add(p[2], p[3])));
+                if INTERLEAVED {
+                    for nth in 0..4 {
+                        sums[nth] = simd.add(sums[nth], p[nth]);
+                    }
+                } else {
+                    sums[0] = simd.add(sums[0], simd.add(simd.add(p[0], p[1]), simd.add(p[2], p[3])));
+                }
             }
-            for scores in rest.iter_mut() {
+            for (nth, scores) in rest.iter_mut().enumerate() {
                 scores[index] = softmax.probability(simd, scores[index], row_max[index]);
-                block_sum = simd.add(block_sum, scores[index]);
+                let sum = &mut sums[if INTERLEAVED { nth } else { 0 }];
+                *sum = simd.add(*sum, scores[index]);
             }
+            let block_sum =
+                if INTERLEAVED { simd.add(simd.add(sums[0], sums[2]), simd.add(sums[1], sums[3])) } else { sums[0] };
             rescale[index] = softmax.rescale(simd, panel.row_max[index], row_max[index]);
             panel.row_sum[index] = simd.mul_add(panel.row_sum[index], rescale[index], block_sum);
             panel.row_max[index] = row_max[index];

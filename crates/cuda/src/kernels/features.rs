@@ -37,6 +37,9 @@ pub struct Features {
     pub(crate) tiled_bias: bool,
     /// The bias or a score tensor gets a gradient.
     pub(crate) learns: bool,
+    /// A row of the forward pass has the same bits in any call. So blocks of keys lie at fixed places, their size follows
+    /// from the widths and the options alone, and no row has a say in how another is rounded.
+    pub(crate) invariant: bool,
 }
 
 impl Features {
@@ -59,6 +62,7 @@ impl Features {
             one_head: scores.is_some_and(Formula::varies_with_rows) && gains,
             tiled_bias: false,
             learns: false,
+            invariant: options.deterministic,
         }
     }
 
@@ -75,8 +79,7 @@ impl Features {
             && bias::suits_tma(attention);
         let ignores_queries = attention.extras().get(Extra::Bias).is_some_and(|bias| byte_strides(bias)[2] == 0);
         // With one query every bias does, and a deterministic call's tiling must not depend on that.
-        let is_of_keys =
-            ignores_queries && attention.problem().q_len() > 1 && !attention.problem().options().deterministic;
+        let is_of_keys = ignores_queries && attention.problem().q_len() > 1 && !general.invariant;
         let scores = general.scores.map(|scores| if is_of_keys { scores.with_bias_of_keys() } else { scores });
         Self { scores, masks, tiled_bias, ..general }
     }
@@ -122,7 +125,8 @@ fn fills_tiles(problem: &Problem) -> bool {
 
 impl fmt::Display for Features {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { ragged, indices, record, dropout, scores, masks, blocks, one_head, tiled_bias, learns } = *self;
+        let Self { ragged, indices, record, dropout, scores, masks, blocks, one_head, tiled_bias, learns, invariant } =
+            *self;
         let flags = [
             (ragged, "ragged"),
             (indices, "indices"),
@@ -131,6 +135,7 @@ impl fmt::Display for Features {
             (one_head, "one_head"),
             (tiled_bias, "tiled"),
             (learns, "learning"),
+            (invariant, "invariant"),
         ];
         flags.iter().filter(|(is_set, _)| *is_set).try_for_each(|(_, name)| write!(f, "_{name}"))?;
         scores.map_or(Ok(()), |scores| scores.fmt(f))?;

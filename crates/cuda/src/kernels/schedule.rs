@@ -112,7 +112,7 @@ pub(crate) struct GqaPacking {
 }
 
 impl GqaPacking {
-    /// The one with the fewest tiles, or in deterministic mode one that the lengths have no part in.
+    /// The one with the fewest tiles.
     pub(crate) fn new(problem: &Problem, shape: TileShape) -> Self {
         let cut = |pack_log2: u32| {
             let (entries, tiles_per_unit) = Side::Queries.cut(problem, shape.rows >> pack_log2);
@@ -129,8 +129,7 @@ impl GqaPacking {
         }
         let heads = if shape.one_head { 1 } else { problem.group_size() };
         let widest = heads.next_power_of_two().ilog2().min(MAX_PACK_LOG2).min(shape.rows.trailing_zeros());
-        let narrowest = if problem.options().deterministic { widest } else { 0 };
-        let cuts = (narrowest..=widest).rev().map(cut);
+        let cuts = (0..=widest).rev().map(cut);
         cuts.min_by_key(|cut| cut.packs_per_kv_head * cut.tiles_per_unit).expect("there is at least one")
     }
 
@@ -190,10 +189,9 @@ impl Schedule<i32> {
 
         // Tiles end with the queries, so the one that is not full comes first, where a causal mask leaves least to do.
         let covered = cut.tiles_per_unit * (shape.rows >> cut.pack_log2) as usize;
-        let starts_at_zero = problem.has(Extra::CuSeqlensQ) || problem.options().deterministic;
         let overhang = covered.saturating_sub(problem.q_len().next_multiple_of(WARP_ROWS as usize));
         let schedule = Self {
-            overhang: if starts_at_zero { 0 } else { overhang as i32 },
+            overhang: if problem.has(Extra::CuSeqlensQ) { 0 } else { overhang as i32 },
             packs_per_kv_head: cut.packs_per_kv_head as i32,
             pack_log2: cut.pack_log2 as i32,
             kv_heads: problem.kv_heads() as i32,

@@ -80,6 +80,7 @@ pub(crate) struct Softmax<'k> {
     limit: PerRow<Var<'k, i32>>,
     /// This thread's share of the sum of P so far.
     row_sum: PerRow<Var<'k, f32>>,
+    keeps_rows_apart: bool,
 }
 
 /// What takes one block's scaled scores to the exponents of P.
@@ -179,7 +180,12 @@ impl<'k> Softmax<'k> {
     /// For rows that have met no key.
     pub(crate) fn new(k: &'k Kernel, scale: ScaleInKernel<'k>) -> Self {
         let (row_max, limit) = (per_row(|_| k.var(f32::NEG_INFINITY)), per_row(|_| k.var(i32::MIN)));
-        Self { k, scale, folded: None, row_max, limit, row_sum: per_row(|_| k.var(0.0)) }
+        Self { k, scale, folded: None, row_max, limit, row_sum: per_row(|_| k.var(0.0)), keeps_rows_apart: false }
+    }
+
+    /// The same, but if it `keeps_rows_apart`, a huge score in one row does not change how the warp's others round.
+    pub(crate) fn with_rows_apart(self, keeps_rows_apart: bool) -> Self {
+        Self { keeps_rows_apart, ..self }
     }
 
     /// The same, for S that lacks a factor which changes from tile to tile. The exponential multiplies anyway.
@@ -288,8 +294,13 @@ impl<'k> Softmax<'k> {
             self.limit[row].set((limit.gt(0.0) & !huge).select(limit.cast::<i32>(), i32::MIN));
         }
         let any_huge = (huge[0] | huge[1]).in_any_lane();
-        self.k.if_(any_huge.uniform(), || s.update(|element, score| score - row_maxes[element.row]));
-        Offsets(offsets.map(|offset| any_huge.select(0.0, offset)))
+        let (subtracts, subtracted) = if self.keeps_rows_apart {
+            (huge, per_row(|row| huge[row].select(row_maxes[row], 0.0)))
+        } else {
+            ([any_huge; 2], row_maxes)
+        };
+        self.k.if_(any_huge.uniform(), || s.update(|element, score| score - subtracted[element.row]));
+        Offsets(per_row(|row| subtracts[row].select(0.0, offsets[row])))
     }
 }
 

@@ -15,6 +15,9 @@ const LONGEST: usize = (1 << 29) - 1;
 /// over twice as much as a library's product with a vector does.
 const FEW_QUERIES: usize = 8;
 
+/// The largest `index_block` that a deterministic call walks in full over a shorter cache. Models have at most 128.
+const LARGEST_INVARIANT_BLOCK: usize = 4096;
+
 impl Gpu {
     /// Fails if a call on dense tensors of these sizes is past the adapter's limits.
     #[doc(hidden)]
@@ -90,16 +93,22 @@ impl<'a> AttentionInputs<'a> {
         self.attention.problem()
     }
 
-    /// The slots for which an entry of `indices` stands. More than there are would name no other.
+    /// The slots for which an entry of `indices` stands. More than there are would name no other, but they do
+    /// move the next entries within their tiles.
     fn index_block(&self) -> usize {
-        self.problem().options().index_block.get().min(self.problem().kv_len().max(1))
+        let options = self.problem().options();
+        let least = if options.deterministic { LARGEST_INVARIANT_BLOCK } else { 1 };
+        options.index_block.get().min(self.problem().kv_len().max(least))
     }
 
     /// Counts as `tile_at` in `attention/sequences.wgsl` does.
     pub(super) fn jobs(&self, gpu: &Gpu, kind: KernelKind) -> Jobs {
         let problem = self.problem();
         let (tiling, group) = (gpu.profile().tiling(kind, problem), problem.group_size());
-        let band = reach(problem).iter().sum::<usize>() + KEYS;
+        let round_length = gpu.profile().round_length(problem);
+        // Rounds that lie at fixed places may start that far before a tile's keys.
+        let is_invariant = kind == KernelKind::Forward && problem.options().deterministic;
+        let band = reach(problem).iter().sum::<usize>() + KEYS + if is_invariant { round_length } else { 0 };
         let (starts, length, size, streamed) = if kind.is_by_key() {
             (Extra::CuSeqlensK, problem.kv_len(), KEYS, problem.q_len().min(band) * group)
         } else {
@@ -115,7 +124,7 @@ impl<'a> AttentionInputs<'a> {
         };
         let slices = kind.width(problem).div_ceil(tiling.slice);
         let count = [entries, tiles, problem.kv_heads(), slices].into_iter().fold(1, usize::saturating_mul);
-        Jobs { tiling, tiles, slices, splits: 1, count, streamed, round_length: gpu.profile().round_length(problem) }
+        Jobs { tiling, tiles, slices, splits: 1, count, streamed, round_length }
     }
 
     /// A step with all arguments that the kernels of both passes have.

@@ -54,7 +54,8 @@ fn add_rounds(
     let mut earlier = None;
     for round in 0..=last {
         let written = if round == last { lse } else { Some(&handed_on[round % 2]) };
-        builder.push(inputs.step(jobs, round).quads("out", out).tensor("lse", written).tensor("earlier_lse", earlier));
+        let step = inputs.step(jobs, round).count("is_invariant", inputs.problem().options().deterministic.into());
+        builder.push(step.quads("out", out).tensor("lse", written).tensor("earlier_lse", earlier));
         earlier = written;
     }
     Ok(())

@@ -12,7 +12,6 @@ use super::supply::{self, Sources};
 use super::{SHARED_BYTES, Tiling};
 use crate::kernels::dtypes::float;
 use crate::kernels::forward::{Epilogue, ForwardJob, Scorer};
-use crate::kernels::softmax::Softmax;
 use crate::plan::PlanBuilder;
 use crate::{Features, Forward, ForwardKernel, ForwardTiling, Order, Variant};
 
@@ -93,7 +92,7 @@ impl Forward<Tiling> {
         let (first_row, first_column) = (row_warp * (tiling.strips * WARP_ROWS) as i32, slice * columns as i32);
         let strips: Vec<_> = (0..tiling.strips)
             .map(|strip| first_row + (strip * WARP_ROWS) as i32)
-            .map(|first_row| (first_row, Softmax::new(k, job.params.common.softmax.scale), Scorer::new(job, first_row)))
+            .map(|first_row| (first_row, job.params.softmax(), Scorer::new(job, first_row)))
             .collect();
         let zeros = |columns| strips.iter().map(|_| Accumulator::zeros(k, columns)).collect::<Vec<_>>();
         let mut o = zeros(columns);

@@ -39,6 +39,10 @@ impl ForwardTiling for Tiling {
     #[rustfmt::skip]
     fn fastest(kernel: &Forward<Self>, few_rows: bool) -> Self {
         let four = Self { warps: 4, strips: 1, slices: 1, keys: 64 };
+        // Under `indices` it is the group, and no length, that makes rows few.
+        if few_rows && kernel.features.invariant && !kernel.features.indices {
+            return Self { strips: 1, ..Self::fastest(kernel, false) };
+        }
         match (kernel.dtypes.out, kernel.v_width, few_rows, kernel.features.score_options()) {
             (Fp8(_), ..) => unreachable!("no result is FP8"),
             (Half(_), 257..,  _,     _) => Self { warps: 2, slices: 2, keys: 16, ..four },

@@ -56,6 +56,7 @@ impl<T: GradientTiling> Backward<T> {
             let ((_, widest), given) = (T::WIDTHS[T::WIDTHS.len() - 1], problem.v_head_dim());
             refusal(format!("its kernels take values of at most {widest} channels, not {given}; use the CPU"))
         })?;
+        let features = Features { invariant: false, ..features };
         Ok(Self { ordered: problem.options().deterministic, ..Self::with_widths(dtypes, widths, features) })
     }
 

@@ -57,7 +57,7 @@ impl Forward<Tiling> {
             .filter(|kernel| kernel.exists() && !kernel.has_few_rows(card, problem))
     }
 
-    /// Whether its options are among those that are written.
+    /// Whether its options are among those that are written. It reads no cache, so it cannot be invariant.
     pub(crate) fn exists(&self) -> bool {
         self.features == Features::default()
     }

@@ -40,7 +40,8 @@ impl<'a, 'k> ForwardJob<'a, 'k> {
         alignment: Val<'k, i32>,
     ) -> (Self, Val<'k, bool>) {
         let (k, ForwardParams { common, batch, shape, .. }) = (index.kernel(), params);
-        let alignment = if params.visibility.skips() { k.value(shape.keys as i32) } else { alignment };
+        let is_on_grid = params.visibility.skips() || params.invariant;
+        let alignment = if is_on_grid { k.value(shape.keys as i32) } else { alignment };
         let splits = KeySplits { splits: params.split_count(), alignment };
         let (tile, span) = common.schedule.tile(&common.queue, index, *shape, splits, |entry, tile| {
             let (span, own_tile) = batch.find(Side::Queries, entry, tile, common.schedule.queries(*shape));

@@ -103,7 +103,7 @@ impl<T: ForwardTiling> Forward<T> {
         }
         let leave_chip_idle = most_keys(problem, shape) >= SPLITTABLE_KEYS
             && GqaPacking::new(problem, shape).tiles(problem) <= card.multiprocessors as usize / 4;
-        (are_few || leave_chip_idle) && !problem.options().deterministic
+        are_few || leave_chip_idle
     }
 
     pub(super) fn new(dtype: DType, head_dim: usize) -> Result<Self> {
@@ -124,8 +124,14 @@ impl<T: ForwardTiling> Forward<T> {
                 _ if dtypes.k.fp8().is_none() => all.into(),
                 _ => Vec::from_iter(matches!(widths, (128 | 256, _)).then_some(all[1])),
             };
-            let with_options =
-                options.into_iter().map(move |features| Self { sinks: features.ragged, features, ..plain });
+            // An invariant kernel has the blocks of a ragged one for many rows, and so tilings of its own.
+            let serving = options.iter().filter(|features| dtypes.q != DType::F16 && features.is_served());
+            let invariant: Vec<_> = serving.map(|&features| Features { invariant: true, ..features }).collect();
+            let with_options = (options.into_iter().chain(invariant)).map(move |features| Self {
+                sinks: features.ragged,
+                features,
+                ..plain
+            });
             let flagged = [Self { negates: true, ..plain }, Self { sinks: true, ..plain }];
             Some(with_options.chain(flagged.into_iter().filter(move |_| dtypes.k.fp8().is_none())))
         };

@@ -12,7 +12,7 @@ use crate::kernels::scales::{Scales, ScalesInKernel};
 use crate::kernels::schedule::{Order, Schedule, TileShape};
 use crate::kernels::scoring::{Dropout, DropoutInKernel, Scoring};
 use crate::kernels::sequences::{Batch, Ragged, Sequence, Side};
-use crate::kernels::softmax::SoftmaxParams;
+use crate::kernels::softmax::{Softmax, SoftmaxParams};
 use crate::kernels::strided::{RowOrder, Rows};
 use crate::kernels::visibility::{Blocks, Visibility};
 use crate::plan::PlanBuilder;
@@ -38,9 +38,16 @@ pub(crate) struct ForwardParams<'k> {
     pub scales: Option<ScalesInKernel<'k>>,
     pub shape: TileShape,
     pub sinks: bool,
+    /// See [`Features::invariant`](crate::Features::invariant).
+    pub invariant: bool,
 }
 
 impl<'k> ForwardParams<'k> {
+    /// For rows that have met no key.
+    pub(crate) fn softmax(&self) -> Softmax<'k> {
+        Softmax::new(self.common.queue.tiles.kernel(), self.common.softmax.scale).with_rows_apart(self.invariant)
+    }
+
     /// How many tiles share each row's keys.
     pub(crate) fn split_count(&self) -> Val<'k, i32> {
         self.splits.map_or_else(|| self.common.queue.tiles.kernel().value(1), |splits| splits.count)
@@ -77,6 +84,7 @@ impl<T: ForwardTiling> Forward<T> {
             scales: self.has_scales().then(|| k.argument::<Scales>("scales")),
             shape: self.shape(),
             sinks: self.sinks,
+            invariant: self.features.invariant,
         }
     }
 

@@ -80,7 +80,7 @@ impl TestCall {
                         } else {
                             largest.max(1e-4) / 448.0
                         };
-                        least * (1 << (hash(seed, Role::KScale, [sequence, key, 0, group]) % 4)) as f32
+                        least * (1 << (hash(seed, Role::KScale, [0, key, 0, group]) % 4)) as f32
                     });
                 }
             }

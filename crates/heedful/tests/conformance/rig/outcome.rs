@@ -75,14 +75,19 @@ impl Outcome {
 
     /// One of our sequences has the bits of one of `other`'s, in its output and log-sum-exp or in dq, dk and dv.
     pub(crate) fn same_sequence(&self, ours: usize, other: &Self, theirs: usize) -> Verdict {
+        self.same_tokens(ours, other, [theirs, 0])
+    }
+
+    fn same_tokens(&self, ours: usize, other: &Self, [theirs, first]: [usize; 2]) -> Verdict {
         for (role, values) in self.outputs.iter().filter(|(role, _)| role.holds_tokens()) {
             for (position, head) in iproduct!(0..self.geometry.length(*role, ours), 0..values.shape[2]) {
-                let [given, expected] = [(self, ours), (other, theirs)].map(|(outcome, sequence)| {
-                    let [batch, row] =
-                        outcome.geometry.locate(*role, sequence, position).expect("outputs have no pages");
-                    let lse = outcome.has(Role::Lse).then(|| outcome.lse([batch, row, head]).to_bits());
-                    (bits(outcome.tensor(*role).row([batch, row, head])), lse)
-                });
+                let [given, expected] =
+                    [(self, ours, position), (other, theirs, first + position)].map(|(outcome, sequence, position)| {
+                        let [batch, row] =
+                            outcome.geometry.locate(*role, sequence, position).expect("outputs have no pages");
+                        let lse = outcome.has(Role::Lse).then(|| outcome.lse([batch, row, head]).to_bits());
+                        (bits(outcome.tensor(*role).row([batch, row, head])), lse)
+                    });
                 if given != expected {
                     let place = format!("{role:?} at position {position}, head {head} of sequence {ours}");
                     let (call, other) = (&self.call, &other.call);
@@ -91,6 +96,11 @@ impl Outcome {
             }
         }
         Ok(())
+    }
+
+    /// The queries of one of our sequences have the output and the log-sum-exp of those of `whole` from `first` on.
+    pub(crate) fn same_queries(&self, ours: usize, whole: &Self, first: usize) -> Verdict {
+        self.same_tokens(ours, whole, [0, first])
     }
 
     fn has(&self, role: Role) -> bool {

@@ -74,7 +74,7 @@ impl Mask {
     }
 
     /// Any byte but 0 is true.
-    pub(super) fn value(self, seed: u64, index: [usize; 4]) -> f32 {
+    pub(crate) fn value(self, seed: u64, index: [usize; 4]) -> f32 {
         if self.hides(seed, Role::Mask, index) { 0.0 } else { [1.0, 1.0, 2.0, 128.0, 255.0][(index[2] + index[3]) % 5] }
     }
 }
@@ -86,7 +86,7 @@ impl Bias {
         if self.is_f32 { DType::F32 } else { of_q }
     }
 
-    pub(super) fn value(self, of_q: DType, seed: u64, index: [usize; 4]) -> f32 {
+    pub(crate) fn value(self, of_q: DType, seed: u64, index: [usize; 4]) -> f32 {
         match self.dtype(of_q) {
             _ if !self.mask.hides(seed, Role::Bias, index) => 2.0 * noise(seed, Role::Bias, index),
             _ if !self.stays_finite => f32::NEG_INFINITY,

@@ -56,6 +56,7 @@ mod eight_bit;
 mod far;
 mod fp8;
 mod functions;
+mod invariance;
 mod large;
 mod large_scores;
 mod merge;
@@ -86,6 +87,7 @@ pub(crate) fn tests() -> impl Iterator<Item = Test> {
         backward::TESTS,
         large_scores::TESTS,
         deterministic::TESTS,
+        invariance::TESTS,
         tables::TESTS,
         append::TESTS,
         merge::TESTS,

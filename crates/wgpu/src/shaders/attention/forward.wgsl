@@ -4,6 +4,8 @@
 // those of the one before along the batch axis, and `combine.wgsl` merges them.
 
 @argument(splits: u32)
+// Whether a row must have the same bits in any call. Rounds and tiles of keys then lie at fixed places in the sequence.
+@argument(is_invariant: u32)
 // The LSE, or for a split or a round that is not the last, two lines with `row_max` and `row_sum`. A large maximum
 // would swallow the sum in their LSE.
 @output(lse)
@@ -31,7 +33,9 @@ fn run(job: u32) {
         return;
     }
     let query = my_query(tile);
-    let keys = this_round(share_of(tile_band(tile), split));
+    let band = tile_band(tile);
+    let share = this_round(share_of(Span(on_grid(tile, band.start, params.round_length), band.end), split));
+    let keys = Span(max(share.start, band.start), share.end);
     let batches = params.q.shape.x;
     let in_lse = entry(split * batches * params.q.shape.y * params.q.shape.z + query.number);
     locate_rows(tile);
@@ -43,7 +47,8 @@ fn run(job: u32) {
     @if(!FP8) let scales = vec2f(1.0);
     let start = start_softmax(query, split, in_lse);
     var softmax = start;
-    for (var first = keys.start; first < keys.end; first += KEYS) {
+    let end = select(0u, keys.end, count_of(keys) > 0u);
+    for (var first = on_grid(tile, keys.start, KEYS); first < end; first += KEYS) {
         @if(MASKS) if skips_tile(query, first) {
             continue;
         }
@@ -56,7 +61,10 @@ fn run(job: u32) {
 
     let row_sum = reduce_sum(softmax.row_sum);
     if leads_row() {
-        earlier_shares[my_row()] = exp(start.row_max - softmax.row_max) * start.row_sum * normaliser(row_sum);
+        let earlier = exp(start.row_max - softmax.row_max) * start.row_sum * normaliser(row_sum);
+        // A round in which the row sees nothing must not round it again.
+        let is_idle = softmax.row_max == start.row_max && row_sum == start.row_sum;
+        earlier_shares[my_row()] = select(earlier, 1.0, is_idle && params.is_invariant != 0u);
     }
     rescale_rows(select(scales.y / row_sum, 0.0, bitcast<u32>(row_sum) == 0u)); // O /= row_sum
     store_accumulator(slice, 1.0);
@@ -68,6 +76,12 @@ fn run(job: u32) {
             set_lse(in_lse + SECOND_LINE, row_sum);
         }
     }
+}
+
+// In an invariant call, the last slot up to this one that is a multiple of `step` past the sequence's first key.
+fn on_grid(tile: Tile, slot: u32, step: u32) -> u32 {
+    @if(LISTS) return slot;
+    @if(!LISTS) return slot - select(0u, (slot - tile.sequence.keys.start) % step, params.is_invariant != 0u);
 }
 
 // One split's keys, in whole tiles.

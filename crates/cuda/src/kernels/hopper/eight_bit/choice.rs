@@ -39,7 +39,7 @@ impl Forward {
         let kernel = kernel.tiled_for(may_be_long && kernel.is_long(card, work));
         let pays =
             !kernel.quantises() || card.multiprocessors < FEWEST_MULTIPROCESSORS || kernel.gains(card, problem, work);
-        (pays && !kernel.has_few_rows(card, problem)).then_some(kernel)
+        (pays && (features.invariant || !kernel.has_few_rows(card, problem))).then_some(kernel)
     }
 
     fn is_long(&self, card: &Card, Work { rows, keys, seen }: Work) -> bool {
@@ -79,7 +79,9 @@ impl Forward {
     pub(crate) fn eight_bit_samples() -> impl Iterator<Item = Self> {
         let of_kind = |(widths, dtype)| {
             let all = Features::samples(DType::BF16).map(|features| (features, features.ragged));
-            let options = all.into_iter().chain([(Features::default(), true)]);
+            let invariant = all[..2].iter().map(|&(features, sinks)| (Features { invariant: true, ..features }, sinks));
+            let invariant: Vec<_> = invariant.filter(|_| dtype == DType::E4M3).collect();
+            let options = all.into_iter().chain([(Features::default(), true)]).chain(invariant);
             let options = options.take(if dtype == DType::F16 { 1 } else { usize::MAX });
             options.filter_map(move |(features, sinks)| Self::of(dtype, widths, features, sinks))
         };
@@ -89,7 +91,7 @@ impl Forward {
     }
 
     fn of(dtype: DType, (width, v_width): (u32, u32), features: Features, sinks: bool) -> Option<Self> {
-        let plain = Features { ragged: features.ragged, ..Features::default() };
+        let plain = Features { ragged: features.ragged, invariant: features.invariant, ..Features::default() };
         // With smaller blocks than a tile's, the 16-bit kernel skips more.
         let blocks = features.blocks.filter(|&size| size == BlockSize::default());
         let (out, taken) = match (dtype.fp8(), dtype.size()) {

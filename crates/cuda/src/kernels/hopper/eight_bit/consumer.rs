@@ -124,16 +124,20 @@ impl<'a, 'k> Consumer<'a, 'k> {
         let (k, tiling) = (self.k, self.kernel.tiling);
         let (Scores { mut s, options, may_hide, values }, mut weights) =
             (self.scores(tile, block), Weights::unset(k, tiling));
+        let invariant = self.kernel.features.invariant;
         k.block(|done| {
-            k.block(|with_care| {
-                // With a tile's first block among these, short rows have no weight read off.
-                with_care.take_if((may_hide | factor.is_negative | block.key.eq(tile.opening_key)).uniform());
-                weights.of_moderate_floats(&s, factor, with_care);
-                done.take(k);
-            });
+            // A whole warp decides which blocks need care, so in an invariant kernel all get it.
+            if !invariant {
+                k.block(|with_care| {
+                    // With a tile's first block among these, short rows have no weight read off.
+                    with_care.take_if((may_hide | factor.is_negative | block.key.eq(tile.opening_key)).uniform());
+                    weights.of_moderate_floats(&s, factor, with_care);
+                    done.take(k);
+                });
+            }
             k.if_(factor.is_negative.uniform(), || s.update(|_, score| -score));
             tile.scorer.hide(&mut s, options, f32::NEG_INFINITY);
-            weights.of_any_floats(&s, factor);
+            weights.of_any_floats(&s, factor, invariant);
         });
         self.add_values(tile, (&weights, values), None, totals);
     }

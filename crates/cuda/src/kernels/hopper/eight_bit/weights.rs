@@ -100,10 +100,13 @@ impl<'k> Weights<'k> {
         self.units.each_ref().map(|unit| unit.get())
     }
 
-    /// From scores that may be hidden, or huge.
-    pub(super) fn of_any_floats(&mut self, s: &Accumulator<'k>, factor: Factor<'k>) {
+    /// From scores that may be hidden, or huge. If `invariant`, a row that sees none keeps its `row_max`.
+    pub(super) fn of_any_floats(&mut self, s: &Accumulator<'k>, factor: Factor<'k>, invariant: bool) {
         let maxima = per_row(|row| row_maximum(s, row).max(LOWEST_FLOAT));
         self.of_floats(s, maxima, factor.magnitude, &[Way::Exponential]);
+        for (unit, maximum) in self.units.iter().zip(maxima).filter(|_| invariant) {
+            unit.set(maximum.gt(LOWEST_FLOAT).select(unit.get(), NO_WEIGHT));
+        }
     }
 
     /// The same but sooner, unless a row's maximum is too far from 0: it then takes the `exit`.

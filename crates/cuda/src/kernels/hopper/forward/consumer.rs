@@ -105,7 +105,7 @@ impl<'a, 'k> Consumer<'a, 'k> {
 
     pub(super) fn run(self, Pipelines { jobs, windows, .. }: Pipelines<'a, 'k>) {
         let (k, windows) = (self.k, windows.map(WindowQueue::receiver));
-        let softmax = Softmax::new(k, self.params.common.softmax.scale);
+        let softmax = self.params.softmax();
         let carry = &mut Carry {
             softmax: if self.kernel.folds_scale() { softmax.with_factor() } else { softmax },
             p: Packed::zeros(k, self.kernel.dtypes.q, self.kernel.tiling.keys),

@@ -39,6 +39,9 @@ impl ForwardTiling for Tiling {
     /// With few rows the kernel is bound by memory, and wants stages.
     #[rustfmt::skip]
     fn fastest(kernel: &Forward<Self>, few_rows: bool) -> Self {
+        if kernel.features.invariant {
+            return Self::invariant(kernel, few_rows);
+        }
         if kernel.narrow_format().is_some() {
             return kernel.widening_tiling(few_rows);
         }
@@ -80,6 +83,23 @@ impl ForwardTiling for Tiling {
 }
 
 impl Tiling {
+    /// Few rows or many, ragged or not, all get the blocks of many ragged rows. None speculates, since a whole warp
+    /// decides whether an attempt holds.
+    fn invariant(kernel: &Forward<Self>, few_rows: bool) -> Self {
+        let fastest = |ragged, few_rows| {
+            let features = Features { ragged, invariant: false, ..kernel.features };
+            Self { speculates: false, ..Self::fastest(&Forward { features, ..*kernel }, few_rows) }
+        };
+        let (general, own) = (fastest(true, false), fastest(kernel.features.ragged, few_rows));
+        if own.keys == general.keys {
+            own
+        } else if few_rows {
+            Self { keys: general.keys, stages: own.stages * own.keys / general.keys, ..own }
+        } else {
+            general
+        }
+    }
+
     /// For many rows and [light](Features::are_light) options, on a CTA with `two` consumers.
     #[rustfmt::skip]
     fn light(kernel: &Forward<Self>, two: Self) -> Self {

@@ -26,7 +26,7 @@ pub(super) fn run<'a, 'k>(kernel: &Latent, work: &Work<'a, 'k>, pipelines: Pipel
         let q_right = stage.tile().read(row_in_cta, kernel.width - HALF);
         stage.release_after_reading();
         let q_left = next(&queries);
-        let (softmax, scorer) = (Softmax::new(k, job.params.common.softmax.scale), Scorer::new(job, first_row));
+        let (softmax, scorer) = (job.params.softmax(), Scorer::new(job, first_row));
 
         job.blocks(None).for_each(|block| {
             // S = Q·Kᵀ, and after each half a cue for `P·V` of the block before. That releases the keys.

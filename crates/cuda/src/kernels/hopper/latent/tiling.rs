@@ -94,7 +94,8 @@ impl Latent {
         }
         let (features, dtype) = (Features::of(problem), problem.dtypes().q);
         let (width, _) = LatentTiling::WIDTHS.iter().find(|(width, _)| problem.head_dim() <= *width as usize)?;
-        let features = Features { ragged: features.ragged, indices: features.indices, record, ..Features::default() };
+        let Features { ragged, indices, invariant, .. } = features;
+        let features = Features { ragged, indices, record, invariant, ..Features::default() };
         let (negates, sinks) = (problem.scale() < 0.0, problem.has(Extra::Sinks));
         let mut kernel = Self { negates, sinks, ..Self::with(dtype, *width, features) };
         kernel.tiling.gathers |= features.ragged && pages::piece(attention, KEYS).0 < SHORTEST_RUN;
