@@ -127,6 +127,7 @@ def attention(
             slowly in float64, and `"cuda"`, `"cuda:N"`, `"wgpu"` or `"wgpu:N"` copies them to that GPU and back.
             `"emu:sm_90a"` and the like run a GPU's kernels on the emulator. It may be a `torch.device`.
         threads: The most CPU threads to use; by default `torch.get_num_threads()` for tensors, else all cores.
+        sm_margin: How many of a GPU's SMs the persistent kernels leave to other streams, such as NCCL's.
         append: New keys and values, which are written into the KV cache k and v after `kv_lengths`, with RoPE if that
             is asked for, and attended to as well. `kv_lengths` is left as it is. With a slot mapping they go where
             that says.

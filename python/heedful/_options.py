@@ -64,6 +64,7 @@ class Keywords(TypedDict, total=False):
     layout: Layout
     device: Device
     threads: int | None
+    sm_margin: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -144,6 +145,7 @@ OPTIONS: tuple[Extra | Setting, ...] = (
     Setting("index_block", "int?"),
     # For our own callers, who have made v as a view of k that nobody else sees: dk may then include dv.
     Setting("joins_gradients", "bool", False),
+    Setting("sm_margin", "int", 0),
 )
 EXTRAS = {option.name: option for option in OPTIONS if isinstance(option, Extra)}
 SETTINGS = {option.name: option for option in OPTIONS if isinstance(option, Setting)}

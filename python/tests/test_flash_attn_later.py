@@ -9,6 +9,7 @@ from conftest import slow
 from formula import assert_gradients, assert_near, assert_results, formula, rotate
 from textbook import inputs
 
+from heedful import _native
 from heedful.compat import flash_attn_interface as fa3
 from heedful.compat import vllm_flash_attn as vllm
 from heedful.compat.flash_attn import bert_padding, flash_attn_func
@@ -32,6 +33,23 @@ ORDERS = {
 def test_the_order_of_the_arguments(function):
     parameters = inspect.signature(function).parameters.values()
     assert " ".join(each.name for each in parameters if each.kind is not each.KEYWORD_ONLY) == ORDERS[function]
+
+
+def test_sm_margin_reaches_both_passes(monkeypatch):
+    margins = []
+    for name, at in (("attention", 4), ("backward", 2)):
+        native = getattr(_native, name)
+        monkeypatch.setattr(_native, name, lambda *a, f=native, at=at: margins.append(a[at]["sm_margin"]) or f(*a))
+    q, k, v = leaves("cpu", batch=1)
+    rows, slots = integers(q, 0, q.shape[1]), integers(q, 0, k.shape[1])
+    fa3.flash_attn_func(q, k, v, sm_margin=1).sum().backward()
+    fa3.flash_attn_qkvpacked_func(torch.stack([q] * 3, 2), sm_margin=2)
+    fa3.flash_attn_varlen_func(q[0], k[0], v[0], rows, slots, None, None, sm_margin=3)
+    fa3.flash_attn_with_kvcache(q, k, v, sm_margin=4)
+    vllm.flash_attn_varlen_func(q[0], k[0], v[0], 0, rows, 0, slots, sm_margin=5)
+    assert margins == [1, 1, 2, 3, 4, 5]
+    with pytest.raises(ValueError, match="sm_margin is -1; give a count of 0 or more"):
+        fa3.flash_attn_func(q, k, v, sm_margin=-1)
 
 
 def integers(like, *numbers):

@@ -40,6 +40,9 @@ pub struct Options {
     pub precision: Precision,
     /// The slots that each entry of [`indices`](crate::Extras::indices) stands for: one by default.
     pub index_block: IndexBlock,
+    /// How many of an NVIDIA GPU's SMs the persistent kernels leave to other streams, in both passes. They keep at least
+    /// one. Other devices have none to leave.
+    pub sm_margin: usize,
     /// Whether the caller will add dV to the first channels of dK, as where v is a view of k. A device may then put that
     /// sum in dK, and zeros in dV.
     #[doc(hidden)]
@@ -110,6 +113,12 @@ impl Options {
     #[must_use]
     pub fn deterministic(self, deterministic: bool) -> Self {
         Self { deterministic, ..self }
+    }
+
+    /// Sets [`sm_margin`](field@Self::sm_margin).
+    #[must_use]
+    pub fn sm_margin(self, sm_margin: usize) -> Self {
+        Self { sm_margin, ..self }
     }
 
     /// Sets [`precision`](field@Self::precision).

@@ -175,16 +175,35 @@ fn what_has_no_kernel_is_refused_by_name() {
     );
 }
 
+fn backward_plan([batch, length, heads, kv_heads]: [usize; 4], options: Options) -> Plan {
+    let at = |nth: u64, heads| DeviceView::new(nth << 50, dense([batch, length, heads, 128])).unwrap();
+    let lse = Layout::contiguous(DType::F32, [1, 1, 1, batch * heads * length]).unwrap();
+    let output = Output { out: at(4, heads), lse: DeviceView::new(5 << 50, lse).unwrap() };
+    let attention = Attention::new(at(1, heads), at(2, kv_heads), at(3, kv_heads), options).unwrap();
+    let backward = Backward::new(attention, output, at(6, heads), None).unwrap();
+    let gradients = Gradients::new(at(7, heads), at(8, kv_heads), at(9, kv_heads));
+    Plan::backward(&card("H100", (9, 0), Family::Hopper), &backward, &gradients).unwrap()
+}
+
+#[test]
+fn persistent_kernels_leave_the_margin_in_both_passes() {
+    let ctas = |plan: Plan, name: &str| {
+        plan.steps(WORKSPACE).iter().find_map(|step| match step {
+            Step::Launch { variant, ctas, .. } if variant.to_string().starts_with(name) => Some(*ctas),
+            _ => None,
+        })
+    };
+    for (sm_margin, left) in [(0, 132), (8, 124), (usize::MAX, 1)] {
+        let options = Options::new().causal(true).sm_margin(sm_margin);
+        assert_eq!(ctas(plan([dense([2, 4096, 16, 128]); 3], 0, options).unwrap(), "hopper_forward"), Some(left));
+        assert_eq!(ctas(backward_plan([2, 4096, 16, 16], options), "hopper_backward"), Some(left));
+    }
+}
+
 #[test]
 fn a_group_is_cut_only_where_its_keys_cannot_fill_the_chip() {
-    let is_cut = |[batch, length, heads, kv_heads]: [usize; 4], options| {
-        let at = |nth: u64, heads| DeviceView::new(nth << 50, dense([batch, length, heads, 128])).unwrap();
-        let lse = Layout::contiguous(DType::F32, [1, 1, 1, batch * heads * length]).unwrap();
-        let output = Output { out: at(4, heads), lse: DeviceView::new(5 << 50, lse).unwrap() };
-        let attention = Attention::new(at(1, heads), at(2, kv_heads), at(3, kv_heads), options).unwrap();
-        let backward = Backward::new(attention, output, at(6, heads), None).unwrap();
-        let gradients = Gradients::new(at(7, heads), at(8, kv_heads), at(9, kv_heads));
-        let plan = Plan::backward(&card("H100", (9, 0), Family::Hopper), &backward, &gradients).unwrap();
+    let is_cut = |sizes @ [batch, length, heads, kv_heads]: [usize; 4], options| {
+        let plan = backward_plan(sizes, options);
         // The sums of dq are always there, and those of dk and dv only for parts.
         plan.workspace_bytes() > batch * length * (heads + 2 * kv_heads) * 128 * size_of::<f32>()
     };

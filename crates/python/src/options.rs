@@ -94,6 +94,7 @@ impl Settings {
             "mask_mod" => options.mask_mod = Some(program("mask_scalars")?.mask_mod()?),
             "score_scalars" | "mask_scalars" => {}
             "index_block" => options.index_block = optional_count()?.map_or(1, usize::from).try_into().or_raise()?,
+            "sm_margin" => options.sm_margin = scalars::number(name, value, "an int", "a count of 0 or more")?,
             "joins_gradients" => options.joins_gradients = flag(name, value)?,
             "block_size" => {
                 let [queries, keys] = value.extract()?;

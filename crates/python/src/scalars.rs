@@ -99,9 +99,19 @@ pub(crate) fn window(window: &Bound<'_, PyAny>) -> PyResult<(Option<usize>, Opti
 
 /// For an option that may also be `None`.
 pub(crate) fn count(name: &str, value: &Bound<'_, PyAny>) -> PyResult<NonZeroUsize> {
-    refuse_array(name, value, "an int or None")?;
+    number(name, value, "an int or None", "a count of 1 or more, or None")
+}
+
+/// An integer. Errors name the `types` or the `values` that it may have.
+pub(crate) fn number<T: for<'a, 'py> FromPyObject<'a, 'py, Error = PyErr>>(
+    name: &str,
+    value: &Bound<'_, PyAny>,
+    types: &str,
+    values: &str,
+) -> PyResult<T> {
+    refuse_array(name, value, types)?;
     value.extract().map_err(|error: PyErr| {
-        let message = format!("{name} is {value:?}; give a count of 1 or more, or None");
+        let message = format!("{name} is {value:?}; give {values}");
         if error.is_instance_of::<PyTypeError>(value.py()) {
             PyTypeError::new_err(message)
         } else {

@@ -16,7 +16,8 @@ _PROBE_WIDTH = 128
 # The options that the kernels are asked about, and all that are known here. Any other is refused, not ignored.
 _MASK_MOD = ("mask_mod", "mask_scalars", "block_mask", "block_size", *LOADED["mask"])
 _MASKING = ("causal", "window", "anchor", "mask", "kv_lengths", "left_padding", "seed", *_MASK_MOD)
-_KNOWN = (*_MASKING, "scale", "softcap", "bias", "sinks", "dropout", "deterministic", "layout", "device", "threads")
+_PLACES = ("device", "threads", "sm_margin")
+_KNOWN = (*_MASKING, "scale", "softcap", "bias", "sinks", "dropout", "deterministic", "layout", *_PLACES)
 
 
 def gradients(

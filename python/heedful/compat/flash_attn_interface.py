@@ -21,6 +21,7 @@ from heedful.compat.flash_attn._later import (
     check_tensors,
     descales,
     given,
+    margin,
     refuse_context_parallelism,
 )
 from heedful.compat.flash_attn.layers.rotary import rotate, token_positions
@@ -76,12 +77,12 @@ def flash_attn_func(
         num_splits: A hint for the original's scheduler, which has no effect.
         pack_gqa: Likewise.
         deterministic: The backward pass repeats its bits.
-        sm_margin: Another hint with no effect.
+        sm_margin: How many SMs the persistent kernels leave to other streams, in both passes.
         return_attn_probs: Returns `(out, lse)`. `lse` is `-inf` for a query that sees no key.
         s_aux: Attention sinks, `[heads]`, as in vLLM's fork.
         out: A tensor to write the output into.
     """
-    options = score_options(softmax_scale, causal, window_size, softcap, None)
+    options = score_options(softmax_scale, causal, window_size, softcap, None) | margin(sm_margin)
     options |= given(sinks=s_aux, deterministic=deterministic) | descales((q, k, v), (q_descale, k_descale, v_descale))
     return attend_used(_inputs(q, k, v, qv), options, return_attn_probs, chunk=attention_chunk, out=out)
 
@@ -108,7 +109,7 @@ def flash_attn_qkvpacked_func(
     """
     q, k, v = unstack("qkv", qkv, rank=5, num_heads_q=num_heads_q)
     scores = softmax_scale, causal, None, q_descale, k_descale, v_descale, window_size, attention_chunk, softcap
-    return flash_attn_func(q, k, v, *scores, deterministic=deterministic, return_attn_probs=return_attn_probs)
+    return flash_attn_func(q, k, v, *scores, 1, None, deterministic, sm_margin, return_attn_probs)
 
 
 def flash_attn_varlen_func(
@@ -150,7 +151,7 @@ def flash_attn_varlen_func(
         seqused_q: `[batch]`: how many of each sequence's first queries count. The others give zeros.
         seqused_k: Likewise, of its keys.
     """
-    options = score_options(softmax_scale, causal, window_size, softcap, None)
+    options = score_options(softmax_scale, causal, window_size, softcap, None) | margin(sm_margin)
     options |= given(sinks=s_aux, deterministic=deterministic) | descales((q, k, v), (q_descale, k_descale, v_descale))
     options |= given(cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k, kv_lengths=seqused_k)
     inputs = _inputs(q, k, v, qv)
@@ -209,7 +210,7 @@ def flash_attn_with_kvcache(
         return_softmax_lse: Returns `(out, lse)` and two empty tensors, where the original has its splits' results.
         cp_world_size: It must be 1.
     """
-    options = score_options(softmax_scale, causal, window_size, softcap, None)
+    options = score_options(softmax_scale, causal, window_size, softcap, None) | margin(sm_margin)
     refuse_context_parallelism(cp_world_size)
     check_scalars(rotary_interleaved=rotary_interleaved, num_splits=num_splits, attention_chunk=attention_chunk)
     check_tensors(q=q, k_cache=k_cache, v_cache=v_cache, **given(k=k, v=v))

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from heedful._dispatch import attend
 from heedful.compat.flash_attn._conventions import check_scalars, score_options, their_lse
-from heedful.compat.flash_attn._later import absorb, check_tensors, descales, given, refuse_context_parallelism
+from heedful.compat.flash_attn._later import absorb, check_tensors, descales, given, margin, refuse_context_parallelism
 from heedful.compat.flash_attn_interface import get_scheduler_metadata
 
 __all__ = ["flash_attn_varlen_func", "get_scheduler_metadata"]
@@ -47,6 +47,8 @@ def flash_attn_varlen_func(
     cp_world_size: int = 1,
     cp_rank: int = 0,
     cp_tot_seqused_k: Tensor | None = None,
+    *,
+    sm_margin: int = 0,
 ) -> Any:
     """`heedful.attention` with the arguments and results of `vllm_flash_attn.flash_attn_varlen_func`.
 
@@ -57,7 +59,7 @@ def flash_attn_varlen_func(
         return_attn_probs: As in the original, it has no effect.
         block_table: `[batch, pages]`: k and v are `[pool, page_size, kv_heads, head_dim]`. It needs `seqused_k`.
         return_softmax_lse: Returns `(out, lse)`.
-        num_splits: With 1, no sequence's result depends on its batch. Otherwise Heedful chooses the split-K.
+        num_splits: With 1, the call is `deterministic`. Otherwise Heedful chooses the split-K.
         fa_version: With 2, `lse` is `+inf` for a query that sees no key, and otherwise `-inf`.
         cp_world_size: It must be 1.
     """
@@ -70,6 +72,6 @@ def flash_attn_varlen_func(
     options = score_options(scale, causal, (-1, -1) if window_size is None else window_size, softcap, alibi_slopes)
     options |= given(cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k, kv_lengths=seqused_k, page_table=block_table)
     options |= given(sinks=s_aux, dropout=dropout_p, deterministic=bool(deterministic or num_splits == 1))
-    options |= descales((q, k, v), (q_descale, k_descale, v_descale))
+    options |= descales((q, k, v), (q_descale, k_descale, v_descale)) | margin(sm_margin)
     results = attend(*((q, k, v) if q_v is None else absorb(q, k, v, q_v)), options, return_softmax_lse, out)
     return (results[0], their_lse(results[1])) if return_softmax_lse and fa_version == 2 else results

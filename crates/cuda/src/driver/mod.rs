@@ -11,6 +11,7 @@ mod native;
 mod pool;
 mod tensor_map;
 
+use std::borrow::Cow;
 use std::ffi::c_void;
 use std::fmt;
 use std::sync::Arc;
@@ -89,6 +90,15 @@ impl Card {
     /// Its name as a device: `cuda:N` or `emu:ARCH`.
     pub fn device_name(&self) -> String {
         self.emulates.map_or_else(|| format!("cuda:{}", self.ordinal), |arch| format!("emu:{arch}"))
+    }
+
+    /// What is left of it for a call that leaves `sm_margin` multiprocessors to other streams.
+    pub(crate) fn less(&self, sm_margin: usize) -> Cow<'_, Self> {
+        if sm_margin == 0 {
+            return Cow::Borrowed(self);
+        }
+        let multiprocessors = (self.multiprocessors as usize).saturating_sub(sm_margin).max(1) as u32;
+        Cow::Owned(Self { multiprocessors, ..self.clone() })
     }
 }
 

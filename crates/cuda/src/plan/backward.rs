@@ -14,6 +14,7 @@ impl Plan {
     /// Plans a backward pass on `card`.
     pub fn backward(card: &Card, backward: &Backward<DeviceView>, gradients: &Gradients<DeviceView>) -> Result<Self> {
         let attention = backward.attention();
+        let card = &*card.less(attention.problem().options().sm_margin);
         if !attention.problem().has(Extra::Indices) {
             return Self::tuned_backward(
                 card,

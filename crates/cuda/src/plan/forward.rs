@@ -9,6 +9,7 @@ use crate::{Card, ForwardKernel, Order};
 impl Plan {
     /// Plans a forward pass on `card`.
     pub fn new(card: &Card, attention: &Attention<DeviceView>, out: DeviceView, lse: Option<u64>) -> Result<Self> {
+        let card = &*card.less(attention.problem().options().sm_margin);
         let kernel = ForwardKernel::for_call(card, attention)?;
         Self::with_kernel(card, attention, out, lse, kernel, kernel.order(card, attention.problem()))
     }

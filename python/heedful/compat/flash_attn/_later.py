@@ -22,6 +22,11 @@ def given(**options: Any) -> dict[str, Any]:
     return {name: value for name, value in options.items() if value is not None}
 
 
+def margin(sm_margin: int) -> dict[str, Any]:
+    check_scalars(sm_margin=sm_margin)
+    return {"sm_margin": sm_margin} if sm_margin else {}
+
+
 def refuse(reason: str, **arguments: Any) -> None:
     for name in given(**arguments):
         raise NotImplementedError(f"Heedful does not take {name}: {reason}")
