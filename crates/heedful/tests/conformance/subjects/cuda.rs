@@ -68,7 +68,7 @@ fn reaches_blackwell(test: &Test) -> bool {
         "large" => &["many_tiles", "many_tiles_some_empty"],
         "contract" => &["same_bits_again", "nan_stays_in_its_head"],
         "scores" => &["sinks", "sinks_take_weight_and_give_nothing"],
-        "invariance" => &["causal"],
+        "invariance" => &["windows_and_sinks"],
         _ => &[],
     };
     names.contains(&test.name)

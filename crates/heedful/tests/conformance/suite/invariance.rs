@@ -11,8 +11,8 @@ use crate::rig::{Sequences, Slopes, TestCall, Verdict, noise};
 use crate::subjects::Subject;
 
 tests!("invariance":
-    causal, windows_and_sinks, soft_cap_and_alibi, huge_scores_in_other_rows, fp8, lists;
-    full: bias_and_mask, every_width, long_sequences, latent_caches
+    windows_and_sinks, huge_scores_in_other_rows;
+    full: causal, soft_cap_and_alibi, fp8, lists, bias_and_mask, every_width, long_sequences, latent_caches
 );
 
 const TOKENS: usize = 300;
