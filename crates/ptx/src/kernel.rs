@@ -61,6 +61,8 @@ pub struct Module {
     pub threads: u32,
     /// Bytes of dynamic shared memory.
     pub shared_bytes: u32,
+    /// Whether it [waits](Kernel::wait_for_previous_kernel) for the kernel before it, and so may start before that ends.
+    pub starts_early: bool,
 }
 
 /// A kernel under construction. Values borrow it, and print into it as they are combined.
@@ -82,6 +84,7 @@ struct State {
     named_barriers: u32,
     product_groups: u32,
     has_whole_descriptors: bool,
+    starts_early: bool,
     resident_ctas: Option<u32>,
     files: Vec<&'static str>,
     line: Option<(usize, u32)>,
@@ -149,6 +152,20 @@ impl Kernel {
         self.state.borrow().has_whole_descriptors
     }
 
+    /// Waits until the kernel before this one in the stream has ended. Every thread must call it before it touches global
+    /// memory, since the kernel is then a programmatic dependent launch. It needs Hopper or later.
+    #[track_caller]
+    pub fn wait_for_previous_kernel(&self) {
+        self.state.borrow_mut().starts_early = true;
+        emit!(self, "griddepcontrol.wait");
+    }
+
+    /// Lets a next kernel that [waits](Self::wait_for_previous_kernel) take each multiprocessor as it comes free.
+    #[track_caller]
+    pub fn let_next_kernel_start(&self) {
+        emit!(self, "griddepcontrol.launch_dependents");
+    }
+
     /// Reserves shared memory. Reserve the most aligned first: the gaps are not filled.
     #[track_caller]
     pub fn shared(&self, bytes: u32, alignment: u32) -> Val<'_, Shared> {
@@ -162,13 +179,14 @@ impl Kernel {
 
     /// Prints the kernel.
     pub fn finish(&self) -> Module {
-        let shared_bytes = self.state.borrow().shared_bytes;
+        let State { shared_bytes, starts_early, .. } = *self.state.borrow();
         Module {
             name: self.name.clone(),
             text: self.to_string(),
             target: self.target,
             threads: self.threads,
             shared_bytes,
+            starts_early,
         }
     }
 

@@ -80,9 +80,17 @@ pub(super) struct LaunchAttribute {
 
 impl LaunchAttribute {
     pub(super) fn clusters_of(ctas: u32) -> Self {
+        Self::new(cu::LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, &[ctas, 1, 1])
+    }
+
+    pub(super) fn early_start() -> Self {
+        Self::new(cu::LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, &[1])
+    }
+
+    fn new(id: c_int, words: &[c_uint]) -> Self {
         let mut value = [0; 16];
-        value[..3].copy_from_slice(&[ctas, 1, 1]);
-        Self { id: cu::LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, padding: 0, value }
+        value[..words.len()].copy_from_slice(words);
+        Self { id, padding: 0, value }
     }
 }
 

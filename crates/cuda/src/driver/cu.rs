@@ -14,6 +14,7 @@ pub(super) const JIT_ERROR_LOG_BUFFER: c_int = 5;
 pub(super) const JIT_ERROR_LOG_BUFFER_SIZE_BYTES: c_int = 6;
 pub(super) const JIT_LOG_VERBOSE: c_int = 12;
 pub(super) const LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION: c_int = 4;
+pub(super) const LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION: c_int = 6;
 pub(super) const MEM_ALLOCATION_TYPE_PINNED: c_int = 1;
 pub(super) const MEM_LOCATION_TYPE_DEVICE: c_int = 1;
 pub(super) const MEMPOOL_RELEASE_THRESHOLD: c_int = 4;

@@ -81,7 +81,7 @@ impl Driver for Emulated {
             state.kernels.push(loaded.kernel(&module.name).ok_or_else(missing)?);
             Ok(state.kernels.len() - 1)
         })?;
-        Ok(Function { handle, threads: module.threads, shared_bytes: module.shared_bytes, log: String::new() })
+        Ok(Function::new(handle, module, String::new()))
     }
 
     unsafe fn launch(

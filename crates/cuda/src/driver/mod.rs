@@ -123,6 +123,14 @@ pub struct Function {
     pub shared_bytes: u32,
     /// What the compiler said: spills and serialised products show here.
     pub log: String,
+    starts_early: bool,
+}
+
+impl Function {
+    fn new(handle: usize, module: &Module, log: String) -> Self {
+        let Module { threads, shared_bytes, starts_early, .. } = *module;
+        Self { handle, threads, shared_bytes, log, starts_early }
+    }
 }
 
 /// One GPU and one context on it. Every method may be called from any thread.

@@ -104,7 +104,7 @@ impl Modules {
                 module.shared_bytes as c_int
             ))?;
         }
-        Ok(Function { handle, threads: module.threads, shared_bytes: module.shared_bytes, log: text(&log) })
+        Ok(Function::new(handle, module, text(&log)))
     }
 }
 

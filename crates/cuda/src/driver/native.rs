@@ -53,7 +53,7 @@ impl Native {
         let (chip_multiprocessors, mut largest_cluster) = (self.card.multiprocessors, 1);
         self.card.multiprocessors = self.context.multiprocessors().unwrap_or(chip_multiprocessors);
         if Family::Hopper.runs_on(self.card.compute_capability) {
-            let config = configuration(&self.probe, chip_multiprocessors, None, Stream::DEFAULT);
+            let config = configuration(&self.probe, chip_multiprocessors, &[], Stream::DEFAULT);
             // SAFETY: the function is loaded, and the pointers are to locals.
             unsafe {
                 call!(self.cuOccupancyMaxPotentialClusterSize(&mut largest_cluster, self.probe.handle, &config))
@@ -154,7 +154,9 @@ impl Driver for Native {
             .collect();
         // Chips before Hopper refuse even a cluster of one.
         let clusters = (cluster > 1).then(|| LaunchAttribute::clusters_of(cluster));
-        let (config, pointers) = (configuration(function, ctas, clusters.as_ref(), stream), pointers.as_mut_ptr());
+        let attributes: Vec<_> =
+            clusters.into_iter().chain(function.starts_early.then(LaunchAttribute::early_start)).collect();
+        let (config, pointers) = (configuration(function, ctas, &attributes, stream), pointers.as_mut_ptr());
         // SAFETY: the caller's promise. The driver copies the arguments before it returns.
         unsafe {
             call!(self.api, self.card.ordinal, cuLaunchKernelEx(&config, function.handle, pointers.cast(), null_mut()))
@@ -252,14 +254,14 @@ impl Driver for Native {
     }
 }
 
-/// The result points to `attribute`.
-fn configuration(function: &Function, ctas: u32, attribute: Option<&LaunchAttribute>, stream: Stream) -> LaunchConfig {
+/// The result points to `attributes`.
+fn configuration(function: &Function, ctas: u32, attributes: &[LaunchAttribute], stream: Stream) -> LaunchConfig {
     LaunchConfig {
         grid: [ctas, 1, 1],
         block: [function.threads, 1, 1],
         shared_bytes: function.shared_bytes,
         stream: stream.as_raw(),
-        attributes: attribute.map_or(std::ptr::null(), std::ptr::from_ref),
-        attribute_count: attribute.is_some().into(),
+        attributes: attributes.first().map_or(std::ptr::null(), |_| attributes.as_ptr()),
+        attribute_count: attributes.len() as u32,
     }
 }

@@ -120,12 +120,12 @@ impl Variant {
                 | ForwardKernel::Latent(_),
             )
             | Self::Prepare(_)
+            | Self::CombineParts(_)
             | Self::Backward(BackwardKernel::Hopper(_) | BackwardKernel::WideHopper(_)) => Family::Hopper,
             Self::SparseBackward(sparse) => sparse.family(),
             Self::Forward(ForwardKernel::Ampere(_))
             | Self::Backward(BackwardKernel::Ampere(_) | BackwardKernel::WideAmpere(_))
             | Self::Combine(_)
-            | Self::CombineParts(_)
             | Self::BackwardPreprocess(_)
             | Self::CoarseRows(_)
             | Self::BackwardPostprocess(_)

@@ -114,11 +114,12 @@ impl PartsKernel {
     }
 
     pub(super) fn module(self) -> Module {
-        let k = &Kernel::new(format!("heedful_{self}"), Target::Sm80, WARPS * WARP_THREADS);
+        let k = &Kernel::new(format!("heedful_{self}"), Target::Sm90a, WARPS * WARP_THREADS);
         let CombineParamsInKernel { parts, rows, columns, softmax } = k.argument::<CombineParams>("params");
         let (warp, channels) = (k.cta() * WARPS as i32 + k.warp_index(), self.spread.channels() as i32);
         let (row, column) = (warp / (WIDTH as i32 / channels), (warp * channels) & (WIDTH as i32 - 1));
         let record = parts.records.offset(row.widen() * RECORD_BYTES);
+        k.wait_for_previous_kernel();
         let [opening, count, head, _] = record.load_vector_if::<4>(row.lt(rows)).map(|it| it.cast::<i32>());
         let start = Val::from_words(record.offset(16).load_vector_if(row.lt(rows)));
         k.if_(count.gt(1).uniform(), || {

@@ -84,6 +84,9 @@ impl Latent {
         let alignment = tma.map_or_else(|| k.value(1), |tma| tma.alignment());
         let work = &Work::new(params, dealing, alignment, indices);
         k.publish_barriers();
+        if self.tiling.balanced {
+            k.let_next_kernel_start();
+        }
 
         let Warp { group, in_group: warp } = k.warp();
         k.if_(group.eq(0).uniform(), || {
