@@ -111,11 +111,6 @@ const LATENT: &[Entry] = &[
     ("no product fence", "k.converge()", "it is there to tell the assembler that the warp is whole"),
     ("no product fence", "s.add(", FENCED),
     ("no product fence", "product.beside(", FENCED),
-    (
-        "no product fence",
-        "let mut product =",
-        "only the rescale's movs follow k.converge(), and the emulator counts none",
-    ),
     ("no product commit", "let mut s =", LATER_COMMIT),
     ("no product commit", "let mut product =", LATER_COMMIT),
     ("descriptor leading offset", ".transposed())", K_MAJOR),

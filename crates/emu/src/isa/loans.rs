@@ -21,8 +21,17 @@ struct Record {
     /// The last product that borrowed the register, and its instruction.
     product: (Time, Pc),
     part: Part,
-    /// For the last read and the last write by anything else: how many fences came before, and its instruction.
-    touches: [(u32, Pc); 2],
+    /// The last read and the last write by anything else.
+    touches: [Touch; 2],
+}
+
+#[derive(Clone, Copy, Default)]
+struct Touch {
+    /// How many came before.
+    fences: u32,
+    pc: Pc,
+    /// Where a branch since the last fence would have jumped, to pass over it.
+    skipped_to: Option<Pc>,
 }
 
 /// One warp's.
@@ -34,11 +43,14 @@ pub(super) struct Loans {
     fences: u32,
     /// There has been a fence since the last commit.
     is_fenced: bool,
+    /// The targets of the branches since the last fence that still lie ahead, with the innermost last.
+    skips: Vec<Pc>,
 }
 
 impl Loans {
     pub(super) fn fence(&mut self) {
         (self.fences, self.is_fenced) = (self.fences.saturating_add(1), true);
+        self.skips.clear();
     }
 
     pub(super) fn commit(&mut self) {
@@ -47,6 +59,14 @@ impl Loans {
 
     pub(super) fn complete(&mut self, time: Time) {
         self.completed = self.completed.max(time);
+    }
+
+    /// That of the instruction at `pc`, which may follow a branch to a `passed` target.
+    fn touch(&mut self, pc: Pc, passed: Option<Pc>) -> Touch {
+        while self.skips.pop_if(|target| *target <= pc).is_some() {}
+        let outer = self.skips.last().copied().unwrap_or(Pc::MAX);
+        self.skips.extend(passed.filter(|&target| self.is_fenced && pc < target && target < outer));
+        Touch { fences: self.fences, pc, skipped_to: self.skips.last().copied() }
     }
 
     pub(super) fn is_in_use(&self) -> bool {
@@ -68,7 +88,9 @@ pub(super) fn watch(x: &mut Exec, op: &Op) {
     if op.register_use == RegisterUse::Lends {
         return;
     }
-    let (completed, touch) = (x.warp.units.loans.completed, (x.warp.units.loans.fences, x.pc));
+    // A branch that no lane takes is not watched, so it is found from the instruction after it.
+    let passed = x.context.program.ops[..x.pc as usize].last().and_then(|before| before.target);
+    let (completed, touch) = (x.warp.units.loans.completed, x.warp.units.loans.touch(x.pc, passed));
     let mut renamed = None;
     for &register in &op.reads {
         let record = record(x, register);
@@ -124,15 +146,17 @@ pub(super) fn lend(x: &mut Exec, registers: &[Register], part: Part, time: Time)
         if old.product.0 > completed && !is_chained {
             report_use(x, register, old.product.1, "lends another product");
         }
-        // Compilers sink arithmetic and moves past a fence, and the assembler then puts in another.
+        // Compilers sink arithmetic and moves past a fence, and the assembler then puts in another. What lies under a
+        // branch of its own was written there.
+        let may_have_sunk = |touch: &Touch| is_fenced && touch.skipped_to.is_none_or(|target| target > pc);
         let touches = old.touches.into_iter().skip(usize::from(part == Part::Operand));
-        if let Some((_, touch)) = touches.rev().find(|touch| touch.0 == fences).filter(|_| fences > 0 && !is_fenced) {
+        if let Some(touch) = touches.rev().find(|touch| fences > 0 && touch.fences == fences && !may_have_sunk(touch)) {
             x.error(Kind::Race, |x| {
                 x.description(
                     "a `wgmma` takes a register that was used since the last `wgmma.fence`",
                     format!("it takes `{}`", x.register_name(register)),
                 )
-                .site(touch, "which was used here")
+                .site(touch.pc, "which was used here")
                 .help("put `wgmma.fence` between the two")
             });
         }

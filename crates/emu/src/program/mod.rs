@@ -88,7 +88,7 @@ pub(crate) struct Op {
     /// The register and the offset of its last address.
     pointer: Option<(Register, i64)>,
     /// Of a branch.
-    target: Option<Pc>,
+    pub target: Option<Pc>,
     /// Of what it loads, once a race has asked.
     fate: OnceLock<Fate>,
     span: Span,
