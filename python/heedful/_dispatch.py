@@ -35,6 +35,7 @@ def attend(
     out: Any = None,
     append: Append | None = None,
     joins_gradients: bool = False,
+    lse_of_keys: bool = False,
 ) -> Any:
     """`heedful.attention`, with its options in a dictionary that this changes and keeps."""
     has_8_bits = getattr(getattr(k, "dtype", None), "itemsize", 0) == 1
@@ -57,6 +58,8 @@ def attend(
             split_seed(q, settings, extras)
     if joins_gradients:
         settings["joins_gradients"] = True
+    if lse_of_keys:
+        settings["lse_of_keys"] = True
     if append is not None:
         refuse_gradients("a call that appends has none", extras)
         q, extras["kv_lengths"] = store(append, q, k, v, extras, settings)

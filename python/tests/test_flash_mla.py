@@ -6,7 +6,9 @@ import pytest
 import torch
 from listed import FP8, close, counts, formula, lists, records
 
+from heedful._dispatch import attend
 from heedful.compat import flash_mla
+from heedful.compat.flash_mla import _conventions, flash_mla_interface
 
 SINKS = (0.5, -math.inf, math.inf, 30.0)
 
@@ -85,6 +87,33 @@ def test_sparse_prefill_and_its_gradients(device, width, has_sinks):
     losses = ((x.cpu() * dout).sum() + y.cpu().nan_to_num(0, 0, 0).sum() for x, y in ((out, lse), expected[:2]))
     for given, right in zip(*(torch.autograd.grad(loss, inputs) for loss in losses), strict=True):
         close(given / right.abs().max(), right / right.abs().max())
+
+
+@pytest.mark.parametrize("arch", ["sm_90a", "sm_80"])
+def test_cuda_kernels_follow_the_conventions_themselves(monkeypatch, arch):
+    def emulated(q, k, v, options, *others, **keywords):
+        return attend(q, k, v, {**options, "device": f"emu:{arch}"}, *others, **keywords)
+
+    monkeypatch.setattr(flash_mla_interface, "is_direct", lambda *_: True)
+    with pytest.raises(NotImplementedError, match="only CUDA has lse_of_keys"):
+        test_dense_decoding("cpu")
+    monkeypatch.setattr(_conventions, "attend", emulated)
+    test_dense_decoding("cpu")
+    test_sparse_decoding("cpu", 576, 0, FP8, has_extra=False, has_sinks=False)
+    test_sparse_decoding("cpu", 512, 536, FP8, has_extra=False, has_sinks=True)
+    test_sparse_prefill("cpu")
+
+
+def test_sparse_prefill(device):
+    q, kv = normal(3, 4, 512, device=device), normal(11, 1, 512, device=device)
+    indices, sinks = lists(3, 1, 9, slots=11, device=device), torch.tensor(SINKS, device=device)
+    out, greatest, lse = flash_mla.flash_mla_sparse_fwd(q, kv, indices, 0.03, attn_sink=sinks)
+    expected = [x[0] for x in formula(q[None], kv[None], kv[None], counts(indices, 11)[None], 0.03, sinks)]
+    close(out, expected[0])
+    close(lse, theirs(expected[1]), 1e-3)
+    close(greatest, expected[2], 1e-4)
+    assert out.is_contiguous()
+    assert lse.is_contiguous()
 
 
 def test_the_greatest_scores_are_never_those_of_changed_inputs(device):

@@ -47,6 +47,9 @@ pub struct Options {
     /// sum in dK, and zeros in dV.
     #[doc(hidden)]
     pub joins_gradients: bool,
+    /// Whether the LSE is FlashMLA's, which leaves the sinks out and is `+∞` for no key. Only CUDA's forward pass has it.
+    #[doc(hidden)]
+    pub lse_of_keys: bool,
 }
 
 impl Options {

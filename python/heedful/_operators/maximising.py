@@ -28,9 +28,13 @@ def compute(q: Tensor, kv: Tensor, indices: Tensor, scale: float, lse: Tensor) -
             scores = torch.unflatten(q[rows].float(), 1, (kv_heads, -1)) @ keys.mT * scale
         scores = scores.where(is_key[:, :, None], -math.inf).flatten(1, 2)
         greatest[rows], sums[rows] = scores.amax(2), scores.logsumexp(2)
+    # A row with no key has an infinite LSE, of either sign.
+    sums, lse = (each.masked_fill(each.isinf(), math.inf) for each in (sums, lse))
     # Version counters would miss what other libraries' kernels write, and inference mode has none.
     if not is_capturing(q) and not torch.allclose(sums, lse[0].T, rtol=1e-2, atol=1e-2, equal_nan=True):
-        raise RuntimeError("max_logits is computed when first read, but q, kv or indices has changed; read it sooner")
+        raise RuntimeError(
+            "max_logits is computed when first read, but an input or the LSE has changed; read it sooner"
+        )
     return greatest
 
 

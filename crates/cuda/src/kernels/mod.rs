@@ -40,7 +40,7 @@ pub(crate) mod schedule;
 mod scoring;
 mod select;
 pub(crate) mod sequences;
-mod softmax;
+pub(crate) mod softmax;
 mod strided;
 pub(crate) mod unfused;
 pub(crate) mod visibility;

@@ -128,6 +128,8 @@ arguments! {
         pub gain: f32,
         /// Null if it is not wanted.
         pub lse: Global,
+        /// The LSE of a row with no key. If it is positive, no LSE includes the sinks.
+        pub empty_lse: f32,
     }
 }
 
@@ -139,6 +141,7 @@ impl SoftmaxParams {
             sinks: Table::new(attention.extras().get(Extra::Sinks)),
             gain: problem.dropout().map_or(1.0, |dropout| dropout.gain as f32),
             lse: Global(lse.unwrap_or(0)),
+            empty_lse: if problem.options().lse_of_keys { f32::INFINITY } else { f32::NEG_INFINITY },
         }
     }
 }
@@ -151,21 +154,23 @@ impl<'k> SoftmaxParamsInKernel<'k> {
         head: Option<(Val<'k, i32>, Val<'k, bool>)>,
     ) -> Finalized<'k> {
         let (normaliser, log_sum) = (row_sum.eq(0.0).select(0.0, row_sum.recip()), ln(row_sum));
-        let lse = row_sum.eq(0.0).select(f32::NEG_INFINITY, row_max.mul_add(self.scale.natural, log_sum));
+        let lse = row_sum.eq(0.0).select(self.empty_lse, row_max.mul_add(self.scale.natural, log_sum));
         let Some((head, exists)) = head else {
             return Finalized { normaliser, lse, sink_p: row_sum.kernel().value(0.0) };
         };
 
         let sink = self.sinks.entry_if(head.widen(), exists, f32::NEG_INFINITY);
         // A large `row_max` would swallow the sum, so it is subtracted first.
-        let lead = row_sum.eq(0.0).select::<f32>(sink - lse, (-row_max).mul_add(self.scale.natural, sink) - log_sum);
+        let lead =
+            row_sum.eq(0.0).select::<f32>(sink + f32::INFINITY, (-row_max).mul_add(self.scale.natural, sink) - log_sum);
         let lead = sink.eq(f32::NEG_INFINITY).select(sink, lead * LOG2_E as f32);
         let (lesser, sink_leads) = ((-lead.abs()).exp2(), lead.gt(0.0));
         let share = |if_so, if_not| (lesser + 1.0).recip() * sink_leads.select::<f32>(if_so, if_not);
         let one = row_sum.kernel().value(1.0);
+        let with_sink = (lesser + 1.0).log2().mul_add(LN_2, sink_leads.select::<f32>(sink, lse));
         Finalized {
             normaliser: normaliser * share(lesser, one),
-            lse: (lesser + 1.0).log2().mul_add(LN_2, sink_leads.select::<f32>(sink, lse)),
+            lse: self.empty_lse.gt(0.0).select(lse, with_sink),
             sink_p: share(one, lesser),
         }
     }

@@ -4,6 +4,7 @@ use heedful_core::{Attention, DeviceView, Extra, Problem, Result};
 
 use super::{Plan, PlanBuilder};
 use crate::kernels::dispatch::in_family;
+use crate::kernels::softmax::SoftmaxParams;
 use crate::{Card, ForwardKernel, Order};
 
 impl Plan {
@@ -39,7 +40,8 @@ impl Plan {
         let (problem, mut builder) = (attention.problem(), PlanBuilder::new(card));
         if problem.rows() == 0 || problem.kv_len() == 0 && !problem.has(Extra::Sinks) {
             builder.clear(&out)?;
-            lse.inspect(|&lse| builder.fill(lse, f32::NEG_INFINITY.to_bits(), problem.rows()));
+            let empty_lse = SoftmaxParams::new(attention, lse).empty_lse;
+            lse.inspect(|&lse| builder.fill(lse, empty_lse.to_bits(), problem.rows()));
         } else {
             in_family!(forward kernel, kernel => kernel.plan(&mut builder, attention, &out, lse, order))?;
         }

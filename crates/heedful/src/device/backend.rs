@@ -82,9 +82,6 @@ impl Backend {
         progress: Progress<'_>,
     ) -> Result<()> {
         match self {
-            Self::Reference => reference::forward(attention, out, lse, progress),
-            #[cfg(feature = "cpu")]
-            Self::Cpu(cpu) => cpu.forward(attention, out, lse, progress),
             #[cfg(feature = "cuda")]
             Self::Cuda(gpu) => {
                 attention.check_outputs(&out, lse.as_deref())?;
@@ -94,6 +91,12 @@ impl Backend {
                     staged.read(out, lse)
                 })
             }
+            _ if attention.problem().options().lse_of_keys => {
+                Err(crate::Error::Unsupported { device: self.to_string(), reason: "only CUDA has lse_of_keys".into() })
+            }
+            Self::Reference => reference::forward(attention, out, lse, progress),
+            #[cfg(feature = "cpu")]
+            Self::Cpu(cpu) => cpu.forward(attention, out, lse, progress),
             #[cfg(feature = "wgpu")]
             Self::Wgpu(gpu) => gpu.forward_staged(attention, out, lse, |plan| plan.run(progress)),
         }

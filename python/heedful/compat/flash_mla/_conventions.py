@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from heedful._dispatch import attend
 from heedful._merge import merge
-from heedful._tracking import is_tracked
+from heedful._tracking import demands, is_tracked
 
 # A sink of `+inf` gives zeros. So does this one, with no `inf - inf` on the way.
 _GREATEST_SINK = 1e30
@@ -23,6 +25,20 @@ def cut_short(indices: Tensor, lengths: Tensor | None) -> Tensor:
     return torch.where(ranks < lengths[:, None, None], indices, -1)
 
 
+def is_direct(q: Tensor, cache: Tensor, sinks: Tensor | None) -> bool:
+    """Whether the kernel can follow FlashMLA's conventions itself. Operators and the backward pass need our own LSE."""
+    return q.is_cuda and not demands(q, cache, cache) and not is_tracked(q, sinks)
+
+
+def attend_directly(
+    q: Tensor, keys: Tensor, values: Tensor, options: dict[str, Any], sinks: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """What `join` makes of one part, with no further kernel."""
+    _check_sinks(sinks, q.shape[2])
+    results: tuple[Tensor, Tensor] = attend(q, keys, values, {**options, "sinks": sinks}, True, lse_of_keys=True)
+    return results
+
+
 def join(
     parts: Sequence[tuple[Tensor, Tensor]], sinks: Tensor | None, arrange: Callable[[Tensor], Tensor] | None = None
 ) -> tuple[Tensor, Tensor]:
@@ -34,14 +50,18 @@ def join(
     if len(parts) > 1 and sinks is None:
         out, lse = merge(parts, return_lse=True)
     elif sinks is not None:
-        if sinks.shape != lse.shape[1:2]:
-            raise ValueError(f"attn_sink has shape {list(sinks.shape)}; give [{lse.shape[1]}], one for each head")
+        _check_sinks(sinks, lse.shape[1])
         logits = sinks.float().clamp(max=_GREATEST_SINK)[:, None].expand(lse.shape).contiguous()
         # One merge of them all rounds the output only once more.
         out = merge([*parts, (out.new_zeros(out.shape[-1]).expand(out.shape), logits)])
         if len(parts) > 1:
             lse = _sum_of_two(lse, parts[1][1])
     return out, _with_positive_infinity(arrange(lse) if arrange else lse)
+
+
+def _check_sinks(sinks: Tensor | None, heads: int) -> None:
+    if sinks is not None and sinks.shape != (heads,):
+        raise ValueError(f"attn_sink has shape {list(sinks.shape)}; give [{heads}], one for each head")
 
 
 def _sum_of_two(first: Tensor, second: Tensor) -> Tensor:

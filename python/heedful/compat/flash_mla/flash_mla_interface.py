@@ -8,7 +8,7 @@ from torch import Tensor
 
 from heedful._dispatch import attend
 from heedful._records import V_HEAD_DIM, is_records
-from heedful.compat.flash_mla._conventions import cut_short, join
+from heedful.compat.flash_mla._conventions import attend_directly, cut_short, is_direct, join
 from heedful.compat.flash_mla._logits import max_logits
 
 
@@ -73,6 +73,8 @@ def flash_mla_with_kvcache(
         if topk_length is not None or extra_k_cache is not None:
             raise ValueError("topk_length and extra_k_cache need indices")
         options = {"scale": softmax_scale, "causal": causal, "page_table": block_table, "kv_lengths": cache_seqlens}
+        if is_direct(q, k_cache, attn_sink):
+            return attend_directly(q, k_cache, _values(k_cache, head_dim_v), options, attn_sink)
         return join([attend(q, k_cache, _values(k_cache, head_dim_v), options, True)], attn_sink)
 
     if causal:
@@ -81,14 +83,21 @@ def flash_mla_with_kvcache(
     if extra_k_cache is not None and extra_indices_in_kvcache is not None:
         extra = _cache("extra_k_cache", extra_k_cache, is_fp8_kvcache)
         lists.append(("extra_indices_in_kvcache", extra, extra_indices_in_kvcache, extra_topk_length))
-    # Every query lists slots of the whole pool, so they are all one sequence.
-    batch, q_len, heads, head_dim = q.shape
-    rows, parts = q.reshape(1, batch * q_len, heads, head_dim), []
+    (batch, q_len, heads, head_dim), parts = q.shape, []
     for name, cache, listed, lengths in lists:
         if listed.shape[:-1] != (batch, q_len):
             raise ValueError(f"{name} has shape {list(listed.shape)}; give [{batch}, {q_len}, top]")
-        listed = cut_short(listed, lengths).reshape(1, batch * q_len, 1, listed.shape[2])
-        keys, table = _as_one_sequence(cache, meta)
+        listed, (keys, table) = cut_short(listed, lengths), _as_one_sequence(cache, meta)
+        if len(lists) == 1 and is_direct(q, cache, attn_sink):
+            # With the pool as the keys of every sequence, the LSE has the axes that are wanted.
+            keys, table = (keys.expand(batch, -1, -1, -1), None) if table is None else (keys, table.expand(batch, -1))
+            options = {"scale": softmax_scale, "indices": listed[:, :, None], "page_table": table}
+            return attend_directly(q, keys, _values(keys, head_dim_v), options, attn_sink)
+        # Every query lists slots of the whole pool, so they are all one sequence.
+        rows, listed = (
+            q.reshape(1, batch * q_len, heads, head_dim),
+            listed.reshape(1, batch * q_len, 1, listed.shape[2]),
+        )
         options = {"scale": softmax_scale, "indices": listed, "page_table": table}
         parts.append(attend(rows, keys, _values(keys, head_dim_v), options, True))
     out, lse = join(parts, attn_sink, lambda lse: lse.view(heads, batch, q_len).transpose(0, 1))
@@ -116,12 +125,17 @@ def flash_mla_sparse_fwd(
     Returns:
         The output, `[q_len, heads, d_v]`, and each row's greatest score and LSE, `[q_len, heads]`. A query that sees
         no key has zeros, `-inf` and `+inf`. The greatest scores have no gradient, and are computed when they are first
-        read, which must be before `q`, `kv` or `indices` changes.
+        read, which must be before `q`, `kv`, `indices` or the LSE changes.
     """
     _check_rank("q", q, "q_len", "heads", "head_dim")
     _check_rank("kv", kv, "kv_len", "kv_heads", "head_dim")
     _check_rank("indices", indices, "q_len", "kv_heads", "top")
     indices, keys = cut_short(indices, topk_length), _cache("kv", kv[None], is_fp8=False)
+    if is_direct(q, kv, attn_sink):
+        # With a sequence for each query, the LSE has the axes that are wanted.
+        keys, options = keys.expand(len(q), -1, -1, -1), {"scale": sm_scale, "indices": indices[:, None]}
+        out, lse = attend_directly(q[:, None], keys, _values(keys, d_v), options, attn_sink)
+        return out.squeeze(1), max_logits(q, kv, indices, sm_scale, lse.permute(2, 1, 0)), lse.squeeze(2)
     options = {"scale": sm_scale, "indices": indices}
     part = attend(q[None], keys, _values(keys, d_v), options, True, joins_gradients=True)
     out, lse = join([part], attn_sink, lambda lse: lse[0].T)
