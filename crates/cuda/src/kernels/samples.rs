@@ -64,11 +64,6 @@ impl Features {
             },
         ]
     }
-
-    /// Whether a deterministic call of a model that is being served may have them.
-    pub(super) fn is_served(self) -> bool {
-        !(self.learns || self.dropout || self.tiled_bias || self.one_head)
-    }
 }
 
 impl Variant {

@@ -124,9 +124,9 @@ impl<T: ForwardTiling> Forward<T> {
                 _ if dtypes.k.fp8().is_none() => all.into(),
                 _ => Vec::from_iter(matches!(widths, (128 | 256, _)).then_some(all[1])),
             };
-            // An invariant kernel has the blocks of a ragged one for many rows, and so tilings of its own.
-            let serving = options.iter().filter(|features| dtypes.q != DType::F16 && features.is_served());
-            let invariant: Vec<_> = serving.map(|&features| Features { invariant: true, ..features }).collect();
+            // An invariant kernel has tilings of its own.
+            let invariant = [all[1], Features { ragged: true, ..all[2] }].map(|it| Features { invariant: true, ..it });
+            let invariant = invariant.into_iter().filter(move |_| dtypes.q == DType::BF16 && dtypes.k != DType::E5M2);
             let with_options = (options.into_iter().chain(invariant)).map(move |features| Self {
                 sinks: features.ragged,
                 features,

@@ -68,7 +68,7 @@ impl Decode {
         let (is_varlen, group_size) = (problem.has(Extra::CuSeqlensQ), problem.group_size());
         let queries = if is_varlen { problem.q_len().div_ceil(problem.sequences().max(1)) } else { problem.q_len() };
         let rows = queries.saturating_mul(group_size.next_power_of_two());
-        if rows > DecodeTiling::FEW_ROWS as usize || problem.options().deterministic {
+        if rows > DecodeTiling::FEW_ROWS as usize {
             return None;
         }
         let kernel = Self::for_problem(card, problem, Features::of(problem)).ok()?;
@@ -84,11 +84,12 @@ impl Decode {
     /// Whether its options are among those that are written, and O fits in registers. It cannot skip the blocks that a tensor hides, but asks
     /// a `mask_mod` about every key.
     pub(crate) fn exists(&self) -> bool {
-        let Features { dropout, scores, masks, blocks, .. } = self.features;
+        let Features { dropout, scores, masks, blocks, invariant, .. } = self.features;
         let is_function = |masks| matches!(masks, Masks::Evaluated(Some(formula)) if formula.scores().mask.is_none());
         let fits_registers = self.tiling.strips * self.v_width <= 256;
         fits_registers
             && !dropout
+            && !invariant
             && blocks.is_none()
             && !scores.is_some_and(Formula::has_bias)
             && masks.is_none_or(is_function)

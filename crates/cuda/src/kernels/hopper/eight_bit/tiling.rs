@@ -66,6 +66,7 @@ impl EightBitTiling {
             (..=128, true)             => large,
             (_,      true)             => Self { staged_output: false, ..in_parts(two) },
 
+            (..=64,  false) if kernel.features.invariant => Self { consumers: 3, ..fp8 },
             (..=64,  false)            => Self { consumers: 4, read_off: 3, ..fp8 },
             (..=96,  false)            => Self { consumers: 3, read_off: 3, ..fp8 },
             (..=128, false) if is_long => Self { read_off: 1, corrected: 4, ..large },
