@@ -33,6 +33,7 @@ TITLES = {
     "fp8-cache": "Decode from an FP8 KV cache",
     "latent": "MLA decode",
     "sparse": "Sparse MLA",
+    "indexer": "DeepSeek's indexer",
     "wide": "head_dim 512",
     "pytorch/cpu": "Forward on a CPU, f32",
     "cpu-bf16": "Forward on a CPU, bf16",

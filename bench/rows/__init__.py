@@ -1,6 +1,6 @@
 """Every row, by its name, which is `group/row`. Rows may be added, but never changed or dropped."""
 
-from rows import conditions, costs, cpu_written, limits, models, specialists, workloads
+from rows import conditions, costs, cpu_written, indexer, limits, models, specialists, workloads
 from rows.row import Rows
 
 # The rows of a suite are in memory together.
@@ -12,6 +12,7 @@ SUITES: list[Rows] = [
     workloads.TUNING_ROWS,
     conditions.ROWS,
     models.ROWS,
+    indexer.ROWS,
 ]
 ROWS: Rows = {name: build for suite in SUITES for name, build in suite.items()}
 

@@ -5,6 +5,7 @@ from heedful._attention import attention
 from heedful._backward import Gradients, backward
 from heedful._blocks import BlockMask, block_mask
 from heedful._doctor import Report, doctor
+from heedful._indexer import indexer
 from heedful._merge import merge
 from heedful._native import VERSION as _VERSION
 from heedful._search import argmax, argmin
@@ -26,6 +27,7 @@ __all__ = [
     "block_mask",
     "deactivate",
     "doctor",
+    "indexer",
     "merge",
 ]
 __version__: str = _VERSION

@@ -13,6 +13,7 @@ __all__ = [
     "command",
     "doctor",
     "host_seed",
+    "indexer",
     "merge",
     "plain_settings",
     "search",
@@ -43,6 +44,7 @@ def backward(
     /,
 ) -> list[Any]: ...
 def block_mask(like: object, extras: Extras, settings: Settings, sizes: Sequence[int], /) -> Any: ...
+def indexer(inputs: Sequence[object], extras: Extras, settings: Settings, top: int, compress_ratio: int, /) -> Any: ...
 def merge(
     outs: Sequence[object], lses: Sequence[object], settings: Settings, return_lse: bool, out: object | None, /
 ) -> Any: ...

@@ -176,7 +176,9 @@ def test_the_manual_s_layer_of_v4():
     scales = (groups.abs().amax(4, keepdim=True) / 448).log2().ceil().exp2()
     groups.copy_((groups / scales).to(FP8).float() * scales)
     window = torch.ones(140, 140).tril().triu(-127)[None, :, None]
-    times = torch.cat([window, counts(names["selected"], 35)], 3)
+    inputs = (names[name] for name in ("index_q", "index_k", "weights", "TOP"))
+    selected = heedful.indexer(*inputs, k_scale=names["k_scale"], causal=True, compress_ratio=4, q_start=0)
+    times = torch.cat([window, counts(selected, 35)], 3)
     close(torch.cat(names["outs"], 1), formula(names["q"], keys, keys, times, sinks=names["sinks"])[0])
 
 

@@ -67,7 +67,7 @@ def test_every_public_name_has_a_docstring(name):
 
 
 MAIN = ("attention", "merge", "flash_attn_func", "flash_attention", "scaled_dot_product_attention")
-MAIN += ("block_mask", "flex_attention", "create_block_mask")
+MAIN += ("block_mask", "indexer", "flex_attention", "create_block_mask")
 
 
 @pytest.mark.parametrize("function", [each for each in PUBLIC.values() if each.__name__ in MAIN])

@@ -2,8 +2,8 @@
 
 use crate::transfer::{Packed, dense, unpack};
 use crate::{
-    Append, Appended, Attention, Backward, BlockMasking, Gradients, Layout, Merge, Output, Result, Rotary, Tensor,
-    View, ViewMut,
+    Append, Appended, Attention, Backward, BlockMasking, Gradients, Indexer, Layout, Merge, Output, Result, Rotary,
+    Tensor, View, ViewMut,
 };
 
 /// A handle to a GPU's memory. `name` is what an error calls a buffer.
@@ -71,6 +71,11 @@ impl<M: DeviceMemory> Uploads<M> {
     /// Copies those of a block mask's function.
     pub fn block_masking(&mut self, masking: &BlockMasking<View<'_>>) -> Result<BlockMasking<M::View>> {
         masking.try_map(|extra, tensor| self.add_named(extra.name(), tensor))
+    }
+
+    /// Copies those of an indexer.
+    pub fn indexer(&mut self, indexer: &Indexer<View<'_>>) -> Result<Indexer<M::View>> {
+        indexer.try_map(|name, tensor| self.add_named(name, tensor))
     }
 
     /// Copies those of an append.

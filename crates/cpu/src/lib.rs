@@ -16,6 +16,7 @@ mod backward;
 mod block_mask;
 mod forward;
 mod head;
+mod indexer;
 mod interpreter;
 mod isa;
 mod list;
@@ -43,14 +44,15 @@ use std::fmt;
 use std::num::NonZeroUsize;
 
 use heedful_core::{
-    Append, Appended, Attention, Backward, BlockMasking, DTypes, Error, Float, Gradients, Merge, Progress, Result,
-    View, ViewMut,
+    Append, Appended, Attention, Backward, BlockMasking, DTypes, Error, Float, Gradients, Indexer, Merge, Progress,
+    Result, View, ViewMut,
 };
 
 use crate::append::Appending;
 use crate::backward::Differentiating;
 use crate::block_mask::Masking;
 use crate::forward::Forward;
+use crate::indexer::Indexing;
 pub use crate::isa::Isa;
 use crate::merge::Merging;
 use crate::pairs::DotUnit;
@@ -138,6 +140,15 @@ impl Cpu {
     pub fn block_mask(&self, masking: &BlockMasking<View<'_>>, out: ViewMut<'_>, progress: Progress<'_>) -> Result<()> {
         masking.check_output(&out)?;
         self.dispatch(Masking { masking, out, progress, threads: self.caller_threads() })??;
+        progress.report(1, 1)
+    }
+
+    /// Lists each query's best keys in `out`.
+    pub fn indexer(&self, indexer: &Indexer<View<'_>>, out: ViewMut<'_>, progress: Progress<'_>) -> Result<()> {
+        indexer.check_output(&out)?;
+        if !indexer.shape().contains(&0) {
+            self.dispatch(Indexing { indexer, out, progress, threads: self.caller_threads() })??;
+        }
         progress.report(1, 1)
     }
 

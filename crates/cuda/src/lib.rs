@@ -26,6 +26,7 @@ pub use kernels::backward::{Backward, GradientTiling, WideTiling};
 pub use kernels::dispatch::{BackwardKernel, ForwardKernel};
 pub use kernels::family::Family;
 pub use kernels::forward::{Forward, ForwardTiling};
+pub use kernels::indexer::{IndexerKernel, TopKKernel};
 pub use kernels::merge::MergeKernel;
 pub use kernels::schedule::{Order, TileShape};
 pub use kernels::unfused::UnfusedKernel;

@@ -3,8 +3,8 @@
 use std::process::Command;
 
 use heedful_cuda::{
-    AppendKernel, BackwardKernel, Family, ForwardKernel, Gpu, MergeKernel, PartsKernel, SparseBackward, UnfusedKernel,
-    Variant, ampere,
+    AppendKernel, BackwardKernel, Family, ForwardKernel, Gpu, IndexerKernel, MergeKernel, PartsKernel, SparseBackward,
+    TopKKernel, UnfusedKernel, Variant, ampere,
 };
 use heedful_ptx::Target;
 use heedful_ptx::instruction::{Float, Half};
@@ -39,7 +39,7 @@ fn main() {
     let rare_sample = Sample::one_in(RARE_SAMPLE);
     if !is_full() && !arguments.list {
         eprintln!("the kernels with options: {sample}");
-        eprintln!("the general ones for indices, records and wide gradients: {rare_sample}");
+        eprintln!("the general ones for indices, records, the indexer and wide gradients: {rare_sample}");
     }
     for (index, (variant, is_common)) in variants().enumerate() {
         let is_skipped = !is_common && !if is_rare(variant) { rare_sample } else { sample }.has(index);
@@ -84,11 +84,13 @@ fn variants() -> impl Iterator<Item = (Variant, bool)> {
         .chain([1, 2, 4].map(|element_bytes| Variant::Summary { element_bytes }))
         .chain(Variant::mask_samples())
         .chain(AppendKernel::all().map(Variant::Append))
+        .chain(TopKKernel::ALL.map(Variant::TopK))
         .chain(MergeKernel::all().map(Variant::Merge))
         .chain(UnfusedKernel::all().map(Variant::Unfused));
     forward
         .chain(backward)
         .chain(SparseBackward::samples())
+        .chain(IndexerKernel::all().map(|kernel| (Variant::Indexer(kernel), false)))
         .chain(small.map(|variant| (variant, true)))
         .unique_by(|&(variant, _)| variant)
 }
@@ -97,6 +99,7 @@ fn is_rare(variant: Variant) -> bool {
     match variant {
         Variant::Forward(ForwardKernel::Ampere(kernel)) => kernel.features.indices || kernel.features.record.is_some(),
         Variant::SparseBackward(_)
+        | Variant::Indexer(_)
         | Variant::Backward(BackwardKernel::WideAmpere(_) | BackwardKernel::WideHopper(_)) => true,
         _ => false,
     }

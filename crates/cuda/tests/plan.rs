@@ -3,8 +3,8 @@
 use std::collections::HashSet;
 
 use heedful_core::{
-    Attention, Backward, DType, DeviceView, ErrorKind, Extras, Gradients, Layout, MaskMod, Options, Output, Result,
-    ScoreMod,
+    Attention, Backward, DType, DeviceView, ErrorKind, Extras, Gradients, Indexer, IndexerOptions, Layout, MaskMod,
+    Options, Output, Result, ScoreMod,
 };
 use heedful_cuda::{BackwardKernel, Card, Family, ForwardKernel, Order, Plan, Step, Variant};
 
@@ -292,4 +292,15 @@ fn lengths_choose_among_a_few_kernels() {
         kernels_for_any_length(8, 256, Options::new(), true),
     ];
     assert_eq!(counts, [4, 4, 6, 5, 7, 3, 2]);
+}
+
+#[test]
+fn an_indexers_workspace_does_not_grow_with_queries_times_keys() {
+    let at = |nth: u64, dtype, shape| DeviceView::new(nth << 50, Layout::contiguous(dtype, shape).unwrap()).unwrap();
+    for length in [8 << 10, 128 << 10, 1 << 20] {
+        let [q, k] = [64, 1].map(|heads| at(heads as u64, DType::E4M3, [1, length, heads, 128]));
+        let indexer = Indexer::new(q, k, at(2, DType::F32, [1, 1, length, 64]), IndexerOptions::top(2048)).unwrap();
+        let plan = Plan::indexer(&card("H100", (9, 0), Family::Hopper), &indexer, at(3, DType::I32, indexer.shape()));
+        assert!(plan.unwrap().workspace_bytes() < 65 << 20);
+    }
 }

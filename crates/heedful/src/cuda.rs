@@ -5,7 +5,9 @@
 use std::fmt;
 
 pub use heedful_core::DeviceView;
-use heedful_core::{Append, Appended, Attention, Backward, BlockMasking, Extreme, Gradients, Merge, Result, Search};
+use heedful_core::{
+    Append, Appended, Attention, Backward, BlockMasking, Extreme, Gradients, Indexer, Merge, Result, Search,
+};
 pub use heedful_cuda::{Stream, Workspace};
 
 /// A GPU and the kernels compiled for it. It is cheap to clone, and may be shared by threads.
@@ -98,6 +100,15 @@ impl Gpu {
         unsafe { self.0.queue(stream, |card| heedful_cuda::Plan::block_mask(card, masking, out)) }
     }
 
+    /// Queues listing each query's best keys, into an i32 tensor of [`Indexer::shape`].
+    ///
+    /// # Safety
+    /// As for [`forward`](Self::forward).
+    pub unsafe fn indexer(&self, indexer: &Indexer<DeviceView>, out: DeviceView, stream: Stream) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.0.queue(stream, |card| heedful_cuda::Plan::indexer(card, indexer, out)) }
+    }
+
     /// Queues merging results over different keys, into outputs like those of [`forward`](Self::forward).
     ///
     /// # Safety
@@ -133,6 +144,11 @@ impl Gpu {
     /// The first half of [`merge`](Self::merge).
     pub fn plan_merge(&self, merge: &Merge<'_, DeviceView>, out: DeviceView, lse: Option<u64>) -> Result<Plan> {
         heedful_cuda::Plan::merge(self.0.card(), merge, out, lse).map(Plan)
+    }
+
+    /// The first half of [`indexer`](Self::indexer).
+    pub fn plan_indexer(&self, indexer: &Indexer<DeviceView>, out: DeviceView) -> Result<Plan> {
+        heedful_cuda::Plan::indexer(self.0.card(), indexer, out).map(Plan)
     }
 
     /// The second half of a call. With no `workspace`, one is allocated if the plan needs it.

@@ -7,8 +7,8 @@ use std::fmt;
 use std::num::NonZeroUsize;
 
 use heedful_core::{
-    Append, Appended, Attention, Backward, BlockMasking, Error, Gradients, Merge, Problem, Progress, Result, View,
-    ViewMut, reference,
+    Append, Appended, Attention, Backward, BlockMasking, Error, Gradients, Indexer, Merge, Problem, Progress, Result,
+    View, ViewMut, reference,
 };
 
 use self::backend::Backend;
@@ -130,6 +130,21 @@ impl Device {
         progress: Progress<'_>,
     ) -> Result<()> {
         self.or_fallback(&self.backend, |backend| backend.block_mask(masking, out.reborrow(), progress))
+    }
+
+    /// Lists each query's best keys, in an i32 tensor of [`Indexer::shape`].
+    pub fn indexer(&self, indexer: &Indexer<View<'_>>, out: ViewMut<'_>) -> Result<()> {
+        self.indexer_with_progress(indexer, out, Progress::NONE)
+    }
+
+    /// [`indexer`](Self::indexer), with a watcher that can cancel it.
+    pub fn indexer_with_progress(
+        &self,
+        indexer: &Indexer<View<'_>>,
+        mut out: ViewMut<'_>,
+        progress: Progress<'_>,
+    ) -> Result<()> {
+        self.or_fallback(&self.backend, |backend| backend.indexer(indexer, out.reborrow(), progress))
     }
 
     /// Writes new keys and values into a KV cache, and applies RoPE to the keys and their queries.

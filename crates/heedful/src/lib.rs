@@ -28,6 +28,7 @@
 //! | An FP8 KV cache, or FP8 attention | [`F8E4M3`] and [`F8E5M2`], with [`Extras::k_scale`] and its kin |
 //! | Quantising to 8 bits inside the call | [`Precision`] |
 //! | Top-k sparse attention, and DeepSeek's FP8 cache | [`Extras::indices`] and [`Record`] |
+//! | DeepSeek's indexer, which makes those lists | [`Indexer`] and [`Device::indexer`] |
 //! | Appending to a KV cache, with RoPE | [`Append`] and [`Rotary`] |
 //! | The LSE (log-sum-exp) | the argument `lse` of [`Device::forward`] |
 //! | dQ, dK and dV | [`Backward`] and [`Device::backward`] |
@@ -46,8 +47,9 @@ pub use device::Device;
 pub use heedful_core::coarse;
 pub use heedful_core::{
     Anchor, Append, Appended, Attention, BLOCKS_PER_WORD, Backward, Block, BlockMasking, BlockSize, DType, DTypes,
-    Element, Error, ErrorKind, Extra, Extras, F8E4M3, F8E5M2, Gradients, IndexBlock, Layout, MaskMod, Merge, Options,
-    Output, Precision, Problem, Progress, Record, Result, Rotary, Scalar, ScoreMod, Tensor, View, ViewMut, bf16, f16,
+    Element, Error, ErrorKind, Extra, Extras, F8E4M3, F8E5M2, Gradients, IndexBlock, Indexer, IndexerOptions, Layout,
+    MaskMod, Merge, Options, Output, Precision, Problem, Progress, Record, Result, Rotary, Scalar, ScoreMod, Tensor,
+    View, ViewMut, bf16, f16,
 };
 
 pub mod expr {
@@ -60,6 +62,7 @@ pub mod check {
     //! Judging any kernel's result against the f64 reference, within a tolerance derived from the dtype and the data.
 
     pub use heedful_core::check::{
-        Comparison, GradientReport, Report, RowIndex, Tally, check, check_gradients, check_gradients_at, check_queries,
+        Comparison, GradientReport, Report, RowIndex, Tally, WrongList, check, check_gradients, check_gradients_at,
+        check_indexer, check_queries,
     };
 }

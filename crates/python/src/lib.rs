@@ -1,7 +1,7 @@
 //! `heedful._native`: what `python/heedful` calls. That package holds the public signatures and their documentation.
 //!
 //! A `library` says where its arrays' elements lie and allocates the results; `operands` gathers them, and
-//! `options` reads the rest by name; `attention`, `append`, `blocks` or `merge` states the work; `host` or `cuda` runs
+//! `options` reads the rest by name; `attention`, `append`, `blocks`, `indexer` or `merge` states the work; `host` or `cuda` runs
 //! it. Nothing here links NumPy or PyTorch, so one wheel serves all their versions.
 
 mod append;
@@ -12,6 +12,7 @@ mod cuda;
 mod doctor;
 mod error;
 mod host;
+mod indexer;
 mod library;
 mod merge;
 mod operands;
@@ -39,6 +40,9 @@ mod _native {
 
     #[pymodule_export]
     use crate::doctor::doctor;
+
+    #[pymodule_export]
+    use crate::indexer::indexer;
 
     #[pymodule_export]
     use crate::library::shortcuts::{host_seed, usual_place};

@@ -1,6 +1,8 @@
 //! The calls on tensors in buffers. Each submits its work to the device's queue, and does not wait for it.
 
-use heedful_core::{Append, Appended, Attention, Backward, BlockMasking, Extreme, Gradients, Merge, Result, Search};
+use heedful_core::{
+    Append, Appended, Attention, Backward, BlockMasking, Extreme, Gradients, Indexer, Merge, Result, Search,
+};
 
 use crate::{BufferView, Gpu, Plan};
 
@@ -19,6 +21,11 @@ impl Gpu {
     /// Submits making a block mask, into an i32 tensor of [`BlockMasking::shape`].
     pub fn block_mask(&self, masking: &BlockMasking<BufferView>, out: &BufferView) -> Result<()> {
         Plan::block_mask(self, masking, out)?.submit()
+    }
+
+    /// Submits listing each query's best keys, into an i32 tensor of [`Indexer::shape`].
+    pub fn indexer(&self, indexer: &Indexer<BufferView>, out: &BufferView) -> Result<()> {
+        Plan::indexer(self, indexer, out)?.submit()
     }
 
     /// Submits writing new keys and values into a KV cache, with RoPE.

@@ -34,6 +34,8 @@ pub enum Kernel {
     Combine,
     Append,
     Lengths,
+    Indexer,
+    TopK,
     Gemm,
     Scale,
     Softmax,
@@ -114,9 +116,9 @@ macro_rules! files {
 
 impl Kernel {
     /// Those that have no variants.
-    pub(crate) const FIXED: [Self; 11] = {
+    pub(crate) const FIXED: [Self; 13] = {
         use Kernel::*;
-        [Statistics, Sum, ExactSums, Copy, Combine, Append, Lengths, Gemm, Scale, Softmax, Search]
+        [Statistics, Sum, ExactSums, Copy, Combine, Append, Lengths, Indexer, TopK, Gemm, Scale, Softmax, Search]
     };
 
     /// Assembles it.
@@ -143,6 +145,15 @@ impl Kernel {
                 files!["parts/fp8", "parts/records", "passes/cache", "passes/append", "passes/append_records"]
             }
             Self::Lengths => files!["passes/cache", "passes/lengths"],
+            Self::Indexer | Self::TopK => {
+                constants.extend([("EXTRAS", Flag(true)), ("LISTS", Flag(false))]);
+                constants.extend([("ROWS", Count(1)), ("KEYS", Count(KEYS as u32)), ("HEADS", Count(32))]);
+                if self == Self::Indexer {
+                    files!["parts/band", "attention/sequences", "indexer/strip", "parts/fp8", "indexer/scores"]
+                } else {
+                    files!["parts/band", "attention/sequences", "indexer/strip", "indexer/top_k"]
+                }
+            }
             Self::Gemm => {
                 constants.push(("SIDE", Count(GEMM_SIDE as u32)));
                 files!["unfused/gemm"]

@@ -10,6 +10,7 @@ from heedful._operators.masking import block_mask, digest
 from heedful._operators.merging import merge
 from heedful._operators.searching import search
 from heedful._operators.seeding import draw_seed, host_seed
+from heedful._operators.selecting import indexer
 
 __all__ = [
     "append",
@@ -20,6 +21,7 @@ __all__ = [
     "digest",
     "draw_seed",
     "host_seed",
+    "indexer",
     "merge",
     "plain",
     "search",

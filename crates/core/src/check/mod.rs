@@ -1,9 +1,11 @@
 //! Judging a result against the reference, element by element.
 
+mod indexer;
 mod tally;
 
 use std::fmt;
 
+pub use self::indexer::{WrongList, check_indexer};
 pub use self::tally::{Comparison, Tally};
 use crate::expr::MAX_TENSORS;
 use crate::extras::SCORE_TENSOR_GRADIENTS;

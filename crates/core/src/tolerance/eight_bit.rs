@@ -174,7 +174,7 @@ fn heaviest_nearby(row: &Row<'_>) -> Vec<f64> {
 }
 
 /// The most that the tensor cores cut off `query · key`.
-fn cut_error(query: &[f64], key: &[f64]) -> f64 {
+pub(super) fn cut_error(query: &[f64], key: &[f64]) -> f64 {
     let (mut sum, mut error) = (0.0f64, 0.0);
     for (query, key) in query.chunks(STEP_TERMS).zip(key.chunks(STEP_TERMS)) {
         let (before, products) = (sum, || query.iter().zip(key).map(|(q, k)| q * k));

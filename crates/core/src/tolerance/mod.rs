@@ -8,12 +8,14 @@ mod coarse;
 mod eight_bit;
 mod forward;
 mod gradients;
+mod indexer;
 mod sum;
 
 pub(crate) use coarse::Leeway;
 pub(crate) use eight_bit::Extents;
 pub(crate) use forward::Tolerance;
 pub(crate) use gradients::{GradientBounds, RowErrors, Terms};
+pub(crate) use indexer::indexer_error;
 pub(crate) use sum::{Factor, weighted_sum};
 
 use crate::expr::evaluate::Bounded;

@@ -6,6 +6,7 @@ mod fp8;
 mod functions;
 mod gradients;
 mod hostile;
+mod indexer;
 mod merge;
 mod scene;
 mod scores;

@@ -24,6 +24,7 @@ mod fetch;
 mod fit;
 pub(crate) mod forward;
 pub mod hopper;
+pub(crate) mod indexer;
 mod indices;
 mod integer;
 mod mask;
@@ -104,6 +105,10 @@ pub enum Variant {
     Append(append::AppendKernel),
     /// Merges results by their LSE.
     Merge(merge::MergeKernel),
+    /// Ranks keys for the indexer.
+    Indexer(indexer::IndexerKernel),
+    /// Lists the best of those.
+    TopK(indexer::TopKKernel),
     /// One operation of unfused attention.
     Unfused(unfused::UnfusedKernel),
 }
@@ -122,6 +127,7 @@ impl Variant {
             | Self::Prepare(_)
             | Self::CombineParts(_)
             | Self::Backward(BackwardKernel::Hopper(_) | BackwardKernel::WideHopper(_)) => Family::Hopper,
+            Self::Indexer(indexer) => indexer.family,
             Self::SparseBackward(sparse) => sparse.family(),
             Self::Forward(ForwardKernel::Ampere(_))
             | Self::Backward(BackwardKernel::Ampere(_) | BackwardKernel::WideAmpere(_))
@@ -139,6 +145,7 @@ impl Variant {
             | Self::Copy
             | Self::Append(_)
             | Self::Merge(_)
+            | Self::TopK(_)
             | Self::Unfused(_) => Family::Ampere,
         }
     }
@@ -165,6 +172,8 @@ impl Variant {
             Self::Copy => copy::module(),
             Self::Append(append) => append.module(),
             Self::Merge(merge) => merge.module(),
+            Self::Indexer(indexer) => indexer.module(),
+            Self::TopK(top_k) => top_k.module(),
             Self::Unfused(unfused) => unfused.module(),
         }
     }
@@ -192,6 +201,8 @@ impl fmt::Display for Variant {
             Self::Copy => f.write_str("copy"),
             Self::Append(append) => append.fmt(f),
             Self::Merge(merge) => merge.fmt(f),
+            Self::Indexer(indexer) => indexer.fmt(f),
+            Self::TopK(top_k) => top_k.fmt(f),
             Self::Unfused(unfused) => unfused.fmt(f),
         }
     }

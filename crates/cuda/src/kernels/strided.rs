@@ -41,6 +41,10 @@ impl<'k> TableInKernel<'k> {
         self.first.is_given()
     }
 
+    pub(crate) fn address(&self, index: [Val<'k, i32>; 2]) -> Val<'k, Global> {
+        address(self.first, index, &self.byte_strides)
+    }
+
     /// An element where it is `wanted`, and `otherwise` elsewhere.
     pub(crate) fn get_if<T: Scalar>(
         &self,
@@ -48,12 +52,12 @@ impl<'k> TableInKernel<'k> {
         wanted: Val<'k, bool>,
         otherwise: impl Operand<T>,
     ) -> Val<'k, T> {
-        address(self.first, index, &self.byte_strides).load_if(wanted, otherwise)
+        self.address(index).load_if(wanted, otherwise)
     }
 
     /// Starts to bring an element into L2, where it is `wanted`.
     pub(crate) fn prefetch_if(&self, index: [Val<'k, i32>; 2], wanted: Val<'k, bool>) {
-        address(self.first, index, &self.byte_strides).prefetch_if(wanted);
+        self.address(index).prefetch_if(wanted);
     }
 
     /// An element of a vector, or `otherwise` if it is not `wanted` or there is no vector.

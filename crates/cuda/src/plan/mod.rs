@@ -6,6 +6,7 @@ mod backward;
 mod block_mask;
 mod builder;
 mod forward;
+mod indexer;
 mod merge;
 
 use std::borrow::Cow;

@@ -9,8 +9,8 @@ use std::time::Duration;
 pub(crate) use heedful_core::staging::Uploads;
 use heedful_core::staging::{Downloads, StandIn};
 use heedful_core::{
-    Append, Appended, Attention, Backward, BlockMasking, DType, Gradients, Layout, Merge, Output, Result, Tensor, View,
-    ViewMut,
+    Append, Appended, Attention, Backward, BlockMasking, DType, Gradients, Indexer, Layout, Merge, Output, Result,
+    Tensor, View, ViewMut,
 };
 
 use crate::{Buffer, Gpu, OwnedStream, Plan, Workspace};
@@ -135,6 +135,16 @@ impl Gpu {
         masking.check_output(&out)?;
         let (mut inputs, mut outputs) = (Uploads::new(self), Downloads::new(self));
         let plan = Plan::block_mask(self.card(), &inputs.block_masking(masking)?, outputs.add(out)?)?;
+        // SAFETY: the plan names only `inputs` and `outputs`.
+        unsafe { self.run_and_wait(&plan) }?;
+        outputs.finish()
+    }
+
+    /// Runs an indexer on host tensors, and waits.
+    pub fn indexer_staged(&self, indexer: &Indexer<View<'_>>, out: ViewMut<'_>) -> Result<()> {
+        indexer.check_output(&out)?;
+        let (mut inputs, mut outputs) = (Uploads::new(self), Downloads::new(self));
+        let plan = Plan::indexer(self.card(), &inputs.indexer(indexer)?, outputs.add(out)?)?;
         // SAFETY: the plan names only `inputs` and `outputs`.
         unsafe { self.run_and_wait(&plan) }?;
         outputs.finish()

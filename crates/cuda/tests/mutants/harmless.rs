@@ -1,6 +1,7 @@
 //! The mutants that change nothing, each with the rule of the PTX specification that makes it so.
 
 use crate::eight_bit::EightBit;
+use crate::indexer::Indexing;
 use crate::latent::Latent;
 use crate::mutation::Mutant;
 use crate::pass::Pass;
@@ -129,6 +130,8 @@ const RECORDS: &[Entry] = &[
     ("no warp barrier #8", "scale.kernel()", NEXT_STEP),
 ];
 
+const INDEXER: &[Entry] = &[("descriptor leading offset", "k.multiply(", K_MAJOR)];
+
 fn entries(pass: Pass) -> impl Iterator<Item = &'static Entry> {
     match pass {
         Pass::Forward => FORWARD.iter(),
@@ -140,6 +143,8 @@ fn entries(pass: Pass) -> impl Iterator<Item = &'static Entry> {
         Pass::Latent(Latent::Dense) => LATENT.iter(),
         Pass::Latent(Latent::Listed) => LISTED.iter(),
         Pass::Latent(Latent::Records) => RECORDS.iter(),
+        Pass::Indexer(Indexing::Scores) => INDEXER.iter(),
+        Pass::Indexer(Indexing::TopK) => [].iter(),
         Pass::MaskedBackward => MASKED_BACKWARD.iter(),
         Pass::EightBit(EightBit::Transposing) => TRANSPOSING.iter(),
         Pass::EightBit(EightBit::Smoothing | EightBit::Quantising | EightBit::Quantised) => [].iter(),

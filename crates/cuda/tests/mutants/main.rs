@@ -5,6 +5,7 @@
 
 mod eight_bit;
 mod harmless;
+mod indexer;
 mod latent;
 mod mutation;
 mod pass;
@@ -13,6 +14,7 @@ use heedful_testing::{Sample, is_full};
 use libtest_mimic::{Arguments, Trial};
 
 use crate::eight_bit::EightBit;
+use crate::indexer::Indexing;
 use crate::latent::Latent;
 use crate::mutation::mutants;
 use crate::pass::{Outcome, Pass};
@@ -31,6 +33,7 @@ fn main() {
             .chain([Pass::Widening, Pass::WideningDecode])
             .chain(EightBit::ALL.map(Pass::EightBit))
             .chain(Latent::ALL.map(Pass::Latent))
+            .chain(Indexing::ALL.map(Pass::Indexer))
             .flat_map(|pass| trials(pass, sample))
             .collect();
     libtest_mimic::run(&arguments, trials).exit();

@@ -12,6 +12,7 @@ use rand::rngs::SmallRng;
 use rand::{RngExt, SeedableRng};
 
 use crate::eight_bit::EightBit;
+use crate::indexer::Indexing;
 use crate::latent::Latent;
 
 /// Two panels wide. The forward kernel then has queries both in registers and in a ring, and stages its output.
@@ -32,6 +33,7 @@ pub(crate) enum Pass {
     WideningDecode,
     EightBit(EightBit),
     Latent(Latent),
+    Indexer(Indexing),
 }
 
 pub(crate) enum Outcome {
@@ -43,6 +45,9 @@ pub(crate) enum Outcome {
 impl Pass {
     pub(crate) fn variant(self) -> Variant {
         if let Self::Latent(kernel) = self {
+            return kernel.variant(&self.gpu());
+        }
+        if let Self::Indexer(kernel) = self {
             return kernel.variant(&self.gpu());
         }
         if let Self::EightBit(kernel) = self {
@@ -69,7 +74,7 @@ impl Pass {
             Self::WideningDecode => Self::Decode,
             Self::MaskedBackward => Self::Backward,
             Self::Latent(_) => Self::Latent(Latent::Dense),
-            Self::Forward | Self::Backward | Self::Decode | Self::Blackwell => self,
+            Self::Forward | Self::Backward | Self::Decode | Self::Blackwell | Self::Indexer(_) => self,
         }
     }
 
@@ -98,6 +103,7 @@ impl Pass {
     pub(crate) fn run(self, image: Option<&[u8]>) -> Result<Outcome, Failed> {
         let sizes: &[_] = match self {
             Self::Latent(kernel) => return kernel.run(|| self.gpu(), image),
+            Self::Indexer(kernel) => return kernel.run(|| self.gpu(), image),
             Self::EightBit(kernel) => return kernel.run(|| self.gpu(), image),
             Self::Forward | Self::Blackwell | Self::MaskedForward | Self::Widening => &[[384, 384, 5], [128, 128, 15]],
             // A cluster of two, and then CTAs that are alone.

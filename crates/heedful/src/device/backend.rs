@@ -3,7 +3,9 @@
 use std::fmt;
 use std::num::NonZeroUsize;
 
-use heedful_core::{Attention, Backward, BlockMasking, Gradients, Problem, Progress, Result, View, ViewMut, reference};
+use heedful_core::{
+    Attention, Backward, BlockMasking, Gradients, Indexer, Problem, Progress, Result, View, ViewMut, reference,
+};
 
 #[derive(Clone, Debug)]
 pub(super) enum Backend {
@@ -133,6 +135,18 @@ impl Backend {
             Self::Cuda(gpu) => gpu.watched(progress, |gpu| gpu.block_mask_staged(masking, out)),
             #[cfg(feature = "wgpu")]
             Self::Wgpu(gpu) => gpu.block_mask_staged(masking, out, progress),
+        }
+    }
+
+    pub(super) fn indexer(&self, indexer: &Indexer<View<'_>>, out: ViewMut<'_>, progress: Progress<'_>) -> Result<()> {
+        match self {
+            Self::Reference => reference::indexer(indexer, out, progress),
+            #[cfg(feature = "cpu")]
+            Self::Cpu(cpu) => cpu.indexer(indexer, out, progress),
+            #[cfg(feature = "cuda")]
+            Self::Cuda(gpu) => gpu.watched(progress, |gpu| gpu.indexer_staged(indexer, out)),
+            #[cfg(feature = "wgpu")]
+            Self::Wgpu(gpu) => gpu.indexer_staged(indexer, out, progress),
         }
     }
 

@@ -98,6 +98,12 @@ impl<'k, S: Space> Val<'k, S> {
         emit!(self.kernel(), "st.{}.{} [{self}], {value}", S::NAME, T::TYPE);
     }
 
+    /// Writes one value where `wanted` holds.
+    #[track_caller]
+    pub fn store_if<T: Scalar>(self, wanted: Val<'k, bool>, value: Val<'k, T>) {
+        emit!(self.kernel(), "@{wanted} st.{}.{} [{self}], {value}", S::NAME, T::TYPE);
+    }
+
     /// Writes two or four values at once, to an address aligned to their whole size, where `wanted` holds.
     #[track_caller]
     pub fn store_vector_if<T: Scalar, const N: usize>(self, wanted: Val<'k, bool>, values: [Val<'k, T>; N]) {
@@ -164,6 +170,12 @@ impl<'k> Val<'k, Global> {
 }
 
 impl<'k> Val<'k, Shared> {
+    /// Adds one to a counter that the CTA shares.
+    #[track_caller]
+    pub fn increment(self) {
+        emit!(self.kernel(), "red.relaxed.cta.shared.add.u32 [{self}], 1");
+    }
+
     /// Reads four 8 × 8 matrices of 16-bit elements. Lane `8m + r` gives the address of row `r` of matrix `m`.
     #[track_caller]
     pub(crate) fn load_matrices(self) -> [Val<'k, u32>; 4] {

@@ -45,6 +45,12 @@ impl<'k> Val<'k, Shared> {
     pub fn fetch_half_piece(self, from: Val<'k, Global>, absent: Val<'k, bool>) {
         emit!(self.kernel(), "cp.async.ca.shared.global.L2::128B [{self}], [{from}], 8, {absent}");
     }
+
+    /// Likewise, 4 bytes.
+    #[track_caller]
+    pub fn fetch_word(self, from: Val<'k, Global>, absent: Val<'k, bool>) {
+        emit!(self.kernel(), "cp.async.ca.shared.global [{self}], [{from}], 4, {absent}");
+    }
 }
 
 impl Kernel {

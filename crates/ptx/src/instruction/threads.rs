@@ -151,6 +151,14 @@ impl<'k> Val<'k, Global> {
     }
 }
 
+impl Val<'_, i32> {
+    /// The sum over the warp's lanes.
+    #[track_caller]
+    pub fn sum_over_lanes(self) -> Self {
+        self.kernel().compute("redux.sync.add.s32", format_args!("{self}, {ALL_LANES}"))
+    }
+}
+
 impl Val<'_, u32> {
     /// The bits that are set in any lane of the warp.
     #[track_caller]

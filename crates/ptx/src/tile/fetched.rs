@@ -174,6 +174,12 @@ impl<'k> FetchedTile<'k> {
         self.row_to_find(0)
     }
 
+    /// Whether no earlier thread has the same [`row_to_gather`](Self::row_to_gather).
+    #[track_caller]
+    pub fn is_first_to_gather(self) -> Val<'k, bool> {
+        self.own_piece().lt((self.layout.rows() / self.deal_rows().1) as i32)
+    }
+
     /// In a tile of one row for every eight threads: this thread's row, which piece of each panel it fills, and where
     /// those lie.
     #[track_caller]

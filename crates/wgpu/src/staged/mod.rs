@@ -5,8 +5,8 @@ mod memory;
 use heedful_core::stages::{Kernels, Operation};
 use heedful_core::staging::{Downloads, Uploads};
 use heedful_core::{
-    Append, Appended, Attention, Backward, BlockMasking, Gradients, Merge, Progress, Result, Search, View, ViewMut,
-    try_filled,
+    Append, Appended, Attention, Backward, BlockMasking, Gradients, Indexer, Merge, Progress, Result, Search, View,
+    ViewMut, try_filled,
 };
 
 use crate::{Gpu, Plan};
@@ -52,6 +52,14 @@ impl Gpu {
         masking.check_output(&out)?;
         let (mut inputs, mut outputs) = (Uploads::new(self), Downloads::new(self));
         Plan::block_mask(self, &inputs.block_masking(masking)?, &outputs.add(out)?)?.run(progress)?;
+        outputs.finish()
+    }
+
+    /// Runs an indexer on host tensors.
+    pub fn indexer_staged(&self, indexer: &Indexer<View<'_>>, out: ViewMut<'_>, progress: Progress<'_>) -> Result<()> {
+        indexer.check_output(&out)?;
+        let (mut inputs, mut outputs) = (Uploads::new(self), Downloads::new(self));
+        Plan::indexer(self, &inputs.indexer(indexer)?, &outputs.add(out)?)?.run(progress)?;
         outputs.finish()
     }
 

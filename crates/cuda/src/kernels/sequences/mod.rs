@@ -62,18 +62,20 @@ arguments! {
 
 impl Ragged {
     pub(crate) fn plan(builder: &mut PlanBuilder<'_>, attention: &Attention<DeviceView>) -> Result<Option<Self>> {
+        Features::of(attention.problem()).ragged.then(|| Self::of(builder, attention)).transpose()
+    }
+
+    /// Those of any call, for a kernel that is always ragged.
+    pub(crate) fn of(builder: &mut PlanBuilder<'_>, attention: &Attention<DeviceView>) -> Result<Self> {
         let (problem, extra) = (attention.problem(), |extra| attention.extras().get(extra));
-        if !Features::of(problem).ragged {
-            return Ok(None);
-        }
         let sides = [(extra(Extra::CuSeqlensQ), problem.q_len()), (extra(Extra::CuSeqlensK), problem.kv_len())];
-        Ok(Some(Self {
+        Ok(Self {
             count: problem.sequences() as i32,
             starts: tidy::plan(builder, sides)?,
             kv_lengths: Table::new(extra(Extra::KvLengths)),
             left_padding: Table::new(extra(Extra::LeftPadding)),
             window_size: WindowSize::of(problem),
-        }))
+        })
     }
 }
 

@@ -67,9 +67,15 @@ impl Errand {
     }
 
     /// Runs a job that may do anything to its outputs, and nothing to any other byte.
-    pub(crate) fn run_contained(mut self, subject: &dyn Subject) -> Verdict {
+    pub(crate) fn run_contained(self, subject: &dyn Subject) -> Verdict {
+        self.run_judged(subject, |_| Ok(None))
+    }
+
+    /// Likewise, where a `judge` says what is wrong with the outputs.
+    pub(super) fn run_judged(mut self, subject: &dyn Subject, judge: fn(&Job) -> Result<Option<String>>) -> Verdict {
         let before = self.job.memory.clone();
         self.attempt(subject)?.or_else(|error| self.failure(error))?;
+        judge(&self.job)?.map_or(Ok(()), |fault| self.failure(fault))?;
         self.verify_only_outputs_changed(before)
     }
 

@@ -6,8 +6,8 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::{fmt, slice};
 
 use heedful::{
-    Append, Appended, Attention, Backward, BlockMasking, Device, Extras, Gradients, Merge, Options, Output, Result,
-    Rotary, Tensor, View, ViewMut,
+    Append, Appended, Attention, Backward, BlockMasking, Device, Extras, Gradients, Indexer, IndexerOptions, Merge,
+    Options, Output, Result, Rotary, Tensor, View, ViewMut,
 };
 use itertools::Itertools;
 
@@ -25,6 +25,8 @@ pub(crate) enum Operation {
         interleaved: bool,
     },
     Merge(Vec<Output<Region>>),
+    /// Its tensors are the job's.
+    Indexer(Box<IndexerOptions<()>>),
 }
 
 pub(crate) struct Job {
@@ -61,6 +63,9 @@ impl Job {
                 Operation::Append { interleaved } => {
                     device.append(&tensors.append(*interleaved, view)?, tensors.appended(view_mut)?)
                 }
+                Operation::Indexer(options) => {
+                    device.indexer(&tensors.indexer(options, view)?, view_mut(tensors[Role::Out])?)
+                }
                 Operation::Merge(parts) => {
                     device.merge(&Merge::new(&view_parts(parts, view)?)?, view_mut(tensors[Role::Out])?, lse())
                 }
@@ -73,6 +78,7 @@ impl Job {
         let roles: &[Role] = match self.operation {
             Operation::Forward(_) | Operation::Merge(_) => &[Role::Out, Role::Lse],
             Operation::Backward(_) => &[&Role::GRADIENTS[..], &Role::DSCORE_TENSORS].concat(),
+            Operation::Indexer(_) => &[Role::Out],
             Operation::BlockMask(..) => &[Role::BlockMask],
             Operation::Append { .. } => &[Role::K, Role::V, Role::Out, Role::NewLengths],
         };
@@ -130,6 +136,23 @@ impl Tensors {
             tensors = tensors.with(extra, self.optional(role, &view)?);
         }
         BlockMasking::new(options.mask_mod.expect("a block mask is made of one"), tensors, sizes, options.block_size)
+    }
+
+    pub(crate) fn indexer<T: Tensor + Clone>(
+        &self,
+        given: &IndexerOptions<()>,
+        view: impl Fn(Region) -> Result<T>,
+    ) -> Result<Indexer<T>> {
+        let options = IndexerOptions::top(given.top)
+            .causal(given.causal)
+            .anchor(given.anchor)
+            .compress_ratio(given.compress_ratio);
+        let mut options =
+            options.k_scale(self.optional(Role::KScale, &view)?).q_start(self.optional(Role::QStart, &view)?);
+        for (role, extra) in Role::extras().filter(|&(role, _)| role != Role::KScale) {
+            options.sequences.set(extra, self.optional(role, &view)?);
+        }
+        Indexer::new(view(self[Role::Q])?, view(self[Role::K])?, view(self[Role::Weights])?, options)
     }
 
     pub(crate) fn append<T: Tensor>(&self, interleaved: bool, view: impl Fn(Region) -> Result<T>) -> Result<Append<T>> {

@@ -1,5 +1,5 @@
 //! From the description of a call ([`Case`]) to its memory ([`TestCall`]) to a verified result ([`Outcome`]). A device sees
-//! only the [`Job`] within the call. An append and a merge are each an [`Errand`] instead.
+//! only the [`Job`] within the call. An append, a merge and an indexer are each an [`Errand`] instead.
 
 mod append;
 mod call;
@@ -7,6 +7,7 @@ mod case;
 mod data;
 mod errand;
 mod functions;
+mod indexer;
 mod inputs;
 mod job;
 mod lists;
@@ -32,6 +33,7 @@ pub(crate) use case::{Case, Pass};
 pub(crate) use data::{Data, noise};
 pub(crate) use errand::Errand;
 pub(crate) use functions::{Bits, Blocks, Captured, Contents, Functions};
+pub(crate) use indexer::IndexerCase;
 #[cfg(any(feature = "cuda", feature = "wgpu"))]
 pub(crate) use job::view_parts;
 pub(crate) use job::{Job, Operation};

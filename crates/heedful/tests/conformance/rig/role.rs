@@ -63,6 +63,8 @@ pub(crate) enum Role {
     VScale,
     Indices,
     SlotMapping,
+    Weights,
+    QStart,
 }
 
 use Role::*;
@@ -101,7 +103,7 @@ impl Role {
         DScoreTensor6,
         DScoreTensor7,
     ];
-    pub(super) const COUNT: usize = SlotMapping as usize + 1;
+    pub(super) const COUNT: usize = QStart as usize + 1;
 
     pub(crate) fn all() -> impl Iterator<Item = Self> + Clone {
         Self::PLAIN

@@ -35,7 +35,9 @@ fn in_pairs(name: &str, cpu: heedful::Result<Device>, full_draws: u32) -> Candid
         ..Limits::ALL
     };
     Candidate {
-        runs: |test| !matches!(test.group, "backward" | "append" | "quantise" | "merge" | "unfused" | "far"),
+        runs: |test| {
+            !matches!(test.group, "backward" | "append" | "quantise" | "merge" | "indexer" | "unfused" | "far")
+        },
         ..Candidate::on_slices(name, cpu, limits)
     }
 }

@@ -155,6 +155,9 @@ impl Pointers {
             Operation::Append { interleaved } => {
                 Plan::append(card, &tensors.append(*interleaved, view)?, &tensors.appended(view)?)
             }
+            Operation::Indexer(options) => {
+                Plan::indexer(card, &tensors.indexer(options, view)?, view(tensors[Role::Out])?)
+            }
             Operation::Merge(parts) => {
                 Plan::merge(card, &Merge::new(&view_parts(parts, view)?)?, view(tensors[Role::Out])?, lse)
             }

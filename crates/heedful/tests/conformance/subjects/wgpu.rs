@@ -30,7 +30,7 @@ pub(super) fn candidates() -> Vec<Candidate> {
     let is_sampled = |test: &Test| matches!(test.name, "stale_state" | "calls_at_once");
     let of_another = |name, profile| Candidate {
         runs: if SETTINGS.full {
-            |test| !matches!(test.group, "far" | "merge" | "append" | "quantise")
+            |test| !matches!(test.group, "far" | "merge" | "indexer" | "append" | "quantise")
         } else {
             is_sampled
         },
@@ -79,6 +79,7 @@ impl Buffers {
             Operation::Append { interleaved } => {
                 self.gpu.append(&tensors.append(*interleaved, view)?, &tensors.appended(view)?)
             }
+            Operation::Indexer(options) => self.gpu.indexer(&tensors.indexer(options, view)?, &out()?),
             Operation::Merge(parts) => self.gpu.merge(&Merge::new(&view_parts(parts, view)?)?, &out()?, lse.as_ref()),
         }
     }

@@ -56,6 +56,7 @@ mod eight_bit;
 mod far;
 mod fp8;
 mod functions;
+mod indexer;
 mod invariance;
 mod large;
 mod large_scores;
@@ -102,6 +103,7 @@ pub(crate) fn tests() -> impl Iterator<Item = Test> {
         quantise::TESTS,
         precision::TESTS,
         sparse::TESTS,
+        indexer::TESTS,
         eight_bit::TESTS,
     ];
     groups.into_iter().flatten().copied()
