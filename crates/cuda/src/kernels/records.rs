@@ -1,10 +1,12 @@
 //! Where the parts of FP8 cache records lie.
 
-use heedful_core::{DeviceView, Record, Tensor};
+use heedful_core::{DeviceView, Layout, Record, Result, Tensor};
 use heedful_ptx::instruction::Global;
 use heedful_ptx::{Val, arguments};
 
+use super::copy;
 use super::strided::byte_strides;
+use crate::plan::{PIECE_BYTES, PlanBuilder};
 
 /// One of the parts of a token.
 #[derive(Clone, Copy)]
@@ -39,6 +41,16 @@ impl Records {
         let offsets = self.parts.into_iter().flatten().chain([self.first.0 as i64, self.page_bytes]);
         offsets.into_iter().all(|bytes| bytes % 8 == 0)
     }
+}
+
+/// Copies a cache into the workspace, where each page starts at a multiple of 16 bytes.
+pub(crate) fn aligned_copy(builder: &mut PlanBuilder<'_>, cache: &DeviceView) -> Result<DeviceView> {
+    let shape @ [pool, page_size, _, bytes] = cache.layout().shape();
+    let page_bytes = (page_size * bytes).next_multiple_of(PIECE_BYTES);
+    let layout = Layout::strided(cache.layout().dtype(), shape, [page_bytes, bytes, bytes, 1].map(|it| it as isize))?;
+    let aligned = DeviceView::new(builder.reserve::<u8>(pool as u128 * page_bytes as u128)?, layout)?;
+    builder.push(copy::step(builder.card, cache, &aligned));
+    Ok(aligned)
 }
 
 impl<'k> RecordsInKernel<'k> {

@@ -3,13 +3,12 @@
 //! Each thread has one piece of every panel of one row. It fetches the piece's 8 bytes to where their 16 belong, and
 //! widens them in place.
 
-use heedful_core::{Attention, DeviceView, Error, Layout, Record, Result, Tensor};
+use heedful_core::{Attention, DeviceView, Error, Record, Result, Tensor};
 use heedful_ptx::instruction::{Fp8, Half};
 use heedful_ptx::tile::{FetchedTile, panel_columns};
 use heedful_ptx::{Kernel, Val, Var};
 
-use crate::kernels::copy;
-use crate::kernels::records::{Part, Records, RecordsInKernel};
+use crate::kernels::records::{Part, Records, RecordsInKernel, aligned_copy};
 use crate::kernels::sequences::KeyRun;
 use crate::plan::PlanBuilder;
 
@@ -28,10 +27,7 @@ pub(super) fn plan(builder: &mut PlanBuilder<'_>, attention: &Attention<DeviceVi
     if Records::new(record, cache).are_aligned() {
         return Ok(Some(Records::new(record, cache)));
     }
-    let layout = Layout::contiguous(cache.layout().dtype(), cache.layout().shape())?;
-    let aligned = DeviceView::new(builder.reserve::<u8>(layout.len() as u128)?, layout)?;
-    builder.push(copy::step(builder.card, cache, &aligned));
-    Ok(Some(Records::new(record, &aligned)))
+    Ok(Some(Records::new(record, &aligned_copy(builder, cache)?)))
 }
 
 pub(super) struct RecordReader<'k> {

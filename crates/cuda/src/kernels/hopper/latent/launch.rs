@@ -4,9 +4,10 @@ use heedful_core::{Attention, DeviceView, Result};
 use heedful_ptx::instruction::Global;
 
 use super::shares::Balance;
-use super::{Latent, ROWS, gather, loader};
+use super::{Latent, ROWS, gather, loader, records};
 use crate::kernels::indices::Indices;
 use crate::kernels::parts::Parts;
+use crate::kernels::records::aligned_copy;
 use crate::kernels::softmax::SoftmaxParams;
 use crate::kernels::strided::Rows;
 use crate::plan::PlanBuilder;
@@ -22,6 +23,7 @@ impl Latent {
         lse: Option<u64>,
         order: Order,
     ) -> Result<()> {
+        let attention = &with_aligned_records(builder, attention)?;
         let (problem, variant, mut combine) =
             (attention.problem(), Variant::Forward(ForwardKernel::Latent(self)), None);
         // Units are numbered as tiles are with no tail.
@@ -51,4 +53,17 @@ impl Latent {
         combine.into_iter().for_each(|step| builder.push(step));
         Ok(())
     }
+}
+
+/// Other calls leave records that are not aligned to Ampere's kernel. A deterministic one must not, so it copies them.
+fn with_aligned_records(
+    builder: &mut PlanBuilder<'_>,
+    attention: &Attention<DeviceView>,
+) -> Result<Attention<DeviceView>> {
+    let problem = attention.problem();
+    if problem.record().is_none_or(|record| records::are_aligned(record, attention.k())) {
+        return Ok(*attention);
+    }
+    let cache = aligned_copy(builder, attention.k())?;
+    Attention::with_extras(*attention.q(), cache, cache, problem.options(), *attention.extras())
 }

@@ -88,7 +88,7 @@ impl Latent {
         let is_suited = attention.values_are_in_keys()
             && !attention.k().layout().is_empty()
             && Self::takes(card, problem)
-            && record.is_none_or(|record| records::are_aligned(record, attention.k()));
+            && (problem.options().deterministic || record.is_none_or(|it| records::are_aligned(it, attention.k())));
         if !is_suited {
             return None;
         }
