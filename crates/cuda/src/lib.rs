@@ -22,7 +22,7 @@ pub use gpu::{Gpu, Workspace};
 pub use kernels::append::AppendKernel;
 pub use kernels::backward::sparse::SparseBackward;
 pub use kernels::backward::sparse::sums::RoundingKernel;
-pub use kernels::backward::{Backward, GradientTiling, WideTiling};
+pub use kernels::backward::{Backward, GradientTiling, PatchTiling, WideTiling};
 pub use kernels::dispatch::{BackwardKernel, ForwardKernel};
 pub use kernels::family::Family;
 pub use kernels::forward::{Forward, ForwardTiling};

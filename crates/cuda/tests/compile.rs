@@ -74,7 +74,7 @@ fn variants() -> impl Iterator<Item = (Variant, bool)> {
     });
     let forward = forward.chain(preparations.map(|kernel| (Variant::Prepare(kernel), false)));
     let backward =
-        BackwardKernel::samples().flat_map(|kernel| kernel.variants().map(|variant| (variant, kernel.is_plain())));
+        BackwardKernel::samples().flat_map(|kernel| kernel.variants().map(move |variant| (variant, kernel.is_plain())));
     let floats = [Half::BF16.into(), Half::F16.into(), Float::Single];
     let small = [Variant::Copy, Variant::TidyStarts, Variant::RoundSums]
         .into_iter()

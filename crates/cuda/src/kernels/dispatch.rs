@@ -5,7 +5,7 @@ use std::fmt;
 use heedful_core::Problem;
 use heedful_ptx::Module;
 
-use super::backward::{Backward, GradientTiling, WideTiling};
+use super::backward::{Backward, GradientTiling, PatchTiling, WideTiling};
 use super::forward::{Forward, ForwardTiling};
 use super::schedule::Order;
 use super::{QueryTiles, Variant, ampere, blackwell, hopper};
@@ -33,9 +33,9 @@ pub enum BackwardKernel {
     Ampere(Backward<ampere::BackwardTiling>),
     Hopper(Backward<hopper::BackwardTiling>),
     /// For heads wider than 256.
-    WideAmpere(Backward<WideTiling<false>>),
-    /// Likewise.
-    WideHopper(Backward<WideTiling<true>>),
+    WideAmpere(Backward<WideTiling>),
+    /// For those, and for heads of 256.
+    WideHopper(Backward<PatchTiling>),
 }
 
 /// Evaluates `$body` with `$kernel` as its family's own type.
@@ -79,14 +79,15 @@ impl ForwardKernel {
 
 impl BackwardKernel {
     /// It, with the kernels before and after it.
-    pub fn variants(self) -> [Variant; 4] {
+    pub fn variants(self) -> impl Iterator<Item = Variant> {
         let (tiles, coarse) = (self.query_tiles(), in_family!(backward self, kernel => kernel.coarse_kernel()));
-        [
-            Variant::BackwardPreprocess(tiles),
-            Variant::CoarseRows(coarse),
-            Variant::Backward(self),
-            Variant::BackwardPostprocess(tiles.of_dq()),
-        ]
+        [Variant::BackwardPreprocess(tiles), Variant::CoarseRows(coarse), Variant::Backward(self)]
+            .into_iter()
+            .chain((!self.writes_dq()).then(|| Variant::BackwardPostprocess(tiles.of_dq())))
+    }
+
+    pub(crate) fn writes_dq(&self) -> bool {
+        self.query_tiles().dq_bytes() == 0
     }
 
     /// Whether it is for bf16, and has no option.

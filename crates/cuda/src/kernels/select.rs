@@ -88,7 +88,13 @@ impl BackwardKernel {
         }
         let has_wgmma = card.family == Family::Hopper && Family::Hopper.formats(problem.dtypes()).is_some();
         match (has_wgmma, problem.head_dim().max(problem.v_head_dim()) > NARROW_WIDTH as usize) {
-            (true, false) => Backward::for_problem(card, problem, features).map(Self::Hopper),
+            (true, false) => match Backward::for_problem(card, problem, features)? {
+                // That computes seven products for five. On an H100 the wide kernel is 1.2 to 1.5 times as fast.
+                Backward { width: NARROW_WIDTH, .. } => {
+                    Backward::for_problem(card, problem, features).map(Self::WideHopper)
+                }
+                narrow => Ok(Self::Hopper(narrow)),
+            },
             (true, true) => Backward::for_problem(card, problem, features).map(Self::WideHopper),
             (false, false) => Backward::for_problem(card, problem, features).map(Self::Ampere),
             (false, true) => Backward::for_problem(card, problem, features).map(Self::WideAmpere),

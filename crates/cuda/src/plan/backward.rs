@@ -91,11 +91,15 @@ fn plan_dense(
 ) -> Result<()> {
     let (card, problem, tiles) = (builder.card, attention.problem(), kernel.query_tiles());
     let mut part_sums = [gradients.k, gradients.v].map(|gradient| PartSums::new(&gradient, &gradient, 1));
+    let dq = builder.output(&gradients.q)?;
     if gradients.k.layout().is_empty() {
         learned(gradients).try_for_each(|(_, gradient)| builder.clear(gradient))?;
+        if kernel.writes_dq() {
+            builder.clear(&dq)?;
+        }
     } else {
         let whole = [builder.output(&gradients.k)?, builder.output(&gradients.v)?];
-        let parts = parts::fastest(card, problem, kernel.keys());
+        let parts = if kernel.writes_dq() { 1 } else { parts::fastest(card, problem, kernel.keys()) };
         let (dk, dv) = (parts::room(builder, &whole[0], parts)?, parts::room(builder, &whole[1], parts)?);
         if problem.has(Extra::KvLengths) || problem.has(Extra::LeftPadding) {
             // The kernel writes only the slots that hold keys.
@@ -105,7 +109,7 @@ fn plan_dense(
         for (tensor, gradient) in learned(gradients) {
             sums = sums.with(tensor, Some(zeros_for(builder, problem, tensor, gradient)?));
         }
-        let operands = BackwardOperands { dq_accum, given, ragged, dout, parts, dk, dv, sums };
+        let operands = BackwardOperands { dq_accum, given, ragged, dout, parts, dq, dk, dv, sums };
         in_family!(backward kernel, kernel => kernel.plan(builder, attention, &operands))?;
         part_sums = [PartSums::new(&dk, &whole[0], parts), PartSums::new(&dv, &whole[1], parts)];
         for (tensor, gradient) in learned(gradients) {
@@ -114,8 +118,9 @@ fn plan_dense(
             }
         }
     }
-    let dq = builder.output(&gradients.q)?;
-    builder.push(postprocess::step(tiles, problem, dq_accum, ragged, &dq, part_sums));
+    if !kernel.writes_dq() {
+        builder.push(postprocess::step(tiles, problem, dq_accum, ragged, &dq, part_sums));
+    }
     Ok(())
 }
 

@@ -89,6 +89,13 @@ impl Wgmma<'_, '_> {
 #[derive(Clone, Copy)]
 pub(crate) struct Group(u32);
 
+impl Group {
+    /// The one that was committed before it, which in a loop may be itself.
+    pub(crate) fn before(self) -> Self {
+        Self(self.0 - 1)
+    }
+}
+
 impl Kernel {
     /// Shows the assembler that a whole warpgroup's lanes are together, as starting a product would.
     ///

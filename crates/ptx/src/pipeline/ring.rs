@@ -205,11 +205,16 @@ impl<'k> Vacancy<'k> {
         assert!(self.sidecar.is_none(), "a load must fill the whole stage");
         let (k, layout) = (self.tile.start.kernel(), self.tile.layout);
         k.one_lane(|| self.full.arrive_expecting(layout.bytes()));
-        k.sync_warp();
-        k.for_(k.lane() * rows..k.value(layout.rows() as i32), rows * WARP_THREADS as i32, |row| {
-            self.tile.below_row(row).load(map, &corner(row), self.full);
-        });
-        k.sync_warp();
+        Filling { tile: self.tile, full: self.full }.gather(k.value(0), map, rows, corner);
+    }
+
+    /// Announces loads for its first `columns`, whose panels may come from different tensors.
+    #[track_caller]
+    pub fn in_panels(self, columns: u32) -> Filling<'k> {
+        assert!(self.sidecar.is_none(), "a load must fill the whole stage");
+        let (k, layout) = (self.tile.start.kernel(), self.tile.layout);
+        k.one_lane(|| self.full.arrive_expecting(layout.bytes() / layout.columns() * columns));
+        Filling { tile: self.tile, full: self.full }
     }
 
     /// Lets `fetch` start to fetch this warp's part. Readers take it with [`Reader::next_fetched`].
@@ -259,6 +264,45 @@ impl<'k> Vacancy<'k> {
     pub fn write_with_sidecar(self, write: impl FnOnce(SharedTile<'k>, Val<'k, Shared>)) {
         let (sidecar, _) = self.sidecar.expect("the ring has no sidecar");
         self.write(|tile| write(tile, sidecar));
+    }
+}
+
+/// Panels of a stage whose loads have been [announced](Vacancy::in_panels).
+#[derive(Clone, Copy)]
+pub struct Filling<'k> {
+    tile: SharedTile<'k>,
+    full: Mbarrier<'k>,
+}
+
+impl<'k> Filling<'k> {
+    /// So many `columns` from the first of a `panel`.
+    #[must_use]
+    #[track_caller]
+    pub fn part(self, panel: u32, columns: u32) -> Self {
+        Self { tile: self.tile.columns(self.tile.start.kernel().value(panel as i32), columns), ..self }
+    }
+
+    /// Like [`Vacancy::load_from`].
+    #[track_caller]
+    pub fn load(self, column: Val<'k, i32>, map: TensorMapRef<'k>, corner: &[Val<'k, i32>]) {
+        column.kernel().one_lane(|| self.tile.load_from(column, map, corner, self.full));
+    }
+
+    /// Like [`Vacancy::gather`], from `column` on.
+    #[track_caller]
+    pub fn gather(
+        self,
+        column: Val<'k, i32>,
+        map: TensorMapRef<'k>,
+        rows: Val<'k, i32>,
+        corner: impl FnOnce(Val<'k, i32>) -> Vec<Val<'k, i32>>,
+    ) {
+        let k = column.kernel();
+        k.sync_warp();
+        k.for_(k.lane() * rows..k.value(self.tile.layout.rows() as i32), rows * WARP_THREADS as i32, |row| {
+            self.tile.below_row(row).load_from(column, map, &corner(row), self.full);
+        });
+        k.sync_warp();
     }
 }
 
@@ -315,7 +359,7 @@ impl<'k> Reader<'k> {
 pub struct Lease<'k> {
     tile: SharedTile<'k>,
     sidecar: Option<Val<'k, Shared>>,
-    empty: Mbarrier<'k>,
+    pub(crate) empty: Mbarrier<'k>,
 }
 
 impl<'k> Lease<'k> {

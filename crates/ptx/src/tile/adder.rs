@@ -45,15 +45,7 @@ impl<'k> Accumulator<'k> {
         }
     }
 
-    /// Adds its first `columns`, a multiple of 64, to an array that lies as an [`Adder`]'s does. It needs Hopper or later.
-    #[track_caller]
-    pub fn add_raw_atomically(&self, to: Val<'k, Global>, columns: Val<'k, i32>) {
-        for (column, (address, quad)) in (0..).step_by(8).zip(by_quad(to).zip(self.registers().chunks(4))) {
-            address.add_vector_atomically_if(columns.gt(column / 64 * 64), quad);
-        }
-    }
-
-    /// Writes it to such an array.
+    /// Writes it to an array that lies as an [`Adder`]'s does.
     #[track_caller]
     pub fn store_raw(&self, to: Val<'k, Global>) {
         for (address, &quad) in by_quad(to).zip(self.registers().as_chunks::<4>().0) {

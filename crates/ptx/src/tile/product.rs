@@ -5,8 +5,8 @@ use std::marker::PhantomData;
 
 use super::{Accumulator, Packed, SharedTile};
 use crate::instruction::wgmma::{self, Group, Sums, Wgmma};
-use crate::instruction::{Condition, Descriptor, Float};
-use crate::pipeline::Lease;
+use crate::instruction::{Condition, Descriptor, Float, Mbarrier, Shared};
+use crate::pipeline::{Lease, Reader};
 use crate::{Kernel, Val};
 
 /// A matrix in registers that a product can take on its left.
@@ -310,6 +310,35 @@ impl Kernel {
         let right = right.into();
         let group = self.issue(Sums::Floats(&acc.registers()), left.into(), &right, &adds);
         InFlight { kernel: self, group, held: Some((acc, right.lease)), operands: PhantomData }
+    }
+
+    /// Adds to `acc` the product of the `operands` in each of a ring's next `count` stages, and releases those. Each product
+    /// starts before the last has ended.
+    #[track_caller]
+    pub fn multiply_stages<'k>(
+        &'k self,
+        acc: &mut Accumulator<'k>,
+        ring: &Reader<'k>,
+        count: Val<'k, i32>,
+        operands: impl FnOnce(SharedTile<'k>) -> (Left<'k, 'k>, Right<'k>),
+    ) {
+        // The assembler serialises the products if a path with none leads to the last wait.
+        self.if_(count.gt(0).uniform(), || {
+            let (step, last, mut newest) = (self.var(0), self.var(Shared(0)), None);
+            let take_stage = || {
+                let stage = ring.next();
+                let (left, right) = operands(stage.tile());
+                let group = newest.insert(self.issue(Sums::Floats(&acc.registers()), left, &right, &1));
+                self.wait_for_products(group.before());
+                Mbarrier(last.get()).arrive_if(self.elect() & step.get().gt(0));
+                last.set(stage.empty.0);
+                step.set(step.get() + 1);
+                step.get().lt(count).uniform()
+            };
+            self.while_(take_stage, || {});
+            self.wait_for_products(newest.expect("the loop has been printed"));
+            Mbarrier(last.get()).arrive_if(self.elect());
+        });
     }
 
     #[track_caller]

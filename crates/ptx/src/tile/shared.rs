@@ -50,6 +50,11 @@ impl<'k> SharedTile<'k> {
         Self { start: self.start.offset(panel * self.layout.panel_bytes() as i32), layout, ..self }
     }
 
+    /// Its panels, one below the other.
+    pub fn stacked(self) -> Self {
+        Self { layout: layout(self.dtype, self.layout.rows() * self.layout.panels(), self.panel_columns()), ..self }
+    }
+
     /// Writes a warp's 16 `rows` as the columns from `16 · warp`.
     #[track_caller]
     pub fn write_transposed(self, warp: Val<'k, i32>, rows: &Packed<'k>) {

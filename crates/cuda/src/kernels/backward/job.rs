@@ -37,6 +37,11 @@ impl<'a, 'k> BackwardJob<'a, 'k> {
         k.if_(job.key.lt(span.sequence.kv_len).uniform(), || body(job));
     }
 
+    /// The tile at `key` of a whole group of heads, for a kernel that finds its blocks in its own way.
+    pub(super) fn at(params: &'a BackwardParams<'k>, span: Span<'k>, kv_head: Val<'k, i32>, key: Val<'k, i32>) -> Self {
+        Self { params, part: kv_head, key, span, direction: key.kernel().value(1) }
+    }
+
     pub(crate) fn kv_head(&self) -> Val<'k, i32> {
         self.part / self.params.common.parts_per_group
     }

@@ -36,7 +36,7 @@ pub(crate) use job::BackwardJob;
 pub(crate) use params::{BackwardOperands, BackwardParams};
 pub(crate) use scores::BlockScores;
 pub use variant::{Backward, GradientTiling};
-pub use wide::WideTiling;
+pub use wide::{PatchTiling, WideTiling};
 
 use super::dtypes;
 use super::queue::count_tiles;
@@ -71,8 +71,6 @@ pub(crate) enum DqOrder {
     Transposed,
     /// Each 16 queries in turn, [added atomically](heedful_ptx::tile::Accumulator::add_atomically).
     ByRegister,
-    /// Each 16 queries in turn, [added in vectors](heedful_ptx::tile::Accumulator::add_raw_atomically).
-    ByQuad,
     /// There is none, and a record has only statistics.
     None,
 }
@@ -104,7 +102,7 @@ impl QueryTiles {
     pub(crate) fn dq_bytes(&self) -> u32 {
         match self.order {
             DqOrder::Transposed => ADDING_WARPS * self.warp_bytes(),
-            DqOrder::ByRegister | DqOrder::ByQuad => self.queries / WARP_ROWS * Adder::bytes(self.width),
+            DqOrder::ByRegister => self.queries / WARP_ROWS * Adder::bytes(self.width),
             DqOrder::None => 0,
         }
     }
@@ -164,8 +162,7 @@ impl fmt::Display for QueryTiles {
             match self.order {
                 DqOrder::Transposed => "_transposed",
                 DqOrder::ByRegister => "",
-                DqOrder::ByQuad => "_quads",
-                DqOrder::None => "_indices",
+                DqOrder::None => "_stats",
             },
             flag(self.ragged, "_ragged"),
             flag(self.dropout, "_dropout")

@@ -57,6 +57,7 @@ pub(crate) struct BackwardOperands {
     pub dout: DeviceView,
     /// Of each group of heads. If there are several, dK and dV are their [room](super::parts::room).
     pub parts: usize,
+    pub dq: DeviceView,
     pub dk: DeviceView,
     pub dv: DeviceView,
     /// Zeros, to which scores add the gradients of the bias and of score tensors.

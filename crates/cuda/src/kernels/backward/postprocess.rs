@@ -89,14 +89,9 @@ fn round<'k>(
             rows.scale_rows([params.scale; 2]);
             params.dq.store(tiles.dtypes.q, &rows, places, k.value(0));
         }
-        DqOrder::ByRegister | DqOrder::ByQuad => k.for_rolled(tiles.width as i32, WIDE_COLUMNS as i32, |column| {
+        DqOrder::ByRegister => k.for_rolled(tiles.width as i32, WIDE_COLUMNS as i32, |column| {
             let own = dq.offset(((first_row * tiles.width as i32 + column * WARP_ROWS as i32) * 4).widen());
-            let mut rows = Accumulator::zeros(k, WIDE_COLUMNS);
-            if tiles.order == DqOrder::ByQuad {
-                rows.load_raw(own);
-            } else {
-                rows = Accumulator::read_added(own, WIDE_COLUMNS);
-            }
+            let mut rows = Accumulator::read_added(own, WIDE_COLUMNS);
             rows.scale_rows([params.scale; 2]);
             params.dq.store(tiles.dtypes.q, &rows, places, column);
         }),

@@ -33,6 +33,8 @@ pub trait GradientTiling: Copy + fmt::Debug + Eq + Hash {
     const FAMILY: Family;
     /// The widths that keys and values are rounded up to. The loads fill the rest with zeros.
     const WIDTHS: &[(u32, u32)] = &[(64, 64), (96, 96), (128, 128), (192, 128), (NARROW_WIDTH, NARROW_WIDTH)];
+    /// Whether the kernel writes dQ itself, and takes each group of heads whole. No kernel need then follow it.
+    const WRITES_DQ: bool = false;
 
     /// The best known.
     fn fastest(dtypes: DTypes<Float>, width: u32, features: Features) -> Self;
@@ -82,8 +84,8 @@ impl<T: GradientTiling> Backward<T> {
     pub(crate) fn query_tiles(&self) -> QueryTiles {
         let Self { dtypes, width, v_width, features: Features { ragged, dropout, .. }, .. } = *self;
         let order = match T::FAMILY {
+            _ if T::WRITES_DQ => DqOrder::None,
             Family::Ampere => DqOrder::ByRegister,
-            Family::Hopper if width > NARROW_WIDTH => DqOrder::ByQuad,
             Family::Hopper | Family::Blackwell => DqOrder::Transposed,
         };
         QueryTiles { dtypes, width, v_width, queries: self.tiling.queries(), order, ragged, dropout }

@@ -5,7 +5,7 @@
 
 use heedful_core::{Attention, DeviceView, Extra, Layout, Result, Tensor};
 use heedful_ptx::instruction::TensorMapRef;
-use heedful_ptx::pipeline::{Vacancy, Writer};
+use heedful_ptx::pipeline::{Filling, Vacancy, Writer};
 use heedful_ptx::{Kernel, Val, arguments};
 
 use super::maps::{Bound, HeadMap, HeadMapInKernel};
@@ -117,6 +117,27 @@ impl<'k> KvCache<'k> {
             return stage.load(from.map, &from.corner([span.kv_batch, key, head], None), None);
         };
         stage.gather(from.map, pages.piece, |first| pages.corner(from, span, head, key + first).into());
+    }
+
+    /// What starts to fill panels with so many `rows` from `key`, and from a column on.
+    pub(crate) fn panels(
+        &self,
+        from: &HeadMapInKernel<'k>,
+        span: Span<'k>,
+        head: Val<'k, i32>,
+        key: Val<'k, i32>,
+        rows: u32,
+    ) -> impl Fn(Filling<'k>, Val<'k, i32>) + use<'k> {
+        let (Self(k, pages), from, run) = (*self, *from, KeyRun::unpaged(&span, key));
+        let bound = pages.map(|_| Bound { rows: k.value(rows as i32), wanted: run.keys });
+        let unpaged = from.corner([run.batch, run.row, head], bound);
+        move |panels, column| {
+            let in_a_row = || panels.load(column, from.map, &unpaged);
+            let Some(pages) = pages else { return in_a_row() };
+            let corner = |first| pages.corner(&from, &span, head, key + first).into();
+            k.if_(pages.table.is_given().uniform(), || panels.gather(column, from.map, pages.piece, corner))
+                .otherwise(in_a_row);
+        }
     }
 
     /// Looks up the block at `key`, which has at most 32 pieces, ahead of any wait for room.

@@ -74,6 +74,12 @@ impl<I: Integer> Sequence<I> {
         self.keys(self.q_len.constant(0)).start..self.keys(self.q_len).end
     }
 
+    /// The most tiles of keys that a block of queries meets, where both have this `size`, a power of two.
+    pub(crate) fn reach(&self, size: u32) -> I {
+        let [shift, partial] = [size.ilog2() as i32, 2].map(|value| self.q_len.constant(value));
+        (self.band_end >> shift) - (self.band_start >> shift) + partial
+    }
+
     /// The same queries, each of which sees all of so many keys.
     pub(crate) fn seeing_all(&self, kv_len: I) -> Self {
         Self { kv_len, band_start: kv_len.constant(0) - self.q_len, band_end: kv_len, ..*self }

@@ -100,6 +100,9 @@ pub(crate) struct Span<'k> {
 }
 
 impl<'k> Batch<'k> {
+    /// How many sequences [follow](Self::nth_or_unclaimed) the caller's in a ragged kernel.
+    pub(crate) const UNCLAIMED: i32 = 2;
+
     /// Takes a [`Sequence`] from the host and, if the kernel is `ragged`, a [`Ragged`].
     pub(crate) fn declare(k: &'k Kernel, ragged: bool) -> Self {
         Self { whole: k.argument::<Sequence<i32>>("whole"), ragged: ragged.then(|| k.argument::<Ragged>("ragged")) }
@@ -150,6 +153,18 @@ impl<'k> Batch<'k> {
     /// One of the caller's sequences.
     pub(crate) fn nth(&self, index: Val<'k, i32>) -> Span<'k> {
         self.ragged.map_or_else(|| self.span(&[index]), |ragged| self.read(ragged, index, Side::Queries))
+    }
+
+    /// Like [`nth`](Self::nth). After those come the varlen rows that belong to none, and then such slots.
+    pub(crate) fn nth_or_unclaimed(&self, index: Val<'k, i32>) -> Span<'k> {
+        let Some(ragged) = self.ragged else { return self.nth(index) };
+        let [rows, slots] = [Side::Queries, Side::Keys].map(|side| self.read(ragged, index.min(ragged.count), side));
+        let length = |side: Side, length| {
+            let is_rest = index.eq(ragged.count + side as i32) & ragged.starts[side as usize].is_given();
+            (index.lt(ragged.count) | is_rest).select(length, 0)
+        };
+        let (q_len, kv_len) = (length(Side::Queries, rows.sequence.q_len), length(Side::Keys, slots.sequence.kv_len));
+        self.span(&[rows.index, rows.first_row, q_len, slots.first_slot, kv_len])
     }
 
     /// The number of a sequence's first tile of queries, within its batch entry.

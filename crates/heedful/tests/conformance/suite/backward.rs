@@ -20,7 +20,8 @@ tests!("backward":
     several, sequences_with_options, widths, scale_not_positive, every_pair_counts, dv_reads_out_the_weights,
     dlse_alone, dbias_of_every_broadcast, the_lowest_bias, dsinks_sum_over_rows, a_share_of_longer_rows, empty_rows,
     zero_length, nan_stays_in_its_sequence, many_tiles, calls_at_once, wrong_gradient_is_refused, limits_are_exact,
-    pages_outside_the_window, few_keys_for_many_heads, wide_heads, wide_heads_with_options, wide_heads_with_many_blocks
+    pages_outside_the_window, few_keys_for_many_heads, wide_heads, wide_heads_with_options, wide_heads_with_many_blocks,
+    wide_heads_in_patches, wide_sequences_in_patches
 );
 
 const CASES: u32 = 20;
@@ -144,11 +145,32 @@ fn wide_heads_with_options(subject: &dyn Subject) -> Verdict {
     trained(subject, (cases, proptest::sample::select(&[264, 512])).prop_map(|(case, width)| case.width(width)))
 }
 
-/// Those kernels put off dK and dV for 16 blocks of queries. A deterministic call leaves all of these to one tile.
+/// On `mma.sync` they put off dK and dV for 16 blocks of queries. A deterministic call leaves all of these to one tile.
 fn wide_heads_with_many_blocks(subject: &dyn Subject) -> Verdict {
     for dtype in dtypes(subject).take(1) {
         let case = Case::new(dtype, 1, 9).heads(1, 1, 17).width(264);
         case.options(Options::new().deterministic(true)).backward().run(subject)?;
+    }
+    Ok(())
+}
+
+/// On Hopper they take a patch of blocks at a time, whose side is 256 keys and queries on the emulator. These are cut along
+/// the queries, the keys and the heads, and have rows and keys that meet nothing.
+fn wide_heads_in_patches(subject: &dyn Subject) -> Verdict {
+    let (causal, window) = (Options::new().causal(true), Options::new().window(20, 9));
+    let shapes = [(300, 270, 1, Options::new()), (130, 140, 3, causal), (520, 270, 1, causal), (70, 600, 1, window)];
+    for ((q_len, kv_len, group, options), dtype) in shapes.into_iter().zip(dtypes(subject).take(2).cycle()) {
+        Case::new(dtype, q_len, kv_len).heads(1, 1, group).widths(264, 40).options(options).backward().run(subject)?;
+    }
+    Ok(())
+}
+
+/// Short sequences share a patch, and a long one has several.
+fn wide_sequences_in_patches(subject: &dyn Subject) -> Verdict {
+    let list = [(3, 70), (0, 5), (66, 0), (270, 290), (9, 130)];
+    for (keys, dtype) in KINDS.into_iter().zip(dtypes(subject).take(2).cycle()) {
+        let case = Case::new(dtype, 0, 0).groups(1, 1).widths(264, 40).causal();
+        case.sequences(Sequences::new(keys, &list).unclaimed(7)).backward().run(subject)?;
     }
     Ok(())
 }

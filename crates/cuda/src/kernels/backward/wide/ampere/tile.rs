@@ -6,12 +6,15 @@ use heedful_ptx::tile::{Accumulator, Adder, FetchedTile, WARP_ROWS, panel_column
 
 use super::scratch::{BLOCKS, Gradient, OwnScratch};
 use super::stream::Operand::{Plain, Transposed};
-use super::stream::{Product, Steps, Stream, uses_wgmma};
+use super::stream::{Product, Steps, Stream};
 use crate::kernels::ampere::fetch_stats;
 use crate::kernels::backward::{BackwardJob, BlockScores, QueryBlock};
 use crate::kernels::fetch::Inputs;
 use crate::kernels::sequences::KeyRun;
 use crate::kernels::strided::RowsInKernel;
+
+/// The channels of dQ in one step.
+const DQ_COLUMNS: u32 = 64;
 
 /// What stays the same for all of a CTA's tiles.
 pub(super) struct Cta<'k> {
@@ -89,7 +92,7 @@ impl<'k> Cta<'k> {
 
     /// Starts to fetch K again, for dQ.
     fn start_keys<'a>(&'a self, job: BackwardJob<'a, 'k>) -> Steps<'a, 'k, 1> {
-        let (k, tiles, columns) = (job.key.kernel(), job.params.tiles, dq_columns(job));
+        let (k, tiles, columns) = (job.key.kernel(), job.params.tiles, DQ_COLUMNS);
         let count = k.value(tiles.width.div_ceil(columns) as i32);
         let keys = self.panels_of(job, self.inputs.k);
         self.stream.start([[job.params.keys, columns]], count, move |step, [tile]| keys(tile, step * columns as i32))
@@ -118,19 +121,15 @@ impl<'k> Cta<'k> {
     fn add_dq(&self, job: BackwardJob<'_, 'k>, keys: &Steps<'_, 'k, 1>, accumulator: Val<'k, Global>) {
         let (k, tiles) = (job.key.kernel(), job.params.tiles);
         let strips = tiles.queries / WARP_ROWS;
-        let columns = dq_columns(job) * strips / (k.threads() / WARP_THREADS);
+        let columns = DQ_COLUMNS * strips / (k.threads() / WARP_THREADS);
         let (strip, first_column) =
             (k.warp_index() & (strips as i32 - 1), (k.warp_index() >> strips.ilog2() as i32) * columns as i32);
         keys.for_each(|step, [tile]| {
             let (mut dq, left) = (Accumulator::zeros(k, columns), Transposed(self.ds, strip * WARP_ROWS as i32));
             keys.multiply([Product { acc: &mut dq, left, right: Plain(tile, first_column), depth: job.params.keys }]);
-            let column = step * dq_columns(job) as i32 + first_column;
+            let column = step * DQ_COLUMNS as i32 + first_column;
             let own = accumulator.offset(((strip * tiles.width as i32 + column) * Adder::bytes(1) as i32).widen());
-            if uses_wgmma(k) {
-                dq.add_raw_atomically(own, k.value(tiles.width as i32) - column);
-            } else {
-                dq.add_atomically(own);
-            }
+            dq.add_atomically(own);
         });
     }
 
@@ -145,8 +144,7 @@ impl<'k> Cta<'k> {
         let (k, BackwardJob { params, span, .. }) = (waiting.kernel(), job);
         let (tiles, first_row) = (params.tiles, k.warp_index() * WARP_ROWS as i32);
         let depth = panel_columns(tiles.dtypes.q);
-        let (per_block, widest) =
-            ((tiles.queries / depth) as i32, if uses_wgmma(k) { 256 } else { 384 / tiles.dtypes.q.bytes() / 64 * 64 });
+        let (per_block, widest) = ((tiles.queries / depth) as i32, 384 / tiles.dtypes.q.bytes() / 64 * 64);
         for (gradient, rows, width) in
             [(Gradient::Keys, self.inputs.q, tiles.width), (Gradient::Values, self.dout, tiles.v_width)]
         {
@@ -174,9 +172,4 @@ impl<'k> Cta<'k> {
             });
         }
     }
-}
-
-/// The channels of dQ in one step.
-fn dq_columns(job: BackwardJob<'_, '_>) -> u32 {
-    if uses_wgmma(job.key.kernel()) { 128 } else { 64 }
 }
