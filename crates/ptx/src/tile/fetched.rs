@@ -72,6 +72,11 @@ impl<'k> FetchedTile<'k> {
         Self { fillers: Fillers::Cta, ..Self::of_warp(start, dtype, rows, columns) }
     }
 
+    /// The same tile, for Hopper's products. They see what threads have written after [`Kernel::fence_async_proxy`].
+    pub fn shared(self) -> SharedTile<'k> {
+        SharedTile { start: self.start, layout: self.layout, dtype: self.dtype }
+    }
+
     /// One that a single warp fills, in room that starts at a multiple of [`TILE_ALIGNMENT`].
     pub fn of_warp(start: Val<'k, Shared>, dtype: Float, rows: u32, columns: u32) -> Self {
         Self { start, layout: layout(dtype, rows, columns), dtype, fillers: Fillers::Warp, narrow: None }
