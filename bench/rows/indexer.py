@@ -15,7 +15,7 @@ PRODUCTS = 1 << 29
 
 
 def in_pytorch(q: Tensor, k: Tensor, weights: Tensor, scales: Tensor, positions: Tensor, top: int) -> Tensor:
-    products = (q.bfloat16().flatten(1, 2) @ k.bfloat16().mT).unflatten(1, q.shape[1:3])
+    products = torch.unflatten(q.bfloat16().flatten(1, 2) @ k.bfloat16().mT, 1, q.shape[1:3])
     scores = (products.float().relu() * weights[..., None]).sum(2) * scales[:, None]
     is_later = torch.arange(k.shape[1], device=k.device) > positions[:, None]
     return scores.masked_fill(is_later, -torch.inf).topk(top, sorted=False).indices.int()
@@ -42,7 +42,9 @@ def indexer(
     torch._dynamo.config.recompile_limit = 99
     compiled, each = torch.compile(in_pytorch, dynamic=False), max(PRODUCTS // (b * h * n), 1)
     positions = torch.arange(n - queries, n, device="cuda")
-    strips = list(zip(q.split(each, 1), weights.split(each, 1), positions.split(each), strict=True))
+    strips = list(
+        zip(torch.split(q, each, 1), torch.split(weights, each, 1), torch.split(positions, each), strict=True)
+    )
 
     def theirs() -> Tensor:
         lists = [compiled(q, k, weights, scales, positions, top) for q, weights, positions in strips]
@@ -67,4 +69,5 @@ ROWS: Rows = {
     "indexer/decode-h64": partial(indexer, 64, 1, 32768, 64, 2048),
     "indexer/decode-h32-draft-2": partial(indexer, 32, 2, 32768, 32, 512),
     "indexer/decode-b4-bf16-q": partial(indexer, 4, 1, 32768, 64, 512, torch.bfloat16),
+    "indexer/decode-bf16": partial(indexer, 32, 1, 32768, 32, 512, torch.bfloat16, torch.bfloat16),
 }
