@@ -43,8 +43,7 @@ impl WithSimd for Forward<'_> {
     fn run<S: Simd>(self, simd: S) -> Result<()> {
         let Self { attention, out, lse, progress, threads, unit } = self;
         let problem = attention.problem();
-        let machine = Machine::of::<S>(threads.count());
-        let plan = &Plan::new(attention, if unit.is_some() { machine.in_pairs() } else { machine })?;
+        let plan = &Plan::new(attention, Machine::of::<S>(threads.count()).with(unit))?;
         let pairs = plan.cuts().iter().map(|cut| cut.metered(problem)).sum();
         let meter = Meter::new(pairs, problem.head_dim() + problem.v_head_dim(), progress);
         let scoring = &Scoring::new(attention);

@@ -170,7 +170,7 @@ impl Places<'_> {
     pub(crate) fn peek_run(&mut self) -> Option<(RowIndex, usize)> {
         if self.run.is_empty() {
             if self.rest.is_empty() {
-                self.rest = adjacent(self.listed)?;
+                self.rest = adjacent(*self.listed.first()?, self.listed);
                 self.listed = &self.listed[self.rest.len()..];
             }
             let Some((table, sequence, page_size)) = self.pages else {
@@ -208,11 +208,11 @@ fn page(table: &View<'_>, sequence: usize, column: usize) -> usize {
     table.integer(sequence, column) as usize
 }
 
-/// The first of some slots, and those that follow it without a gap. Likewise out of line.
+/// The `first` of some slots, and those that follow it without a gap. Likewise out of line.
 #[inline(never)]
-fn adjacent(slots: &[u32]) -> Option<Range<usize>> {
-    let run = slots.chunk_by(|slot, next| slot + 1 == *next).next()?;
-    Some(run[0] as usize..run[0] as usize + run.len())
+fn adjacent(first: u32, slots: &[u32]) -> Range<usize> {
+    let run = (first as usize..).zip(slots).take_while(|&(expected, &slot)| expected == slot as usize).count();
+    first as usize..first as usize + run
 }
 
 /// A row's place in the log-sum-exp.

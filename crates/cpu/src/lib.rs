@@ -131,8 +131,8 @@ impl Cpu {
         progress: Progress<'_>,
     ) -> Result<()> {
         backward.check_outputs(&gradients)?;
-        let has_pairs = self.unit(backward.attention().problem().dtypes()).is_some();
-        self.dispatch(Differentiating { backward, gradients, progress, threads: self.caller_threads(), has_pairs })??;
+        let unit = self.unit(backward.attention().problem().dtypes());
+        self.dispatch(Differentiating { backward, gradients, progress, threads: self.caller_threads(), unit })??;
         progress.report(1, 1)
     }
 
@@ -164,7 +164,7 @@ impl Cpu {
         self.dispatch(Merging { merge, out, lse, threads: self.caller_threads() })
     }
 
-    /// What the forward pass multiplies pairs with, if it does.
+    /// What multiplies pairs, if anything does.
     fn unit(&self, dtypes: DTypes) -> Option<DotUnit> {
         // bf16 holds every FP8 number, so this goes by the other dtypes.
         match dtypes.out.float()? {

@@ -3,21 +3,22 @@
 use std::ops::Range;
 use std::sync::{Mutex, PoisonError};
 
+use bytemuck::Pod;
 use heedful_core::coarse;
-use heedful_core::{Extra, Result, try_filled};
+use heedful_core::{Extra, Result};
 
 use super::BackwardParams;
 use super::job::Job;
 use super::preprocess::RowStats;
-use super::tile::Panel;
+use super::tile::{Block, Panel, Tile};
 use super::worker::{self, Worker};
-use crate::head::lse_index;
+use crate::head::{Head, lse_index};
 use crate::meter::{Meter, Tally};
 use crate::plan::intersect;
 use crate::prefetch::PrefetchQueue;
 use crate::rows::RowIndex;
 use crate::scratch::try_with_capacity;
-use crate::simd::{Simd, lanes, lanes_mut};
+use crate::simd::{Simd, keep_lanes, lanes};
 use crate::softmax::{NO_SCORE, P_SCALE, Softmax, SoftmaxState};
 use crate::threads::Threads;
 
@@ -35,6 +36,14 @@ struct LaneSoftmax<V> {
     p_dot_dp: Compensated<V>,
 }
 
+impl<V: Copy> LaneSoftmax<V> {
+    #[inline(always)]
+    fn blank<S: Simd<Vector = V>>(simd: S) -> Self {
+        let zero = Compensated { sum: simd.zero(), lost: simd.zero() };
+        Self { max: simd.splat(NO_SCORE), sum: zero, p_dot_dp: zero }
+    }
+}
+
 /// Kahan's sum. Beside a dominant key, a plain one would lose the light keys, which are all that its dS consists of.
 #[derive(Clone, Copy)]
 struct Compensated<V> {
@@ -42,7 +51,18 @@ struct Compensated<V> {
     lost: V,
 }
 
-impl<V: Copy> Compensated<V> {
+impl<V: Pod> Compensated<V> {
+    /// The sum of the lanes, each times its factor.
+    #[inline(always)]
+    fn total<S: Simd<Vector = V>>(self, factors: V) -> f64 {
+        let ([sum, lost, factors], mut quarters) = ([[self.sum], [self.lost], [factors]], [0.0; 4]);
+        for lane in 0..S::LANES {
+            let whole = f64::from(lanes(&sum)[lane]) + f64::from(lanes(&lost)[lane]);
+            quarters[lane % 4] += whole * f64::from(lanes(&factors)[lane]);
+        }
+        quarters.iter().sum()
+    }
+
     #[inline(always)]
     fn rescale_and_add<S: Simd<Vector = V>>(self, simd: S, rescale: V, term: V) -> Self {
         let (before, term) = (simd.mul(self.sum, rescale), simd.mul_add(self.lost, rescale, term));
@@ -60,21 +80,23 @@ pub(super) fn refine<S: Simd>(
 ) -> Result<Vec<(usize, RowStats)>> {
     let found = Mutex::new(try_with_capacity("the rows with large scores", count)?);
     let blocks = |job: Job| (0..job.blocks.count()).map(move |block| (job.clone(), block));
-    let tasks = Mutex::new(params.plan.jobs_by_rows().flat_map(blocks));
+    let tasks = Mutex::new(params.plan.jobs_by_rows().filter(|job| !params.refines_in_passing(job)).flat_map(blocks));
     let next = || tasks.lock().unwrap_or_else(PoisonError::into_inner).next();
     let work = |worker: &mut Worker<'_, S>, tally: &mut Tally<'_, '_>| {
+        let mut running = try_with_capacity("the sums of rows with large scores", params.plan.block_rows)?;
         while let Some((job, block)) = next() {
             let places = || job.head.locate(job.blocks.get(block));
             if !places().any(|at| params.is_coarse(at)) {
                 continue;
             }
-            let (running, largest_key) = sum_block(worker, &job, block, tally)?;
+            let largest_key = sum_block(worker, &job, block, &mut running, tally)?;
             let queries = worker.block.q.vectors.chunks(worker.block.q.pitch);
             let mut found = found.lock().unwrap_or_else(PoisonError::into_inner);
-            for ((at, running), q) in places().zip(running).zip(queries).filter(|&((at, _), _)| params.is_coarse(at)) {
-                let query_size: f32 = lanes(q)[..params.problem().head_dim()].iter().map(|q| q.abs()).sum();
-                let slack =
-                    if params.is_reordered(&job.head) { REORDERING_ERROR * query_size * largest_key } else { 0.0 };
+            for ((at, running), q) in
+                places().zip(running.drain(..)).zip(queries).filter(|&((at, _), _)| params.is_coarse(at))
+            {
+                let query_size = || lanes(q)[..params.problem().head_dim()].iter().map(|q| q.abs()).sum::<f32>();
+                let slack = if largest_key > 0.0 { REORDERING_ERROR * query_size() * largest_key } else { 0.0 };
                 found.push((lse_index(params.problem(), at), close(params, at, running, slack)));
             }
         }
@@ -84,25 +106,47 @@ pub(super) fn refine<S: Simd>(
     meter.status().map(|()| found.into_inner().unwrap_or_else(PoisonError::into_inner))
 }
 
-/// Takes a block's rows through all their keys. Also returns the largest magnitude in those, scaled, if it is needed.
+/// Likewise for some `rows` of the loaded block, of which the tile has just scored all `keys`.
+pub(super) fn refine_in_passing<S: Simd>(
+    tile: &mut Tile<'_, S>,
+    head: &Head,
+    block: &mut Block<'_, S>,
+    [rows, keys]: [&Range<usize>; 2],
+) {
+    let (params, width) = (tile.params, keys.len().div_ceil(S::LANES));
+    let places = head.locate(rows.clone()).zip(&mut block.stats[rows.start - block.rows.start..]);
+    for (row, (at, stats)) in places.enumerate().filter(|&(_, (at, _))| params.is_coarse(at)) {
+        let [scores, dp] = [&mut *tile.p, &mut *tile.ds].map(|all| &mut all[row * width..][..width]);
+        let running = params.simd.enter(
+            #[inline(always)]
+            || {
+                let mut running = [LaneSoftmax::blank(params.simd)];
+                add_panel(params.simd, params.scoring.softmax, &mut running, [scores, dp], keys);
+                running[0]
+            },
+        );
+        *stats = close(params, at, running, 0.0);
+    }
+}
+
+/// Takes a block's rows through all their keys. Returns the largest magnitude in those, scaled, if it is needed.
 fn sum_block<S: Simd>(
     worker: &mut Worker<'_, S>,
     job: &Job,
     block: usize,
+    running: &mut Vec<LaneSoftmax<S::Vector>>,
     tally: &mut Tally<'_, '_>,
-) -> Result<(Vec<LaneSoftmax<S::Vector>>, f32)> {
+) -> Result<f32> {
     let (params, rows, mut largest_key) = (worker.params, job.blocks.get(block), 0.0);
     let (simd, prefetcher) = (params.simd, &mut PrefetchQueue::new(&mut []).spread_over(1));
-    let zero = Compensated { sum: simd.zero(), lost: simd.zero() };
-    let blank = LaneSoftmax { max: simd.splat(NO_SCORE), sum: zero, p_dot_dp: zero };
-    let mut running = try_filled("the sums of rows with large scores", blank, rows.len())?;
+    running.resize(rows.len(), LaneSoftmax::blank(simd));
     params.load_block(&job.head, rows.clone(), &mut worker.block);
     for keys in job.chunks_seen_by(block).map(|chunk| job.chunks.get(chunk)) {
         if worker.last_shown(job, &keys, block..block + 1).is_none() {
             continue;
         }
         worker.load_chunk(job, &keys);
-        for panel in Panel::all(params.problem(), keys.clone(), worker.panels) {
+        for panel in Panel::all(params, &job.head, keys.clone(), worker.panels) {
             let seeing = intersect(&job.rows_seeing(&panel.keys), &rows);
             if seeing.is_empty() || !worker.tile.score(&job.head, &worker.block, &seeing, &panel, prefetcher) {
                 continue;
@@ -114,12 +158,12 @@ fn sum_block<S: Simd>(
                 || add_panel(simd, params.scoring.softmax, own, tile, &panel.keys),
             );
             if params.is_reordered(&job.head) {
-                largest_key = lanes(panel.k).iter().fold(largest_key, |most: f32, k| most.max(k.abs()));
+                largest_key = params.largest_key(&panel).max(largest_key);
             }
         }
         tally.add(job.pairs(&rows, &keys))?;
     }
-    Ok((running, largest_key * params.scoring.product_factor))
+    Ok(largest_key * params.scoring.product_factor)
 }
 
 #[inline(always)]
@@ -132,7 +176,7 @@ fn add_panel<S: Simd>(
 ) {
     let width = keys.len().div_ceil(S::LANES);
     for (row, (scores, dp)) in rows.iter_mut().zip(scores.chunks_mut(width).zip(dp.chunks(width))) {
-        lanes_mut(scores)[keys.len()..].fill(f32::NEG_INFINITY);
+        keep_lanes(simd, scores, 0..keys.len(), f32::NEG_INFINITY);
         let mut max = row.max;
         for &score in &*scores {
             max = simd.max(max, score);
@@ -156,15 +200,14 @@ fn close<S: Simd>(
     slack: f32,
 ) -> RowStats {
     let (simd, softmax, index) = (params.simd, params.scoring.softmax, lse_index(params.problem(), at));
-    let max = lanes(&[running.max]).iter().copied().fold(NO_SCORE, f32::max);
-    let rescale = [simd.enter(
+    let (max, [sum, p_dot_dp]) = simd.enter(
         #[inline(always)]
-        || softmax.rescale(simd, running.max, simd.splat(max)),
-    )];
-    let [sum, p_dot_dp]: [f64; 2] = [running.sum, running.p_dot_dp].map(|Compensated { sum, lost }| {
-        let factors = lanes(&rescale).iter().cycle();
-        lanes(&[sum, lost]).iter().zip(factors).map(|(&term, &factor)| f64::from(term) * f64::from(factor)).sum()
-    });
+        || {
+            let max = simd.largest(running.max).max(NO_SCORE);
+            let rescale = softmax.rescale(simd, running.max, simd.splat(max));
+            (max, [running.sum.total::<S>(rescale), running.p_dot_dp.total::<S>(rescale)])
+        },
+    );
     let sink =
         params.attention.extras().get(Extra::Sinks).map_or(f32::NEG_INFINITY, |sinks| sinks.get([0, 0, 0, head]));
     let (own, given) =

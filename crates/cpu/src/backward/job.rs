@@ -9,7 +9,7 @@ use super::scheduler::Ordered;
 use crate::block_mask::{Table, shown_pairs};
 use crate::head::Head;
 use crate::list::Lists;
-use crate::plan::{Machine, Parts, even_part, intersect};
+use crate::plan::{Kernel, Machine, Parts, even_part, intersect};
 use crate::product::MAX_STRIP;
 
 // The constants below were chosen on Zen 4 with AVX-512, where a third more or less changes little.
@@ -54,6 +54,7 @@ pub(super) struct Plan<'a> {
     pub block_rows: usize,
     /// Under a block mask, the keys of a chunk and the rows of a block, which keep within its own.
     aligned: Option<[usize; 2]>,
+    lanes: usize,
 }
 
 impl<'a> Plan<'a> {
@@ -92,6 +93,7 @@ impl<'a> Plan<'a> {
             chunk_panels: most_panels.min(longest.div_ceil(panel_keys)).max(1),
             block_rows,
             aligned,
+            lanes: machine.lanes,
         }
     }
 
@@ -137,7 +139,9 @@ impl<'a> Plan<'a> {
         let head = Head::new(problem, sequence, 0);
         let rows = head.rows_of(&queries_seeing(&head.sequence, &keys));
         let block_rows = even_part(rows.len(), self.block_rows).next_multiple_of(MAX_STRIP);
-        let [chunk_keys, block_rows] = self.aligned.unwrap_or([chunk_keys, block_rows]);
+        let [chunk_keys, aligned_rows] = self.aligned.unwrap_or([chunk_keys, block_rows]);
+        let is_streamed = Kernel::for_queries(problem, head.sequence.rows.len(), self.lanes) == Kernel::Streamed;
+        let block_rows = if is_streamed { block_rows } else { aligned_rows };
         Job { head, chunks: Parts::of(keys, chunk_keys), blocks: Parts::of(rows, block_rows) }
     }
 }

@@ -96,7 +96,7 @@ impl<S: Simd> Worker<'_, S> {
             return Ok(());
         };
         let (params, pitch, dq_pitch) =
-            (self.params, self.gradient_vectors().iter().sum::<usize>(), self.block.dq.pitch);
+            (self.params, self.params.gradient_vectors().iter().sum::<usize>(), self.block.dq.pitch);
         let job = listed.of_query(params.plan, query);
         let (slots, rows) = (job.head.list(), job.blocks.whole.clone());
         let mut dq = try_filled("the sums for dq", params.simd.zero(), rows.len() * dq_pitch)?;
@@ -110,13 +110,24 @@ impl<S: Simd> Worker<'_, S> {
                 *pending = try_filled("the gradients of a list's keys", params.simd.zero(), room.next_power_of_two())?;
             }
             for keys in job.chunks.touching(&batch).map(|chunk| job.chunks.get(chunk)) {
+                let (gradients, is_streamed) =
+                    (&mut pending[(keys.start - batch.start) * pitch..], params.is_streamed(&job.head));
                 self.load_chunk(&job, &keys);
                 for rows in (0..job.blocks.count()).map(|block| job.blocks.get(block)) {
                     params.load_block(&job.head, rows.clone(), &mut self.block);
-                    self.run_block(&job, &keys, 0..0);
+                    if is_streamed {
+                        self.stream_block(&job, &keys, &mut |own, rows| {
+                            let count = own.len() * pitch;
+                            gradients[(own.start - keys.start) * pitch..][..count].copy_from_slice(&rows[..count]);
+                        });
+                    } else {
+                        self.run_block(&job, &keys, 0..0);
+                    }
                     add(params.simd, &mut dq[rows.start * dq_pitch..rows.end * dq_pitch], self.block.dq.vectors);
                 }
-                self.unload_chunk(&keys, &mut pending[(keys.start - batch.start) * pitch..]);
+                if !is_streamed {
+                    self.unload_chunk(&job.head, &keys, gradients);
+                }
                 tally.add(rows.len() * keys.len())?;
             }
             for (&slot, gradients) in slots[batch].iter().zip(pending.chunks_exact(pitch)) {
@@ -130,16 +141,11 @@ impl<S: Simd> Worker<'_, S> {
         Ok(())
     }
 
-    /// The vectors of one key's dk, and of its dv.
-    fn gradient_vectors(&self) -> [usize; 2] {
-        [self.params.k.width(), self.params.v.width()].map(|width| width.div_ceil(S::LANES))
-    }
-
     /// Moves the loaded keys' gradients to a row for each key, which holds its dk and then its dv.
-    fn unload_chunk(&mut self, keys: &Range<usize>, to: &mut [S::Vector]) {
-        let (simd, [k_vectors, v_vectors]) = (self.params.simd, self.gradient_vectors());
+    fn unload_chunk(&mut self, head: &Head, keys: &Range<usize>, to: &mut [S::Vector]) {
+        let (simd, [k_vectors, v_vectors]) = (self.params.simd, self.params.gradient_vectors());
         let pitch = k_vectors + v_vectors;
-        for panel in Panel::<S>::all(self.params.problem(), keys.clone(), self.panels) {
+        for panel in Panel::<S>::all(self.params, head, keys.clone(), self.panels) {
             for (from, first) in [(&*panel.dk, 0), (&*panel.dv, k_vectors)] {
                 for column in 0..panel.width {
                     let to = &mut to[(panel.keys.start - keys.start + column * S::LANES) * pitch + first..];
@@ -155,14 +161,10 @@ impl<S: Simd> Worker<'_, S> {
     /// Writes a job's dk and dv, as the last queries leave them.
     fn write_stripes(&self, listed: &ListedJob<'_>, accumulator: &Accumulator<S::Vector>) {
         let (params, ListedJob { head, stripes, queries, .. }) = (self.params, listed);
-        let [k_vectors, v_vectors] = self.gradient_vectors();
         for stripe in (0..stripes.count()).rev() {
             let Some(sums) = accumulator.take(stripe, queries.len()) else { return };
-            let mut rows = sums.chunks_exact(k_vectors + v_vectors).map(|row| row.split_at(k_vectors));
-            for slot in stripes.get(stripe) {
-                // SAFETY: only a job's last turn writes its keys.
-                unsafe { params.write_key([head.sequence.kv_batch, slot, head.kv_head], rows.next().map(Into::into)) };
-            }
+            // SAFETY: only a job's last turn writes its keys.
+            unsafe { params.write_keys(head, stripes.get(stripe), &sums) };
         }
     }
 }

@@ -13,8 +13,10 @@ mod accumulator;
 mod coarse;
 mod job;
 mod listed;
+mod paired;
 mod preprocess;
 mod scheduler;
+mod streamed;
 mod tensors;
 mod tile;
 mod transfer;
@@ -23,14 +25,16 @@ mod worker;
 use heedful_core::coarse::{is_coarse, limit_of};
 use heedful_core::{Attention, Backward, Extra, Gradients, Problem, Progress, Result, View, ViewMut};
 
-use self::job::Plan;
+use self::job::{Job, Plan};
 use self::listed::ListedJob;
 use self::preprocess::RowStats;
 use self::scheduler::Scheduler;
-use crate::head::lse_index;
+use self::streamed::STREAMED_KEYS;
+use crate::head::{Head, lse_index};
 use crate::list::Lists;
 use crate::meter::Meter;
-use crate::plan::Machine;
+use crate::pairs::DotUnit;
+use crate::plan::{Kernel, Machine};
 use crate::rows::{AnySource, AnyTarget, RowIndex};
 use crate::scoring::Scoring;
 use crate::simd::{Simd, WithSimd};
@@ -42,8 +46,8 @@ pub(crate) struct Differentiating<'a> {
     pub gradients: Gradients<ViewMut<'a>>,
     pub progress: Progress<'a>,
     pub threads: Threads,
-    /// Whether the forward pass multiplies [pairs](crate::pairs).
-    pub has_pairs: bool,
+    /// What many rows are multiplied with, if not in f32.
+    pub unit: Option<DotUnit>,
 }
 
 /// What the threads of a call share.
@@ -59,8 +63,11 @@ struct BackwardParams<'a, S: Simd> {
     dout: AnySource<'a>,
     /// In the order of the LSE.
     rows: Vec<RowStats>,
-    /// Whether the forward pass summed each score in an order that this one cannot repeat.
-    has_pairs: bool,
+    unit: Option<DotUnit>,
+    /// The magnitude above which an LSE is coarse.
+    limit: f32,
+    /// Whether a later pass reads `rows`, for the gradient of the sinks or of a tensor.
+    keeps_rows: bool,
     dq: AnyTarget<'a>,
     dk: AnyTarget<'a>,
     dv: AnyTarget<'a>,
@@ -72,9 +79,31 @@ impl<S: Simd> BackwardParams<'_, S> {
         self.attention.problem()
     }
 
+    /// The vectors of one key's dk, and of its dv.
+    #[inline(always)]
+    fn gradient_vectors(&self) -> [usize; 2] {
+        [self.problem().head_dim(), self.problem().v_head_dim()].map(|width| width.div_ceil(S::LANES))
+    }
+
     fn is_coarse(&self, at: RowIndex) -> bool {
-        let lse = self.backward.output().lse.get([0, 0, 0, lse_index(self.problem(), at)]);
-        is_coarse(lse, limit_of(self.problem()))
+        is_coarse(-self.rows[lse_index(self.problem(), at)].offset, self.limit)
+    }
+
+    /// Whether a job's coarse rows need no pass of their own, since one tile has all their scores.
+    fn refines_in_passing(&self, job: &Job) -> bool {
+        let is_one_tile = job.chunks.whole.len() <= job.chunks.length.min(STREAMED_KEYS) && job.head.list().is_empty();
+        is_one_tile && !self.keeps_rows && self.is_streamed(&job.head)
+    }
+
+    #[inline]
+    fn is_streamed(&self, head: &Head) -> bool {
+        Kernel::for_queries(self.problem(), head.sequence.rows.len(), S::LANES) == Kernel::Streamed
+    }
+
+    /// Whether the forward pass may have summed S in another order. Only the backward pass may be deterministic.
+    fn is_reordered(&self, head: &Head) -> bool {
+        let has_few_rows = Kernel::fastest(self.problem(), head.sequence.rows.len(), S::LANES) == Kernel::Streamed;
+        !self.is_streamed(head) && (self.unit.is_some() || has_few_rows)
     }
 }
 
@@ -82,10 +111,11 @@ impl WithSimd for Differentiating<'_> {
     type Output = Result<()>;
 
     fn run<S: Simd>(self, simd: S) -> Result<()> {
-        let Self { backward, mut gradients, progress, threads, has_pairs } = self;
+        let Self { backward, mut gradients, progress, threads, unit } = self;
         let (attention, problem) = (backward.attention(), backward.attention().problem());
         let rows = preprocess::rows(simd, backward, threads)?;
         preprocess::clear_unreached(attention, &mut gradients, threads);
+        let keeps_rows = gradients.of_extras().next().is_some();
         let write_dsinks = |rows: &[RowStats]| {
             gradients.sinks.map(|dsinks| preprocess::write_dsinks(attention, rows, dsinks, threads))
         };
@@ -94,13 +124,30 @@ impl WithSimd for Differentiating<'_> {
             return Ok(());
         }
 
-        let (plan, scoring) = (&Plan::new(attention, Machine::of::<S>(threads.count())), Scoring::new(attention));
+        let (plan, scoring) =
+            (&Plan::new(attention, Machine::of::<S>(threads.count()).with(unit)), Scoring::new(attention));
         let [q, k, v, dout] = [attention.q(), attention.k(), attention.v(), backward.dout()].map(AnySource::new);
         let [dq, dk, dv] = [gradients.q, gradients.k, gradients.v].map(AnyTarget::new);
-        let mut params =
-            BackwardParams { simd, backward, attention, plan, scoring, q, k, v, dout, rows, has_pairs, dq, dk, dv };
-
         let limit = limit_of(problem);
+        let mut params = BackwardParams {
+            simd,
+            backward,
+            attention,
+            plan,
+            scoring,
+            q,
+            k,
+            v,
+            dout,
+            rows,
+            unit,
+            limit,
+            keeps_rows,
+            dq,
+            dk,
+            dv,
+        };
+
         let coarse_rows = params.rows.iter().filter(|row| is_coarse(-row.offset, limit)).count();
         let of_scores = (0..).map(Extra::ScoreTensor).zip(gradients.score_tensors);
         let wanted = [(Extra::Bias, gradients.bias)].into_iter().chain(of_scores).filter_map(|(tensor, gradient)| {

@@ -152,7 +152,7 @@ fn add_block<S: Simd>(
 ) {
     let (Worker { params, panels, block, tile, .. }, head) = (worker, &job.head);
     let prefetcher = &mut PrefetchQueue::new(&mut []).spread_over(1);
-    for panel in Panel::all(params.problem(), keys.clone(), panels) {
+    for panel in Panel::all(params, head, keys.clone(), panels) {
         let rows = intersect(&job.rows_seeing(&panel.keys), &block.rows);
         if !rows.is_empty() && tile.differentiate(head, block, &rows, &panel, prefetcher) {
             let site = head.site([&rows, &panel.keys]);

@@ -8,12 +8,15 @@ use std::ops::Range;
 
 use heedful_core::Problem;
 
+use super::BackwardParams;
+use super::paired::PairedBlock;
 use super::preprocess::RowStats;
+use super::streamed::STREAMED_KEYS;
 use crate::head::Head;
 use crate::prefetch::Prefetcher;
 use crate::product::{Scalars, product, strip, with_width};
 use crate::scoring::{Inside, Scorer, Scoring, offset_by, unhidden};
-use crate::simd::{Simd, lanes, lanes_mut};
+use crate::simd::{Simd, lanes};
 use crate::softmax::{P_SCALE, Softmax};
 
 /// A larger exponent would wrap round, where this one gives infinity. Only a false LSE leads there.
@@ -33,11 +36,12 @@ pub(super) struct Block<'a, S: Simd> {
     /// The chunk's share.
     pub dq: Matrix<'a, S::Vector>,
     pub stats: &'a mut [RowStats],
-    /// Whether `q·k` is summed as the streamed kernel does it, so that both passes have the same scores.
-    pub sums_by_lane: bool,
+    /// For [few rows](super::streamed), q times its part of the scale, with the same pitch.
+    pub scaled_q: &'a mut [S::Vector],
+    pub paired: PairedBlock<'a, S>,
 }
 
-/// The state of `width` vectors of keys.
+/// The state of `width` vectors of keys. That of [streamed](super::streamed) ones is only their place.
 pub(super) struct Panel<'a, S: Simd> {
     pub keys: Range<usize>,
     pub width: usize,
@@ -47,6 +51,7 @@ pub(super) struct Panel<'a, S: Simd> {
     pub dk: &'a mut [S::Vector],
     pub dv: &'a mut [S::Vector],
     /// For each of the [`groups`] of vectors of channels, `[key][vector]`.
+    /// With a unit, this and the first two are in [pairs](super::paired).
     pub k_rows: &'a mut [S::Vector],
 }
 
@@ -63,12 +68,17 @@ impl<'a, S: Simd> Panel<'a, S> {
 
     /// Sees a chunk's panels in `memory`, whatever that holds.
     pub(super) fn all(
-        problem: &Problem,
+        params: &BackwardParams<'_, S>,
+        head: &Head,
         chunk: Range<usize>,
         mut memory: &'a mut [S::Vector],
     ) -> impl Iterator<Item = Self> + use<'a, S> {
-        let lines = Self::lines(problem);
-        groups::<S>(chunk.len()).map(move |vectors| {
+        let (lines, widest) = if params.is_streamed(head) {
+            ([0; 5], STREAMED_KEYS)
+        } else {
+            (Self::lines(params.problem()), params.plan.panel_keys)
+        };
+        groups_of(chunk.len().div_ceil(S::LANES), widest / S::LANES).map(move |vectors| {
             let keys = chunk.start + vectors.start * S::LANES..chunk.end.min(chunk.start + vectors.end * S::LANES);
             let width = vectors.len();
             let [k, v, dk, dv, k_rows] =
@@ -76,19 +86,29 @@ impl<'a, S: Simd> Panel<'a, S> {
             Self { keys, width, k, v, dk, dv, k_rows }
         })
     }
+
+    #[inline(always)]
+    pub(super) fn is_streamed(&self) -> bool {
+        self.k.is_empty()
+    }
 }
 
-/// Cuts the vectors that hold `elements` into the fewest groups that fit the registers. The last two share what is
-/// left evenly, since a narrow group makes a slow product.
+/// Cuts the vectors that hold `elements` into the fewest groups that fit the registers.
 #[inline(always)]
 pub(super) fn groups<S: Simd>(elements: usize) -> impl Iterator<Item = Range<usize>> + Clone + use<S> {
-    let mut rest = 0..elements.div_ceil(S::LANES);
+    groups_of(elements.div_ceil(S::LANES), S::PANEL_VECTORS)
+}
+
+/// The last two share what is left evenly, since a narrow group makes a slow product.
+#[inline(always)]
+pub(super) fn groups_of(vectors: usize, widest: usize) -> impl Iterator<Item = Range<usize>> + Clone {
+    let mut rest = 0..vectors;
     std::iter::from_fn(move || {
-        let width = match rest.len().div_ceil(S::PANEL_VECTORS) {
+        let width = match rest.len() {
             0 => return None,
-            1 => rest.len(),
-            2 => rest.len().div_ceil(2),
-            _ => S::PANEL_VECTORS,
+            left if left <= widest => left,
+            left if left <= 2 * widest => left.div_ceil(2),
+            _ => widest,
         };
         rest.start += width;
         Some(rest.start - width..rest.start)
@@ -98,6 +118,7 @@ pub(super) fn groups<S: Simd>(elements: usize) -> impl Iterator<Item = Range<usi
 /// What lies between the products. Each buffer is `[row][width]`.
 pub(super) struct Tile<'a, S: Simd> {
     pub simd: S,
+    pub params: &'a BackwardParams<'a, S>,
     pub problem: &'a Problem,
     pub scoring: &'a Scoring<'a>,
     pub scorer: Scorer<'a, S>,
@@ -109,6 +130,8 @@ pub(super) struct Tile<'a, S: Simd> {
     /// The transform's slopes, or the products, if it `keeps_products` for the gradient of a tensor.
     pub kept: &'a mut [S::Vector],
     pub keeps_products: bool,
+    /// Room for a quad of streamed keys.
+    pub staging: &'a mut [S::Vector],
 }
 
 impl<S: Simd> Tile<'_, S> {
@@ -123,15 +146,20 @@ impl<S: Simd> Tile<'_, S> {
     ) -> bool {
         let is_seen = self.score(head, block, rows, panel, prefetcher);
         if is_seen {
-            self.simd.enter(
-                #[inline(always)]
-                || self.compute_p_and_ds(&block.stats[rows.start - block.rows.start..][..rows.len()], panel.width),
-            );
+            self.weigh(block, rows, panel);
         }
         is_seen
     }
 
-    /// Likewise, with S, as the [softmax](Scoring::softmax) takes it, and with dP, which lacks dropout's gain.
+    /// The part of that which follows [`score`](Self::score).
+    pub(super) fn weigh(&mut self, block: &Block<'_, S>, rows: &Range<usize>, panel: &Panel<'_, S>) {
+        self.simd.enter(
+            #[inline(always)]
+            || self.compute_p_and_ds(&block.stats[rows.start - block.rows.start..][..rows.len()], panel.width),
+        );
+    }
+
+    /// The part before, which gives S, as the [softmax](Scoring::softmax) takes it, and dP, which lacks dropout's gain.
     pub(super) fn score(
         &mut self,
         head: &Head,
@@ -153,22 +181,30 @@ impl<S: Simd> Tile<'_, S> {
         }
         let first = rows.start - block.rows.start;
         // S = Q·Kᵀ and dP = dO·Vᵀ
-        let products = [
-            (&block.q, &panel.k[..problem.head_dim() * width], &mut *self.p),
-            (&block.dout, &panel.v[..problem.v_head_dim() * width], &mut *self.ds),
-        ];
-        for (left, right, to) in products.into_iter().skip(block.sums_by_lane.into()) {
-            let to = Destination { vectors: to, lines: rows.len(), pitch: width, adds: false };
-            multiply::<S, false>(simd, &left.vectors[first * left.pitch..], left.pitch, right, width, to, prefetcher);
+        if panel.is_streamed() {
+            self.stream_scores(head, block, rows, panel);
+        } else if let Some(unit) = self.params.unit {
+            self.score_in_pairs(unit, block, rows, panel, prefetcher);
+        } else {
+            let products = [
+                (&block.q, &panel.k[..problem.head_dim() * width], &mut *self.p),
+                (&block.dout, &panel.v[..problem.v_head_dim() * width], &mut *self.ds),
+            ];
+            for (left, right, to) in products {
+                let to = Destination { vectors: to, lines: rows.len(), pitch: width, adds: false };
+                multiply::<S, false>(
+                    simd,
+                    &left.vectors[first * left.pitch..],
+                    left.pitch,
+                    right,
+                    width,
+                    to,
+                    prefetcher,
+                );
+            }
         }
         if let Some(dropper) = &scoring.dropper {
             dropper.drop_in_rows(simd, head, place, self.ds, width);
-        }
-        if block.sums_by_lane {
-            simd.enter(
-                #[inline(always)]
-                || self.multiply_by_lane(&block.q, first..first + rows.len(), panel),
-            );
         }
         let count = rows.len() * width;
         if self.keeps_products {
@@ -185,32 +221,6 @@ impl<S: Simd> Tile<'_, S> {
             );
         }
         true
-    }
-
-    /// `S = Q·Kᵀ`, with channels along the lanes.
-    #[inline(always)]
-    fn multiply_by_lane(&mut self, q: &Matrix<'_, S::Vector>, rows: Range<usize>, panel: &Panel<'_, S>) {
-        let (simd, keys, factor) = (self.simd, panel.keys.len(), self.simd.splat(self.scoring.query_factor));
-        for (row, products) in rows.zip(self.p.chunks_mut(panel.width)) {
-            let q = &q.vectors[row * q.pitch..];
-            for (index, quad) in lanes_mut(products).as_chunks_mut::<4>().0.iter_mut().enumerate() {
-                let mut sums = [simd.zero(); 4];
-                for group in groups::<S>(self.problem.head_dim()) {
-                    let mut k = [&panel.k_rows[..0]; 4];
-                    for member in 0..4 {
-                        let key = (4 * index + member).min(keys - 1);
-                        k[member] = &panel.k_rows[group.start * keys + key * group.len()..][..group.len()];
-                    }
-                    for (vector, &channels) in q[group].iter().enumerate().take(S::PANEL_VECTORS) {
-                        let channels = simd.mul(channels, factor);
-                        for member in 0..4 {
-                            sums[member] = simd.mul_add(channels, k[member][vector], sums[member]);
-                        }
-                    }
-                }
-                *quad = simd.sum_each(sums);
-            }
-        }
     }
 
     /// To the first `count` vectors.
@@ -232,7 +242,7 @@ impl<S: Simd> Tile<'_, S> {
         let rows = p.chunks_exact_mut(width).zip(ds.chunks_exact_mut(width));
         for ((scores, dp), row) in rows.zip(stats) {
             let (base, offset, minus_delta) = (simd.splat(row.base), simd.splat(row.offset), simd.splat(-row.delta));
-            for (score, dp) in scores.iter_mut().zip(dp).take(S::PANEL_VECTORS) {
+            for (score, dp) in scores.iter_mut().zip(dp) {
                 *score = simd.min(largest, simd.mul_add(simd.sub(*score, base), factor, offset));
                 *dp = simd.mul_add(*dp, gain, minus_delta);
             }
@@ -259,19 +269,11 @@ impl<S: Simd> Tile<'_, S> {
         }
     }
 
-    /// Adds what [`differentiate`](Self::differentiate) has found to the panel's dk and dv, and the block's dq.
-    pub(super) fn accumulate(
-        &mut self,
-        head: &Head,
-        block: &mut Block<'_, S>,
-        rows: &Range<usize>,
-        panel: &mut Panel<'_, S>,
-        prefetcher: &mut Prefetcher<'_>,
-    ) {
-        let (simd, width, first) = (self.simd, panel.width, rows.start - block.rows.start);
-        let count = rows.len() * width;
+    /// Takes what [`differentiate`](Self::differentiate) has found back through dropout and the transform.
+    pub(super) fn apply_slopes(&mut self, head: &Head, rows: &Range<usize>, panel: &Panel<'_, S>) {
+        let (simd, count) = (self.simd, rows.len() * panel.width);
         if let Some(dropper) = &self.scoring.dropper {
-            dropper.drop_in_rows(simd, head, [rows, &panel.keys], self.p, width);
+            dropper.drop_in_rows(simd, head, [rows, &panel.keys], self.p, panel.width);
         }
         if self.scoring.transform().is_some_and(|transform| transform.with_slope.is_some()) {
             simd.enter(
@@ -284,6 +286,21 @@ impl<S: Simd> Tile<'_, S> {
                 },
             );
         }
+    }
+
+    /// Then adds it to the panel's dk and dv, and the block's dq.
+    pub(super) fn accumulate(
+        &mut self,
+        block: &mut Block<'_, S>,
+        rows: &Range<usize>,
+        panel: &mut Panel<'_, S>,
+        prefetcher: &mut Prefetcher<'_>,
+    ) {
+        if let Some(unit) = self.params.unit {
+            return self.accumulate_in_pairs(unit, block, rows, panel, prefetcher);
+        }
+        let (simd, width, first) = (self.simd, panel.width, rows.start - block.rows.start);
+        let count = rows.len() * width;
         // dV += Pᵀ·dO and dK += dSᵀ·Q
         let products = [
             (&block.dout, &self.p[..count], &mut *panel.dv, self.problem.v_head_dim()),

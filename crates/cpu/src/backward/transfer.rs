@@ -2,21 +2,18 @@
 
 use std::ops::Range;
 
-use heedful_core::Float;
+use heedful_core::bf16;
 
 use super::BackwardParams;
+use super::paired::pair_keys;
 use super::tile::{Block, Matrix, Panel, groups};
 use crate::head::{Head, lse_index};
-use crate::plan::Kernel;
+use crate::pairs::{pair_count, pair_lines};
 use crate::prefetch::fetch_now;
-use crate::product::MAX_STRIP;
-use crate::rows::RowIndex;
-use crate::simd::{MAX_LANES, Simd};
+use crate::product::{MAX_STRIP, with_width};
+use crate::rows::{AnyTarget, with_typed};
+use crate::simd::{MAX_LANES, Simd, lanes};
 use crate::softmax::P_SCALE;
-
-/// With so few rows the time goes into cache misses on keys, and asking for a whole panel's at once nearly halves it.
-/// With many, that costs a few percent. Measured on Zen 4.
-const FEW_ROWS: usize = 16;
 
 impl<S: Simd> BackwardParams<'_, S> {
     /// Loads a panel's keys and values, and clears its gradients. Lanes past its last key are never read back.
@@ -28,7 +25,8 @@ impl<S: Simd> BackwardParams<'_, S> {
             || {
                 for (source, to, factor, is_key) in sides {
                     let vectors = to.len() / width / S::LANES;
-                    if self.is_bound_by_keys(head) {
+                    // Listed keys lie anywhere, and asking for a whole panel's at once lets their misses overlap.
+                    if !head.list().is_empty() {
                         fetch_now(simd, head.places(self.attention, panel.keys.clone()).map(|at| source.addresses(at)));
                     }
                     let staging = &mut staging[..width * S::LANES * vectors];
@@ -38,7 +36,10 @@ impl<S: Simd> BackwardParams<'_, S> {
                         source.widen(simd, at, row);
                     }
                     staging[keys * vectors..].fill(simd.zero());
-                    for group in groups::<S>(if is_key { vectors * S::LANES } else { 0 }) {
+                    if is_key && self.unit.is_some() {
+                        pair_keys(simd, staging, vectors, panel.k_rows);
+                    }
+                    for group in groups::<S>(if is_key && self.unit.is_none() { vectors * S::LANES } else { 0 }) {
                         let to = panel.k_rows[group.start * keys..group.end * keys].chunks_exact_mut(group.len());
                         for (to, row) in to.zip(staging.chunks_exact(vectors)) {
                             for (to, &from) in to.iter_mut().zip(&row[group.start..]).take(S::PANEL_VECTORS) {
@@ -58,11 +59,26 @@ impl<S: Simd> BackwardParams<'_, S> {
                             }
                         }
                     }
+                    if self.unit.is_some() {
+                        with_width!(S, width, N => pair_lines(simd, to.as_chunks_mut::<N>().0, source.width()), 1 2);
+                    }
                 }
             },
         );
         bytemuck::fill_zeroes(panel.dk);
         bytemuck::fill_zeroes(panel.dv);
+    }
+
+    /// The largest magnitude in a loaded panel's keys.
+    pub(super) fn largest_key(&self, panel: &Panel<'_, S>) -> f32 {
+        let most = |most: f32, key: f32| most.max(key.abs());
+        match self.unit {
+            Some(_) => {
+                let pairs = &panel.k[..pair_count::<S>(self.problem().head_dim()) * panel.width];
+                bytemuck::cast_slice::<_, bf16>(pairs).iter().map(|key| key.to_f32()).fold(0.0, most)
+            }
+            None => lanes(panel.k).iter().copied().fold(0.0, most),
+        }
     }
 
     /// Writes a panel's dk and dv.
@@ -77,12 +93,6 @@ impl<S: Simd> BackwardParams<'_, S> {
             || {
                 for (target, from, factor) in sides {
                     let (vectors, mut slots) = (from.len() / width / S::LANES, head.slots_of(&panel.keys));
-                    if self.is_bound_by_keys(head) {
-                        fetch_now(
-                            simd,
-                            slots.clone().map(|slot| target.addresses([head.sequence.kv_batch, slot, head.kv_head])),
-                        );
-                    }
                     for column in 0..width {
                         transpose_column(simd, from, [width, column], staging, vectors);
                         for (row, slot) in staging[..S::LANES * vectors].chunks_exact(vectors).zip(&mut slots) {
@@ -95,49 +105,41 @@ impl<S: Simd> BackwardParams<'_, S> {
         );
     }
 
-    /// Writes one key's dk and dv, or zeros.
+    /// Writes the dk and dv of some slots from a row for each, which holds one and then the other, or else zeros.
     ///
     /// # Safety
-    /// No other thread may be writing this key.
-    pub(super) unsafe fn write_key(&self, at: RowIndex, gradients: Option<[&[S::Vector]; 2]>) {
-        let sides = [(&self.dk, self.scale()), (&self.dv, self.scoring.gain / P_SCALE)];
-        for (side, (target, factor)) in sides.into_iter().enumerate() {
-            self.simd.enter(
-                #[inline(always)]
+    /// No other thread may be writing these keys of this head.
+    pub(super) unsafe fn write_keys(&self, head: &Head, slots: Range<usize>, rows: &[S::Vector]) {
+        let (simd, [k_vectors, v_vectors]) = (self.simd, self.gradient_vectors());
+        let pitch = k_vectors + v_vectors;
+        let sides = [(&self.dk, self.scale(), 0..k_vectors), (&self.dv, self.scoring.gain / P_SCALE, k_vectors..pitch)];
+        let places = slots.map(|slot| [head.sequence.kv_batch, slot, head.kv_head]);
+        for (target, factor, part) in sides {
+            if rows.is_empty() {
                 // SAFETY: the caller's promise, and the outputs were checked to overlap nothing.
-                || unsafe {
-                    match gradients {
-                        Some(rows) => target.narrow(self.simd, at, rows[side], factor),
-                        None => target.clear(at),
-                    }
+                places.clone().for_each(|at| unsafe { target.clear(at) });
+            }
+            simd.enter(
+                #[inline(always)]
+                || {
+                    with_typed!(
+                        target,
+                        AnyTarget(target) => for (at, row) in places.clone().zip(rows.chunks_exact(pitch)) {
+                            // SAFETY: likewise.
+                            unsafe { target.narrow(simd, at, &row[part.clone()], factor) };
+                        }
+                    );
                 },
             );
         }
     }
 
-    /// Whether the forward pass streams this head's keys, unless it is deterministic.
-    fn has_few_rows(&self, head: &Head) -> bool {
-        Kernel::for_rows(head.sequence.rows.len() * self.problem().group_size(), S::LANES) == Kernel::Streamed
-    }
-
-    /// Whether the forward pass may have summed S in another order. Only the backward pass may be deterministic.
-    pub(super) fn is_reordered(&self, head: &Head) -> bool {
-        self.has_pairs || self.problem().options().deterministic && self.has_few_rows(head)
-    }
-
     /// Loads a block's rows, and clears its dq.
     pub(super) fn load_block(&self, head: &Head, rows: Range<usize>, block: &mut Block<'_, S>) {
-        let simd = self.simd;
+        let (simd, is_streamed) = (self.simd, self.is_streamed(head));
         for (at, stats) in head.locate(rows.clone()).zip(block.stats.iter_mut()) {
             *stats = self.rows[lse_index(self.problem(), at)];
         }
-        block.sums_by_lane = self.has_few_rows(head)
-            && !self.problem().options().deterministic
-            && match self.problem().dtypes().p().float().expect("P is a float") {
-                Float::F32 => true,
-                // In 16 bits, the order of a sum only shows in coarse rows.
-                Float::F16 | Float::BF16 => head.locate(rows.clone()).any(|at| self.is_coarse(at)),
-            };
         simd.enter(
             #[inline(always)]
             || {
@@ -148,12 +150,22 @@ impl<S: Simd> BackwardParams<'_, S> {
                         if row.offset == f32::NEG_INFINITY { to.fill(simd.zero()) } else { source.widen(simd, at, to) }
                     }
                     // A strip may run past the last row. Its products are ignored, but stale subnormals are slow.
-                    vectors[rows.len() * *pitch..][..MAX_STRIP * *pitch].fill(simd.zero());
+                    vectors[rows.len() * *pitch..][..if is_streamed { 0 } else { MAX_STRIP * *pitch }]
+                        .fill(simd.zero());
+                }
+                if is_streamed {
+                    let (count, factor) = (rows.len() * block.q.pitch, simd.splat(self.scoring.query_factor));
+                    for (scaled, &channels) in block.scaled_q[..count].iter_mut().zip(&*block.q.vectors) {
+                        *scaled = simd.mul(channels, factor);
+                    }
                 }
             },
         );
         bytemuck::fill_zeroes(&mut block.dq.vectors[..rows.len() * block.dq.pitch]);
         block.rows = rows;
+        if self.unit.is_some() && !is_streamed {
+            block.pair(self);
+        }
     }
 
     /// Writes the whole dq of some rows.
@@ -173,18 +185,13 @@ impl<S: Simd> BackwardParams<'_, S> {
         );
     }
 
-    #[inline(always)]
-    fn is_bound_by_keys(&self, head: &Head) -> bool {
-        !head.list().is_empty() || head.sequence.rows.len() * self.problem().group_size() <= FEW_ROWS
-    }
-
     /// What the accumulated dQ and dK lack.
     fn scale(&self) -> f32 {
         (self.problem().scale() / f64::from(P_SCALE)) as f32
     }
 }
 
-/// Ordered one column of a panel's `[channel][width]` into a row for each of its keys, `pitch` vectors apart.
+/// Turns one column of a panel's `[channel][width]` into a row for each of its keys, `pitch` vectors apart.
 #[inline(always)]
 pub(super) fn transpose_column<S: Simd>(
     simd: S,

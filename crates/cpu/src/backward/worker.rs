@@ -7,15 +7,18 @@ use heedful_core::Result;
 use super::BackwardParams;
 use super::accumulator::Accumulator;
 use super::job::{Job, work_per_pair};
+use super::paired::PairedBlock;
 use super::preprocess::RowStats;
+use super::streamed::STREAMED_KEYS;
 use super::tile::{Block, Matrix, Panel, Tile};
 use crate::meter::Tally;
-use crate::plan::intersect;
+use crate::plan::{Kernel, intersect};
 use crate::prefetch::{PREFETCH_QUEUE_BYTES, PrefetchQueue};
 use crate::product::{MAX_STRIP, strip};
 use crate::scoring::Scorer;
-use crate::scratch::{Buffer, CACHE_LINE, try_with_capacity};
-use crate::simd::Simd;
+use crate::scratch::{self, Buffer, CACHE_LINE, try_with_capacity};
+use crate::simd::{MAX_LANES, Simd};
+use crate::streamed::QUAD;
 
 pub(super) struct Worker<'a, S: Simd> {
     pub params: &'a BackwardParams<'a, S>,
@@ -33,30 +36,37 @@ pub(super) fn with<S: Simd>(
     body: impl FnOnce(&mut Worker<'_, S>) -> Result<()>,
 ) -> Result<()> {
     let (problem, plan) = (params.problem(), params.plan);
-    let [k_vectors, v_vectors] = [problem.head_dim(), problem.v_head_dim()].map(|width| width.div_ceil(S::LANES));
+    let [k_vectors, v_vectors] = params.gradient_vectors();
     // Not a power of two, which would put all of a channel's elements in a few cache sets.
     let [q_pitch, dout_pitch] = [k_vectors, v_vectors].map(|vectors| vectors + CACHE_LINE / size_of::<S::Vector>());
-    let (rows, vectors) = (plan.block_rows + MAX_STRIP, |count| count * size_of::<S::Vector>());
+    let (rows, streamed_rows) = (plan.block_rows + MAX_STRIP, Kernel::most_streamed_rows(S::LANES));
+    let tile = ((plan.block_rows + 2 * MAX_LANES) * S::PANEL_VECTORS).max(streamed_rows * STREAMED_KEYS / S::LANES);
+    let vectors = |count| count * size_of::<S::Vector>();
     let sizes = [
-        vectors(plan.chunk_panels * S::PANEL_VECTORS * Panel::<S>::room(problem)),
+        vectors(plan.chunk_panels * plan.panel_keys / S::LANES * Panel::<S>::room(problem)),
         vectors(rows * q_pitch),
+        vectors(streamed_rows * q_pitch),
         vectors(rows * dout_pitch),
-        vectors(rows * k_vectors),
-        vectors(rows * S::PANEL_VECTORS),
-        vectors(rows * S::PANEL_VECTORS),
-        vectors(rows * S::PANEL_VECTORS),
-        vectors(rows * S::PANEL_VECTORS),
+        vectors(rows.max(2 * streamed_rows) * k_vectors),
+        vectors(tile),
+        vectors(tile),
+        vectors(tile),
+        vectors(tile),
+        vectors(QUAD * k_vectors.max(v_vectors)),
         vectors(plan.panel_keys * k_vectors.max(v_vectors)),
+        params.unit.map_or(0, |_| scratch::total(PairedBlock::<S>::sizes(params))),
         rows * size_of::<RowStats>(),
         PREFETCH_QUEUE_BYTES,
     ];
-    Scorer::with_buffers(params.simd, &params.scoring, sizes, |scorer, [tiles @ .., stats, prefetches]| {
-        let [panels, q, dout, dq, p, ds, offsets, kept, staging] = tiles.map(Buffer::typed);
+    Scorer::with_buffers(params.simd, &params.scoring, sizes, |scorer, [tiles @ .., paired, stats, prefetches]| {
+        let [panels, q, scaled_q, dout, dq, p, ds, offsets, kept, quad, staging] = tiles.map(Buffer::typed);
         let [q, dout, dq] =
             [(q, q_pitch), (dout, dout_pitch), (dq, k_vectors)].map(|(vectors, pitch)| Matrix { vectors, pitch });
-        let block = Block { rows: 0..0, q, dout, dq, stats: stats.typed(), sums_by_lane: false };
+        let block =
+            Block { rows: 0..0, q, dout, dq, stats: stats.typed(), scaled_q, paired: PairedBlock::new(params, paired) };
         let (simd, scoring) = (params.simd, &params.scoring);
-        let tile = Tile { simd, problem, scoring, scorer, p, ds, offsets, kept, keeps_products: false };
+        let tile =
+            Tile { simd, params, problem, scoring, scorer, p, ds, offsets, kept, keeps_products: false, staging: quad };
         body(&mut Worker { params, panels, block, tile, staging, prefetches: prefetches.typed() })
     })
 }
@@ -86,6 +96,14 @@ impl<S: Simd> Worker<'_, S> {
         if !is_last && end < blocks.end {
             accumulator.advance(chunk, end, None);
         }
+        let is_streamed = params.is_streamed(&job.head);
+        // SAFETY: each chunk goes to one thread.
+        let mut write_keys = |keys: Range<usize>, rows: &[S::Vector]| unsafe {
+            params.write_keys(&job.head, job.head.slots_of(&keys), rows)
+        };
+        if is_streamed && shown.is_none() {
+            write_keys(keys.clone(), &[]);
+        }
         self.load_chunk(job, &keys);
         while let Some(block) = end.checked_sub(1) {
             let (rows, has_share) = (job.blocks.get(block), shown == Some(block));
@@ -93,7 +111,11 @@ impl<S: Simd> Worker<'_, S> {
             if has_share {
                 shown = self.last_shown(job, &keys, blocks.start..block);
                 params.load_block(&job.head, rows.clone(), &mut self.block);
-                self.run_block(job, &keys, shown.map_or(0..0, |next| job.blocks.get(next)));
+                if is_streamed {
+                    self.stream_block(job, &keys, &mut write_keys);
+                } else {
+                    self.run_block(job, &keys, shown.map_or(0..0, |next| job.blocks.get(next)));
+                }
             } else {
                 bytemuck::fill_zeroes(&mut self.block.dq.vectors[..vectors]);
             }
@@ -117,7 +139,7 @@ impl<S: Simd> Worker<'_, S> {
             }
             tally.add(if has_share { job.pairs(&rows, &keys) } else { 0 })?;
         }
-        for panel in Panel::all(params.problem(), keys, self.panels) {
+        for panel in Panel::all(params, &job.head, keys, self.panels).filter(|_| !is_streamed) {
             // SAFETY: each chunk goes to one thread.
             unsafe { params.write_panel(&job.head, &panel, self.staging) };
         }
@@ -132,7 +154,9 @@ impl<S: Simd> Worker<'_, S> {
     }
 
     pub(super) fn load_chunk(&mut self, job: &Job, keys: &Range<usize>) {
-        for mut panel in Panel::all(self.params.problem(), keys.clone(), self.panels) {
+        for mut panel in
+            Panel::all(self.params, &job.head, keys.clone(), self.panels).take_while(|it| !it.is_streamed())
+        {
             self.params.load_panel(&job.head, &mut panel, self.staging);
         }
     }
@@ -145,13 +169,17 @@ impl<S: Simd> Worker<'_, S> {
         }
         // About the number of products, each of which takes its share of the prefetches.
         let lines = 2 * self.block.rows.len() + work_per_pair(params.problem()) / 2;
-        let prefetcher =
-            &mut prefetch_queue.spread_over(keys.len() * lines / params.plan.panel_keys / strip::<S>(S::PANEL_VECTORS));
-        for mut panel in Panel::all(params.problem(), keys.clone(), self.panels) {
+        let per_panel = if params.unit.is_some() { 4 } else { lines / strip::<S>(S::PANEL_VECTORS) };
+        let prefetcher = &mut prefetch_queue.spread_over(keys.len() * per_panel / params.plan.panel_keys);
+        for mut panel in Panel::all(params, head, keys.clone(), self.panels) {
             let rows = intersect(&job.rows_seeing(&panel.keys), &self.block.rows);
             if !rows.is_empty() && self.tile.differentiate(head, &self.block, &rows, &panel, prefetcher) {
-                self.tile.accumulate(head, &mut self.block, &rows, &mut panel, prefetcher);
+                self.tile.apply_slopes(head, &rows, &panel);
+                self.tile.accumulate(&mut self.block, &rows, &mut panel, prefetcher);
             }
+        }
+        if params.unit.is_some() {
+            self.block.unpair_dq(params);
         }
     }
 }

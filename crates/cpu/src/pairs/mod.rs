@@ -7,11 +7,13 @@ pub(crate) mod amx;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
 mod model;
+mod operands;
 
 use std::marker::PhantomData;
 
 use heedful_core::bf16;
 
+pub(crate) use self::operands::{lines, pair_count, pair_lines, round_line, transpose_in_pairs};
 use crate::Isa;
 use crate::simd::{Simd, lanes, lanes_mut};
 

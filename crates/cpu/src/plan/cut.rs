@@ -42,9 +42,19 @@ const TILED_SPLIT: usize = 256;
 const STREAMED_SPLIT: usize = 32;
 
 impl Kernel {
-    /// The faster for a sequence with so many rows for each KV head.
-    pub(crate) fn for_rows(rows: usize, lanes: usize) -> Self {
-        if rows < FEWEST_TILED_ROWS.max(lanes * 3 / 2) { Self::Streamed } else { Self::Tiled }
+    /// That for a sequence with so many queries. A deterministic row meets the same one in every call.
+    #[inline]
+    pub(crate) fn for_queries(problem: &Problem, queries: usize, lanes: usize) -> Self {
+        if problem.options().deterministic { Self::Tiled } else { Self::fastest(problem, queries, lanes) }
+    }
+
+    #[inline]
+    pub(crate) fn fastest(problem: &Problem, queries: usize, lanes: usize) -> Self {
+        if queries * problem.group_size() <= Self::most_streamed_rows(lanes) { Self::Streamed } else { Self::Tiled }
+    }
+
+    pub(crate) fn most_streamed_rows(lanes: usize) -> usize {
+        FEWEST_TILED_ROWS.max(lanes * 3 / 2) - 1
     }
 }
 
@@ -117,9 +127,9 @@ impl Cut {
         let fetches = ((keys.len() as f64).min(pairs as f64) + rows as f64) * jobs_per_head as f64;
         let work_per_channel = pairs as f64 * problem.group_size() as f64 + fetches * ROWS_PER_FETCH;
 
-        // A deterministic row meets the same kernel and the same blocks in every call.
+        let kernel = Kernel::for_queries(problem, queries, machine.lanes);
+        // A deterministic row meets the same blocks in every call.
         let deterministic = problem.options().deterministic;
-        let kernel = if deterministic { Kernel::Tiled } else { Kernel::for_rows(rows, machine.lanes) };
         // Tiles keep within the blocks of a block mask.
         let (vectors, table) = (rows.div_ceil(machine.lanes), Table::of(attention));
         let aligned = |longest: usize| table.map(|table| longest.next_power_of_two().min(table.size.keys()));

@@ -18,7 +18,7 @@ pub(crate) use self::parts::Parts;
 use crate::block_mask::Table;
 use crate::head::Head;
 use crate::list::Lists;
-use crate::pairs;
+use crate::pairs::{self, DotUnit};
 use crate::scoring::Scorer;
 use crate::scratch::try_with_capacity;
 use crate::simd::Simd;
@@ -51,8 +51,8 @@ impl Machine {
         Self { lanes: S::LANES, panel_vectors: S::PANEL_VECTORS, threads, has_pairs: false }
     }
 
-    pub(crate) fn in_pairs(self) -> Self {
-        Self { panel_vectors: pairs::PANEL_VECTORS, has_pairs: true, ..self }
+    pub(crate) fn with(self, unit: Option<DotUnit>) -> Self {
+        unit.map_or(self, |_| Self { panel_vectors: pairs::PANEL_VECTORS, has_pairs: true, ..self })
     }
 
     /// The channels of a key and of a value as a panel holds them: in whole vectors.

@@ -53,17 +53,17 @@ impl<T: Scalar> Grid<T> {
             .wrapping_offset(batch as isize * per_batch + position as isize * per_position + head as isize * per_head)
     }
 
-    /// How many of a row's first channels can move as whole vectors.
+    /// Whether a row's channels lie side by side.
     #[inline(always)]
-    fn vector_channels<S: Simd>(&self) -> usize {
-        if self.strides[3] == 1 { self.shape[3] / S::LANES * S::LANES } else { 0 }
+    fn is_dense(&self) -> bool {
+        self.strides[3] == 1
     }
 
     /// The addresses of a row, or of only its first element if its channels lie apart.
     #[inline(always)]
     fn addresses(&self, at: RowIndex) -> Range<usize> {
         let start = self.row(at).addr();
-        start..start + size_of::<T>() * if self.strides[3] == 1 { self.shape[3] } else { 1 }
+        start..start + size_of::<T>() * if self.is_dense() { self.shape[3] } else { 1 }
     }
 }
 
@@ -89,6 +89,12 @@ impl<'a, T: Stored> Source<'a, T> {
         Self(Grid { first: self.0.row(first), shape: [1, positions, heads, self.width()], ..self.0 }, PhantomData)
     }
 
+    /// Where its first row starts.
+    #[inline(always)]
+    pub(crate) fn as_ptr(&self) -> *const T {
+        self.0.first
+    }
+
     #[inline(always)]
     pub(crate) fn width(&self) -> usize {
         self.0.shape[3]
@@ -106,17 +112,23 @@ impl<'a, T: Stored> Source<'a, T> {
         elements.wrapping_add(heads.wrapping_mul(self.0.strides[2])).wrapping_mul(size_of::<T>() as isize)
     }
 
-    /// Whether a row is whole vectors of adjacent channels.
+    /// Whether a row's channels lie side by side.
     #[inline(always)]
-    pub(crate) fn is_vectors<S: Simd>(&self) -> bool {
-        self.0.vector_channels::<S>() == self.width()
+    pub(crate) fn is_dense(&self) -> bool {
+        self.0.is_dense()
     }
 
-    /// As many of a row's first channels as can be loaded as whole vectors.
+    /// A row, if it [is dense](Self::is_dense).
     #[inline(always)]
-    pub(crate) fn vectors<S: Simd>(&self, at: RowIndex) -> &'a [T] {
+    pub(crate) fn row(&self, at: RowIndex) -> Option<&'a [T]> {
         // SAFETY: `row` checks the index, and these channels are adjacent elements of the borrowed view.
-        unsafe { slice::from_raw_parts(self.0.row(at), self.0.vector_channels::<S>()) }
+        self.is_dense().then(|| unsafe { slice::from_raw_parts(self.0.row(at), self.width()) })
+    }
+
+    #[inline(always)]
+    fn element(&self, at: RowIndex, channel: usize) -> T {
+        // SAFETY: `part` and `row` check the index.
+        unsafe { *self.0.part(channel..channel + 1).row(at) }
     }
 
     /// What loaded elements are still to be multiplied by.
@@ -128,32 +140,48 @@ impl<'a, T: Stored> Source<'a, T> {
     /// Copies a row as it is, and fills the rest of `to` with zeros.
     #[inline(always)]
     pub(crate) fn copy<S: Simd>(&self, at: RowIndex, to: &mut [T]) {
-        let whole = self.vectors::<S>(at);
+        let Some(row) = self.row(at) else {
+            to.fill(T::zeroed());
+            return (0..self.width()).for_each(|channel| to[channel] = self.element(at, channel));
+        };
+        let (whole, tail) = row.split_at(row.len() / S::LANES * S::LANES);
         for (from, to) in whole.chunks_exact(S::LANES).zip(to.chunks_exact_mut(S::LANES)) {
             to.copy_from_slice(from);
         }
-        for (channel, to) in to.iter_mut().enumerate().skip(whole.len()) {
-            // SAFETY: the channel is below the width, so this is an element of the borrowed view.
-            let element = || unsafe { *self.0.row(at).offset(channel as isize * self.0.strides[3]) };
-            *to = if channel < self.width() { element() } else { T::zeroed() };
+        if let rest @ [_, ..] = &mut to[whole.len()..] {
+            rest.fill(T::zeroed());
+            rest[..tail.len()].copy_from_slice(tail);
         }
     }
 
     /// Converts a row into every `step`th vector of `to`, filling the last one with zeros.
     #[inline(always)]
     pub(crate) fn widen<S: Simd>(&self, simd: S, at: RowIndex, to: &mut [S::Vector], step: usize) {
-        let whole = self.vectors::<S>(at);
-        for (index, channels) in whole.chunks_exact(S::LANES).enumerate() {
+        let Some(row) = self.row(at) else { return self.gather(simd, at, to, step) };
+        let whole = row.chunks_exact(S::LANES);
+        if let tail @ [_, ..] = whole.remainder() {
+            to[whole.len() * step] = T::load_first(simd, tail);
+        }
+        for (index, channels) in whole.enumerate() {
             to[index * step] = T::load(simd, channels);
         }
-        for index in whole.len() / S::LANES..self.width().div_ceil(S::LANES) {
-            let mut gathered = [T::zeroed(); MAX_LANES];
-            for (element, channel) in gathered[..S::LANES].iter_mut().zip(index * S::LANES..self.width()) {
-                // SAFETY: the channel is below the width, so this is an element of the borrowed view.
-                *element = unsafe { *self.0.row(at).offset(channel as isize * self.0.strides[3]) };
-            }
-            to[index * step] = T::load(simd, &gathered);
-        }
+    }
+
+    /// Likewise, for channels that lie apart.
+    #[inline(always)]
+    fn gather<S: Simd>(self, simd: S, at: RowIndex, to: &mut [S::Vector], step: usize) {
+        simd.enter(
+            #[inline(always)]
+            move || {
+                for index in 0..self.width().div_ceil(S::LANES) {
+                    let mut gathered = [T::zeroed(); MAX_LANES];
+                    for (element, channel) in gathered[..S::LANES].iter_mut().zip(index * S::LANES..self.width()) {
+                        *element = self.element(at, channel);
+                    }
+                    to[index * step] = T::load(simd, &gathered);
+                }
+            },
+        );
     }
 }
 
@@ -199,6 +227,10 @@ impl<'a, T: Stored> Target<'a, T> {
     /// No other thread may be using that row's elements.
     pub(crate) unsafe fn clear(&self, at: RowIndex) {
         let first = self.0.row(at).cast_mut();
+        if self.0.is_dense() {
+            // SAFETY: these channels are adjacent elements that only this thread uses.
+            return unsafe { first.write_bytes(0, self.0.shape[3]) };
+        }
         for channel in 0..self.0.shape[3] {
             // SAFETY: the channel is below the width, so this is an element of that row.
             unsafe { first.offset(channel as isize * self.0.strides[3]).write(T::zeroed()) };
@@ -212,12 +244,18 @@ impl<'a, T: Stored> Target<'a, T> {
     #[inline(always)]
     pub(crate) unsafe fn narrow<S: Simd>(&self, simd: S, at: RowIndex, row: &[S::Vector], factor: f32) {
         let (first, factor) = (self.0.row(at).cast_mut(), simd.splat(factor));
-        // SAFETY: `row` checks the index, and these channels are adjacent elements that only this thread uses.
-        let whole = unsafe { slice::from_raw_parts_mut(first, self.0.vector_channels::<S>()) };
-        for (channels, &vector) in whole.chunks_exact_mut(S::LANES).zip(row) {
-            T::store(simd, channels, simd.mul(vector, factor));
+        if self.0.is_dense() {
+            // SAFETY: `row` checks the index, and these channels are adjacent elements that only this thread uses.
+            let mut whole = unsafe { slice::from_raw_parts_mut(first, self.0.shape[3]) }.chunks_exact_mut(S::LANES);
+            for (channels, &vector) in (&mut whole).zip(row) {
+                T::store(simd, channels, simd.mul(vector, factor));
+            }
+            if let tail @ [_, ..] = whole.into_remainder() {
+                T::store_first(simd, tail, simd.mul(row[self.0.shape[3] / S::LANES], factor));
+            }
+            return;
         }
-        for (index, &vector) in row.iter().enumerate().skip(whole.len() / S::LANES) {
+        for (index, &vector) in row.iter().enumerate() {
             let mut rounded = [T::zeroed(); MAX_LANES];
             T::store(simd, &mut rounded, simd.mul(vector, factor));
             for (&element, channel) in rounded[..S::LANES].iter().zip(index * S::LANES..self.0.shape[3]) {

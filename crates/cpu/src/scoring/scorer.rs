@@ -11,7 +11,7 @@ use crate::head::Head;
 use crate::interpreter::{Interpreter, Program};
 use crate::plan::intersect;
 use crate::scratch::{self, Buffer};
-use crate::simd::{Simd, lanes_mut};
+use crate::simd::{Simd, keep_lanes};
 
 /// A tile's offsets inside the band.
 #[derive(Clone, Copy)]
@@ -108,12 +108,11 @@ impl<S: Simd> Scorer<'_, S> {
             #[inline(always)]
             || {
                 for (at, offsets) in head.locate(rows.clone()).zip(offsets.chunks_mut(pitch)) {
-                    let (offsets, visible) = (lanes_mut(&mut offsets[..width]), intersect(&head.keys_at(at), keys));
+                    let (offsets, visible) = (&mut offsets[..width], intersect(&head.keys_at(at), keys));
                     if program.is_none() {
-                        offsets.fill(0.0);
+                        offsets.fill(self.simd.zero());
                     }
-                    offsets[..visible.start - keys.start].fill(HIDDEN);
-                    offsets[visible.end - keys.start..].fill(HIDDEN);
+                    keep_lanes(self.simd, offsets, visible.start - keys.start..visible.end - keys.start, HIDDEN);
                 }
             },
         );

@@ -9,6 +9,9 @@ use super::fp8::{E4M3_STEP, F16_EXPONENT_TOP};
 use super::{MAX_LANES, Simd, intrinsics, read, write};
 use crate::Isa;
 
+// SAFETY: both are 32 bytes, for which any bits are valid.
+const LANE_NUMBERS: __m256i = unsafe { std::mem::transmute([0i32, 1, 2, 3, 4, 5, 6, 7]) };
+
 #[derive(Clone, Copy)]
 pub(crate) struct Avx2(());
 
@@ -46,6 +49,34 @@ impl Simd for Avx2 {
         }
         // SAFETY: `self` proves that the processor has AVX.
         unsafe { in_register(vector) }
+    }
+
+    /// Masks go by whole lanes, so the bytes of a last one are put together by hand.
+    #[inline(always)]
+    fn read_first(self, from: &[u8]) -> __m256 {
+        let (words, rest) = from.as_chunks::<4>();
+        // SAFETY: `self` proves that the processor has these instructions, and the mask keeps the load to the slice.
+        unsafe {
+            let count = _mm256_set1_epi32(words.len() as i32);
+            let whole = _mm256_maskload_ps(from.as_ptr().cast(), _mm256_cmpgt_epi32(count, LANE_NUMBERS));
+            if rest.is_empty() {
+                return whole;
+            }
+            let last = _mm256_set1_epi32(rest.iter().rfold(0, |word, &byte| word << 8 | i32::from(byte)));
+            _mm256_or_ps(whole, _mm256_castsi256_ps(_mm256_and_si256(last, _mm256_cmpeq_epi32(count, LANE_NUMBERS))))
+        }
+    }
+
+    #[inline(always)]
+    fn write_first(self, to: &mut [u8], vector: __m256) {
+        let (words, rest) = to.as_chunks_mut::<4>();
+        // SAFETY: likewise.
+        let last = unsafe {
+            let count = _mm256_set1_epi32(words.len() as i32);
+            _mm256_maskstore_ps(words.as_mut_ptr().cast(), _mm256_cmpgt_epi32(count, LANE_NUMBERS), vector);
+            _mm256_cvtss_f32(_mm256_permutevar8x32_ps(vector, count))
+        };
+        rest.iter_mut().zip(last.to_le_bytes()).for_each(|(to, byte)| *to = byte);
     }
 
     intrinsics! {

@@ -17,6 +17,11 @@ impl Avx512 {
     }
 }
 
+#[inline(always)]
+fn first_bits(count: usize) -> __mmask64 {
+    (1 << (count % 64)) - 1
+}
+
 impl Simd for Avx512 {
     type Vector = __m512;
 
@@ -32,6 +37,18 @@ impl Simd for Avx512 {
         }
         // SAFETY: `self` proves that the processor has these features.
         unsafe { with_avx512(body) }
+    }
+
+    #[inline(always)]
+    fn read_first(self, from: &[u8]) -> __m512 {
+        // SAFETY: `self` proves that the processor has the instruction, and the mask keeps it to the slice.
+        unsafe { _mm512_castsi512_ps(_mm512_maskz_loadu_epi8(first_bits(from.len()), from.as_ptr().cast())) }
+    }
+
+    #[inline(always)]
+    fn write_first(self, to: &mut [u8], vector: __m512) {
+        // SAFETY: likewise.
+        unsafe { _mm512_mask_storeu_epi8(to.as_mut_ptr().cast(), first_bits(to.len()), _mm512_castps_si512(vector)) }
     }
 
     intrinsics! {

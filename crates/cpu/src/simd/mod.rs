@@ -11,6 +11,8 @@ pub(crate) mod portable;
 #[cfg(test)]
 mod tests;
 
+use std::ops::Range;
+
 use bytemuck::Pod;
 use heedful_core::{Element, F8E4M3, F8E5M2, bf16, f16};
 
@@ -78,6 +80,20 @@ pub(crate) trait Simd: Copy + Send + Sync {
     /// The first [`Self::LANES`] bytes of a slice, as numbers.
     fn load_bytes(self, from: &[u8]) -> Self::Vector;
 
+    /// The bits of fewer bytes than fill a vector, and zeros after them. It touches no other memory.
+    #[inline(always)]
+    fn read_first(self, from: &[u8]) -> Self::Vector {
+        let mut vector = self.zero();
+        bytemuck::bytes_of_mut(&mut vector)[..from.len()].copy_from_slice(from);
+        vector
+    }
+
+    /// The reverse.
+    #[inline(always)]
+    fn write_first(self, to: &mut [u8], vector: Self::Vector) {
+        to.copy_from_slice(&bytemuck::bytes_of(&vector)[..to.len()]);
+    }
+
     /// Asks for a cache line to be brought into L2. It is a hint that reads nothing, so any address will do.
     fn prefetch(self, address: usize);
 
@@ -110,6 +126,19 @@ pub(crate) trait Simd: Copy + Send + Sync {
     #[inline(always)]
     fn abs(self, a: Self::Vector) -> Self::Vector {
         lanewise(self, [a], |[a]: [f32; 1]| a.abs())
+    }
+
+    /// The largest lane that is no NaN.
+    #[inline(always)]
+    fn largest(self, a: Self::Vector) -> f32 {
+        let (mut all, mut half) = ([a], Self::LANES / 2);
+        while half > 0 {
+            for lane in 0..half {
+                lanes_mut(&mut all)[lane] = lanes(&all)[lane].max(lanes(&all)[lane + half]);
+            }
+            half /= 2;
+        }
+        lanes(&all)[0]
     }
 
     /// `a * b`, or `otherwise` where `a` is zero or subnormal.
@@ -147,6 +176,20 @@ pub(crate) fn lanewise<S: Simd, const N: usize, T: Pod, U: Pod>(
     result[0]
 }
 
+/// Sets all lanes but those that are `kept` to `others`. It stores whole vectors, which later loads need not wait for.
+#[inline(always)]
+pub(crate) fn keep_lanes<S: Simd>(simd: S, vectors: &mut [S::Vector], kept: Range<usize>, others: f32) {
+    const NUMBERS: [f32; MAX_LANES] = [0., 1., 2., 3., 4., 5., 6., 7., 8., 9., 10., 11., 12., 13., 14., 15.];
+    let (numbers, others) = (read(&NUMBERS), simd.splat(others));
+    let edge = |lane: usize, index: usize| (lane as i64 - (index * S::LANES) as i64) as f32;
+    for index in 0..kept.start.div_ceil(S::LANES) {
+        vectors[index] = simd.if_less(numbers, simd.splat(edge(kept.start, index)), others, vectors[index]);
+    }
+    for index in kept.end / S::LANES..vectors.len() {
+        vectors[index] = simd.if_less(numbers, simd.splat(edge(kept.end, index)), vectors[index], others);
+    }
+}
+
 /// Work that is generic over the instruction set.
 pub(crate) trait WithSimd {
     type Output;
@@ -178,6 +221,20 @@ pub(crate) trait Stored: Element {
 
     fn load<S: Simd>(simd: S, from: &[Self]) -> S::Vector;
     fn store<S: Simd>(simd: S, to: &mut [Self], vector: S::Vector);
+
+    /// Loads fewer elements than there are lanes, and zeros after them.
+    #[inline(always)]
+    fn load_first<S: Simd>(simd: S, from: &[Self]) -> S::Vector {
+        Self::load(simd, bytemuck::cast_slice(&[simd.read_first(bytemuck::cast_slice(from))]))
+    }
+
+    /// Stores as many of the first lanes as there are elements, which are fewer.
+    #[inline(always)]
+    fn store_first<S: Simd>(simd: S, to: &mut [Self], vector: S::Vector) {
+        let mut stored = [simd.zero()];
+        Self::store(simd, bytemuck::cast_slice_mut(&mut stored), vector);
+        simd.write_first(bytemuck::cast_slice_mut(to), stored[0]);
+    }
 }
 
 impl Stored for f32 {

@@ -33,6 +33,19 @@ fn converts_like_the_scalar<S: Simd, T: Stored>(simd: S) {
 }
 
 test_each_isa! {
+    fn a_part_of_a_vector_moves_alone<S>(simd) {
+        let bytes: Vec<u8> = (1..=64).collect();
+        for count in 0..size_of::<S::Vector>() {
+            let read = simd.read_first(&bytes[..count]);
+            let (first, rest) = bytemuck::bytes_of(&read).split_at(count);
+            assert!(first == &bytes[..count] && rest.iter().all(|&byte| byte == 0), "{count} bytes");
+
+            let mut written = [0; 64];
+            simd.write_first(&mut written[..count], super::read(&bytes));
+            assert!(written[..count] == bytes[..count] && written[count..].iter().all(|&byte| byte == 0), "{count} bytes");
+        }
+    }
+
     fn f16_converts_exactly<S>(simd) {
         converts_like_the_scalar::<S, f16>(simd);
     }

@@ -114,6 +114,9 @@ impl Softmax {
         if sum == 0.0 {
             return Shares { keys: 0.0, sink: 1.0, lse: sink };
         }
+        if sink == f64::NEG_INFINITY {
+            return Shares { keys: 1.0, sink: 0.0, lse: self.lse(state) };
+        }
         let top = max.max(sink);
         let (keys, sink) = (sum * (max - top).exp(), (sink - top).exp());
         let total = keys + sink;

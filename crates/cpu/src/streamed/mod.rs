@@ -1,22 +1,24 @@
 //! The kernel for a few rows, as in decode, whose time goes into fetching keys and values. It reads them once and in
 //! place, with channels along the lanes.
 
+mod products;
 mod sweep;
 
 use std::ops::Range;
 
 use heedful_core::Result;
 
-use self::sweep::{MultiplyPv, MultiplyQk, QUAD, sweep, sweep_records};
+pub(crate) use self::products::{MultiplyPv, MultiplyQk, QUAD};
+pub(crate) use self::sweep::Sweep;
 use crate::forward::ForwardParams;
 use crate::interpreter::Program;
 use crate::meter::{PAIRS_PER_ROW, Tally};
 use crate::plan::{Task, intersect};
 use crate::queue::Queue;
-use crate::rows::{RowIndex, with_cache};
+use crate::rows::RowIndex;
 use crate::scoring::{Inside, Scorer, offset_by, unhidden};
 use crate::scratch::Buffer;
-use crate::simd::{Simd, lanes, lanes_mut};
+use crate::simd::{Simd, keep_lanes, lanes, lanes_mut};
 use crate::softmax::{NO_SCORE, SoftmaxState};
 
 /// Runs tasks until none is left.
@@ -78,10 +80,16 @@ struct Worker<'a, S: Simd> {
     staging: &'a mut [S::Vector],
 }
 
-/// A task's rows, with their places in the buffers.
+/// Shows `each` a task's rows: their places in the buffers, and in the tensors.
 #[inline(always)]
-fn rows_of(task: &Task<'_>) -> impl Iterator<Item = (usize, RowIndex)> {
-    (0..task.heads).flat_map(|index| task.head.after(index).locate(0..task.cut.rows)).enumerate()
+fn for_rows(task: &Task<'_>, mut each: impl FnMut(usize, RowIndex)) {
+    let (mut row, group_size) = (0, task.head.rows_of(&(0..1)).len());
+    for index in 0..task.heads {
+        for [batch, position, head] in task.head.locate(0..task.cut.rows) {
+            each(row, [batch, position, head + index * group_size]);
+            row += 1;
+        }
+    }
 }
 
 impl<S: Simd> Worker<'_, S> {
@@ -89,11 +97,14 @@ impl<S: Simd> Worker<'_, S> {
     fn run(&mut self, task: &Task<'_>, tally: &mut Tally<'_, '_>) -> Result<()> {
         let ForwardParams { simd, q, ref output, .. } = *self.params;
         let rows = task.heads * task.cut.rows;
-        for (row, at) in rows_of(task) {
-            let query = &mut self.q[row * self.k_vectors..][..self.k_vectors];
-            let factor = simd.splat(self.params.query_factor(&task.head.after(row / task.cut.rows)));
-            q.widen(simd, at, query);
-            for channels in query {
+        for_rows(
+            task,
+            #[inline(always)]
+            |row, at| q.widen(simd, at, &mut self.q[row * self.k_vectors..][..self.k_vectors]),
+        );
+        for (index, queries) in self.q.chunks_mut(task.cut.rows * self.k_vectors).take(task.heads).enumerate() {
+            let factor = simd.splat(self.params.query_factor(&task.head.after(index)));
+            for channels in queries {
                 *channels = simd.mul(*channels, factor);
             }
         }
@@ -108,14 +119,18 @@ impl<S: Simd> Worker<'_, S> {
             tally.add(rows * keys.len())?;
         }
 
-        for (row, at) in rows_of(task) {
-            let state = SoftmaxState {
-                row_max: lanes(&self.row_max[row..])[0],
-                row_sum: lanes(&self.row_sum[row..=row]).iter().sum(),
-            };
-            // SAFETY: the queue gives each split of each row to one task.
-            unsafe { output.write(simd, task, at, &self.o[row * self.v_vectors..][..self.v_vectors], state) };
-        }
+        for_rows(
+            task,
+            #[inline(always)]
+            |row, at| {
+                let state = SoftmaxState {
+                    row_max: lanes(&self.row_max[row..])[0],
+                    row_sum: simd.sum_each([self.row_sum[row]; 4])[0],
+                };
+                // SAFETY: the queue gives each split of each row to one task.
+                unsafe { output.write(simd, task, at, &self.o[row * self.v_vectors..][..self.v_vectors], state) };
+            },
+        );
         tally.add(rows * PAIRS_PER_ROW / task.cut.splits)
     }
 
@@ -130,11 +145,12 @@ impl<S: Simd> Worker<'_, S> {
             return;
         }
         // S = Q·Kᵀ
-        let multiply_qk = MultiplyQk { q: self.q, scores: lanes_mut(self.scores), pitch };
-        with_cache!(
+        let sweep = Sweep { attention, head: &task.head, heads: task.heads, rows: rows.len(), keys: &keys };
+        sweep.run(
+            simd,
             k,
-            k => sweep(simd, attention, k, task, &keys, self.staging, multiply_qk),
-            sweep_records(simd, k, task.head.places(attention, keys.clone()), rows.len(), self.staging, multiply_qk)
+            self.staging,
+            MultiplyQk { q: (self.q, self.k_vectors), scores: (lanes_mut(self.scores), pitch) },
         );
         if let Some(transform) = scoring.transform() {
             for (index, scores) in self.scores.chunks_mut(per_head).take(task.heads).enumerate() {
@@ -142,13 +158,17 @@ impl<S: Simd> Worker<'_, S> {
                 self.scorer.interpreter.run(&transform.alone, &site, &mut [scores], self.pitch, None);
             }
         }
-        for (row, at) in rows_of(task) {
-            if program.is_some() {
-                self.add_offsets(row, (keys.start - block.start) / S::LANES, keys.len());
-            }
-            let visible = intersect(&task.head.keys_at(at), &keys);
-            self.online_softmax(row, keys.len(), visible.start - keys.start..visible.end - keys.start);
-        }
+        for_rows(
+            task,
+            #[inline(always)]
+            |row, at| {
+                if program.is_some() {
+                    self.add_offsets(row, (keys.start - block.start) / S::LANES, keys.len());
+                }
+                let visible = intersect(&task.head.keys_at(at), &keys);
+                self.online_softmax(row, keys.len(), visible.start - keys.start..visible.end - keys.start);
+            },
+        );
         if let Some(dropper) = &scoring.dropper {
             for (index, p) in self.scores.chunks_mut(per_head).take(task.heads).enumerate() {
                 dropper.drop_in_rows(simd, &task.head.after(index), [&rows, &keys], p, self.pitch);
@@ -157,12 +177,7 @@ impl<S: Simd> Worker<'_, S> {
         // O += P·V
         let o = &mut self.block_o[..task.heads * rows.len() * self.v_vectors];
         o.fill(simd.zero());
-        let multiply_pv = MultiplyPv { o, p: lanes(self.scores), pitch };
-        with_cache!(
-            v,
-            v => sweep(simd, attention, v, task, &keys, self.staging, multiply_pv),
-            sweep_records(simd, v, task.head.places(attention, keys.clone()), rows.len(), self.staging, multiply_pv)
-        );
+        sweep.run(simd, v, self.staging, MultiplyPv { o: (o, self.v_vectors), p: (lanes(self.scores), pitch) });
         for (total, &part) in self.o.iter_mut().zip(&*o) {
             *total = simd.add(*total, part);
         }
@@ -194,14 +209,13 @@ impl<S: Simd> Worker<'_, S> {
     fn online_softmax(&mut self, row: usize, keys: usize, visible: Range<usize>) {
         let (simd, softmax) = (self.params.simd, self.params.scoring.softmax);
         let scores = &mut self.scores[row * self.pitch..][..keys.div_ceil(S::LANES)];
-        lanes_mut(scores)[..visible.start].fill(f32::NEG_INFINITY);
-        lanes_mut(scores)[visible.end..].fill(f32::NEG_INFINITY);
+        keep_lanes(simd, scores, visible, f32::NEG_INFINITY);
 
         let mut row_max = self.row_max[row];
         for &scores in &*scores {
             row_max = simd.max(row_max, scores);
         }
-        let row_max = simd.splat(lanes(&[row_max]).iter().copied().fold(NO_SCORE, f32::max));
+        let row_max = simd.splat(simd.largest(row_max));
         let rescale = softmax.rescale(simd, self.row_max[row], row_max);
 
         let mut block_sum = simd.zero();

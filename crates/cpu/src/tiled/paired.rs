@@ -4,16 +4,14 @@
 
 use std::ops::Range;
 
-use heedful_core::bf16;
-
 use super::panel::{Block, Panel, Step, hide};
 use crate::forward::ForwardParams;
-use crate::pairs::{Claim, Lines};
+use crate::pairs::{Claim, lines, pair_count, pair_lines, round_line, transpose_in_pairs};
 use crate::plan::Task;
 use crate::prefetch::fetch;
 use crate::product::strip;
 use crate::rows::{AnySource, Cache, with_cache};
-use crate::simd::{MAX_LANES, Simd};
+use crate::simd::Simd;
 
 /// The pitches of a block's keys, `[key][channel]`, and of its values, `[channel][key]`, in vectors of pairs.
 pub(super) fn pitches<S: Simd>(head_dim: usize, key_block: usize) -> [usize; 2] {
@@ -39,16 +37,13 @@ pub(super) fn pack<S: Simd>(
     let ForwardParams { simd, attention, k, v, .. } = *params;
     let mut places = task.head.places(attention, keys.clone());
     for (at, to) in places.clone().zip(block.k.chunks_exact_mut(block.k_pitch)) {
-        let to = bytemuck::cast_slice_mut(to);
         if let Cache::Rows(AnySource::BF16(k)) = k {
-            k.copy::<S>(at, to);
+            k.copy::<S>(at, bytemuck::cast_slice_mut(to));
         } else {
             // FP8 or records, of which bf16 holds every number.
             let row = &mut staging[..k.width().div_ceil(S::LANES)];
             k.widen(simd, at, row);
-            for (index, to) in to.chunks_exact_mut(S::LANES).enumerate() {
-                simd.store_bf16(to, row.get(index).copied().unwrap_or(simd.zero()));
-            }
+            round_line(simd, row, to);
         }
     }
 
@@ -63,42 +58,19 @@ pub(super) fn pack<S: Simd>(
             }
         });
         for (from, to) in staging.chunks_exact(2 * S::LANES).zip(block.v.chunks_exact_mut(S::LANES * block.v_pitch)) {
-            let mut square = [simd.zero(); MAX_LANES];
-            for lane in 0..S::LANES {
-                square[lane] = simd.pair(from[2 * lane], from[2 * lane + 1]);
-            }
-            simd.transpose(&mut square);
-            for lane in 0..S::LANES {
-                to[lane * block.v_pitch + column] = square[lane];
-            }
+            transpose_in_pairs(
+                simd,
+                #[inline(always)]
+                |key| from[key],
+                &mut to[column..],
+                block.v_pitch,
+            );
         }
     }
     for channel in block.v.chunks_exact_mut(block.v_pitch) {
         channel[columns] = simd.zero();
     }
     block.keys = keys;
-}
-
-/// Turns the first `count` lines into pairs of lines, in place, and pads those with zeros to a multiple of the lanes.
-#[inline(always)]
-pub(super) fn pair_lines<S: Simd, const N: usize>(simd: S, lines: &mut [[S::Vector; N]], count: usize) {
-    for nth in 0..count / 2 {
-        let [low, high] = lines.as_chunks().0[nth];
-        for index in 0..N {
-            lines[nth][index] = simd.pair(low[index], high[index]);
-        }
-    }
-    if count % 2 == 1 {
-        for index in 0..N {
-            lines[count / 2][index] = simd.pair(lines[count - 1][index], simd.zero());
-        }
-    }
-    lines[count.div_ceil(2)..pair_count::<S>(count)].fill([simd.zero(); N]);
-}
-
-#[inline(always)]
-fn pair_count<S: Simd>(lines: usize) -> usize {
-    lines.div_ceil(2).next_multiple_of(S::LANES)
 }
 
 impl<S: Simd> Step<'_, '_, '_, S> {
@@ -171,10 +143,4 @@ impl<S: Simd> Step<'_, '_, '_, S> {
         let v = lines::<S>(block.v, block.v_pitch, block_lead + keys.start - block.keys.start - lead);
         unit.multiply::<S, N>(v, &p[..pair_count::<S>(lead + keys.len())], o, rescale.is_some());
     }
-}
-
-/// Lines of `pitch` vectors, from their element `first` on.
-#[inline(always)]
-fn lines<S: Simd>(vectors: &[S::Vector], pitch: usize, first: usize) -> Lines<'_> {
-    Lines { data: &bytemuck::cast_slice::<_, bf16>(vectors)[first..], pitch: pitch * 2 * S::LANES }
 }

@@ -48,6 +48,7 @@ mod tests {
     use heedful_core::{Attention, Options, View};
 
     use super::ScratchSizes;
+    use crate::pairs::DotUnit;
     use crate::plan::{Kernel, Machine, Plan};
     use crate::queue::Queue;
     use crate::simd::{self, Simd};
@@ -56,7 +57,7 @@ mod tests {
     const LIMIT: usize = 850 << 10;
 
     fn assert_small_at_every_width<S: Simd>(has_pairs: bool) {
-        let machine = if has_pairs { Machine::of::<S>(64).in_pairs() } else { Machine::of::<S>(64) };
+        let machine = Machine::of::<S>(64).with(has_pairs.then_some(DotUnit::MODEL));
         let tensor = |width| View::strided(&[0.0f32], [1, 128 << 10, 1, width], [0; 4], 0).unwrap();
         let widths = || [1].into_iter().chain((3..=576).step_by(3));
         for [k, v] in widths().flat_map(|k| widths().map(move |v| [k, v])) {

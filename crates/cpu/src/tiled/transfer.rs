@@ -2,9 +2,9 @@
 
 use std::ops::Range;
 
-use super::paired::pair_lines;
 use super::panel::{Block, Panel};
 use crate::forward::ForwardParams;
+use crate::pairs::pair_lines;
 use crate::plan::Task;
 use crate::product::{MAX_STRIP, with_width};
 use crate::rows::with_cache;

@@ -25,7 +25,7 @@ pub(super) fn candidates() -> Vec<Candidate> {
     Isa::ALL.into_iter().map(candidate).chain([modelled]).collect()
 }
 
-/// One whose only kernel of its own is the tiled one, forward, for bf16.
+/// One whose only kernels of its own are the tiled ones, for bf16.
 fn in_pairs(name: &str, cpu: heedful::Result<Device>, full_draws: u32) -> Candidate {
     let limits = Limits {
         dtypes: &[DType::BF16],
@@ -35,9 +35,7 @@ fn in_pairs(name: &str, cpu: heedful::Result<Device>, full_draws: u32) -> Candid
         ..Limits::ALL
     };
     Candidate {
-        runs: |test| {
-            !matches!(test.group, "backward" | "append" | "quantise" | "merge" | "indexer" | "unfused" | "far")
-        },
+        runs: |test| !matches!(test.group, "append" | "quantise" | "merge" | "indexer" | "unfused" | "far"),
         ..Candidate::on_slices(name, cpu, limits)
     }
 }
