@@ -16,6 +16,7 @@ pub struct Layout {
 
 impl Layout {
     /// A dense layout whose last axis varies fastest.
+    #[inline]
     pub fn contiguous(dtype: DType, shape: [usize; 4]) -> Result<Self> {
         let mut strides = [0; 4];
         let mut next = 1isize;
@@ -27,6 +28,7 @@ impl Layout {
     }
 
     /// A layout with any strides.
+    #[inline]
     pub fn strided(dtype: DType, shape: [usize; 4], strides: [isize; 4]) -> Result<Self> {
         let fits = |elements: Option<usize>| elements.is_some_and(|n| n <= isize::MAX as usize / dtype.size());
         let count = shape.iter().try_fold(1usize, |count, &size| count.checked_mul(size.max(1)));
@@ -55,17 +57,20 @@ impl Layout {
     }
 
     /// The number of elements.
+    #[inline]
     pub fn len(&self) -> usize {
         self.shape.iter().product()
     }
 
     /// Whether any axis has size zero.
+    #[inline]
     pub fn is_empty(&self) -> bool {
         self.shape.contains(&0)
     }
 
     /// The same memory with the two middle axes exchanged: `bhld` seen as `blhd`, or back.
     #[must_use]
+    #[inline]
     pub fn transposed(mut self) -> Self {
         self.shape.swap(1, 2);
         self.strides.swap(1, 2);
@@ -79,6 +84,7 @@ impl Layout {
     }
 
     /// The smallest range of offsets that holds every element.
+    #[inline]
     pub fn span(&self) -> Range<isize> {
         if self.is_empty() {
             return 0..0;

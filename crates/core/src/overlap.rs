@@ -19,18 +19,23 @@ struct Term {
 }
 
 /// Whether two tensors share a byte.
+#[inline(always)]
 pub fn overlaps(a: &impl Tensor, b: &impl Tensor) -> bool {
     let (a_bytes, b_bytes) = (bytes(a), bytes(b));
-    if a_bytes.is_empty() || b_bytes.is_empty() || a_bytes.end <= b_bytes.start || b_bytes.end <= a_bytes.start {
-        return false;
-    }
+    let are_apart =
+        a_bytes.is_empty() || b_bytes.is_empty() || a_bytes.end <= b_bytes.start || b_bytes.end <= a_bytes.start;
+    !are_apart && interleave(a.layout(), b.layout(), b_bytes.end - 1 - a_bytes.start)
+}
+
+/// Likewise, for two whose ranges of bytes meet, with this distance from the first of `a` to the last of `b`.
+fn interleave(a: &Layout, b: &Layout, distance: i128) -> bool {
     // Count a's bytes up from its lowest and b's down from its highest, so that all terms are positive.
     let byte_terms = |layout: &Layout| {
         let size = layout.dtype().size() as i128;
         let axes = terms(layout).map(|term| Term { stride: term.stride * size, ..term });
         axes.into_iter().chain([Term { stride: 1, most: size - 1 }])
     };
-    can_sum_to(byte_terms(a.layout()).chain(byte_terms(b.layout())), b_bytes.end - 1 - a_bytes.start)
+    can_sum_to(byte_terms(a).chain(byte_terms(b)), distance)
 }
 
 pub(crate) fn overlaps_itself(layout: &Layout) -> bool {
@@ -46,6 +51,7 @@ pub(crate) fn overlaps_itself(layout: &Layout) -> bool {
         })
 }
 
+#[inline(always)]
 fn bytes(tensor: &impl Tensor) -> Range<i128> {
     let layout = tensor.layout();
     let at = |offset: isize| i128::from(tensor.address()) + offset as i128 * layout.dtype().size() as i128;

@@ -214,8 +214,9 @@ impl Problem {
     }
 
     /// The factor on `q·k`.
+    #[inline]
     pub fn scale(&self) -> f64 {
-        self.options.scale.unwrap_or(1.0 / (self.head_dim as f64).sqrt())
+        self.options.scale.unwrap_or_else(|| 1.0 / (self.head_dim as f64).sqrt())
     }
 
     /// Whether the call has this tensor.

@@ -259,14 +259,17 @@ macro_rules! tensor {
         impl sealed::Sealed for $type {}
 
         impl Tensor for $type {
+            #[inline]
             fn layout(&self) -> &Layout {
                 &self.layout
             }
 
+            #[inline]
             fn address(&$this) -> u64 {
                 $address
             }
 
+            #[inline]
             fn on_host(&$this) -> Option<View<'_>> {
                 $on_host
             }

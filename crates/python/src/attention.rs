@@ -34,26 +34,33 @@ pub(crate) fn attention<'py>(
     let mut operands = Operands::new(Argument::input("q", q), axes)?;
     let inputs = Inputs::borrow(&mut operands, [q, k, v], extras)?;
     let _event = operands.library.announce("heedful.attention", &[q, k, v])?;
-    let attention = inputs.attention(options, |tensor| tensor)?;
-    let problem = attention.problem();
-    let (out, lse) =
-        operands.results(out, return_lse, (problem.dtypes().out, problem.out_shape(), inputs.batches[0]))?;
+    let place = operands.place();
+    let mut results = |problem: &Problem| {
+        operands.results(out, return_lse, (problem.dtypes().out, problem.out_shape(), inputs.batches[0]))
+    };
 
     // SAFETY: `operands` and the results outlive this statement, and their library vouches for layout and place. As with
     // any extension that releases the GIL, other threads must leave them alone meanwhile.
-    unsafe {
-        match operands.place() {
+    let (out, lse) = unsafe {
+        match place {
             Place::Host => {
-                let attention = inputs.attention(options, |tensor| host::view(tensor))?;
-                let (out, lse) = (host::view_mut(out.at), lse.as_ref().map(|lse| host::floats_mut(lse.at)));
-                Host::open(&operands, &target)?.run(problem.flops(), |device, progress| {
-                    device.forward_with_progress(&attention, out, lse, progress)
+                let attention = &inputs.attention(options, |tensor| host::view(tensor))?;
+                let (out, lse) = results(attention.problem())?;
+                let views = (host::view_mut(out.at), lse.as_ref().map(|lse| host::floats_mut(lse.at)));
+                Host::open(&operands, &target)?.run(attention.problem().flops(), |device, progress| {
+                    device.forward_with_progress(attention, views.0, views.1, progress)
                 })?;
+                (out, lse)
             }
-            Place::Cuda(ordinal) => Queue::open(operands.py(), &target, ordinal)?
-                .launch(|gpu| plans::forward(gpu, &attention, out.at, lse.as_ref().map(|lse| lse.at)))?,
+            Place::Cuda(ordinal) => {
+                let attention = &inputs.attention(options, |tensor| tensor)?;
+                let (out, lse) = results(attention.problem())?;
+                Queue::open(operands.py(), &target, ordinal)?
+                    .launch(|gpu| plans::forward(gpu, attention, out.at, lse.as_ref().map(|lse| lse.at)))?;
+                (out, lse)
+            }
         }
-    }
+    };
     operands.finish_results(out, lse)
 }
 

@@ -13,7 +13,7 @@ REFUSALS = (AttributeError, LookupError, RuntimeError, TypeError, ValueError)
 
 
 def attempt(demanded: int, q: Any, k: Any, v: Any, extras: Extras, settings: Settings) -> Any:
-    """The output, or `None`. `demanded` is from `demands`. Dropout has its seed, and no extra needs a gradient."""
+    """The output, or `None`. `demanded` is from `demands`. Dropout has its seed, and a bias counts in `demanded`."""
     try:
         if not demanded:
             return _native.attention(q, k, v, extras, settings, False, None)

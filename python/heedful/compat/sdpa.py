@@ -82,8 +82,10 @@ def attend_plainly(
     has_no_dropout = type(dropout_p) in (float, int) and not dropout_p
     if is_plain and has_no_dropout and (found := demands(query, key, value)) <= GRADIENT:
         try:
-            is_constant = attn_mask is None or (type(attn_mask) is torch.Tensor and not attn_mask.requires_grad)
-            if is_constant and (enable_gqa is True or query.shape[1] == key.shape[1]):
+            if attn_mask is not None and attn_mask.requires_grad and torch.is_grad_enabled():
+                found = GRADIENT
+            has_plain_mask = attn_mask is None or type(attn_mask) is torch.Tensor
+            if has_plain_mask and (enable_gqa is True or query.shape[1] == key.shape[1]):
                 extras = {} if attn_mask is None else {"mask" if attn_mask.dtype is torch.bool else "bias": attn_mask}
                 layout = _heads_first.layout_of(query)
                 settings = (_FULL if is_causal is False else _CAUSAL)[layout]
