@@ -1,6 +1,6 @@
 """Every row, by its name, which is `group/row`. Rows may be added, but never changed or dropped."""
 
-from rows import conditions, costs, cpu_written, indexer, limits, models, specialists, workloads
+from rows import conditions, costs, cpu_random, cpu_written, indexer, limits, models, specialists, workloads
 from rows.row import Rows
 
 # The rows of a suite are in memory together.
@@ -8,6 +8,7 @@ SUITES: list[Rows] = [
     specialists.ROWS,
     workloads.ROWS | limits.ROWS,
     cpu_written.ROWS,
+    cpu_random.ROWS,
     costs.ROWS,
     workloads.TUNING_ROWS,
     conditions.ROWS,
