@@ -1,6 +1,7 @@
 //! The mutants that change nothing, each with the rule of the PTX specification that makes it so.
 
 use crate::eight_bit::EightBit;
+use crate::gradients::Gradient;
 use crate::indexer::Indexing;
 use crate::latent::Latent;
 use crate::mutation::Mutant;
@@ -15,6 +16,7 @@ const AFTER_QUERIES: &str =
     "causality order is transitive: dout is loaded after the queries, which are released after all products";
 const FENCED: &str = "wgmma.fence need only follow the last access to the registers, as an earlier product's does";
 const K_MAJOR: &str = "a swizzled K-major operand has no leading offset";
+const ONE_PANEL: &str = "an operand that is one panel wide has no leading offset";
 const NOTHING_LATER: &str = "bar.warp.sync orders later accesses, and the warp makes none";
 const OWN_CTA: &str = "bar.sync orders the CTA's own accesses; the fence only widens that to a cluster";
 const LAST_PHASE: &str = "an mbarrier orders only those who wait for its phase, and nobody does for the last";
@@ -58,7 +60,7 @@ const BACKWARD: &[Entry] = &[
         "the adder's bar.warp.sync already follows the lanes' reads of the sidecar",
     ),
     ("no warp barrier", "adder.drain()", NOTHING_LATER),
-    ("descriptor leading offset", "key_panel(panel)", "an operand that is one panel wide has no leading offset"),
+    ("descriptor leading offset", "key_panel(panel)", ONE_PANEL),
     ("descriptor leading offset", ".tile().transposed())", K_MAJOR),
 ];
 
@@ -131,6 +133,72 @@ const RECORDS: &[Entry] = &[
 ];
 
 const INDEXER: &[Entry] = &[("descriptor leading offset", "k.multiply(", K_MAJOR)];
+const SAME_CHAIN: &str = "a proxy fence serves anywhere on the chain of causality, and another warp's is on it";
+const LATER_WAIT: &str = "wgmma.wait_group takes all earlier groups, and a later one comes before the results are read";
+const NO_SIDECAR: &str =
+    "bar.warp.sync orders the lanes' reads of the sidecar, and this warp has made none since its last";
+
+const WIDE: &[Entry] = &[
+    ("no fence", "k.publish_barriers()", OWN_CTA),
+    ("no fence", "Tally(", SAME_CHAIN),
+    (
+        "no warp barrier",
+        ".report(items)",
+        "elect.sync follows, which the reporting lane passes only after all have stored",
+    ),
+    ("no warp barrier", "stats.release()", "the staging tile's bar.warp.sync already follows the lanes' reads"),
+    ("no product fence", "k.converge()", "it is there to tell the assembler that the warp is whole"),
+    ("no product fence #1", "newest.insert(", "only movs of zeros follow k.converge(), and the emulator counts none"),
+    ("descriptor leading offset", "newest.insert(", K_MAJOR),
+];
+
+const WIDE_AMPERE: &[Entry] = &[
+    (
+        "no named wait #1 ",
+        "k.sync_cta()",
+        "causality order is transitive: a tile that has keys has barriers of its own",
+    ),
+    (
+        "no named wait #5 ",
+        "k.sync_cta()",
+        "after an even number of steps, the last barrier follows the first stage's reads",
+    ),
+];
+
+const STREAMED: &[Entry] =
+    &[("no fetch commit #10", "k.commit_fetches()", "that group is empty, and only later ones are waited for")];
+
+const SPARSE_LATENT: &[Entry] = &[
+    ("no fence", "k.publish_barriers()", OWN_CTA),
+    ("no fence", "k.fence_async_proxy()", SAME_CHAIN),
+    ("no barrier wait #1", "vacancies.next()", FIRST_HOLDER),
+    ("no barrier wait #2", "vacancies.next()", FIRST_HOLDER),
+    ("no barrier wait #1", "(keys.next(), scores.next())", "causality order is transitive: scores follow their keys"),
+    ("no warp barrier", "keys.narrowed(", NO_SIDECAR),
+    ("no warp barrier", "keys.release()", NO_SIDECAR),
+    ("no warp barrier #1", "scores.release()", NO_SIDECAR),
+    ("no product commit", "keys.transposed()),", LATER_COMMIT),
+    ("no product commit #1", "products.push(", LATER_COMMIT),
+    ("no product commit #1", "panels.map(", LATER_COMMIT),
+    ("no product commit #2", "panels.map(", LATER_COMMIT),
+    ("no product commit #3", "panels.map(", LATER_COMMIT),
+    ("no product fence", "&mut dp, douts", FENCED),
+    ("no product fence", "keys.transposed()).wait()", FENCED),
+    ("no product fence #2", "products.push(", FENCED),
+    ("no product fence #2", "panels.map(", FENCED),
+    ("no product fence #3", "panels.map(", FENCED),
+    ("no product fence #4", "panels.map(", FENCED),
+    ("no product fence #5", "panels.map(", FENCED),
+    ("no product wait #1", ".wait())", LATER_WAIT),
+    ("no product wait #2", ".wait())", LATER_WAIT),
+    ("no product wait #3", ".wait())", LATER_WAIT),
+    ("product wait for less #1", ".wait())", LATER_WAIT),
+    ("product wait for less #2", ".wait())", LATER_WAIT),
+    ("product wait for less #3", ".wait())", LATER_WAIT),
+    ("descriptor leading offset", "keys.transposed())", K_MAJOR),
+    ("descriptor leading offset #1", "products.push(", ONE_PANEL),
+    ("descriptor leading offset", "panels.map(", ONE_PANEL),
+];
 
 fn entries(pass: Pass) -> impl Iterator<Item = &'static Entry> {
     match pass {
@@ -145,6 +213,10 @@ fn entries(pass: Pass) -> impl Iterator<Item = &'static Entry> {
         Pass::Latent(Latent::Records) => RECORDS.iter(),
         Pass::Indexer(Indexing::Scores) => INDEXER.iter(),
         Pass::Indexer(Indexing::TopK) => [].iter(),
+        Pass::Gradient(Gradient::Wide) => WIDE.iter(),
+        Pass::Gradient(Gradient::WideAmpere) => WIDE_AMPERE.iter(),
+        Pass::Gradient(Gradient::Streamed) => STREAMED.iter(),
+        Pass::Gradient(Gradient::Latent) => SPARSE_LATENT.iter(),
         Pass::MaskedBackward => MASKED_BACKWARD.iter(),
         Pass::EightBit(EightBit::Transposing) => TRANSPOSING.iter(),
         Pass::EightBit(EightBit::Smoothing | EightBit::Quantising | EightBit::Quantised) => [].iter(),

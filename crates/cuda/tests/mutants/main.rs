@@ -4,6 +4,7 @@
 //! By default a sample runs; `HEEDFUL_FULL=1` runs them all.
 
 mod eight_bit;
+mod gradients;
 mod harmless;
 mod indexer;
 mod latent;
@@ -14,6 +15,7 @@ use heedful_testing::{Sample, is_full};
 use libtest_mimic::{Arguments, Trial};
 
 use crate::eight_bit::EightBit;
+use crate::gradients::Gradient;
 use crate::indexer::Indexing;
 use crate::latent::Latent;
 use crate::mutation::mutants;
@@ -34,6 +36,7 @@ fn main() {
             .chain(EightBit::ALL.map(Pass::EightBit))
             .chain(Latent::ALL.map(Pass::Latent))
             .chain(Indexing::ALL.map(Pass::Indexer))
+            .chain(Gradient::ALL.map(Pass::Gradient))
             .flat_map(|pass| trials(pass, sample))
             .collect();
     libtest_mimic::run(&arguments, trials).exit();

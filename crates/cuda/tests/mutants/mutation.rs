@@ -95,6 +95,10 @@ fn changes(instruction: &str) -> Vec<(&'static str, String)> {
         () if is("cp.async.commit_group") => vec![removed("no fetch commit")],
         () if is("barrier.cluster.arrive") => vec![removed("no cluster arrival")],
         () if is("barrier.cluster.wait") => vec![removed("no cluster wait")],
+        () if is("ld.acquire") => vec![("no acquire", instruction.replace(".acquire", ".relaxed"))],
+        () if is("red.release") => {
+            vec![removed("no signal"), ("no release", instruction.replace(".release", ".relaxed"))]
+        }
         () if is("fence") => vec![removed("no fence")],
         () if is("bar.sync") => vec![removed("no named wait")],
         () if is("bar.arrive") => vec![removed("no named arrival")],

@@ -12,6 +12,7 @@ use rand::rngs::SmallRng;
 use rand::{RngExt, SeedableRng};
 
 use crate::eight_bit::EightBit;
+use crate::gradients::Gradient;
 use crate::indexer::Indexing;
 use crate::latent::Latent;
 
@@ -34,6 +35,7 @@ pub(crate) enum Pass {
     EightBit(EightBit),
     Latent(Latent),
     Indexer(Indexing),
+    Gradient(Gradient),
 }
 
 pub(crate) enum Outcome {
@@ -48,6 +50,9 @@ impl Pass {
             return kernel.variant(&self.gpu());
         }
         if let Self::Indexer(kernel) = self {
+            return kernel.variant(&self.gpu());
+        }
+        if let Self::Gradient(kernel) = self {
             return kernel.variant(&self.gpu());
         }
         if let Self::EightBit(kernel) = self {
@@ -74,7 +79,9 @@ impl Pass {
             Self::WideningDecode => Self::Decode,
             Self::MaskedBackward => Self::Backward,
             Self::Latent(_) => Self::Latent(Latent::Dense),
-            Self::Forward | Self::Backward | Self::Decode | Self::Blackwell | Self::Indexer(_) => self,
+            Self::Forward | Self::Backward | Self::Decode | Self::Blackwell | Self::Indexer(_) | Self::Gradient(_) => {
+                self
+            }
         }
     }
 
@@ -95,7 +102,8 @@ impl Pass {
     }
 
     fn gpu(self) -> Gpu {
-        Gpu::emulated(if self == Self::Blackwell { "sm_100a" } else { "sm_90a" }).unwrap()
+        let arch = if self == Self::Gradient(Gradient::WideAmpere) { "sm_80" } else { "sm_90a" };
+        Gpu::emulated(if self == Self::Blackwell { "sm_100a" } else { arch }).unwrap()
     }
 
     /// Every ring goes round, as each of the emulator's CTAs takes several tiles: first of several steps, then of one,
@@ -104,6 +112,7 @@ impl Pass {
         let sizes: &[_] = match self {
             Self::Latent(kernel) => return kernel.run(|| self.gpu(), image),
             Self::Indexer(kernel) => return kernel.run(|| self.gpu(), image),
+            Self::Gradient(kernel) => return kernel.run(|| self.gpu(), image),
             Self::EightBit(kernel) => return kernel.run(|| self.gpu(), image),
             Self::Forward | Self::Blackwell | Self::MaskedForward | Self::Widening => &[[384, 384, 5], [128, 128, 15]],
             // A cluster of two, and then CTAs that are alone.
