@@ -10,9 +10,6 @@ from heedful._switch.activation import is_everywhere, note
 from heedful._tracking import is_dynamo_tracing, is_recorded, run_while_compiling
 from heedful.compat import _fallback
 
-# cuDNN's backward pass is ahead on plain heads wider than this, in 16 bits, on an H100.
-_WIDEST_FASTER_BACKWARD = 192
-
 
 def objection(q: Any, k: Any, v: Any, mask: Any = None) -> str | None:
     """Why Heedful leaves a call on these tensors to PyTorch, whichever function it is of."""
@@ -21,13 +18,6 @@ def objection(q: Any, k: Any, v: Any, mask: Any = None) -> str | None:
     if (obstacle := _fallback.obstacle((q, k, v, mask))) is not None:
         return f"Heedful cannot run {obstacle}"
     return _doubt(q.get_device())
-
-
-def doubt_about_sdpa(q: Any, k: Any, v: Any, mask: Any) -> str | None:
-    is_wide = q.is_cuda and mask is None and q.dtype.itemsize == 2 and q.shape[-1] > _WIDEST_FASTER_BACKWARD
-    if is_wide and torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad):
-        return None if is_everywhere() else f"cuDNN's backward pass is faster above head_dim {_WIDEST_FASTER_BACKWARD}"
-    return None
 
 
 def attempt(name: str, reason: str | None, ours: Callable[..., Any], arguments: Sequence[Any]) -> Any:

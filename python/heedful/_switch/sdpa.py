@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from heedful._switch.choosing import attempt, doubt_about_sdpa, objection
+from heedful._switch.choosing import attempt, objection
 from heedful._switch.overriding import override
 from heedful.compat import sdpa
 
@@ -32,7 +32,6 @@ def _take(
     enable_gqa: bool = False,
 ) -> Any:
     reason = _objection(q, k, attn_mask, is_causal) or objection(q, k, v, attn_mask)
-    reason = reason or doubt_about_sdpa(q, k, v, attn_mask)
     return attempt(_NAME, reason, _attend, (q, k, v, attn_mask, dropout_p, is_causal, scale, enable_gqa))
 
 
