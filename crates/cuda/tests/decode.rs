@@ -36,8 +36,13 @@ fn order_of(sizes: [usize; 6], options: Options, extras: Extras<View<'_>>, multi
     assert!(report.passed(), "{report}");
 
     let kernel = ForwardKernel::for_problem(gpu.card(), attention.problem()).unwrap();
-    assert!(matches!(kernel, ForwardKernel::Decode(_)), "{kernel}");
+    assert_eq!(matches!(kernel, ForwardKernel::Decode(_)), head_dim <= 256, "{kernel}");
     kernel.order(gpu.card(), attention.problem())
+}
+
+#[test]
+fn pairs_of_ctas_split_the_keys_of_a_wide_head() {
+    assert_eq!(order_of([1, 2, 700, 4, 1, 512], Options::new().causal(true), Extras::new(), 7).splits, 3);
 }
 
 #[test]

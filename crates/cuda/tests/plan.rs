@@ -6,7 +6,7 @@ use heedful_core::{
     Attention, Backward, DType, DeviceView, ErrorKind, Extras, Gradients, Indexer, IndexerOptions, Layout, MaskMod,
     Options, Output, Result, ScoreMod,
 };
-use heedful_cuda::{BackwardKernel, Card, Family, ForwardKernel, Order, Plan, Step, Variant};
+use heedful_cuda::{BackwardKernel, Card, Family, ForwardKernel, Order, Plan, Share, Step, Variant};
 
 const WORKSPACE: u64 = 1 << 60;
 
@@ -149,6 +149,20 @@ fn one_long_decode_is_shared_by_clusters_unless_it_must_be_deterministic() {
     let steps = |options| plan([q, kv, kv], 0, options).unwrap().steps(WORKSPACE).into_owned();
     assert!(matches!(steps(Options::new())[..], [Step::Launch { ctas: 64, cluster: 8, .. }]));
     assert!(matches!(steps(Options::new().deterministic(true))[..], [Step::Launch { ctas: 8, cluster: 1, .. }]));
+}
+
+#[test]
+fn wide_heads_take_pairs_of_ctas_where_the_context_has_clusters() {
+    let launch = |multiprocessors, largest_cluster| {
+        let share = Some(Share { chip_multiprocessors: 132, largest_cluster });
+        let card = Card { multiprocessors, share, ..card("H100", (9, 0), Family::Hopper) };
+        let plan = plan_on(&card, [dense([1, 8192, 2, 512]); 3], 0, Options::new()).unwrap();
+        let Some(&Step::Launch { variant, ctas, cluster, .. }) = plan.steps(WORKSPACE).last() else { panic!() };
+        (variant.family(), ctas, cluster)
+    };
+    assert_eq!(launch(132, 8), (Family::Hopper, 132, 2));
+    assert_eq!(launch(15, 2), (Family::Hopper, 14, 2));
+    assert!(matches!(launch(8, 1), (Family::Ampere, _, 1)));
 }
 
 #[test]

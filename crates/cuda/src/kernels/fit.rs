@@ -32,7 +32,7 @@ impl ForwardKernel {
         let may_split = in_family!(forward self, kernel => kernel.may_split());
         let (is_suited, largest_cluster) = match self {
             Self::Ampere(_) | Self::EightBit(_) | Self::Latent(_) => (true, 1),
-            Self::Hopper(kernel) => (kernel.exists(), 1),
+            Self::Hopper(kernel) => (kernel.exists() && kernel.runs_on(card), 1),
             Self::Decode(_) => {
                 (Forward::<DecodeTiling>::if_suited(card, problem).is_some(), DecodeTiling::largest_cluster(card))
             }

@@ -36,7 +36,7 @@ impl ForwardKernel {
         match card.family {
             Family::Hopper if Family::Hopper.formats(problem.dtypes()).is_some() => {
                 let kernel = Forward::<hopper::Tiling>::for_problem(card, problem, features)?;
-                if kernel.exists() { Ok(Self::Hopper(kernel)) } else { ampere() }
+                if kernel.exists() && kernel.runs_on(card) { Ok(Self::Hopper(kernel)) } else { ampere() }
             }
             Family::Blackwell => {
                 Forward::<blackwell::Tiling>::if_suited(card, problem).map(Self::Blackwell).map_or_else(ampere, Ok)

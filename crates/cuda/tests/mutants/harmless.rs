@@ -73,6 +73,16 @@ const MASKED_FORWARD: &[Entry] = &[
 
 const MASKED_BACKWARD: &[Entry] = &[("no barrier wait", "load_from(", TRANSITIVE)];
 
+const FIRST_MESSAGE: &str = "no read comes before the first message, and the cluster's barrier publishes its mbarrier";
+
+const PAIRED: &[Entry] = &[
+    ("no warp barrier #1", "twin.invite()", FIRST_MESSAGE),
+    ("no barrier wait #1", "twin.next()", FIRST_MESSAGE),
+    ("no warp barrier #2", "|twin| twin.invite()", "the next job's bar.warp.sync already follows the lanes' reads"),
+    ("no product fence #1", "multiply_into_or_over(", FENCED),
+    ("no product fence #2", "multiply_into_or_over(", FENCED),
+];
+
 const TRANSPOSING: &[Entry] = &[("no product fence #2", "k.multiply(&weights.p", FENCED)];
 
 const DECODE: &[Entry] = &[("no warp barrier #1", "k.sync_warp()", WHOLE_MATRIX)];
@@ -207,6 +217,7 @@ fn entries(pass: Pass) -> impl Iterator<Item = &'static Entry> {
         Pass::Decode => DECODE.iter(),
         Pass::Blackwell => BLACKWELL.iter(),
         Pass::MaskedForward => MASKED_FORWARD.iter(),
+        Pass::Paired => PAIRED.iter(),
         Pass::Widening | Pass::WideningDecode => [].iter(),
         Pass::Latent(Latent::Dense) => LATENT.iter(),
         Pass::Latent(Latent::Listed) => LISTED.iter(),

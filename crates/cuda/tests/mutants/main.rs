@@ -32,7 +32,7 @@ fn main() {
     let trials =
         [Pass::Forward, Pass::Backward, Pass::Decode, Pass::Blackwell, Pass::MaskedForward, Pass::MaskedBackward]
             .into_iter()
-            .chain([Pass::Widening, Pass::WideningDecode])
+            .chain([Pass::Widening, Pass::WideningDecode, Pass::Paired])
             .chain(EightBit::ALL.map(Pass::EightBit))
             .chain(Latent::ALL.map(Pass::Latent))
             .chain(Indexing::ALL.map(Pass::Indexer))

@@ -16,9 +16,6 @@ use crate::gradients::Gradient;
 use crate::indexer::Indexing;
 use crate::latent::Latent;
 
-/// Two panels wide. The forward kernel then has queries both in registers and in a ring, and stages its output.
-const HEAD_DIM: usize = 128;
-
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Pass {
     Forward,
@@ -32,6 +29,8 @@ pub(crate) enum Pass {
     /// With an FP8 KV cache.
     Widening,
     WideningDecode,
+    /// With heads so wide that two CTAs share each tile.
+    Paired,
     EightBit(EightBit),
     Latent(Latent),
     Indexer(Indexing),
@@ -60,11 +59,12 @@ impl Pass {
         }
         let at = |nth: u64, shape| DeviceView::new(nth << 32, Layout::contiguous(DType::BF16, shape).unwrap()).unwrap();
         let (q_len, heads) = if self.plain() == Self::Decode { (1, 1) } else { (1024, 64) };
-        let [q, head] = [q_len, 1024].map(|length| at(1, [1, length, heads, HEAD_DIM]));
+        let [q, head] = [q_len, 1024].map(|length| at(1, [1, length, heads, self.head_dim()]));
         let dtype = if self.widens() { DType::E4M3 } else { DType::BF16 };
-        let cache = DeviceView::new(1 << 32, Layout::contiguous(dtype, [1, 1024, heads, HEAD_DIM]).unwrap()).unwrap();
+        let cache = Layout::contiguous(dtype, [1, 1024, heads, self.head_dim()]).unwrap();
+        let [keys, values] = [1, 3].map(|nth| DeviceView::new(nth << 32, cache).unwrap());
         let (options, extras) = self.with_options(Options::new(), at(2, [1, 1, 1024, 1024]));
-        let (attention, gpu) = (Attention::with_extras(q, cache, cache, options, extras).unwrap(), self.gpu());
+        let (attention, gpu) = (Attention::with_extras(q, keys, values, options, extras).unwrap(), self.gpu());
         if self.is_backward() {
             Variant::Backward(BackwardKernel::for_call(gpu.card(), &attention, &Gradients::new(q, head, head)).unwrap())
         } else {
@@ -75,7 +75,7 @@ impl Pass {
     /// The same with no option.
     pub(crate) fn plain(self) -> Self {
         match self {
-            Self::MaskedForward | Self::Widening | Self::EightBit(_) => Self::Forward,
+            Self::MaskedForward | Self::Widening | Self::Paired | Self::EightBit(_) => Self::Forward,
             Self::WideningDecode => Self::Decode,
             Self::MaskedBackward => Self::Backward,
             Self::Latent(_) => Self::Latent(Latent::Dense),
@@ -83,6 +83,11 @@ impl Pass {
                 self
             }
         }
+    }
+
+    /// With two panels the forward kernel has queries both in registers and in a ring, and stages its output.
+    fn head_dim(self) -> usize {
+        if self == Self::Paired { 512 } else { 128 }
     }
 
     fn widens(self) -> bool {
@@ -94,7 +99,7 @@ impl Pass {
     }
 
     fn with_options<T>(self, options: Options, bias: T) -> (Options, Extras<T>) {
-        if self == self.plain() || self.widens() {
+        if !matches!(self, Self::MaskedForward | Self::MaskedBackward) {
             return (options, Extras::new());
         }
         let gap = MaskMod::new(|_, at| at.query.lt(256) | at.key.lt(100) | at.key.ge(256)).unwrap();
@@ -115,6 +120,7 @@ impl Pass {
             Self::Gradient(kernel) => return kernel.run(|| self.gpu(), image),
             Self::EightBit(kernel) => return kernel.run(|| self.gpu(), image),
             Self::Forward | Self::Blackwell | Self::MaskedForward | Self::Widening => &[[384, 384, 5], [128, 128, 15]],
+            Self::Paired => &[[256, 256, 1], [128, 64, 4]],
             // A cluster of two, and then CTAs that are alone.
             Self::Decode | Self::WideningDecode => &[[16, 1024, 1], [3, 400, 2]],
             Self::Backward | Self::MaskedBackward => &[[256, 256, 3], [64, 64, 15], [64, 3072, 1]],
@@ -129,12 +135,12 @@ impl Pass {
         let mut random = SmallRng::seed_from_u64(1);
         let mut tensor = |length: usize, spread: f32| {
             let normal = |_| bf16::from_f32(spread * random.sample::<f32, _>(rand_distr::StandardNormal));
-            (0..length * heads * HEAD_DIM).map(normal).collect::<Vec<_>>()
+            (0..length * heads * self.head_dim()).map(normal).collect::<Vec<_>>()
         };
         // Scores spread so widely that later blocks move the softmax's base.
         let (q, k, v, dout) = (tensor(q_len, 4.0), tensor(kv_len, 1.0), tensor(kv_len, 1.0), tensor(q_len, 1.0));
-        let bias = tensor((q_len * kv_len).div_ceil(heads * HEAD_DIM), 1.0);
-        let shape_of = |elements: usize| [1, elements / (heads * HEAD_DIM), heads, HEAD_DIM];
+        let bias = tensor((q_len * kv_len).div_ceil(heads * self.head_dim()), 1.0);
+        let shape_of = |elements: usize| [1, elements / (heads * self.head_dim()), heads, self.head_dim()];
         let shape = shape_of(q.len());
         let view = |data| View::new::<bf16>(data, shape_of(<[bf16]>::len(data)));
         let anchor = if self.plain() == Self::Decode { Anchor::BottomRight } else { Anchor::TopLeft };

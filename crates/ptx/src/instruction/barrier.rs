@@ -33,6 +33,12 @@ impl<'k> Mbarrier<'k> {
         emit!(self.0.kernel(), "mbarrier.arrive.expect_tx.shared::cta.b64 _, [{}], {}", self.0, bytes.text());
     }
 
+    /// Likewise, in the threads where `condition` holds.
+    #[track_caller]
+    pub(crate) fn arrive_expecting_if(self, condition: Val<'k, bool>, bytes: u32) {
+        emit!(self.0.kernel(), "@{condition} mbarrier.arrive.expect_tx.shared::cta.b64 _, [{}], {bytes}", self.0);
+    }
+
     /// Waits for the end of the phase with this parity. A new barrier counts as just past an odd one.
     #[track_caller]
     pub(crate) fn wait(self, parity: Val<'k, i32>) {

@@ -74,6 +74,12 @@ impl Exit {
 }
 
 impl Kernel {
+    /// Ends this thread.
+    #[track_caller]
+    pub fn exit(&self) {
+        emit!(self, "exit");
+    }
+
     /// Runs `body`, which may leave early.
     pub fn block(&self, body: impl FnOnce(&Exit)) {
         let end = Exit(self.label());

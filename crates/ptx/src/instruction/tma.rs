@@ -9,11 +9,19 @@ pub struct TensorMapRef<'k> {
     address: Val<'k, i64>,
     /// How L2 is to treat what is loaded.
     policy: Option<Val<'k, i64>>,
+    /// Where a tile's columns start in the tensor, unless at 0.
+    pub(crate) first_column: Option<Val<'k, i32>>,
 }
 
 impl<'k> TensorMapRef<'k> {
     pub(crate) fn new(address: Val<'k, i64>) -> Self {
-        Self { address, policy: None }
+        Self { address, policy: None, first_column: None }
+    }
+
+    /// The same from `column` on, which lies at a multiple of 16 bytes.
+    #[must_use]
+    pub fn starting_at(self, column: Val<'k, i32>) -> Self {
+        Self { first_column: Some(column), ..self }
     }
 
     /// The same for data that is read once, which L2 then evicts before any other.

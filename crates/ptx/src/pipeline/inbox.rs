@@ -37,7 +37,7 @@ impl<'k> Inbox<'k> {
     /// Writes two or four values, `offset` bytes into that of the CTA of `rank`. The sender need not outlive them.
     #[track_caller]
     pub fn send<T: Scalar, const N: usize>(&self, rank: Val<'k, i32>, offset: Val<'k, i32>, values: [Val<'k, T>; N]) {
-        self.start.offset(offset).send_vector(rank, values, self.full);
+        self.start.offset(offset).in_cta(rank).send_vector(values, self.full.in_cta(rank));
     }
 
     /// Waits for all the bytes, and returns where this CTA's inbox starts.

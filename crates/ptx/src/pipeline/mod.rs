@@ -10,6 +10,7 @@ mod progress;
 mod relay;
 mod ring;
 mod stages;
+mod swap;
 mod tally;
 
 pub use baton::{Baton, Issuer, Member};
@@ -21,4 +22,5 @@ pub use ping_pong::PingPong;
 pub use progress::Progress;
 pub use relay::{Relay, RelayEnd};
 pub use ring::{Filling, Lease, Reader, Ring, Vacancy, Widener, Writer};
+pub use swap::{Swap, SwapEnd, Trade};
 pub use tally::Tally;

@@ -186,11 +186,7 @@ impl<'k> Vacancy<'k> {
     /// Starts to fill it from the box at `corner`, and from `column` on, which lies at a multiple of 16 bytes.
     #[track_caller]
     pub fn load_from(self, column: Val<'k, i32>, map: TensorMapRef<'k>, corner: &[Val<'k, i32>]) {
-        assert!(self.sidecar.is_none(), "a load must fill the whole stage");
-        self.tile.start.kernel().one_lane(|| {
-            self.full.arrive_expecting(self.tile.layout.bytes());
-            self.tile.load_from(column, map, corner, self.full);
-        });
+        self.load(map.starting_at(column), corner, None);
     }
 
     /// Starts to fill it from boxes of `rows` each, which divides its height. `corner` gives the box for a first row,
@@ -285,7 +281,7 @@ impl<'k> Filling<'k> {
     /// Like [`Vacancy::load_from`].
     #[track_caller]
     pub fn load(self, column: Val<'k, i32>, map: TensorMapRef<'k>, corner: &[Val<'k, i32>]) {
-        column.kernel().one_lane(|| self.tile.load_from(column, map, corner, self.full));
+        column.kernel().one_lane(|| self.tile.load(map.starting_at(column), corner, self.full));
     }
 
     /// Like [`Vacancy::gather`], from `column` on.
@@ -300,7 +296,7 @@ impl<'k> Filling<'k> {
         let k = column.kernel();
         k.sync_warp();
         k.for_(k.lane() * rows..k.value(self.tile.layout.rows() as i32), rows * WARP_THREADS as i32, |row| {
-            self.tile.below_row(row).load_from(column, map, &corner(row), self.full);
+            self.tile.below_row(row).load(map.starting_at(column), &corner(row), self.full);
         });
         k.sync_warp();
     }

@@ -173,6 +173,15 @@ impl<T> InFlight<'_, '_, T> {
 }
 
 impl<'k, T> InFlight<'_, 'k, T> {
+    /// Waits now, and releases its right operand's stage. [`wait`](Self::wait) must still follow.
+    #[track_caller]
+    pub fn settle(&mut self) {
+        self.kernel.wait_for_products(self.group);
+        if let Some(lease) = self.held.as_mut().and_then(|(_, lease)| lease.take()) {
+            lease.release();
+        }
+    }
+
     /// Where `condition` holds, waits now and lets `change` work on the result. [`wait`](Self::wait) must still follow.
     ///
     /// The branch also keeps the assembler from moving that wait up, above the work that was to overlap the product.

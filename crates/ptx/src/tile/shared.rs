@@ -9,7 +9,7 @@ use crate::{Kernel, Val};
 
 /// A matrix in shared memory, as TMA writes it and the tensor cores read it.
 ///
-/// Copies name a box by its `corner` on all axes but the first, which is the tile's columns from 0.
+/// Copies name a box by its `corner` on all axes but the first, which is the tile's columns.
 #[derive(Clone, Copy)]
 pub struct SharedTile<'k> {
     pub(crate) start: Val<'k, Shared>,
@@ -116,7 +116,7 @@ impl<'k> SharedTile<'k> {
         k.fence_async_proxy();
         k.sync_warp();
         k.one_lane(|| {
-            for (corner, panel) in self.boxes(corner) {
+            for (corner, panel) in self.boxes(map, corner) {
                 map.store_box(&corner, panel);
             }
             k.commit_stores();
@@ -134,7 +134,7 @@ impl<'k> SharedTile<'k> {
     /// Starts to bring into L2 what a load of this tile from `corner` would read. One thread calls it.
     #[track_caller]
     pub(crate) fn prefetch(self, map: TensorMapRef<'k>, corner: &[Val<'k, i32>]) {
-        for (corner, _) in self.boxes(corner) {
+        for (corner, _) in self.boxes(map, corner) {
             map.prefetch_box(&corner);
         }
     }
@@ -142,22 +142,7 @@ impl<'k> SharedTile<'k> {
     /// Starts to fill this tile, or as many rows as a box has. The bytes count towards `done`. One thread calls it.
     #[track_caller]
     pub(crate) fn load(self, map: TensorMapRef<'k>, corner: &[Val<'k, i32>], done: Mbarrier<'k>) {
-        for (corner, panel) in self.boxes(corner) {
-            map.load_box(&corner, panel, done);
-        }
-    }
-
-    /// Like [`load`](Self::load), from the tensor's columns from `column` on.
-    #[track_caller]
-    pub(crate) fn load_from(
-        self,
-        column: Val<'k, i32>,
-        map: TensorMapRef<'k>,
-        corner: &[Val<'k, i32>],
-        done: Mbarrier<'k>,
-    ) {
-        for (mut corner, panel) in self.boxes(corner) {
-            corner[0] = corner[0] + column;
+        for (corner, panel) in self.boxes(map, corner) {
             map.load_box(&corner, panel, done);
         }
     }
@@ -170,10 +155,11 @@ impl<'k> SharedTile<'k> {
 
     /// Each panel's whole corner, and its address.
     #[track_caller]
-    fn boxes(self, corner: &[Val<'k, i32>]) -> Vec<(Vec<Val<'k, i32>>, Val<'k, Shared>)> {
+    fn boxes(self, map: TensorMapRef<'k>, corner: &[Val<'k, i32>]) -> Vec<(Vec<Val<'k, i32>>, Val<'k, Shared>)> {
         let mut boxes = Vec::new();
         for column in (0..self.layout.columns()).step_by(self.panel_columns() as usize) {
-            let corner = [&[self.start.kernel().value(column as i32)], corner].concat();
+            let own = self.start.kernel().value(column as i32);
+            let corner = [&[if let Some(first) = map.first_column { own + first } else { own }], corner].concat();
             boxes.push((corner, self.start.offset(self.layout.byte(0, column) as i32)));
         }
         boxes

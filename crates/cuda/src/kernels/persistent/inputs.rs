@@ -1,7 +1,7 @@
 //! The arguments by which a forward kernel reaches its inputs, on the host and as it sees them.
 
 use heedful_core::{Attention, DeviceView, Result};
-use heedful_ptx::instruction::{Global, WARP_THREADS};
+use heedful_ptx::instruction::{Global, TensorMapRef, WARP_THREADS};
 use heedful_ptx::pipeline::Writer;
 use heedful_ptx::{Kernel, Val, arguments};
 
@@ -44,6 +44,7 @@ pub(crate) struct TmaInputs<'k> {
     pub(super) maps: MapsInKernel<'k>,
     pub(super) cache: KvCache<'k>,
     pub(super) bias: Option<HeadMapInKernel<'k>>,
+    widths: Option<[u32; 2]>,
 }
 
 impl<'k> TmaInputs<'k> {
@@ -53,13 +54,27 @@ impl<'k> TmaInputs<'k> {
         k.if_(k.thread().eq(WARP_THREADS as i32), || {
             [maps.k.map, maps.q.map, maps.v.map].into_iter().for_each(|map| map.prefetch())
         });
-        Self { maps, cache, bias: features.tiled_bias.then(|| k.argument::<HeadMap>("bias")) }
+        Self { maps, cache, bias: features.tiled_bias.then(|| k.argument::<HeadMap>("bias")), widths: None }
+    }
+
+    /// For a cluster whose CTAs each have so many channels of queries and keys, and so many of values.
+    pub(crate) fn cut(self, width: u32, v_width: u32) -> Self {
+        Self { widths: Some([width, v_width]), ..self }
+    }
+
+    /// This CTA's channels of a `map` that has the first or the second of those widths.
+    fn own(&self, map: TensorMapRef<'k>, side: usize) -> TensorMapRef<'k> {
+        // The reduction keeps the assembler from holding each panel's column in a register, which would spill.
+        let rank = || self.maps.counter.kernel().rank_in_cluster().cast::<u32>().in_any_lane().cast::<i32>();
+        self.widths.map_or(map, |widths| map.starting_at(rank() * widths[side] as i32))
     }
 }
 
 impl<'k> Inputs<'k> for TmaInputs<'k> {
     fn queries(&self) -> GqaMapInKernel<'k> {
-        self.maps.q
+        let mut queries = self.maps.q;
+        queries.map = self.own(queries.map, 0);
+        queries
     }
 
     fn counter(&self) -> Val<'k, Global> {
@@ -71,11 +86,15 @@ impl<'k> Inputs<'k> for TmaInputs<'k> {
     }
 
     fn load_keys(&self, ring: &Writer<'k>, job: &ForwardJob<'_, 'k>, key: Val<'k, i32>) {
-        self.cache.load(ring, &self.maps.k, &job.span, job.tile.kv_head, key);
+        let mut keys = self.maps.k;
+        keys.map = self.own(keys.map, 0);
+        self.cache.load(ring, &keys, &job.span, job.tile.kv_head, key);
     }
 
     fn load_values(&self, ring: &Writer<'k>, job: &ForwardJob<'_, 'k>, key: Val<'k, i32>) {
-        self.cache.load(ring, &self.maps.v, &job.span, job.tile.kv_head, key);
+        let mut values = self.maps.v;
+        values.map = self.own(values.map, 1);
+        self.cache.load(ring, &values, &job.span, job.tile.kv_head, key);
     }
 
     fn bias(&self) -> Option<HeadMapInKernel<'k>> {
@@ -83,9 +102,9 @@ impl<'k> Inputs<'k> for TmaInputs<'k> {
     }
 }
 
-/// How many CTAs take the tiles of `grid`, and their [counter](Inputs::counter).
+/// How many CTAs or clusters take the tiles of `grid`, and their [counter](Inputs::counter).
 pub(crate) fn ctas(builder: &mut PlanBuilder<'_>, grid: &Grid, order: Order) -> Result<(u32, Global)> {
-    let ctas = builder.card.multiprocessors.min(grid.tiles);
+    let ctas = (builder.card.multiprocessors / order.cluster as u32).max(1).min(grid.tiles);
     Ok((ctas, Global(if order.on_demand && grid.tiles > ctas { builder.zeros(1)? } else { 0 })))
 }
 

@@ -1,7 +1,7 @@
 //! The tile scheduler of a persistent CTA. One warp draws jobs, and sends each to the others through shared memory.
 
 use heedful_ptx::instruction::{Global, Shared};
-use heedful_ptx::pipeline::Mailbox;
+use heedful_ptx::pipeline::{Mailbox, Swap};
 use heedful_ptx::{Kernel, Val, Var};
 
 /// Lets the producer run ahead by several jobs where each is a single step.
@@ -80,6 +80,8 @@ pub(crate) enum JobSource<'k> {
     CounterIfGiven(Val<'k, Global>),
     /// All from this counter, so that every job before one that has started has started too.
     InOrder(Val<'k, Global>),
+    /// Like `CounterIfGiven`, where both CTAs of a cluster take each job. The first draws it, and tells the second.
+    InPairs(Val<'k, Global>, Swap<'k>),
 }
 
 /// How the leading warp tells the consumers, and the other warps that load, what to do next.
@@ -99,7 +101,11 @@ impl<'k, J: Job<'k>> JobQueue<'k, J> {
     /// Runs `body` on this CTA's numbers below `count`, with the means to announce a job.
     pub(crate) fn lead(self, source: JobSource<'k>, count: Val<'k, i32>, body: impl FnOnce(Val<'k, i32>, &dyn Fn(J))) {
         let (k, sender) = (self.k, self.mailbox.sender());
-        let index = k.var(k.cta());
+        let (first, takers, twin) = match source {
+            JobSource::CounterIfGiven(_) | JobSource::InOrder(_) => (k.cta(), k.ctas(), None),
+            JobSource::InPairs(_, swap) => (k.cta() >> 1, k.ctas() >> 1, Some(swap.end(k.value(0)))),
+        };
+        let index = k.var(first);
         let draw = |counter: Val<'k, Global>| {
             k.if_(k.lane().eq(0), || index.set(counter.fetch_add(1)));
         };
@@ -112,16 +118,27 @@ impl<'k, J: Job<'k>> JobQueue<'k, J> {
                     k.if_(counter.is_given().uniform(), || draw(counter));
                 }
                 JobSource::InOrder(counter) => draw(counter),
+                JobSource::InPairs(counter, _) => {
+                    index.set(dealt);
+                    k.if_(counter.is_given().uniform(), || {
+                        let draws = k.rank_in_cluster().eq(0);
+                        k.if_(draws.uniform(), || draw(counter));
+                        let twin = twin.as_ref().expect("it is a pair");
+                        twin.invite();
+                        let heard = twin.next().send(&[index.get(); 4]).receive::<i32>();
+                        index.set(draws.select(index.get(), heard[0]));
+                    });
+                }
             }
             index.set(index.get().of_first_lane());
         };
-        advance(k.cta());
+        advance(first);
         k.while_(
             || index.get().lt(count).uniform(),
             || {
                 body(index.get(), &|job| sender.send(&job.to_words()));
                 // Drawn as late as the loads allow, so that the next job goes to the CTA that will be free first.
-                advance(index.get() + k.ctas());
+                advance(index.get() + takers);
             },
         );
         sender.send(&vec![k.value(NO_MORE_JOBS); self.mailbox.words()]);

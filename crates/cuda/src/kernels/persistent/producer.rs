@@ -1,6 +1,6 @@
 //! The warps that hand out a forward pass's tiles, and load them.
 
-use heedful_ptx::pipeline::Ring;
+use heedful_ptx::pipeline::{Ring, Swap};
 use heedful_ptx::tile::{SharedTile, TileImage};
 use heedful_ptx::{Kernel, Val};
 
@@ -47,6 +47,8 @@ pub(crate) struct Pipelines<'a, 'k> {
     pub bias: Option<Ring<'k>>,
     /// Which blocks to visit, if the kernel skips some.
     pub windows: Option<WindowQueue<'k>>,
+    /// The number of each tile that is drawn, if a pair of CTAs shares it.
+    pub draws: Option<Swap<'k>>,
     rings: RingSizes,
 }
 
@@ -97,6 +99,7 @@ impl<'a, 'k> Pipelines<'a, 'k> {
             jobs: JobQueue::new(k, params, followers),
             bias: bias.map(|bias| Ring::new(k, bias, rings.stages, rings.readers)),
             windows: params.visibility.skips().then(|| WindowQueue::new(k, followers)),
+            draws: None,
             rings,
         }
     }
@@ -113,16 +116,24 @@ pub(crate) fn produce<'a, 'k>(
     let k = warp.kernel();
     let lead = |work: &dyn Fn(ForwardJob<'a, 'k>)| {
         let tiles = params.common.queue.tiles * params.split_count();
-        pipelines.jobs.lead(JobSource::CounterIfGiven(inputs.counter()), tiles, |index, announce| {
+        let counter = inputs.counter();
+        let source = pipelines.draws.map_or(JobSource::CounterIfGiven(counter), |it| JobSource::InPairs(counter, it));
+        pipelines.jobs.lead(source, tiles, |index, announce| {
             ForwardJob::find(params, index, inputs.alignment(), |job| {
                 announce(job);
                 work(job);
             });
         });
     };
-    k.if_(warp.eq(0).uniform(), || match pipelines.windows.map(WindowQueue::sender) {
-        Some(send) => lead(&|job| send(&job.scan().expect("the kernel skips blocks"))),
-        None => lead(&key_loader(k, inputs, pipelines)),
+    k.if_(warp.eq(0).uniform(), || {
+        match pipelines.windows.map(WindowQueue::sender) {
+            Some(send) => lead(&|job| send(&job.scan().expect("the kernel skips blocks"))),
+            None => lead(&key_loader(k, inputs, pipelines)),
+        }
+        if pipelines.draws.is_some() {
+            // What the other warps need is then not kept through this warp's loop, where it would spill.
+            k.exit();
+        }
     });
     k.if_(warp.eq(1).uniform(), || {
         let (values, windows) = (pipelines.values.writer(), pipelines.windows.map(WindowQueue::receiver));

@@ -9,8 +9,9 @@ use crate::rig::{Case, Keys, Placement, Role, Sequences, Verdict};
 use crate::subjects::Subject;
 
 tests!("wide":
-    narrow_values, narrow_values_in_pages, widest_heads, latent_cache, latent_cache_split, latent_shares, odd_widths;
-    full: latent_teams, latent_options, latent_prefill, latent_odd_widths, every_width, with_options
+    narrow_values, narrow_values_in_pages, widest_heads, wide_prefill, latent_cache, latent_cache_split, latent_shares,
+    odd_widths;
+    full: wide_sequences, latent_teams, latent_options, latent_prefill, latent_odd_widths, every_width, with_options
 );
 
 fn narrow_values(subject: &dyn Subject) -> Verdict {
@@ -32,6 +33,23 @@ fn widest_heads(subject: &dyn Subject) -> Verdict {
         iproduct!([512, 576], [(70, 150), (2, 300)]).zip(dtypes(subject).cycle())
     {
         Case::new(dtype, q_len, kv_len).widths(head_dim, 512).heads(1, 2, 1).causal().call().sampled().run(subject)?;
+    }
+    Ok(())
+}
+
+/// Several tiles of heads that are packed, under a window, with rows that see no key.
+fn wide_prefill(subject: &dyn Subject) -> Verdict {
+    let case = Case::new(DType::BF16, 101, 90).widths(512, 512).groups(1, 3).causal();
+    case.with(|options| options.window(70, None)).call().sampled().run(subject).map(drop)
+}
+
+fn wide_sequences(subject: &dyn Subject) -> Verdict {
+    let lists: [&[_]; 2] = [&[(133, 200), (0, 5), (1, 70), (40, 0), (65, 65)], &[(1, 700), (1, 9)]];
+    let layouts = [Keys::Packed, Keys::Cached, Keys::Paged(16), Keys::Paged(3)];
+    let widths = [(512, 512), (576, 512), (328, 264)].into_iter().cycle();
+    for ((keys, list), (head_dim, v_head_dim)) in iproduct!(layouts, lists).zip(widths) {
+        let case = Case::new(DType::BF16, 0, 0).widths(head_dim, v_head_dim).groups(2, 2).causal().sinks(1.0);
+        case.sequences(Sequences::new(keys, list).packed()).call().sampled().run(subject)?;
     }
     Ok(())
 }

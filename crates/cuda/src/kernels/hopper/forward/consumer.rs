@@ -11,7 +11,7 @@
 //! releases it in its `wait`.
 
 use heedful_ptx::instruction::{WARPGROUP_WARPS, Warp};
-use heedful_ptx::pipeline::{Lease, PingPong, Reader};
+use heedful_ptx::pipeline::{Lease, PingPong, Reader, Swap, SwapEnd, Trade};
 use heedful_ptx::tile::{Accumulator, InFlight, Left, Packed, WARP_ROWS};
 use heedful_ptx::{Kernel, Val, Var};
 
@@ -29,12 +29,16 @@ pub(super) struct Consumer<'a, 'k> {
     kernel: &'a Forward,
     params: &'a ForwardParams<'k>,
     warp: Warp<'k>,
-    /// The channels of V and O that it has: all, unless the tiling slices them.
+    /// The channels of V and O that it has: all, unless the tiling slices them or has pairs.
     columns: u32,
+    /// Where those start in a stage of V.
+    first_column: Val<'k, i32>,
     queries: Reader<'k>,
     keys: Reader<'k>,
     values: Reader<'k>,
     bias: Option<Reader<'k>>,
+    /// In a [pair](super::pairs), the way to the warp that has the other half of each score.
+    twin: Option<SwapEnd<'k>>,
     ping_pong: PingPong<'k>,
     epilogue: Epilogue<'k>,
     writer: OutputWriter<'k>,
@@ -69,10 +73,16 @@ struct TileState<'a, 'k> {
 
 /// A block's `Q·Kᵀ`, while the tensor cores compute it.
 struct PendingScores<'t, 'a, 'k> {
-    product: InFlight<'t, 'k, Accumulator<'k>>,
+    product: Product<'t, 'k>,
     block: KeyBlock<'k>,
     options: PendingOptions<'a, 'k>,
     bias: Option<&'t Reader<'k>>,
+}
+
+enum Product<'t, 'k> {
+    Running(InFlight<'t, 'k, Accumulator<'k>>),
+    /// In a pair: the sum over this CTA's channels, while the other's is on its way.
+    Sent(Trade<'k>, Accumulator<'k>),
 }
 
 impl<'a, 'k> Consumer<'a, 'k> {
@@ -80,24 +90,30 @@ impl<'a, 'k> Consumer<'a, 'k> {
         k: &'k Kernel,
         kernel: &'a Forward,
         params: &'a ForwardParams<'k>,
-        pipelines: Pipelines<'a, 'k>,
+        (pipelines, partial_scores): (Pipelines<'a, 'k>, Option<Swap<'k>>),
         writer: OutputWriter<'k>,
         warp: Warp<'k>,
     ) -> Self {
-        let (tiling, columns) = (kernel.tiling, kernel.v_width / kernel.tiling.slices);
+        let (tiling, own) = (kernel.tiling, kernel.of_one_cta());
+        let columns = own.v_width / tiling.slices;
         let (row_group, slice) = if tiling.slices == 1 { (warp.group, k.value(0)) } else { (k.value(0), warp.group) };
         let warp_in_tile = row_group * WARPGROUP_WARPS as i32 + warp.in_group;
+        let first_column = slice * columns as i32;
+        let in_output =
+            if tiling.ctas == 1 { first_column } else { k.rank_in_cluster() * own.v_width as i32 + first_column };
         Self {
             k,
             kernel,
             params,
             warp,
             columns,
-            epilogue: Epilogue { first_row: warp_in_tile * WARP_ROWS as i32, first_column: slice * columns as i32 },
+            first_column,
+            epilogue: Epilogue { first_row: warp_in_tile * WARP_ROWS as i32, first_column: in_output },
             queries: pipelines.queries.dealt_reader(row_group, tiling.row_groups()),
             keys: pipelines.keys.reader(),
             values: pipelines.values.reader(),
             bias: pipelines.bias.map(|ring| ring.reader()),
+            twin: partial_scores.map(|swap| swap.end(warp.group * WARPGROUP_WARPS as i32 + warp.in_group)),
             ping_pong: PingPong::new(k, warp.group, tiling.consumers),
             writer: writer.nth(warp_in_tile),
         }
@@ -110,7 +126,7 @@ impl<'a, 'k> Consumer<'a, 'k> {
             softmax: if self.kernel.folds_scale() { softmax.with_factor() } else { softmax },
             p: Packed::zeros(k, self.kernel.dtypes.q, self.kernel.tiling.keys),
             o: Accumulator::zeros(k, self.columns),
-            has_o: self.kernel.is_bound_by_scores().then(|| k.var(0)),
+            has_o: (self.kernel.is_bound_by_scores() || self.twin.is_some()).then(|| k.var(0)),
             is_first_tile: k.var(true),
             job: JobVar::new(k, self.params),
         };
@@ -141,11 +157,8 @@ impl<'a, 'k> Consumer<'a, 'k> {
     /// Every block of a tile but its first.
     fn step(&self, tile: &TileState<'a, 'k>, block: KeyBlock<'k>, carry: &mut Carry<'a, 'k>) {
         let keys = self.kernel.tiling.keys;
-        // S = Q·Kᵀ
-        let s = self.issue_s(tile, block);
-        // O += P·V, for the block before
-        let mut pv = self.issue_pv(&mut carry.o, &carry.p, carry.has_o.as_ref());
-        self.ping_pong.pass();
+        // S = Q·Kᵀ, and O += P·V for the block before
+        let (s, mut pv) = self.take_turn(tile, block, &mut carry.o, &carry.p, carry.has_o.as_ref());
 
         // P = exp(S − row_max), in place. P·V ends about halfway, and rounding P can then hide among the exponentials.
         let mut s = tile.wait_for_s(s);
@@ -167,9 +180,7 @@ impl<'a, 'k> Consumer<'a, 'k> {
         attempts: &Var<'k, bool>,
     ) {
         let (k, keys, softmax) = (self.k, self.kernel.tiling.keys, &carry.softmax);
-        let s = self.issue_s(tile, block);
-        let mut pv = self.issue_pv(&mut carry.o, &carry.p, carry.has_o.as_ref());
-        self.ping_pong.pass();
+        let (s, mut pv) = self.take_turn(tile, block, &mut carry.o, &carry.p, carry.has_o.as_ref());
 
         let (mut s, options, bias) = tile.wait_for_products(s);
         let mut spare = (!self.kernel.is_bound_by_scores()).then(|| Packed::unset(k, self.kernel.dtypes.q, keys));
@@ -203,16 +214,14 @@ impl<'a, 'k> Consumer<'a, 'k> {
 
     /// The prologue: a step with no `P·V` to overlap.
     fn open_first_tile(&self, tile: &TileState<'a, 'k>, block: KeyBlock<'k>, carry: &mut Carry<'a, 'k>) {
-        let s = self.issue_s(tile, block);
+        let s = self.send_half(self.issue_s(tile, block));
         self.ping_pong.pass();
         carry.p.assign(&tile.first_p(s, &carry.softmax));
     }
 
     /// A step that is this tile's prologue, and the epilogue of the tile before.
     fn open_next_tile(&self, tile: &TileState<'a, 'k>, block: KeyBlock<'k>, carry: &mut Carry<'a, 'k>) {
-        let s = self.issue_s(tile, block);
-        let pv = self.issue_pv(&mut carry.o, &carry.p, carry.has_o.as_ref());
-        self.ping_pong.pass();
+        let (s, pv) = self.take_turn(tile, block, &mut carry.o, &carry.p, carry.has_o.as_ref());
 
         let normalisers = self.epilogue.write_lse(&carry.job.get(), carry.softmax.finish());
         let p = tile.first_p(s, &carry.softmax);
@@ -226,7 +235,7 @@ impl<'a, 'k> Consumer<'a, 'k> {
 
     /// The epilogue: a step with no S to overlap.
     fn close_last_tile(&self, carry: &mut Carry<'a, 'k>) {
-        let pv = self.issue_pv(&mut carry.o, &carry.p, carry.has_o.as_ref());
+        let pv = self.issue_pv((&mut carry.o, carry.has_o.as_ref()), &carry.p, self.next_v());
         let normalisers = self.epilogue.write_lse(&carry.job.get(), carry.softmax.finish());
         pv.wait();
         self.writer.send(self.epilogue, &carry.job.get(), &carry.o, normalisers);
@@ -240,23 +249,57 @@ impl<'a, 'k> Consumer<'a, 'k> {
         TileState { job, scorer, factor, q, q_in_registers }
     }
 
+    /// Starts both products of a step, and passes the tensor cores on.
+    fn take_turn<'t>(
+        &'t self,
+        tile: &'t TileState<'a, 'k>,
+        block: KeyBlock<'k>,
+        o: &'t mut Accumulator<'k>,
+        p: &'t Packed<'k>,
+        has_o: Option<&Var<'k, i32>>,
+    ) -> (PendingScores<'t, 'a, 'k>, InFlight<'t, 'k, &'t mut Accumulator<'k>>) {
+        let (s, v) = (self.issue_s(tile, block), self.next_v());
+        // Starting `P·V` takes long, so a pair sends first. That leaves a gap, and is still 4% faster on an H100.
+        let s = self.send_half(s);
+        let mut pv = self.issue_pv((o, has_o), p, v);
+        self.ping_pong.pass();
+        if self.twin.is_some() {
+            // It ends before the twin's half comes, which can then have P's registers.
+            pv.settle();
+        }
+        (s, pv)
+    }
+
     /// Waits for the block's K and for this warpgroup's turn, and starts `S = Q·Kᵀ`.
     fn issue_s<'t>(&'t self, tile: &'t TileState<'a, 'k>, block: KeyBlock<'k>) -> PendingScores<'t, 'a, 'k> {
         let q = Left::cached(tile.q.tile(), &tile.q_in_registers).negated_if(self.kernel.negates);
         let options = tile.scorer.start(block.key, block.is_partial);
+        self.twin.iter().for_each(|twin| twin.invite());
         let keys = self.keys.next();
         self.ping_pong.take();
-        PendingScores { product: self.k.multiply(q, keys.transposed()), block, options, bias: self.bias.as_ref() }
+        let product = Product::Running(self.k.multiply(q, keys.transposed()));
+        PendingScores { product, block, options, bias: self.bias.as_ref() }
+    }
+
+    /// In a pair, waits for this CTA's half of S and sends it to the twin.
+    fn send_half<'t>(&self, mut s: PendingScores<'t, 'a, 'k>) -> PendingScores<'t, 'a, 'k> {
+        s.product = match (s.product, &self.twin) {
+            (Product::Running(product), Some(twin)) => {
+                let (trade, half) = (twin.next(), product.wait());
+                Product::Sent(trade.send_part(&half), half)
+            }
+            (product, _) => product,
+        };
+        s
     }
 
     /// Starts `O += P·V`.
     fn issue_pv<'t>(
         &self,
-        o: &'t mut Accumulator<'k>,
+        (o, has_o): (&'t mut Accumulator<'k>, Option<&Var<'k, i32>>),
         p: &'t Packed<'k>,
-        has_o: Option<&Var<'k, i32>>,
+        v: Lease<'k>,
     ) -> InFlight<'t, 'k, &'t mut Accumulator<'k>> {
-        let v = self.next_v();
         let Some(has_o) = has_o else { return self.k.multiply_into(o, p, v) };
         let adds = has_o.get().ne(0);
         has_o.set(1);
@@ -265,8 +308,7 @@ impl<'a, 'k> Consumer<'a, 'k> {
 
     /// Waits for the next block of V, and gives this warp's channels of it.
     fn next_v(&self) -> Lease<'k> {
-        let first_column = self.epilogue.first_column;
-        self.values.next().narrowed(|v| v.columns(first_column / v.panel_columns() as i32, self.columns))
+        self.values.next().narrowed(|v| v.columns(self.first_column / v.panel_columns() as i32, self.columns))
     }
 }
 
@@ -277,7 +319,10 @@ impl<'a, 'k> TileState<'a, 'k> {
         PendingScores { product, block, options, bias }: PendingScores<'_, 'a, 'k>,
     ) -> (Accumulator<'k>, PendingOptions<'a, 'k>, Option<Lease<'k>>) {
         let bias = bias.map(|bias| bias.next());
-        let s = product.wait();
+        let s = match product {
+            Product::Running(product) => product.wait(),
+            Product::Sent(trade, half) => trade.add_to(half),
+        };
         self.q.release_if(block.next.lt(self.job.tile.first_key));
         (s, options, bias)
     }

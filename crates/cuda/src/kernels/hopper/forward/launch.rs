@@ -19,9 +19,11 @@ impl Forward {
         lse: Option<u64>,
         order: Order,
     ) -> Result<()> {
+        let order = Order { cluster: self.tiling.ctas as usize, ..order };
         self.plan_with(builder, attention, (out, lse), order, |builder, grid| {
             let launch =
                 inputs::launch(builder, attention, (ForwardKernel::Hopper(self), self.tiling.rings()), &grid, order)?;
+            let launch = launch.in_clusters(builder.card, order.cluster)?;
             Ok(launch.and(Some(GqaMap::new(&grid.out, attention.problem(), &grid.schedule, WARP_ROWS))))
         })
     }

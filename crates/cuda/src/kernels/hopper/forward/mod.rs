@@ -6,6 +6,7 @@
 
 mod consumer;
 mod launch;
+mod pairs;
 mod tiling;
 mod widening;
 
@@ -33,18 +34,24 @@ impl Forward {
         let params = &self.declare(k);
         let writer =
             OutputWriter::reserve(k, self, self.tiling.staged_output.then(|| self.tiling.consumer_warps()), out);
-        let pipelines = self.pipelines(k, params);
+        let mut pipelines = self.of_one_cta().pipelines(k, params);
+        let partial_scores = self.pair_up(k, &mut pipelines);
         cta::specialise_with(
             k,
             self.tiling.consumers,
-            cta::fewest_producer_registers(self.widened().features),
+            self.producer_registers(),
             self.aides(pipelines),
             |warp| {
-                produce(params, &inputs, pipelines, warp);
+                produce(params, &self.own_half(inputs), pipelines, warp);
                 self.widen_in_spare_warps(pipelines, warp);
             },
-            |warp| Consumer::new(k, self, params, pipelines, writer, warp).run(pipelines),
+            |warp| Consumer::new(k, self, params, (pipelines, partial_scores), writer, warp).run(pipelines),
         );
         k.finish()
+    }
+
+    /// Rows of five panels take more.
+    fn producer_registers(&self) -> u32 {
+        if self.width > 512 { 48 } else { cta::fewest_producer_registers(self.widened().features) }
     }
 }

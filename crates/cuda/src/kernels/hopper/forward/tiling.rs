@@ -1,12 +1,14 @@
 //! Which tiling is fastest for each head width.
 
+use heedful_core::Problem;
 use heedful_ptx::instruction::WARPGROUP_WARPS;
 use heedful_ptx::tile::WARPGROUP_ROWS;
 
+use super::pairs::WIDEST_IN_ONE_CTA;
 use crate::kernels::persistent::producer::RingSizes;
 use crate::kernels::scoring::Formula;
 use crate::kernels::visibility::Masks;
-use crate::{Family, Features, Forward, ForwardTiling, TileShape};
+use crate::{Card, Family, Features, Forward, ForwardTiling, Order, TileShape};
 
 /// The choices that change a kernel's speed and not what it computes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -15,6 +17,8 @@ pub struct Tiling {
     pub consumers: u32,
     /// 1 if each has 64 rows of its own. Else all have the same rows, and each a slice of the values' channels.
     pub slices: u32,
+    /// CTAs that share a tile: 1, or 2 that each have half of the channels of Q, K, V and O.
+    pub ctas: u32,
     /// Keys in a block.
     pub keys: u32,
     /// Blocks of keys in shared memory at once, and as many of values.
@@ -42,10 +46,13 @@ impl ForwardTiling for Tiling {
         if kernel.features.invariant {
             return Self::invariant(kernel, few_rows);
         }
+        if kernel.width > WIDEST_IN_ONE_CTA {
+            return kernel.paired_tiling(few_rows);
+        }
         if kernel.narrow_format().is_some() {
             return kernel.widening_tiling(few_rows);
         }
-        let two = Self { consumers: 2, slices: 1, keys: 64, stages: 2, query_stages: 1, cached_columns: 0, staged_output: true, speculates: false };
+        let two = Self { consumers: 2, slices: 1, ctas: 1, keys: 64, stages: 2, query_stages: 1, cached_columns: 0, staged_output: true, speculates: false };
         let direct = Self { staged_output: false, ..two };
         let one = Self { consumers: 1, ..direct };
         let ragged = kernel.features.ragged;
@@ -55,7 +62,6 @@ impl ForwardTiling for Tiling {
         // A tile that spans several of a block mask's blocks must visit all that any of them shows.
         let few_rows = few_rows || !tiled_bias && blocks.is_some_and(|size| size.queries() == WARPGROUP_ROWS as usize);
         match (kernel.width, few_rows, kernel.features.score_options()) {
-            (257..,  _,     _)           => Self { slices: 2, keys: 32, ..direct },
             (_,      false, 1..) if kernel.features.are_light() => Self::light(kernel, two),
             (193..,  _,     3..)         => Self { slices: 2, ..direct },
 
@@ -79,6 +85,11 @@ impl ForwardTiling for Tiling {
 
     fn shape(&self) -> TileShape {
         TileShape { rows: self.row_groups() * WARPGROUP_ROWS, keys: self.keys, resident: 1, one_head: false }
+    }
+
+    fn order(&self, card: &Card, problem: &Problem) -> Order {
+        let clusters = Card { multiprocessors: (card.multiprocessors / self.ctas).max(1), ..card.clone() };
+        Order::new(&clusters, problem, self.shape(), self.shape().rows <= Self::FEW_ROWS)
     }
 }
 
