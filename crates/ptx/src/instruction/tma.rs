@@ -18,10 +18,11 @@ impl<'k> TensorMapRef<'k> {
         Self { address, policy: None, first_column: None }
     }
 
-    /// The same from `column` on, which lies at a multiple of 16 bytes.
+    /// The same from its `column` on, which lies at a multiple of 16 bytes.
     #[must_use]
+    #[track_caller]
     pub fn starting_at(self, column: Val<'k, i32>) -> Self {
-        Self { first_column: Some(column), ..self }
+        Self { first_column: Some(if let Some(first) = self.first_column { first + column } else { column }), ..self }
     }
 
     /// The same for data that is read once, which L2 then evicts before any other.

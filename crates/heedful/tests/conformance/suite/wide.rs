@@ -37,10 +37,11 @@ fn widest_heads(subject: &dyn Subject) -> Verdict {
     Ok(())
 }
 
-/// Several tiles of heads that are packed, under a window, with rows that see no key.
+/// Several tiles of heads that are packed, under a window, with rows that see no key; and then varlen.
 fn wide_prefill(subject: &dyn Subject) -> Verdict {
     let case = Case::new(DType::BF16, 101, 90).widths(512, 512).groups(1, 3).causal();
-    case.with(|options| options.window(70, None)).call().sampled().run(subject).map(drop)
+    case.with(|options| options.window(70, None)).call().sampled().run(subject)?;
+    case.sequences(Sequences::new(Keys::Packed, &[(40, 70), (9, 9)]).packed()).call().sampled().run(subject).map(drop)
 }
 
 fn wide_sequences(subject: &dyn Subject) -> Verdict {
