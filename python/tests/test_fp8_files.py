@@ -122,10 +122,26 @@ def test_the_precision_is_asked_for_and_the_output_keeps_it(beside, flags, expec
     assert json.loads(again.stdout)["problem"].get("precision", "exact") == expected
 
 
-def test_the_doctor_and_stages_refuse_fp8_files():
+@pytest.mark.parametrize("is_q_fp8", [False, True])
+def test_the_doctor_applies_the_scales_and_names_one_that_is_lost(is_q_fp8):
+    q, k, v = inputs(q_len=40, kv_len=64, head_dim=32, dtype=BF16)
+    tensors = {"q": q.to(E4M3) if is_q_fp8 else q, "k": k.to(E4M3), "v": v.to(E4M3)}
+    q, k, v = (x.float().transpose(1, 2) for x in tensors.values())
+    for applied, found in [(SCALE, []), (torch.ones(2), ["scales-misapplied"])]:
+        keys, values = (x.repeat_interleave(q.shape[1] // 2, 1) for x in (k * applied[:, None, None], v))
+        weights = (q @ keys.mT / 32**0.5).softmax(3)
+        weights = (weights * 256).to(E4M3).float() / 256 if is_q_fp8 else weights
+        out = (weights @ values).transpose(1, 2).bfloat16().contiguous()
+        save_file(tensors | {"k_scale": SCALE, "out": out}, "x")
+        finished = run_command("doctor", "x", "--layout", "blhd", "--json", "-")
+        assert finished.returncode == len(found), finished.stderr + finished.stdout
+        assert [finding["kind"] for finding in json.loads(finished.stdout)["findings"]] == found
+
+
+def test_stages_and_a_live_kernel_refuse_fp8_files():
     tensors = cached()
     save_file(tensors | {"out": tensors["q"].clone()}, "x")
-    assert_refused("'k' in x is of dtype 'F8_E4M3'", run_command("doctor", "x"))
+    assert_refused("'k' in x is of dtype 'F8_E4M3'", run_command("doctor", "x", "--example"))
     assert_refused("f32, f16 or bf16", run_command("doctor", "--example", "--dtype", "e4m3"))
     assert "cannot take a call with FP8" in run_command("stages", "x").stderr
 

@@ -72,6 +72,11 @@ impl Contract {
         matches!(self, Self::Sdpa | Self::Mlx | Self::FlashAttn3 | Self::FlashAttn4 | Self::FlashMla)
     }
 
+    /// Whether the LSE of a query with no key has to be one that a merge gives no weight, or can tell from others.
+    pub(crate) fn marks_empty_rows(self) -> bool {
+        !matches!(self, Self::Sdpa | Self::Mlx | Self::MpsFlashAttn | Self::Auto)
+    }
+
     /// Whether sinks have q's dtype, and FP8 scales are `[batch, kv_heads]`.
     pub(crate) fn is_after_flash_attn_2(self) -> bool {
         matches!(self, Self::FlashAttn3 | Self::FlashAttn4)

@@ -6,7 +6,7 @@ use itertools::iproduct;
 
 use crate::{AttentionCall, ProbeShape, Tensor};
 
-/// What is kept of each axis.
+/// What is kept of each axis. Queries and keys beyond the last are the first again.
 #[derive(Clone)]
 pub(crate) struct Crop {
     pub batch: Range<usize>,

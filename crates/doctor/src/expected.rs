@@ -23,7 +23,7 @@ const QUERIES_AT_ONCE: usize = 128;
 pub(crate) const MOST_WORK: usize = 1 << 30;
 
 /// Half a step of e4m3.
-const FP8_ERROR: f64 = 1.0 / 16.0;
+pub(crate) const FP8_ERROR: f64 = 1.0 / 16.0;
 
 /// The share of a row's heaviest weight under which e4m3 may lose one, if the heaviest is scaled to 16. That leaves
 /// room for a maximum that lags.
@@ -49,6 +49,8 @@ pub(crate) struct Expected {
     pub allowed: Tensor,
     allowed_gradients: Option<[Tensor; 3]>,
     allowed_lse: f32,
+    /// Whether an empty row's LSE is wrong if it [could be](is_plausible) that of real keys.
+    marks_empty_rows: bool,
 }
 
 /// The largest error over what is allowed, in each result. Above 1 is wrong.
@@ -74,10 +76,26 @@ pub(crate) fn share(given: f32, expected: f32, allowed: f32) -> f32 {
     }
 }
 
+/// The Euclidean distance between two rows, which is infinite if either has NaN.
+pub(crate) fn distance(first: &[f32], second: &[f32]) -> f32 {
+    let distance = first.iter().zip(second).map(|(a, b)| (a - b).powi(2)).sum::<f32>().sqrt();
+    if distance.is_nan() { f32::INFINITY } else { distance }
+}
+
+/// Whether a merge would take this for the LSE of real keys. An empty row should have an infinity, or a stand-in for one.
+fn is_plausible(lse: f32) -> bool {
+    (-20.0..1e4).contains(&lse)
+}
+
 impl Expected {
     /// `unit` is the relative error allowed to a weight.
     pub(crate) fn of(call: &AttentionCall, unit: f64) -> Self {
         Self::of_some(call, unit, None, |_| true)
+    }
+
+    /// For a kernel whose weights are e4m3.
+    pub(crate) fn in_8_bits(call: &AttentionCall) -> Self {
+        Self::of_some(call, LENIENT, Some(LIGHTEST_IN_FP8), |_| true)
     }
 
     /// For a live kernel. With `lightest` its weights have 8 bits, and may be lost below that share of the heaviest.
@@ -121,7 +139,17 @@ impl Expected {
         );
         let allowed_gradients = gradients.as_ref().map(|gradients| gradient_allowances(call, gradients));
         let allowed_lse = 0.03 + lightest.map_or(0.0, |_| FP8_ERROR as f32);
-        Self { output: Output { out, lse: Some(lse), gradients }, allowed, allowed_gradients, allowed_lse }
+        Self {
+            output: Output { out, lse: Some(lse), gradients },
+            allowed,
+            allowed_gradients,
+            allowed_lse,
+            marks_empty_rows: false,
+        }
+    }
+
+    pub(crate) fn marking_empty_rows(self, marks_empty_rows: bool) -> Self {
+        Self { marks_empty_rows, ..self }
     }
 
     /// Allows each element of each gradient this much more.
@@ -146,14 +174,8 @@ impl Expected {
         };
         let mut shares = Shares { out: worst(&first.out, &second.out, &self.allowed), ..Shares::default() };
         if let (Some(first), Some(second), Some(exact)) = (&first.lse, &second.lse, &self.output.lse) {
-            let of_row = |(&a, &b, &exact): (&f32, &f32, &f32)| match exact {
-                // Libraries give an empty row either infinity, or a number. NaN would spoil any merge of it.
-                f32::NEG_INFINITY if a.is_nan() != b.is_nan() => f32::INFINITY,
-                _ if exact.is_finite() => share(a, b, self.allowed_lse + 0.005 * exact.abs()),
-                _ => 0.0,
-            };
-            shares.lse =
-                itertools::izip!(first.values(), second.values(), exact.values()).map(of_row).fold(0.0, f32::max);
+            let rows = itertools::izip!(first.values(), second.values(), exact.values());
+            shares.lse = rows.map(|(&a, &b, &exact)| self.lse_share(a, b, exact)).fold(0.0, f32::max);
         }
         if let (Some(first), Some(second), Some(allowed)) =
             (&first.gradients, &second.gradients, &self.allowed_gradients)
@@ -163,9 +185,34 @@ impl Expected {
         shares
     }
 
+    fn lse_share(&self, a: f32, b: f32, exact: f32) -> f32 {
+        match exact {
+            // Libraries give an empty row either infinity, or a number. NaN would spoil any merge of it.
+            f32::NEG_INFINITY if a.is_nan() != b.is_nan() => f32::INFINITY,
+            f32::NEG_INFINITY if self.marks_empty_rows && is_plausible(a) != is_plausible(b) => f32::INFINITY,
+            _ if exact.is_finite() => share(a, b, self.allowed_lse + 0.005 * exact.abs()),
+            _ => 0.0,
+        }
+    }
+
+    pub(crate) fn lse_error_map(&self, lse: &Tensor) -> Tensor {
+        Tensor::from_fn(lse.shape(), |at @ [batch, head, query, _]| {
+            let exact = self.lse([batch, query, head]);
+            self.lse_share(lse[at], exact, exact)
+        })
+    }
+
     /// Each element's error over what it is allowed.
     pub(crate) fn error_map(&self, out: &Tensor) -> Tensor {
         Tensor::from_fn(out.shape(), |at| share(out[at], self.output.out[at], self.allowed[at]))
+    }
+
+    /// Likewise for the gradient of an input.
+    pub(crate) fn gradient_error_map(&self, given: &Output, input: usize) -> Option<Tensor> {
+        let [given, exact, allowed] = [&given.gradients, &self.output.gradients, &self.allowed_gradients]
+            .map(|gradients| gradients.as_ref().map(|gradients| &gradients[input]));
+        let (given, exact, allowed) = (given?, exact?, allowed?);
+        Some(Tensor::from_fn(given.shape(), |at| share(given[at], exact[at], allowed[at])))
     }
 
     /// Where `given` is wrong, in a sentence.
@@ -236,6 +283,15 @@ pub(crate) fn sum_over_heads(
     let mut sums = zero_gradients(call.shape());
     for_each_part(call.shape(), |_| true, part, |at, part| add_gradients(call.shape(), &mut sums, at, &part));
     sums
+}
+
+/// The weights, and the gradient of the scores.
+pub(crate) fn score_gradients(head: &Head, dout: &Matrix) -> (Matrix, Matrix) {
+    let (weights, dp) = (head.forward().weights, dout.times(&head.v.transposed()));
+    let delta = |query| weights.row(query).iter().zip(dp.row(query)).map(|(p, dp)| p * dp).sum();
+    let delta: Vec<f64> = (0..dp.rows()).map(delta).collect();
+    let ds = Matrix::from_fn(dp.rows(), dp.columns(), |i, j| weights[(i, j)] * (dp[(i, j)] - delta[i]));
+    (weights, ds)
 }
 
 fn zero_gradients(shape: ProbeShape) -> [Tensor; 3] {

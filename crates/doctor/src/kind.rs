@@ -57,6 +57,7 @@ kinds! {
     MaxShared "max-shared" "several queries share one maximum",
     MaxIncludesHidden "max-includes-hidden" "the maximum is taken before the mask",
     NoRescale "no-rescale" "earlier tiles are not corrected when the maximum rises",
+    NormaliserWrong "normaliser-wrong" "the weights are divided by something other than their sum",
     NoSoftmax "no-softmax" "the weights are not a softmax",
     LseWrong "lse-wrong" "the log-sum-exp is wrong where the output is right",
 
@@ -68,7 +69,8 @@ kinds! {
     TailKeysUnmasked "tail-keys-unmasked" "the padding after the last key takes part in the softmax",
     TileRangeShort "tile-range-short" "the loop over key tiles leaves some out",
     HeadDimTruncated "head-dim-truncated" "only the first channels are handled",
-    OutputUnwritten "output-unwritten" "part of the output is never stored",
+    OutputUnwritten "output-unwritten" "part of the output, or of a gradient, is never stored",
+    OutputOverwritten "output-overwritten" "the store of a tile's padding overwrites its neighbour's results",
     ZeroLength "zero-length" "an empty sequence goes wrong",
     RefusalOrCrash "refusal-or-crash" "a valid call crashes, hangs or fails with no clear refusal",
 
@@ -78,6 +80,7 @@ kinds! {
     PFragmentPermuted "p-fragment-permuted" "weights reach the second product in the wrong places",
     OutputPermuted "output-permuted" "right results are stored in the wrong places",
     GqaHeadMap "gqa-head-map" "query heads are paired with the wrong KV heads",
+    BatchMisread "batch-misread" "a sequence is computed from another sequence's data",
     StridesIgnored "strides-ignored" "memory is read as if it had other strides",
 
     ScoreLowPrecision "score-low-precision" "scores are held in 16 bits",
@@ -85,6 +88,7 @@ kinds! {
     WeightsUnderflow "weights-underflow" "light weights vanish, as in FP8 with no scale",
     WeightsSaturate "weights-saturate" "heavy weights are cut off at the largest FP8 number",
     ScalesMisapplied "scales-misapplied" "the scales of FP8 tensors are misapplied",
+    Fp8Misread "fp8-misread" "FP8 bytes are decoded as other numbers",
     ReadsPastLength "reads-past-length" "memory outside the problem is read",
     UninitialisedRead "uninitialised-read" "memory is used before it is written",
     WritesOutOfBounds "writes-out-of-bounds" "memory other than the output is written",
@@ -95,12 +99,13 @@ kinds! {
     BwdTailUnmasked "bwd-tail-unmasked" "the backward pass takes in the padding after a sequence",
     BwdHeadReduction "bwd-head-reduction" "dK and dV are summed over the wrong query heads",
     BwdScale "bwd-scale" "a gradient is off by a factor",
+    BwdDeltaWrong "bwd-delta-wrong" "the backward pass has the wrong sum of dout · out",
     BwdOptionsDiffer "bwd-options-differ" "the backward pass applies other options than the forward pass",
     DropoutWrong "dropout-wrong" "dropout has the wrong rate, gain or independence",
     DropoutNotReplayed "dropout-not-replayed" "the backward pass does not repeat the forward pass's dropout",
     SplitMergeWrong "split-merge-wrong" "partial results are merged with the wrong weights",
     PageTableWrong "page-table-wrong" "the wrong pages of the cache are read",
-    CacheMisread "cache-misread" "a sequence's entry or first slot in the cache is mistaken",
+    CacheMisread "cache-misread" "a sequence's entry, length or first slot in the cache is mistaken",
     AppendWrong "append-wrong" "new keys are stored or rotated wrongly",
     VarlenMisread "varlen-misread" "packed sequences get the wrong offsets or lengths",
     IndicesMisread "indices-misread" "other keys are taken than the indices list",
@@ -137,7 +142,7 @@ impl Kind {
         use Kind::*;
         match self {
             LseBase | LseWrong | ZeroLength | RefusalOrCrash | ScaleNonPositive | Unexplained => Reach::Itself,
-            BwdTailUnmasked | BwdHeadReduction | BwdScale | BwdOptionsDiffer => Reach::Itself,
+            BwdTailUnmasked | BwdHeadReduction | BwdScale | BwdDeltaWrong | BwdOptionsDiffer => Reach::Itself,
             DropoutWrong | DropoutNotReplayed => Reach::Itself,
             ScoreLowPrecision | AccumulatorLowPrecision | NoMaxSubtraction | MaxInitFinite | MaxNotRunning => {
                 Reach::Anywhere
@@ -151,8 +156,22 @@ impl Kind {
             IndexOverflow | PageTableWrong | NoSoftmax | WeightsUnderflow | WeightsSaturate | VarlenMisread => {
                 Reach::Anywhere
             }
+            NormaliserWrong | OutputOverwritten | BatchMisread | Fp8Misread => Reach::Anywhere,
             _ => Reach::Later,
         }
+    }
+
+    /// Whether it is shown by unusual numbers, memory or history, beside a control of the same sizes and options.
+    /// Those then say nothing more of it.
+    pub(crate) fn has_own_control(self) -> bool {
+        use Kind::*;
+        matches!(self, NoMaxSubtraction | MaxInitFinite | MaxNotRunning | MaxShared | MaxIncludesHidden)
+            || matches!(self, MaskFiniteSentinel | ScaleNonPositive | ScoreLowPrecision | AccumulatorLowPrecision)
+            || matches!(
+                self,
+                ReadsPastLength | UninitialisedRead | WritesOutOfBounds | IndexOverflow | StaleState | Race
+            )
+            || matches!(self, WeightsSaturate | AxisOrder | ZeroLength)
     }
 
     /// The kinds whose symptoms this fault brings with it, so that no probe can tell whether they are there too.
@@ -169,9 +188,11 @@ impl Kind {
             UninitialisedRead => &[StaleState, Race],
             MaskedTileNan => &[EmptyRowNan, ZeroLength],
             EmptyRowNan | RefusalOrCrash => &[ZeroLength],
-            TailKeysUnmasked | StridesIgnored => &[ReadsPastLength],
+            TailKeysUnmasked => &[ReadsPastLength, ZeroLength],
+            StridesIgnored => &[ReadsPastLength],
             PageTableWrong => &[ReadsPastLength, ZeroLength],
-            OutputUnwritten => &[UninitialisedRead, ZeroLength],
+            OutputUnwritten | OutputOverwritten => &[UninitialisedRead, ZeroLength],
+            BatchMisread | VarlenMisread | CacheMisread => &[ZeroLength, ReadsPastLength],
             _ => &[],
         }
     }

@@ -10,8 +10,10 @@
 //!   the reference and the reproducers, every call is a dense batch with a mask.
 //! - Each of the `checks` is a controlled experiment: two inputs that differ in one respect, of which one passes.
 //!   It names a fault only from its signature, and measures the cause where it can.
+//!   What none recognises goes to `checks::explanation`, which experiments on the very call that is wrong.
 //! - `exam` remembers what the checks have found. A fault is then undone on the way in or out, allowed for, or steered
-//!   clear of, so that later checks find other faults and not the same one again.
+//!   clear of, so that later checks find other faults and not the same one again. It also takes each setting of a wrong call
+//!   away in turn, to see which the fault needs.
 //! - `saved` fits models of faults to a result. It also gets whatever failure no check recognises.
 //! - `emulation` chooses the probes that an emulator has time for, and joins what that saw to the findings.
 //!

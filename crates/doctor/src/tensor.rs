@@ -68,9 +68,10 @@ impl Tensor {
         self[std::array::from_fn(|axis| if self.shape[axis] == 1 { 0 } else { at[axis] })]
     }
 
+    /// A range that goes past the end of its axis starts it again.
     pub(crate) fn cropped(&self, ranges: [Range<usize>; 4]) -> Self {
         let shape = ranges.clone().map(|range| range.len());
-        Self::from_fn(shape, |at| self[std::array::from_fn(|axis| ranges[axis].start + at[axis])])
+        Self::from_fn(shape, |at| self[std::array::from_fn(|axis| (ranges[axis].start + at[axis]) % self.shape[axis])])
     }
 
     /// Some rows of one head.

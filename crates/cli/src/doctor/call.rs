@@ -1,6 +1,6 @@
 //! A case in the doctor's terms.
 
-use heedful::{DType, Extra};
+use heedful::{DType, Extra, Precision};
 use heedful_doctor::{AttentionCall, Sequences, Tensor};
 
 use crate::array::Axes;
@@ -18,8 +18,14 @@ pub(super) fn call(case: &Case<'_>) -> Result<(AttentionCall, Option<Sequences>)
     if options.dropout > 0.0 {
         return lacks("dropout");
     }
+    if options.precision != Precision::Exact {
+        return lacks("the precision 8bit");
+    }
+    if problem.record().is_some() {
+        return lacks("FP8 cache records");
+    }
     let tensors = [attention.q(), attention.k(), attention.v()].map(Tensor::of);
-    let mut call = AttentionCall::new(problem.dtype(), tensors, options.dropout(0.0, 0).deterministic(false));
+    let mut call = AttentionCall::new(problem.dtypes().out, tensors, options.dropout(0.0, 0).deterministic(false));
 
     let sequences = Sequences::of(&attention);
     for (extra, view) in attention.extras().iter() {
@@ -28,6 +34,7 @@ pub(super) fn call(case: &Case<'_>) -> Result<(AttentionCall, Option<Sequences>)
             Extra::Bias => call.bias = Some(Tensor::of(view)),
             Extra::Sinks => call.sinks = Some(Tensor::of(view).values().into()),
             Extra::CuSeqlensQ | Extra::CuSeqlensK | Extra::PageTable | Extra::LeftPadding | Extra::Seed => {}
+            Extra::QScale | Extra::KScale | Extra::VScale => {}
             Extra::AlibiSlopes | Extra::KvLengths if sequences.is_some() => {}
             Extra::AlibiSlopes => call.alibi = Some(Tensor::of(view).values().into()),
             Extra::KvLengths => {

@@ -42,8 +42,9 @@ pub(super) fn saved(
     let flags = &if is_first_product { flags.with(Role::V, names.input(Role::K)?) } else { flags.clone() };
     let case = Case::find(catalog, flags)?;
     let (call, sequences) = call(&case)?;
-    let mut saved = Saved { sequences, ..Saved::new(name, call, None) };
     let problem = &case.reading.problem;
+    let has_8_bit_weights = problem.dtype().fp8().is_some();
+    let mut saved = Saved { sequences, has_8_bit_weights, ..Saved::new(name, call, None) };
     let [batch, q_len, heads, _] = problem.out_shape();
     let whole = |role, tensor: Listed<'_>| like_scores(role, tensor, [batch, heads, q_len, problem.kv_len()]);
     // A model's files have other tensors by these names. Only one that the user has named has to fit.

@@ -15,7 +15,7 @@ use std::process::Command;
 use std::time::Duration;
 
 use clap::{ArgGroup, Args, Parser};
-use heedful::{Device, Progress};
+use heedful::{DType, Device, Progress};
 use heedful_doctor::wire::{Channel, Child, Remote};
 use heedful_doctor::{Contract, Example, Kernel, Report, Verdict};
 use heedful_emu::Arch;
@@ -26,6 +26,7 @@ use self::live::LiveFlags;
 use self::python::{Arrays, Target, Worker};
 use crate::case::CaseFlags;
 use crate::console::{one_line, with_progress};
+use crate::eight_bits::EightBitFlags;
 use crate::error::{Error, Expected, Status};
 use crate::files::{Catalog, Source, named_by};
 use crate::interrupt::{Temporary, private_folder};
@@ -100,6 +101,10 @@ pub(crate) struct Doctor {
     /// Also write the report as one HTML page, with heat maps
     #[arg(long, value_name = "FILE")]
     html: Option<PathBuf>,
+
+    /// Give e4m3 if k and v are NumPy's raw bytes of that format
+    #[arg(long, value_name = "DTYPE", requires = "files", conflicts_with = "kernel")]
+    kv_dtype: Option<DType>,
 
     #[command(flatten)]
     case: CaseFlags,
@@ -197,11 +202,15 @@ impl Doctor {
         let mut settings = self.live.settings(self.contract.unwrap_or_default(), &self.case, !self.files.is_empty())?;
         settings.budget = self.emulate.map(|_| self.budget.unwrap_or(emulated::BUDGET));
         let catalog = Catalog::new(self.files.iter().map(|path| Source::open(path)).collect::<Result<_, _>>()?)?;
+        // A kernel would be given the numbers in a wider dtype, and so take another path than the one that was saved.
+        let mut flags = self.case.clone();
+        flags.eight_bits = kernel.is_none().then_some(EightBitFlags { kv_dtype: self.kv_dtype, precision: None });
+        let catalog = if kernel.is_none() { catalog.with_fp8(self.kv_dtype == Some(DType::E4M3)) } else { catalog };
         let folder = reproducer::Folder::new(self.reproducers.as_deref())?;
         let mut unused = None;
         let mut saved = |contract| {
             let saved;
-            (saved, unused) = loading::saved(&catalog, &self.case, contract)?;
+            (saved, unused) = loading::saved(&catalog, &flags, contract)?;
             Ok::<_, Error>(saved)
         };
         let mut report = match (kernel, self.case.first_that_describes_files()) {

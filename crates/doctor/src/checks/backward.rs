@@ -2,6 +2,7 @@
 
 use itertools::{Itertools, iproduct};
 
+use super::explanation;
 use crate::exam::{Exam, Seen, Step};
 use crate::expected::{GRADIENT_NAMES, LENIENT};
 use crate::words::{factor, list};
@@ -50,7 +51,7 @@ fn check(exam: &mut Exam<'_>) -> Step {
         let call = probe(exam, shape);
         let Some(seen) = failure(exam, call) else { continue };
         if shape.heads == shape.kv_heads {
-            explain(exam, &seen);
+            explanation::explain(exam, &seen);
         } else {
             let also_fits = if seen.shares.gradients[0] > 2.0 { vec![Kind::GqaHeadMap] } else { vec![] };
             let evidence = format!(
@@ -59,7 +60,7 @@ fn check(exam: &mut Exam<'_>) -> Step {
                 are(&seen),
                 routes(exam, &seen).unwrap_or_default()
             );
-            exam.find(Kind::BwdHeadReduction, &also_fits, evidence, &seen);
+            report(exam, Kind::BwdHeadReduction, &also_fits, evidence, &seen);
         }
         break;
     }
@@ -84,7 +85,7 @@ fn check(exam: &mut Exam<'_>) -> Step {
             .partition_result();
         let Some(seen) = failed.first() else { continue };
         if passed.is_empty() && lowered(exam, whole.lengths(768, 768)).is_some() {
-            explain(exam, seen);
+            explanation::explain(exam, seen);
             return Ok(());
         }
         let scores = if shift == 0.0 { "" } else { " when every score is near −120" };
@@ -95,11 +96,18 @@ fn check(exam: &mut Exam<'_>) -> Step {
             list(passed.iter().chain(passed.is_empty().then_some(&768))),
             seen.describe()
         );
-        exam.find(Kind::BwdTailUnmasked, &[], evidence, seen);
+        report(exam, Kind::BwdTailUnmasked, &[], evidence, seen);
         return Ok(());
     }
     with_options(exam, whole);
     Ok(())
+}
+
+/// Reports the fault that the settings point to, with whatever the gradients themselves show.
+fn report(exam: &mut Exam<'_>, kind: Kind, also_fits: &[Kind], evidence: String, seen: &Seen) {
+    let cause = explanation::cause(exam, seen);
+    exam.find(kind, also_fits, evidence, seen);
+    cause.into_iter().for_each(|cause| cause.corroborate(exam));
 }
 
 fn are(seen: &Seen) -> String {
@@ -145,17 +153,9 @@ fn report_factor(exam: &mut Exam<'_>, seen: &Seen) -> Step {
     });
     match factors.collect::<Option<Vec<_>>>() {
         Some(factors) => exam.find(Kind::BwdScale, &[], format!("For {}, {}.", seen.call, list(factors)), seen),
-        None => explain(exam, seen),
+        None => explanation::explain(exam, seen),
     }
     Ok(())
-}
-
-/// For gradients that are wrong in no way that their check looks for.
-fn explain(exam: &mut Exam<'_>, seen: &Seen) {
-    match super::likeness::of(exam, seen).filter(|_| seen.shares.out <= 1.0) {
-        Some((also_fits, said)) => exam.find(Kind::BwdOptionsDiffer, &[also_fits], seen.describe() + &said, seen),
-        None => exam.explain(seen),
-    }
 }
 
 /// How many of V's channels the backward pass handles, if it is the others that make it wrong.
@@ -219,18 +219,16 @@ fn with_options(exam: &mut Exam<'_>, whole: ProbeShape) {
             _ => call.options.softcap = Some(1.5),
         }
         let Some(seen) = failure(exam, call) else { continue };
+        let evidence = format!("The forward pass is right and the backward pass is not. {}", seen.describe());
+        let also_fits = match feature {
+            Feature::Scale => vec![Kind::BwdScale],
+            Feature::Softcap => vec![Kind::CapWrong],
+            _ => vec![],
+        };
         let has_empty_rows = seen.expected.output.lse.iter().flat_map(Tensor::values).any(|lse| lse.is_infinite());
         let has_nan = seen.output.gradients.iter().flatten().flat_map(Tensor::values).any(|value| !value.is_finite());
-        let likeness = super::likeness::of(exam, &seen).map(|(_, said)| said).unwrap_or_default();
-        let evidence = format!("The forward pass is right and the backward pass is not. {}{likeness}", seen.describe());
-        let differs = Kind::BwdOptionsDiffer;
-        match feature {
-            _ if has_empty_rows && has_nan => exam.find(Kind::EmptyRowNan, &[], evidence, &seen),
-            Feature::Scale => exam.find(differs, &[Kind::ScaleArgIgnored, Kind::BwdScale], evidence, &seen),
-            Feature::Softcap => exam.find(differs, &[Kind::CapWrong], evidence, &seen),
-            _ if q_len == kv_len => exam.find(differs, &[Kind::MaskDropped, Kind::WindowOffByOne], evidence, &seen),
-            _ => exam.find(differs, &[Kind::BwdTailUnmasked, Kind::CausalTopLeft], evidence, &seen),
-        }
+        let kind = if has_empty_rows && has_nan { Kind::EmptyRowNan } else { Kind::BwdOptionsDiffer };
+        report(exam, kind, &also_fits, evidence, &seen);
         return;
     }
 }

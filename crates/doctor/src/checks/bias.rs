@@ -3,6 +3,7 @@
 use half::{bf16, f16};
 use heedful_core::Float;
 
+use super::explanation;
 use super::masks;
 use crate::exam::{Exam, Seen, Step, Symptom, Untestable};
 use crate::words::{factor, is_about, number};
@@ -131,7 +132,7 @@ fn check(exam: &mut Exam<'_>, call: AttentionCall, feature: Feature, name: &str)
         exam.find(Kind::AlibiWrong, &[], format!("{} Without ALiBi it is right.", seen.describe()), &seen);
         Kind::AlibiWrong
     } else {
-        exam.explain(&seen);
+        explanation::explain(exam, &seen);
         Kind::Unexplained
     };
     exam.known.unusable.insert(feature, kind);

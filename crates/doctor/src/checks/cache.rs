@@ -4,6 +4,7 @@ use itertools::{Itertools, iproduct};
 
 use super::lengths::report_keys;
 use super::masks::try_all;
+use super::{explanation, likeness};
 use crate::exam::{Axis, Exam, Seen, Step};
 use crate::memory::{Filler, Pages};
 use crate::patient::PAGE_SIZES;
@@ -35,6 +36,7 @@ pub(super) fn lengths(exam: &mut Exam<'_>) -> Step {
             return Err(exam.hidden());
         }
         let kind = report_extent(exam, &seen);
+        likeness::of(exam, &seen).into_iter().for_each(|cause| cause.corroborate(exam));
         exam.known.unusable.insert(Feature::Lengths, kind);
         return Ok(());
     }
@@ -170,11 +172,13 @@ fn report_pages(exam: &mut Exam<'_>, seen: &Seen, pages: Pages) {
         (Some(_), Some(_)) if !pages.shuffled => vec![Kind::TileRangeShort],
         _ => vec![],
     };
+    let cause = explanation::cause(exam, seen);
     exam.find(
         Kind::PageTableWrong,
         &also_fits,
         format!("{} {control}{}", seen.describe(), lost.unwrap_or_default()),
         seen,
     );
+    cause.into_iter().for_each(|cause| cause.corroborate(exam));
     exam.known.unusable.insert(Feature::Pages, Kind::PageTableWrong);
 }

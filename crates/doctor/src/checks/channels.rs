@@ -2,6 +2,7 @@
 
 use itertools::Itertools;
 
+use super::explanation;
 use super::{coverage, scale, values};
 use crate::exam::{Exam, Seen, Step};
 use crate::{Kind, ProbeShape};
@@ -66,7 +67,7 @@ fn is_usable(exam: &mut Exam<'_>, shape: ProbeShape, seen: &Seen) -> bool {
     }
     let probe = exam.ordinary(shape);
     let Some(again) = exam.observe(probe).filter(|again| !again.is_right()) else { return true };
-    exam.explain(&again);
+    explanation::explain(exam, &again);
     false
 }
 

@@ -26,15 +26,32 @@ pub(super) fn replay(exam: &mut Exam<'_>) -> Step {
     }
     let rate = Some(exam.settings.options.dropout).filter(|rate| (0.01..=0.9).contains(rate)).unwrap_or(0.25);
     let most = BITS * exam.base.v_head_dim.min(64);
-    let cases = [(most, most, false), (most * 3 / 4, most - 7, true), (most - 7, most - 7, false), (4, most, false)];
-    for (index, (q_len, kv_len, is_causal)) in cases.into_iter().enumerate() {
+    let cases = [
+        (most, most, None),
+        (most * 3 / 4, most - 7, Some(Feature::Causal)),
+        (most - 7, most - 7, Some(Feature::Varlen)),
+        (4, most, Some(Feature::Lse)),
+        (most / 2, most, Some(Feature::Window)),
+        (most / 2, most - 7, Some(Feature::PackedKeys)),
+    ];
+    for (q_len, kv_len, option) in cases {
         let shape = exam.fit(exam.sized(q_len, kv_len).stacked([2, 4, 2]));
         if shape.kv_len > BITS * shape.v_head_dim {
             continue;
         }
         let mut plain = probe(exam, shape);
-        plain.options.causal |= is_causal && exam.can_use(Feature::Causal);
-        plain.memory.packing = (index == 2 && exam.can_use(Feature::Varlen)).then_some(Packing::Even);
+        match option.filter(|&option| exam.can_use(option)) {
+            Some(Feature::Causal) => plain.options.causal = true,
+            Some(Feature::Varlen) => plain.memory.packing = Some(Packing::Even),
+            Some(Feature::Lse) => plain.wants_lse = true,
+            Some(Feature::Window) => plain.options.window = (Some(most / 3), Some(5)),
+            Some(_) => {
+                plain.memory.packing = Some(Packing::Even);
+                plain.kv_lengths = Some([shape.kv_len * 5 / 8, shape.kv_len][..shape.batch].into());
+            }
+            None if q_len == most / 2 => continue,
+            None => {}
+        }
         let Some(control) = exam.observe(plain).filter(Seen::is_right) else { continue };
         let dropping = control.call.with(|call| call.options = call.options.dropout(rate, 7));
         let Some(seen) = exam.glance(dropping) else { continue };
@@ -42,10 +59,12 @@ pub(super) fn replay(exam: &mut Exam<'_>) -> Step {
             return ignored(exam, &seen, Feature::Dropout, "dropout");
         }
         let fault = judge(exam, &seen).err().or_else(|| Some((Kind::DropoutWrong, redraw(exam, &seen)?.into())));
-        if let Some((kind, what)) = fault {
+        let of_lse = || (seen.shares.lse > 1.0).then(|| (Kind::LseWrong, "dropout changes the log-sum-exp".into()));
+        if let Some((kind, what)) = fault.or_else(of_lse) {
             let also_fits = match kind {
                 Kind::BwdScale => vec![Kind::DropoutNotReplayed, Kind::DropoutWrong],
                 Kind::DropoutNotReplayed => vec![Kind::BwdOptionsDiffer, Kind::DropoutWrong],
+                Kind::LseWrong => vec![Kind::DropoutWrong],
                 _ => vec![],
             };
             exam.find_as(kind, &also_fits, format!("For {}, {what}.", seen.call), Symptom::Elusive, &seen);
@@ -144,8 +163,9 @@ fn judge(exam: &Exam<'_>, seen: &Seen) -> Result<(), (Kind, String)> {
 /// For each score, 1 if its weight was kept, 0 if it was dropped, and NaN if it is hidden.
 fn kept(call: &AttentionCall, out: &Tensor) -> Result<Tensor, String> {
     let (shape, gain) = (call.shape(), 1.0 / (1.0 - call.options.dropout));
-    let visible = (0..shape.q_len).map(|query| call.band(0).keys(query)).collect_vec();
-    let bits = Tensor::from_fn(shape.out(), |at| out[at] * visible[at[1]].len() as f32 / gain as f32);
+    let bands = (0..shape.batch).map(|batch| call.band(batch)).collect_vec();
+    let visible = |batch: usize, query| bands[batch].keys(query);
+    let bits = Tensor::from_fn(shape.out(), |at| out[at] * visible(at[0], at[1]).len() as f32 / gain as f32);
     let is_whole = |bits: &f32| (bits - bits.round()).abs() <= 0.025 * bits + 0.01;
     if !bits.values().iter().all(is_whole) {
         let least = bits.values().iter().copied().filter(|&bits| bits > 0.0).fold(f32::INFINITY, f32::min);
@@ -161,7 +181,7 @@ fn kept(call: &AttentionCall, out: &Tensor) -> Result<Tensor, String> {
             ),
         });
     }
-    Ok(Tensor::from_fn(shape.scores(), |[b, h, i, key]| match visible[i].contains(&key) {
+    Ok(Tensor::from_fn(shape.scores(), |[b, h, i, key]| match visible(b, i).contains(&key) {
         true => (bits[[b, i, h, key % shape.v_head_dim]].round() as usize >> (key / shape.v_head_dim) & 1) as f32,
         false => f32::NAN,
     }))

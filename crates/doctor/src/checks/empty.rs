@@ -1,8 +1,8 @@
 //! Sizes of zero.
 
 use super::lse;
-use crate::exam::{Exam, Step};
-use crate::{Feature, Kind};
+use crate::exam::{Exam, Part, Step};
+use crate::{AttentionCall, Feature, Kind};
 
 pub(super) fn sequences(exam: &mut Exam<'_>) -> Step {
     let base = exam.sized(16, 64);
@@ -11,7 +11,7 @@ pub(super) fn sequences(exam: &mut Exam<'_>) -> Step {
         calls = vec![exam.ordinary(base.lengths(0, 0))];
     }
     if exam.can_use(Feature::Causal) {
-        calls.extend(calls.clone().into_iter().map(crate::AttentionCall::causal));
+        calls.extend(calls.clone().into_iter().map(AttentionCall::causal));
     }
     if exam.can_use(Feature::Lengths) {
         let call = exam.ordinary(exam.fit(exam.sized(1, 64).stacked([2, 2, 2])));
@@ -20,6 +20,12 @@ pub(super) fn sequences(exam: &mut Exam<'_>) -> Step {
     }
     if exam.can_use(Feature::Lse) {
         calls.push(calls[0].clone().with(|call| call.wants_lse = true));
+    }
+    // Beside a long sequence, an empty one has only empty splits.
+    if exam.can_use(Feature::Lengths) {
+        let mut call = exam.ordinary(exam.fit(exam.sized(1, 1100).stacked([2, 2, 1])));
+        call.kv_lengths = Some([call.shape().kv_len, 0][..call.shape().batch].into());
+        calls.push(call.with(|call| call.wants_lse = exam.can_use(Feature::Lse)));
     }
     if exam.can_use(Feature::Backward) {
         calls.extend([base.keys(0), base.queries(0)].map(|shape| {
@@ -35,12 +41,13 @@ pub(super) fn sequences(exam: &mut Exam<'_>) -> Step {
             break;
         }
         if let Some(seen) = exam.observe(call).filter(|seen| !seen.is_right()) {
-            if !exam.passes(exam.constant(base, 1.0)) {
+            let filled = seen.call.kv_lengths.as_ref().map(|_| AttentionCall { kv_lengths: None, ..seen.call.clone() });
+            if !exam.passes(filled.unwrap_or_else(|| exam.constant(base, 1.0))) {
                 return Err(exam.hidden());
             }
-            match lse::is_lost_in_empty_rows(&seen) {
-                true => lse::report_empty_rows(exam, &seen),
-                false => exam.find(Kind::ZeroLength, &[Kind::EmptyRowNan], seen.describe(), &seen),
+            match seen.culprit() {
+                Part::Lse => lse::report(exam, &seen),
+                _ => exam.find(Kind::ZeroLength, &[Kind::EmptyRowNan], seen.describe(), &seen),
             }
         }
     }

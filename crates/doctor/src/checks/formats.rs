@@ -2,15 +2,55 @@
 
 use itertools::{Itertools, iproduct};
 
+use super::likeness;
 use crate::exam::{Exam, Seen, Step, Symptom, Untestable};
 use crate::expected::LIGHTEST_IN_FP8;
 use crate::fp8::Fp8;
 use crate::patient::INPUTS;
-use crate::words::{list, number};
+use crate::words::{is_about, list, number};
 use crate::{AttentionCall, Kind, Tensor};
 
 /// Keys that score about this far below the heaviest weigh 2⁻¹²: e4m3 loses that, unless it is scaled first.
 const DEPTH: f64 = 8.3;
+
+/// A constant V comes out as the number that the kernel reads its byte as.
+pub(super) fn decoding(exam: &mut Exam<'_>) -> Step {
+    /// With a sign and a mantissa, the largest, and a subnormal.
+    const NUMBERS: [f32; 4] = [1.0, -1.75, 448.0, 1.0 / 256.0];
+    let fp8 = exam.forms.fp8.filter(|fp8| fp8.stores(2)).ok_or_else(|| Untestable("it takes no FP8 tensors".into()))?;
+    exam.unless_spoilt()?;
+    let (shape, mut readings) = (exam.sized(16, exam.base.kv_len), Vec::new());
+    for value in NUMBERS {
+        let seen = exam.need(exam.constant(shape, value).with(|call| call.memory.fp8 = Some(fp8)))?;
+        let read = seen.output.out.values()[0];
+        let is_constant = seen.output.out.values().iter().all(|&other| is_about(other.into(), read.into()));
+        readings.extend(is_constant.then_some((value, read, seen)));
+    }
+    let Some((_, _, wrong)) = readings.iter().find(|(.., seen)| !seen.is_right()) else { return Ok(()) };
+    let (low, high) = readings.iter().map(|(value, read, _)| read / value).minmax().into_option().unwrap_or_default();
+    if high - low > 0.1 * high.abs() {
+        let read = readings.iter().map(|&(value, read, _)| format!("{value} as {}", number(read.into())));
+        exam.find(
+            Kind::Fp8Misread,
+            &[],
+            format!("For {}, a constant V in e4m3 is read: {}.", wrong.call, list(read)),
+            wrong,
+        );
+    } else {
+        // One factor on all could be the weights' too, unless the keys have it as well.
+        let probe = exam.ordinary(shape).with(|call| call.memory.fp8 = Some(fp8));
+        let seen = exam.need(probe)?;
+        let Some(cause) = likeness::of(exam, &seen).filter(|cause| cause.kind == Kind::Fp8Misread) else {
+            return Err(exam.hidden());
+        };
+        cause.report(exam, &seen);
+    }
+    exam.forms.fp8 = None;
+    if exam.patient.habit.fp8.is_some() {
+        exam.give_up("its FP8 numbers are misread");
+    }
+    Ok(())
+}
 
 /// Quantising is a choice and no fault, so the kernel is held to its formats from here on.
 pub(super) fn find_out(exam: &mut Exam<'_>) -> Step {

@@ -3,7 +3,7 @@
 use itertools::Itertools;
 
 use crate::exam::Exam;
-use crate::fp8::{Fp8, Grain};
+use crate::fp8::{Fp8, Grain, Storage};
 use crate::{Feature, Memory};
 
 /// Sequences, heads and KV heads. The first are so unlike that few wrong forms get through by broadcasting.
@@ -71,6 +71,13 @@ fn best(exam: &mut Exam<'_>, forms: &[Memory]) -> Option<Memory> {
                     let is_by_sequence = |form: &&Memory| form.fp8.is_some_and(|fp8| fp8.grain == Grain::Sequence);
                     let is_held = exam.patient.takes(Feature::Descales) && !is_by_sequence(&&form);
                     let due = wrong.iter().find(is_by_sequence).filter(|_| is_held).copied();
+                    // A kernel that accepts real FP8 tensors is held to them, though it be right on their numbers.
+                    let mut real = form;
+                    real.fp8
+                        .iter_mut()
+                        .filter(|it| it.storage == Storage::Held)
+                        .for_each(|it| it.storage = Storage::Cache);
+                    let due = due.or(wrong.contains(&real).then_some(real));
                     if due.is_none() {
                         doubt_the_scales(exam, form, &wrong);
                     }

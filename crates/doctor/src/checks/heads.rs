@@ -3,6 +3,7 @@
 use itertools::{Itertools, iproduct};
 
 use super::coverage;
+use super::explanation;
 use crate::Kind;
 use crate::exam::{Exam, Seen, Step};
 use crate::expected::worst_share;
@@ -67,7 +68,12 @@ fn report(exam: &mut Exam<'_>, seen: &Seen, is_of_gqa: bool) {
             sources.iter().flatten().all(|((batch, head), from)| from[input] == (*batch, head % shape.kv_heads));
         let rule = if is_modulo { ": that is h % kv_heads, where h / group_size is due" } else { "" };
         let evidence = format!("For {shape}, {places} read the {what} of {from}{rule}.");
+        let is_of_batch = moved(input).any(|((batch, _), from)| from[input].0 != *batch);
         match is_of_gqa {
+            _ if is_of_batch => {
+                let also_fits = if is_of_gqa { [Kind::GqaHeadMap] } else { [Kind::StridesIgnored] };
+                exam.find(Kind::BatchMisread, &also_fits, evidence, seen);
+            }
             true => exam.find(Kind::GqaHeadMap, &[], evidence, seen),
             false if exam.patient.is_always_paged() => {
                 exam.find(Kind::PageTableWrong, &[Kind::StridesIgnored], evidence, seen)
@@ -76,9 +82,12 @@ fn report(exam: &mut Exam<'_>, seen: &Seen, is_of_gqa: bool) {
         }
     } else if is_of_gqa && seen.is_far_off() {
         let evidence = format!("{} With a KV head for each query head it is right.", seen.describe());
-        exam.find(Kind::GqaHeadMap, &[Kind::StridesIgnored], evidence, seen);
+        match explanation::cause(exam, seen) {
+            Some(cause) => cause.report(exam, seen),
+            None => exam.find(Kind::GqaHeadMap, &[Kind::StridesIgnored], evidence, seen),
+        }
     } else {
-        exam.explain(seen);
+        explanation::explain(exam, seen);
     }
 }
 

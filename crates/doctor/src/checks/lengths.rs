@@ -4,6 +4,7 @@ use itertools::{Itertools, iproduct};
 
 use super::contact::keep_to_tiles;
 use super::coverage;
+use super::explanation;
 use crate::Kind;
 use crate::exam::{Axis, Exam, Seen, Step};
 use crate::words::{count, number, span};
@@ -67,7 +68,10 @@ pub(super) fn report_keys(exam: &mut Exam<'_>, seen: &Seen, is_decode_only: bool
 
     let is_run = |keys: &[usize]| keys.last().is_some_and(|last| last - keys[0] + 1 == keys.len());
     let padded = f64::from(1.0 / lightest).round();
-    let (kind, evidence) = if is_run(&missing) && missing.len() < length && is_alike_for_all {
+    // Weights that fade away have not been left out.
+    let (faintest, heaviest) = weights.iter().filter(|&&it| it > 0.0).minmax().into_option().unwrap_or((&1.0, &1.0));
+    let is_cut = is_run(&missing) && missing.len() < length && *heaviest < 256.0 * faintest;
+    let (kind, evidence) = if is_cut && is_alike_for_all {
         also_fits.extend((is_decode_only || !missing[0].is_multiple_of(8)).then_some(Kind::SplitMergeWrong));
         (Kind::TileRangeShort, format!("For {call}, no weight goes to {}.", span("key", &missing, length)))
     } else if missing.is_empty() && heavy.is_empty() && sum < 0.97 && exam.passes(exam.tallying(exam.fit(exam.base))) {
@@ -76,6 +80,7 @@ pub(super) fn report_keys(exam: &mut Exam<'_>, seen: &Seen, is_decode_only: bool
             0 => format!("as if there were {}", count(padded as usize, "key")),
             _ => format!("and so does each of {}", span("slot", &extra, usize::MAX)),
         };
+        also_fits.extend((extra.is_empty() && !(padded as usize).is_multiple_of(8)).then_some(Kind::NormaliserWrong));
         (Kind::TailKeysUnmasked, format!("For {call} and equal scores, each key weighs 1/{padded}, {others}."))
     } else if missing.is_empty() && is_repetition(weights, &heavy, lightest) && !exam.found(Kind::SplitMergeWrong) {
         let (keys, times) = (span("key", &heavy, length), number((weights[heavy[0]] / lightest).into()));
@@ -93,7 +98,7 @@ pub(super) fn report_keys(exam: &mut Exam<'_>, seen: &Seen, is_decode_only: bool
     } else {
         let probe = exam.ordinary(call.shape());
         let rich = (call.kv_lengths.is_none() && !call.has_extras()).then(|| exam.observe(probe)).flatten();
-        exam.explain(rich.as_ref().filter(|rich| rich.is_far_off()).unwrap_or(seen));
+        explanation::explain(exam, rich.as_ref().filter(|rich| rich.is_far_off()).unwrap_or(seen));
         return None;
     };
     exam.find(kind, &also_fits, evidence, seen);
@@ -121,7 +126,7 @@ pub(super) fn queries(exam: &mut Exam<'_>) -> Step {
             continue;
         }
         if let Some(seen) = exam.observe(seen.call).filter(|seen| !seen.is_right()) {
-            exam.explain(&seen);
+            explanation::explain(exam, &seen);
             let works = |exam: &mut Exam<'_>, q_len: usize| {
                 let probe = exam.ordinary(resized(exam, q_len));
                 exam.passes(probe)

@@ -1,16 +1,20 @@
 //! Whether a wrong result is the right one for slightly other options.
 
 use heedful_core::dense::{Forward, Matrix};
+use itertools::iproduct;
 
 use super::backward::relative_error;
+use super::explanation::Cause;
 use crate::band::opposite;
 use crate::exam::{Exam, Seen};
 use crate::expected::{MOST_WORK, sum_over_heads};
 use crate::patient::INPUTS;
+use crate::saved::wrong_scales;
+use crate::words::number;
 use crate::{AttentionCall, Kind};
 
-/// The fault, and a sentence that says so. If the output is right, it is the gradients that are matched.
-pub(super) fn of(exam: &Exam<'_>, seen: &Seen) -> Option<(Kind, String)> {
+/// If the output is right, it is the gradients that are matched.
+pub(super) fn of(exam: &Exam<'_>, seen: &Seen) -> Option<Cause> {
     let is_backward = seen.shares.out <= 1.0;
     others(&seen.call).into_iter().find_map(|(kind, how, call)| {
         let shares = exam.expected(&call).shares(&seen.output);
@@ -18,11 +22,20 @@ pub(super) fn of(exam: &Exam<'_>, seen: &Seen) -> Option<(Kind, String)> {
             true => (call.dout.is_some() && shares.gradients.iter().all(|&share| share <= 1.0), "gradients are"),
             false => (shares.out <= 1.0, "output is"),
         };
-        if fits {
-            return Some((kind, format!(" The {what} what the call gives {how}.")));
-        }
-        (is_backward && is_recomputed_as(exam, seen, &call))
-            .then(|| (kind, format!(" The backward pass recomputes the weights {how}, from the forward pass's LSE.")))
+        let said = match fits {
+            true => format!("The {what} what the call gives {how}."),
+            false if is_backward && is_recomputed_as(exam, seen, &call) => {
+                format!("The backward pass recomputes the weights {how}, from the forward pass's LSE.")
+            }
+            false => return None,
+        };
+        // A length that is misread looks like a loop that ends early, or a tail with no mask.
+        let lengths = || call.kv_lengths.iter().flatten().zip(seen.call.kv_lengths.iter().flatten());
+        let (is_shorter, is_longer) = (lengths().any(|(a, b)| a < b), lengths().any(|(a, b)| a > b));
+        let cause = Cause::new(kind, &[], said).or(Kind::TileRangeShort, is_shorter && !is_longer);
+        let cause = cause.or(Kind::TailKeysUnmasked, is_longer && !is_shorter);
+        // A factor that all the numbers share could be a scale's too.
+        Some(cause.or(Kind::ScalesMisapplied, kind == Kind::Fp8Misread))
     })
 }
 
@@ -85,6 +98,34 @@ fn others(call: &AttentionCall) -> Vec<(Kind, String, AttentionCall)> {
                     .update(|[b, l, h, _], value| value * fp8.scale(input, [b, l, h], group).powi(power));
             });
         }
+    }
+    for (fp8, (factor, how)) in iproduct!(call.memory.fp8, [(0.5, "halved"), (2.0, "doubled")]) {
+        add(fp8.stores(1), Fp8Misread, &format!("with every FP8 number {how}, as by another exponent bias"), &|it| {
+            let stored = it.inputs_mut().into_iter().enumerate().filter(|&(input, _)| fp8.stores(input));
+            stored.for_each(|(_, tensor)| tensor.update(|_, value| factor * value));
+        });
+    }
+    if let Some(lengths) = &call.kv_lengths {
+        let (shape, kind) = (call.shape(), if call.memory.packing.is_some() { VarlenMisread } else { CacheMisread });
+        let longest = lengths.iter().copied().max().unwrap_or(0);
+        let misreadings: [(&str, &dyn Fn(usize) -> usize); 7] = [
+            ("with the longest length for all sequences", &|_| longest),
+            ("with the first sequence's length for all", &|_| lengths[0]),
+            ("with every slot in use", &|_| shape.kv_len),
+            ("with one key more in each sequence", &|length| length + 1),
+            ("with one key fewer in each sequence", &|length| length.saturating_sub(1)),
+            ("with q_len added to each length", &|length| length + shape.q_len),
+            ("with q_len taken from each length", &|length| length.saturating_sub(shape.q_len)),
+        ];
+        for (how, read) in misreadings {
+            let read: Vec<_> = lengths.iter().map(|&length| read(length).min(shape.kv_len)).collect();
+            add(read != *lengths, kind, how, &|it| it.kv_lengths = Some(read.clone()));
+        }
+    }
+    let kind = if options.scale.is_some() { ScaleFactor } else { ScaleWrongDefault };
+    // The models of a forward pass fit any scale.
+    for scale in wrong_scales(call).filter(|_| call.dout.is_some()) {
+        add(true, kind, &format!("with a scale of {}", number(scale)), &|it| it.options.scale = Some(scale));
     }
     others
 }

@@ -2,8 +2,10 @@
 
 use std::f64::consts::{LN_2, LOG2_E};
 
-use crate::exam::{Exam, Seen, Step, Untestable};
-use crate::words::{factor, is_about};
+use super::explanation::Cause;
+use crate::exam::{Exam, Part, Seen, Step, Untestable};
+use crate::expected::region;
+use crate::words::{factor, is_about, number};
 use crate::{AttentionCall, Feature, Kind};
 
 fn asking(call: AttentionCall) -> AttentionCall {
@@ -67,24 +69,43 @@ pub(super) fn log_sum_exp(exam: &mut Exam<'_>) -> Step {
     if exam.can_use(Feature::Causal) && !exam.has_just_failed() {
         let call = asking(exam.ordinary(exam.sized(330, 300)).causal());
         if let Some(seen) = exam.observe(call).filter(is_lost_in_empty_rows) {
-            report_empty_rows(exam, &seen);
+            report(exam, &seen);
         }
     }
     Ok(())
 }
 
-/// Whether the output is right, and the LSE is NaN for a query that sees no key.
+/// Whether the output is right, and the LSE is wrong for a query that sees no key.
 pub(super) fn is_lost_in_empty_rows(seen: &Seen) -> bool {
-    let pairs = seen.output.lse.iter().zip(&seen.expected.output.lse);
-    let mut rows = pairs.flat_map(|(given, exact)| given.values().iter().zip(exact.values()));
-    seen.shares.out <= 1.0 && rows.any(|(given, &exact)| given.is_nan() && exact == f32::NEG_INFINITY)
+    seen.culprit() == Part::Lse
+        && seen.wrong_rows(Part::Lse).into_iter().any(|row| seen.expected.lse(row).is_infinite())
 }
 
-pub(super) fn report_empty_rows(exam: &mut Exam<'_>, seen: &Seen) {
-    let evidence = format!(
-        "For {}, a query that sees no key gives zeros, but its log-sum-exp is NaN, which spoils any merge of it.",
-        seen.call
-    );
-    exam.find(Kind::LseWrong, &[Kind::EmptyRowNan, Kind::ZeroLength], evidence, seen);
-    exam.known.unusable.insert(Feature::Lse, Kind::LseWrong);
+/// For a call whose output is right and whose LSE is not.
+pub(super) fn report(exam: &mut Exam<'_>, seen: &Seen) {
+    let cause = cause(seen);
+    exam.known.unusable.insert(Feature::Lse, cause.kind);
+    cause.report(exam, seen);
+}
+
+pub(super) fn cause(seen: &Seen) -> Cause {
+    let given =
+        |[batch, query, head]: [usize; 3]| seen.output.lse.as_ref().map_or(0.0, |lse| lse[[batch, head, query, 0]]);
+    let wrong = seen.wrong_rows(Part::Lse);
+    if let Some(&empty) = wrong.iter().find(|&&row| seen.expected.lse(row).is_infinite()) {
+        let lse = number(given(empty).into());
+        let said = format!(
+            "A query that sees no key gives zeros, but its log-sum-exp is {lse}, which spoils any merge of it."
+        );
+        return Cause::new(Kind::LseWrong, &[Kind::EmptyRowNan, Kind::ZeroLength], said);
+    }
+    let is_times = |&base: &f64| wrong.iter().all(|&row| is_about((given(row) / seen.expected.lse(row)).into(), base));
+    if let Some(base) = [LOG2_E, LN_2].into_iter().find(is_times) {
+        return Cause::new(Kind::LseBase, &[], format!("It is {} times the natural one.", factor(base, &[])));
+    }
+    let worst = wrong.first().copied().unwrap_or_default();
+    let place = region(seen.errors(Part::Lse).shape(), "query", wrong.iter().map(|&[b, i, h]| [b, i, h, 0]));
+    let [example, due] = [given(worst), seen.expected.lse(worst)].map(|lse| number(lse.into()));
+    let cause = Cause::new(Kind::LseWrong, &[], format!("It is {example} for {due}, and wrong at: {place}."));
+    cause.or(Kind::OutputUnwritten, wrong.iter().all(|&row| given(row) == 0.0))
 }

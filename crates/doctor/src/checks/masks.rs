@@ -33,6 +33,7 @@ pub(super) fn try_all(exam: &mut Exam<'_>, calls: impl IntoIterator<Item = Atten
     for call in calls {
         // On other shapes, a fault that is not understood may pass for one that is.
         if exam.has_just_found(Kind::Unexplained)
+            || exam.has_just_found(Kind::MaskMisread)
             || exam.known.unusable.get(&Feature::Causal) == Some(&Kind::MaskPolarity)
         {
             break;
@@ -205,7 +206,7 @@ pub(super) fn sweep(exam: &mut Exam<'_>) -> Step {
 
 /// Keeps later checks from using masks that a fault makes wrong on some shapes.
 pub(super) fn spoil(exam: &mut Exam<'_>, features: &[Feature]) {
-    let faults = [Kind::MaskDropped, Kind::TileRangeShort, Kind::MaskMisread, Kind::Unexplained];
+    let faults = [Kind::MaskDropped, Kind::TileRangeShort, Kind::MaskMisread, Kind::NormaliserWrong, Kind::Unexplained];
     if let Some(kind) = faults.into_iter().find(|&kind| exam.has_just_found(kind)) {
         exam.known.unusable.extend(features.iter().map(|&feature| (feature, kind)));
     }

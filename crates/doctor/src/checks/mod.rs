@@ -9,6 +9,7 @@ mod coverage;
 mod crossing;
 mod dropout;
 mod empty;
+mod explanation;
 mod formats;
 mod forms;
 mod heads;
@@ -67,9 +68,11 @@ pub(crate) const CHECKS: &[Check] = &[
     check(RACES, races::on_ordinary_input).weight(None),
     check("call order", history::call_order),
     check("output stored", coverage::of_the_base),
+    check("FP8 numbers", formats::decoding),
     check("8-bit formats", formats::find_out),
     check("linear in V", linearity::in_v),
     check("V layout", values::layout),
+    check("rows of their own", explanation::own_queries),
     check("default scale", scale::default),
     check("scale argument", scale::argument),
     check("channels", channels::of_the_base),
@@ -115,6 +118,7 @@ pub(crate) const CHECKS: &[Check] = &[
     check("unwritten memory", memory::heap),
     check("edges of tiles", crossing::edges),
     check("options in pairs", crossing::pairs).weight(Some(4)),
+    check("code paths", crossing::paths).weight(Some(2)),
     check("your shapes and options", crossing::of_the_user).weight(None),
     check(ORDINARY, ordinary::sweep).weight(Some(2)),
     check("repeated calls", history::repeats),

@@ -1,5 +1,6 @@
 //! Random calls, for whatever no other check looks for.
 
+use super::explanation;
 use crate::exam::{Exam, Step};
 use crate::{AttentionCall, Feature, Kind, Tensor};
 
@@ -18,7 +19,7 @@ pub(super) fn sweep(exam: &mut Exam<'_>) -> Step {
             let is_of_mask = level.is_banded() && exam.unless_spoilt().is_ok() && level.bias.is_none();
             match is_of_mask.then(|| exam.observe(level)).flatten().filter(|level| level.shares.out > 2.0) {
                 Some(level) if super::support::report(exam, &level) => {}
-                _ => exam.explain(&seen),
+                _ => explanation::explain(exam, &seen),
             }
             break;
         }

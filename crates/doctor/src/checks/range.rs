@@ -285,12 +285,17 @@ pub(super) fn hidden_scores(exam: &mut Exam<'_>) -> Step {
     let shape = exam.sized(64, 64);
     let (plain, half) = (exam.tallying(shape), shape.kv_len / 2 + 4);
     let flags = Tensor::from_fn([1, 1, shape.q_len, shape.kv_len], |[.., key]| f32::from(key < half));
+    let decode = exam.tallying(exam.sized(1, 300));
     let masked = [
         exam.can_use(Feature::Causal).then(|| plain.clone().causal()),
         exam.can_use(Feature::Window).then(|| plain.clone().with(|call| call.options.window = (Some(20), Some(3)))),
         exam.can_use(Feature::Mask).then(|| plain.clone().with(|call| call.mask = Some(flags.clone()))),
         exam.can_use(Feature::Lengths).then(|| plain.clone().with(|call| call.kv_lengths = Some(vec![half]))),
         Some(exam.tallying(exam.sized(16, 100))),
+        exam.can_use(Feature::Causal).then(|| exam.tallying(exam.sized(4, 300)).causal()),
+        exam.can_use(Feature::Window).then(|| decode.clone().with(|call| call.options.window = (Some(20), Some(0)))),
+        exam.can_use(Feature::Lengths).then(|| decode.clone().with(|call| call.kv_lengths = Some(vec![half]))),
+        Some(decode),
     ];
     let loses_low_scores = exam.found(Kind::MaxInitFinite) || exam.found(Kind::NoMaxSubtraction);
     for call in masked.into_iter().flatten() {
@@ -309,6 +314,7 @@ pub(super) fn hidden_scores(exam: &mut Exam<'_>) -> Step {
             break;
         }
         if loses_low_scores
+            || call.shape() != shape
             || exam.found(Kind::MaxNotRunning)
             || exam.known.needs_level_tiles
             || exam.known.needs_equal_scores

@@ -4,6 +4,7 @@ use heedful_core::Anchor;
 use itertools::{Itertools, iproduct};
 use num_integer::gcd;
 
+use super::explanation;
 use crate::band::{edges, opposite};
 use crate::exam::{Exam, Seen};
 use crate::words::{number, slack, span};
@@ -130,7 +131,7 @@ pub(super) fn report(exam: &mut Exam<'_>, seen: &Seen) -> bool {
             report_empty_rows(exam, seen, &support, &under(Reading { slack: [0, 0], ..reading.unwrap_or(due) }));
     }
     if !is_named {
-        exam.explain(seen);
+        explanation::explain(exam, seen);
     }
     true
 }
@@ -153,7 +154,15 @@ fn report_convention(exam: &mut Exam<'_>, seen: &Seen, strict: &Support<'_>, [du
         exam.known.anchor = Some(reading.anchor);
     }
     if reading.slack != [0, 0] {
-        exam.find(Kind::WindowOffByOne, &[], evidence(&format!("each query sees {}", slack(reading.slack))), seen);
+        // In a row or two, a key that is lost may as well be all that a tile or a split had.
+        let may_be_a_tile = reading.slack.contains(&-1) && strict.departures().len() <= 2;
+        let also_fits = if may_be_a_tile { vec![Kind::TileRangeShort] } else { vec![] };
+        exam.find(
+            Kind::WindowOffByOne,
+            &also_fits,
+            evidence(&format!("each query sees {}", slack(reading.slack))),
+            seen,
+        );
         let is_of_causal = seen.call.options.window == (None, None);
         exam.known.unusable.insert(if is_of_causal { Feature::Causal } else { Feature::Window }, Kind::WindowOffByOne);
     }
@@ -189,6 +198,14 @@ fn report_departures(exam: &mut Exam<'_>, seen: &Seen, support: &Support<'_>) ->
         end.into_iter().chain(weighted.first().filter(|&first| Some(first) != visible.first()).copied())
     });
     let edges = edges.unique().collect_vec();
+    let length = call.kv_length(support.place.0);
+    let extra = |query: usize| {
+        support.weighted(query).into_iter().filter(move |key| support.visible[query].binary_search(key).is_err())
+    };
+    let is_by_one = departures.iter().all(|&query| {
+        let extra = extra(query).count();
+        extra <= 1 && support.visible[query].len() + extra <= support.weighted(query).len() + 1
+    });
 
     let (kind, also_fits, what) = match (has_extra, has_missing) {
         _ if !is_dense && takes_no_limit_for_a_number(exam, call, support) => {
@@ -198,8 +215,13 @@ fn report_departures(exam: &mut Exam<'_>, seen: &Seen, support: &Support<'_>) ->
             exam.known.unusable.extend([Feature::Causal, Feature::Window].map(|mask| (mask, Kind::MaskPolarity)));
             (Kind::MaskPolarity, vec![], "the mask shows just the keys that it should hide".into())
         }
-        _ if !is_dense && edges.len() > 2 + departures.len() / 2 => {
-            (Kind::Unexplained, vec![], "the mask's edge runs along another diagonal".into())
+        (true, false) if departures.iter().all(|&query| extra(query).all(|key| key >= length)) => {
+            (Kind::TailKeysUnmasked, vec![Kind::MaskDropped], format!("slots beyond the {length} keys get weight"))
+        }
+        _ if !is_dense && (has_extra && has_missing || edges.len() > 2 + departures.len() / 2) => {
+            let effects = [(has_missing, Kind::TileRangeShort), (has_extra, Kind::MaskDropped)];
+            let kinds = [(is_by_one, Kind::WindowOffByOne)].into_iter().chain(effects).filter(|it| it.0);
+            (Kind::MaskMisread, kinds.map(|it| it.1).collect(), "the mask's edge runs along another diagonal".into())
         }
         (true, false) => {
             let (low, high) = support.row(example).iter().copied().minmax().into_option().unwrap_or_default();
@@ -219,7 +241,10 @@ fn report_departures(exam: &mut Exam<'_>, seen: &Seen, support: &Support<'_>) ->
                     vec![Kind::MaskMisread],
                     format!("hidden keys get weight from {queries}, each of which has another query's mask"),
                 ),
-                _ => (Kind::MaskDropped, vec![], format!("hidden keys get weight from {queries}")),
+                _ => {
+                    let also_fits = if is_by_one && !is_dense { vec![Kind::WindowOffByOne] } else { vec![] };
+                    (Kind::MaskDropped, also_fits, format!("hidden keys get weight from {queries}"))
+                }
             }
         }
         (false, true) => match edges.into_iter().fold(0, gcd) {
@@ -236,12 +261,11 @@ fn report_departures(exam: &mut Exam<'_>, seen: &Seen, support: &Support<'_>) ->
                 (Kind::TileRangeShort, vec![Kind::WindowOffByOne], format!("visible keys get no weight from {queries}"))
             }
         },
-        _ if is_dense => (
+        _ => (
             Kind::MaskMisread,
             vec![Kind::StridesIgnored, Kind::MaskDropped],
             format!("other keys than the mask shows get weight from {queries}"),
         ),
-        _ => return false,
     };
     exam.find(kind, &also_fits, format!("For {call}, {what}: {contrast}."), seen);
     true

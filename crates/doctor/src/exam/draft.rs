@@ -2,6 +2,7 @@
 
 use itertools::Itertools;
 
+use super::controls::Setting;
 use super::known::Known;
 use crate::kind::Reach;
 use crate::{AttentionCall, Kind, Reproducer};
@@ -28,18 +29,40 @@ pub(super) struct Draft {
     pub literal: Reproducer,
     pub also_fits: Vec<Kind>,
     pub evidence: String,
+    /// The settings without which its call is right, if they were tried.
+    pub needs: Option<Vec<Setting>>,
+    /// Whether later checks neither undo it nor steer clear of it.
+    pub is_at_large: bool,
 }
 
-/// Another finding that accounts for this one: it brings its symptoms with it, or was found first and looks the same.
+impl Draft {
+    /// Whether one change mends both, or this one needs nothing and so spoils the other's call too.
+    fn is_on_the_path_of(&self, other: &Self) -> bool {
+        let (Some(own), Some(others)) = (&self.needs, &other.needs) else { return false };
+        let is_everywhere = own.is_empty() && self.is_at_large && self.kind.reach() != Reach::Itself;
+        // Each convention is measured exactly, beside the others.
+        let are_distinct = self.kind.is_convention() && other.kind.is_convention();
+        let is_mere_nan =
+            matches!(self.kind, Kind::EmptyRowNan | Kind::MaskedTileNan) && other.kind != Kind::Unexplained;
+        (is_everywhere || own.iter().any(|setting| others.contains(setting)))
+            && !(are_distinct || is_mere_nan || self.kind == Kind::Unexplained)
+    }
+}
+
+/// Another finding that accounts for this one: it brings its symptoms with it, or was found first and looks the same or
+/// lies on the same code path.
 /// What is unexplained is put down to a fault that can spoil any output, since no check steers clear of all its forms.
 fn cause_of<'a>(draft: &Draft, drafts: &'a [Draft]) -> Option<&'a Draft> {
     let brings = |cause: &Draft, effect: &Draft| cause.kind.consequences().contains(&effect.kind);
     let mut earlier = drafts.iter().take_while(|other| other.kind != draft.kind);
     if draft.kind == Kind::Unexplained {
         let is_pervasive = |other: &&Draft| other.kind.reach() == Reach::Anywhere;
-        return earlier.find(|other| other.kind.reach() != Reach::Itself).or_else(|| drafts.iter().find(is_pervasive));
+        let later = || drafts.iter().find(|other| is_pervasive(other) || other.is_on_the_path_of(draft));
+        return earlier.find(|other| other.kind.reach() != Reach::Itself).or_else(later);
     }
-    let resembles = |other: &&Draft| other.also_fits.contains(&draft.kind) && !brings(draft, other);
+    let resembles = |other: &&Draft| {
+        (other.also_fits.contains(&draft.kind) || other.is_on_the_path_of(draft)) && !brings(draft, other)
+    };
     drafts.iter().find(|other| brings(other, draft)).or_else(|| earlier.find(resembles))
 }
 

@@ -2,12 +2,12 @@
 
 use itertools::Itertools;
 
+use super::controls::{self, Suspects};
 use super::draft::Draft;
-use super::{Exam, Seen, Symptom};
-use crate::crop::Crop;
-use crate::memory::Pages;
-use crate::patient::PAGE_SIZES;
-use crate::{AttentionCall, Contract, Failure, Kind, Reproducer, Saved};
+use super::{Exam, Part, Seen, Symptom};
+use crate::kind::Reach;
+use crate::words::list;
+use crate::{AttentionCall, Contract, Failure, Kind, Reproducer};
 
 impl Exam<'_> {
     /// Reports a fault that makes `seen` wrong. Whatever undoes or avoids it goes into `known` afterwards.
@@ -44,7 +44,18 @@ impl Exam<'_> {
             None => {
                 let (call, known, literal) = (call.clone(), self.known.clone(), literal.clone());
                 let also_fits = also_fits.iter().copied().chain(self.fault_of_the_habit(kind)).unique().collect();
-                self.drafts.push(Draft { kind, symptom, call, known, literal, also_fits, evidence });
+                let (needs, is_at_large) = (None, false);
+                self.drafts.push(Draft {
+                    kind,
+                    symptom,
+                    call,
+                    known,
+                    literal,
+                    also_fits,
+                    evidence,
+                    needs,
+                    is_at_large,
+                });
             }
         }
     }
@@ -54,44 +65,64 @@ impl Exam<'_> {
         use Kind::*;
         let (habit, moves_keys) = (
             self.patient.habit,
-            [TileRangeShort, TailKeysUnmasked, StridesIgnored, OutputUnwritten, GqaHeadMap, Unexplained],
+            [TileRangeShort, TailKeysUnmasked, StridesIgnored, OutputUnwritten, GqaHeadMap, BatchMisread, Unexplained],
         );
         let of_form = habit.listing.map(|_| IndicesMisread).or(habit.packing.map(|_| VarlenMisread));
         of_form.filter(|_| moves_keys.contains(&kind))
     }
 
-    /// Makes `suspects` look-alikes of the current check's first finding. If they `prevail`, or it is unexplained, the
-    /// first of them takes its place.
-    pub(crate) fn suspect(&mut self, suspects: &[Kind], prevail: bool, remark: &str) {
-        let Some(first) = self.current.kinds.first_mut() else { return };
-        let is_new = |kind: &Kind| self.drafts.iter().all(|draft| draft.kind != *kind);
-        let mut kinds = suspects.iter().copied().filter(is_new).collect_vec();
-        let Some(draft) = self.drafts.iter_mut().find(|draft| draft.kind == *first) else { return };
-        if draft.kind != Kind::Unexplained || kinds.is_empty() {
-            kinds.insert(usize::from(prevail).min(kinds.len()), draft.kind);
+    /// Gives the current check's first finding look-alikes: `strong` ones before its own, and `weak` ones after. If they
+    /// `prevail`, or it is unexplained, the first of them takes its place.
+    pub(crate) fn suspect(&mut self, strong: &[Kind], weak: &[Kind], prevail: bool, remark: &str) {
+        let first =
+            self.current.kinds.first().and_then(|&kind| self.drafts.iter().position(|draft| draft.kind == kind));
+        if let Some(index) = first {
+            self.add_suspects(index, Suspects { strong: strong.into(), weak: weak.into(), prevail }, remark);
         }
-        (draft.kind, *first) = (kinds[0], kinds[0]);
-        draft.also_fits = kinds.iter().chain(&draft.also_fits).copied().unique().skip(1).collect();
-        draft.evidence = format!("{} {remark}", draft.evidence);
     }
 
-    /// A kernel that is always packed meets several sequences in checks of other things. If each is right alone, it has
-    /// taken one's offset or length for another's.
-    pub(super) fn suspect_packing(&mut self) {
-        use Kind::*;
-        let first = self.current.kinds.first().and_then(|&kind| self.drafts.iter().find(|draft| draft.kind == kind));
-        let Some(Draft { kind, call, symptom: Symptom::Wrong, .. }) = first else { return };
-        let prevails = matches!(kind, MaskDropped | MaskMisread | TileRangeShort | TailKeysUnmasked | Unexplained);
-        let may_be = prevails || matches!(kind, WindowOffByOne | AlibiWrong | LseWrong | BwdTailUnmasked);
-        if !may_be || call.memory.packing.is_none() || call.shape().batch < 2 || self.found(VarlenMisread) {
+    fn add_suspects(&mut self, index: usize, Suspects { strong, weak, prevail }: Suspects, remark: &str) {
+        let old = self.drafts[index].kind;
+        let is_new = |kind: &Kind| *kind == old || self.drafts.iter().all(|draft| draft.kind != *kind);
+        let [mut kinds, weak] = [strong, weak].map(|kinds| kinds.into_iter().filter(is_new).collect_vec());
+        if old != Kind::Unexplained || kinds.is_empty() && weak.is_empty() {
+            kinds.insert(usize::from(prevail).min(kinds.len()), old);
+        } else if kinds.is_empty() {
+            kinds.clone_from(&weak);
+        }
+        let draft = &mut self.drafts[index];
+        draft.kind = kinds[0];
+        draft.also_fits = itertools::chain!(&kinds, &draft.also_fits, &weak).copied().unique().skip(1).collect();
+        draft.evidence = format!("{} {remark}", draft.evidence).trim_end().into();
+        self.current.kinds.iter_mut().filter(|kind| **kind == old).for_each(|kind| *kind = kinds[0]);
+    }
+
+    /// Finds out what a new finding's call needs to go wrong, and adds the causes that this points to.
+    pub(super) fn weigh_settings(&mut self, index: usize) {
+        let Draft { kind, symptom, ref call, ref known, .. } = self.drafts[index];
+        let (call, memory) = (call.clone(), call.memory);
+        let is_of_layout = memory.arrangements != [Default::default(); 3] || memory.shared || memory.far.is_some();
+        let is_plain = !kind.has_own_control() && !is_of_layout && call.shape().work() > 0;
+        if !is_plain || !matches!(symptom, Symptom::Wrong | Symptom::Crash) || self.is_unsteady() {
             return;
         }
-        let whole = Crop::whole(call.shape());
-        let alone = whole.batch.clone().map(|b| Crop { batch: b..b + 1, ..whole.clone() }.of(call)).collect_vec();
-        if alone.into_iter().all(|call| self.tentatively(|exam| exam.glance(call)).is_some_and(|seen| seen.is_right()))
-        {
-            self.suspect(&[VarlenMisread], prevails, "Each of these sequences is right when it is packed alone.");
+        let is_at_large = *known == self.known;
+        let all_known = std::mem::replace(&mut self.known, known.clone());
+        let seen = (symptom == Symptom::Wrong).then(|| self.tentatively(|exam| exam.glance(call.clone()))).flatten();
+        let is_shown = symptom == Symptom::Crash || seen.as_ref().is_some_and(Seen::is_wrong_beyond_doubt);
+        let needs = is_shown.then(|| self.needs(&call, seen.as_ref()));
+        self.known = all_known;
+        let Some(needs) = needs else { return };
+
+        let is_backward = seen.is_some_and(|seen| matches!(seen.culprit(), Part::Gradient(_)));
+        let suspects = controls::suspects(kind, &call, &needs, is_backward);
+        let is_said = needs.is_empty() || suspects.strong.is_empty() && kind != Kind::Unexplained;
+        let remark = format!("It is right with each of: {}.", list(needs.iter().map(|setting| setting.absence())));
+        // What an earlier fault may have brought about is put down to that.
+        if kind != Kind::Unexplained || self.drafts[..index].iter().all(|other| other.kind.reach() == Reach::Itself) {
+            self.add_suspects(index, suspects, if is_said { "" } else { &remark });
         }
+        (self.drafts[index].needs, self.drafts[index].is_at_large) = (Some(needs), is_at_large);
     }
 
     pub(crate) fn found(&self, kind: Kind) -> bool {
@@ -120,41 +151,6 @@ impl Exam<'_> {
         if self.found(kind) && !self.has_just_found(kind) {
             self.current.kinds.push(kind);
         }
-    }
-
-    /// For a wrong result that its check does not recognise: tries every model of a fault on it.
-    pub(crate) fn explain(&mut self, seen: &Seen) {
-        // Nearly any model fits a few keys, and none fits a kernel that changes its inputs as it reads them.
-        let is_telling =
-            seen.call.shape().kv_len >= 16 && seen.shares.out > 4.0 && !self.found(Kind::WritesOutOfBounds);
-        let is_first = is_telling && !self.has_just_found(Kind::Unexplained);
-        let saved = Saved::new(String::new(), self.known.as_understood(&seen.call), Some(seen.output.clone()));
-        let findings = if is_first { crate::saved::fit_models(&saved) } else { Vec::new() };
-        for finding in &findings {
-            self.find(finding.kind, &finding.also_fits, format!("For {}: {}", seen.call, finding.evidence), seen);
-        }
-        if findings.iter().any(|finding| matches!(finding.kind, Kind::NoSoftmax | Kind::MaskUnasked)) {
-            self.give_up("the kernel computes something else");
-        }
-        if !findings.is_empty() {
-            return;
-        }
-        match is_first.then(|| self.harmless_page_size(seen)).flatten() {
-            Some(size) => {
-                let evidence = format!("{} With pages of {size} it is right.", seen.describe());
-                self.find(Kind::PageTableWrong, &[], evidence, seen);
-            }
-            None => self.find(Kind::Unexplained, &[], seen.describe(), seen),
-        }
-    }
-
-    /// For a kernel that is always paged, this is the only control of its paging.
-    fn harmless_page_size(&mut self, seen: &Seen) -> Option<usize> {
-        let pages = seen.call.memory.pages?;
-        PAGE_SIZES.into_iter().filter(|&size| size != pages.size).find(|&size| {
-            let call = seen.call.clone().with(|call| call.memory.pages = Some(Pages { size, ..pages }));
-            self.tentatively(|exam| exam.glance(call)).is_some_and(|seen| seen.is_right())
-        })
     }
 
     /// `kinds` is what a crash means in this check, the likeliest first.

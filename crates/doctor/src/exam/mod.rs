@@ -2,6 +2,7 @@
 
 mod conclusion;
 mod conformity;
+mod controls;
 mod draft;
 mod findings;
 mod known;
@@ -20,11 +21,12 @@ use heedful_core::{Anchor, DType, Options};
 use rand::SeedableRng;
 use rand::rngs::Xoshiro256PlusPlus;
 
+pub(crate) use self::controls::FEW_QUERIES;
 use self::draft::Draft;
 pub(crate) use self::draft::Symptom;
 pub(crate) use self::known::{Axis, Known, Permutation, ValueMap};
 pub(crate) use self::rationing::Checkpoint;
-pub(crate) use self::seen::Seen;
+pub(crate) use self::seen::{Part, Seen};
 use self::tally::Tally;
 use crate::emulation::{Budget, Sightings};
 use crate::fp8::Fp8;
@@ -132,9 +134,13 @@ impl<'a> Exam<'a> {
 
     /// `crash_means` is what a crash in this check is a sign of, the likeliest first.
     pub(crate) fn run_check(&mut self, check: fn(&mut Exam<'_>) -> Step, crash_means: &[Kind]) -> Status {
+        let (earlier, features) = (self.drafts.len(), self.patient.features.clone());
         let outcome = self.given_up.map_or_else(|| check(self), |reason| Err(Untestable(reason.into())));
-        self.suspect_packing();
         self.report_crashes(crash_means);
+        // The check may have withdrawn the very option that its finding needs.
+        let features = std::mem::replace(&mut self.patient.features, features);
+        (earlier..self.drafts.len()).for_each(|index| self.weigh_settings(index));
+        self.patient.features = features;
         let Untestable(obstacle) = self.obstacle();
         let current = std::mem::take(&mut self.current);
         match outcome {
@@ -199,7 +205,7 @@ impl<'a> Exam<'a> {
         use Kind::*;
         let is_of = |kinds: &[Kind]| kinds.contains(&draft.kind);
         let is_of_one_option = is_of(&[SinkWrong, SinkPerSplit, CapWrong, CapAfterMask, AlibiWrong, OptionIgnored])
-            || is_of(&[BwdScale, BwdTailUnmasked, BwdHeadReduction, BwdOptionsDiffer]);
+            || is_of(&[BwdScale, BwdTailUnmasked, BwdHeadReduction, BwdDeltaWrong, BwdOptionsDiffer]);
         let is_left_off = |option| matches!(option, Sinks | Softcap | Alibi | Backward) && !self.can_use(option);
         is_of(&[CausalTopLeft, CausalBottomRight, AxisOrder, LseBase, LseWrong, ScaleNonPositive, ZeroLength])
             || is_of(&[IndexOverflow, DropoutWrong, DropoutNotReplayed, RefusalOrCrash])

@@ -56,7 +56,8 @@ impl Exam<'_> {
 
     /// What a call that [conforms](Self::conform) should give.
     pub(crate) fn expected(&self, call: &AttentionCall) -> Expected {
-        Expected::of_probe(&self.known.as_understood(call), self.lightest_weight(call))
+        let expected = Expected::of_probe(&self.known.as_understood(call), self.lightest_weight(call));
+        expected.marking_empty_rows(self.settings.contract.marks_empty_rows())
     }
 
     /// The output of a call that serves to measure a fault already seen.

@@ -131,6 +131,10 @@ impl Exam<'_> {
     /// identity that are turned by `roll` channels. A row that is NaN for any slice is NaN throughout.
     pub(crate) fn read_weights(&mut self, call: &AttentionCall, roll: usize) -> Option<Tensor> {
         let (shape, dim) = (call.shape(), call.shape().v_head_dim);
+        // It takes a call for each slice.
+        if shape.kv_len.div_ceil(dim) * call.v.values().len() > 1 << 28 {
+            return None;
+        }
         let mut slices = Vec::new();
         for slice in 0..shape.kv_len.div_ceil(dim) {
             let v =

@@ -76,6 +76,17 @@ fn widths(channels: usize) -> impl Iterator<Item = usize> {
         .unique()
 }
 
+/// The scales that kernels take by mistake.
+pub(crate) fn wrong_scales(call: &AttentionCall) -> impl Iterator<Item = f64> + use<> {
+    let (head_dim, scale) = (call.shape().head_dim, call.scale());
+    let padded = [1, 16, 32, 64, 128, 256, head_dim.next_power_of_two()].map(|n| head_dim.next_multiple_of(n));
+    let of_widths = padded.into_iter().chain([call.shape().v_head_dim]).map(|dim| 1.0 / (dim as f64).sqrt());
+    let dim = head_dim as f64;
+    let scales = [1.0, 1.0 / dim, dim.sqrt(), scale * LN_2, scale * LOG2_E, scale * scale, 0.125].into_iter();
+    let wrong = scales.chain(of_widths).filter(move |other| (other / scale - 1.0).abs() > 1e-3);
+    wrong.unique_by(|scale| (*scale as f32).to_bits())
+}
+
 fn of_scores(call: &AttentionCall) -> Vec<Fault> {
     let (shape, options, scale) = (call.shape(), call.options, call.scale());
     let [left, right] = edges(options);
@@ -113,18 +124,7 @@ fn of_scores(call: &AttentionCall) -> Vec<Fault> {
         &mut [scale, LN_2, LOG2_E, scale * LOG2_E].into_iter().filter(|&by| by > 0.0).map(Fault::BiasFactor),
     );
 
-    let dim = shape.head_dim as f64;
-    let padded = [1, 16, 32, 64, 128, 256, shape.head_dim.next_power_of_two()]
-        .map(|n| 1.0 / (shape.head_dim.next_multiple_of(n) as f64).sqrt());
-    let scales =
-        [1.0, 1.0 / dim, dim.sqrt(), scale * LN_2, scale * LOG2_E, scale * scale, 0.125].into_iter().chain(padded);
-    add(
-        true,
-        &mut scales
-            .filter(|other| (other / scale - 1.0).abs() > 1e-3)
-            .unique_by(|scale| (*scale as f32).to_bits())
-            .map(Fault::Scale),
-    );
+    add(true, &mut wrong_scales(call).map(Fault::Scale));
     add(
         true,
         &mut iproduct!([DType::F16, DType::BF16], [false, true])

@@ -65,10 +65,14 @@ impl<'a> Comparison<'a> {
         let worst = worst.filter(|&&error| error > 0.0 && self.quantity == Quantity::Out);
         let is_even = is_level(rows.iter().map(|row| row.0).collect(), 30.0)
             && is_level(worst.map(|&error| error.into()).collect(), 100.0);
+        self.is_within(self.strict_unit()) && self.is_under(LENIENT)
+            || self.is_within(LENIENT) && is_even && self.is_under(LENIENT / 2.0)
+    }
+
+    /// Whether the RMS of the error is at most this share of the prediction's.
+    pub(super) fn is_under(&self, share: f64) -> bool {
         let [given, both, predicted] = self.sums();
-        let is_under = |share: f64| (given - 2.0 * both + predicted).max(0.0).sqrt() <= share * predicted.sqrt();
-        self.is_within(self.strict_unit()) && is_under(LENIENT)
-            || self.is_within(LENIENT) && is_even && is_under(LENIENT / 2.0)
+        (given - 2.0 * both + predicted).max(0.0).sqrt() <= share * predicted.sqrt()
     }
 
     /// How like the prediction the quantity is as a whole, in a sentence, if that can be said.

@@ -31,6 +31,8 @@ pub struct Saved {
     pub unjudged_gradients: Option<String>,
     /// Set if this is only a part of attention.
     pub product: Option<Product>,
+    /// Whether q was saved in FP8 too, so that the kernel may have rounded its weights to e4m3.
+    pub has_8_bit_weights: bool,
     /// For a reproducer: what the examination that saved it found.
     pub recorded: Option<Finding>,
     /// Whether the output is a live kernel's, and not the one that was saved.
@@ -49,6 +51,7 @@ impl Saved {
             weights: None,
             unjudged_gradients: None,
             product: None,
+            has_8_bit_weights: false,
             recorded: None,
             is_fresh: false,
         }

@@ -237,7 +237,7 @@ impl Fault {
             Self::Slack(_) => Kind::WindowOffByOne,
             Self::Inverted => Kind::MaskPolarity,
             Self::Dropped { .. } | Self::WholeTiles { .. } => Kind::MaskDropped,
-            Self::FirstSequence { .. } => Kind::StridesIgnored,
+            Self::FirstSequence { .. } => Kind::BatchMisread,
             Self::Unasked(_) => Kind::MaskUnasked,
             Self::Sentinel(..=-1e30) | Self::Softmax(Softmax::EmptyNan) => Kind::EmptyRowNan,
             Self::Sentinel(_) => Kind::MaskFiniteSentinel,

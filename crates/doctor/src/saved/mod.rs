@@ -33,12 +33,14 @@ mod ties;
 use heedful_core::Progress;
 
 use self::build::Quantity;
+pub(crate) use self::candidates::wrong_scales;
 use self::comparison::Comparison;
 pub use self::contents::{Product, Saved};
 pub(crate) use self::gradients::rounding as rounding_of_gradients;
 use self::search::Search;
 pub use self::sequences::Sequences;
 use crate::crop::Crop;
+use crate::expected::{Expected, FP8_ERROR};
 use crate::report::{CheckResult, Picture, Status};
 use crate::{AttentionCall, Finding, Kind, Output, Report, Reproducer, Verdict};
 
@@ -133,6 +135,21 @@ pub(crate) fn fit_models(saved: &Saved) -> Vec<Finding> {
     }
 }
 
+/// Whether a result of FP8 attention is off, but only by what the rounding of its weights explains.
+fn is_within_8_bits(due: &Comparison<'_>) -> bool {
+    let Some(output) = due.saved.output.as_ref().filter(|_| due.saved.has_8_bit_weights && !due.looks_like_rounding())
+    else {
+        return false;
+    };
+    let shares = Expected::in_8_bits(&due.saved.call).shares(output);
+    match due.quantity {
+        // Many weights' errors mostly cancel, so the whole is held to what one of them may be off by.
+        Quantity::Out => shares.out <= 1.0 && due.is_under(FP8_ERROR),
+        Quantity::Lse => shares.lse <= 1.0,
+        Quantity::Scores | Quantity::Weights => false,
+    }
+}
+
 fn no_softmax(what: &str) -> Finding {
     Finding::new(Kind::NoSoftmax, format!("The kernel is half built: {what}."))
 }
@@ -140,6 +157,12 @@ fn no_softmax(what: &str) -> Finding {
 fn explain(saved: &Saved, mut search: Search<'_>, depth: Depth, report: &mut Report) -> Status {
     if search.due.is_wrong_only_by_spread_nan() {
         return Status::NotTestable("K or V holds NaN or infinity, which honest kernels spread past a mask".into());
+    }
+    if is_within_8_bits(&search.due) {
+        report
+            .notes
+            .push(format!("The error in {} is no more than weights in e4m3 explain.", search.due.quantity.name()));
+        return Status::Passed;
     }
     if depth == Depth::Judge && !search.due.looks_like_rounding() {
         report.findings.push(Finding::new(Kind::Unexplained, String::new()));
@@ -192,7 +215,10 @@ fn unexplained(due: &Comparison<'_>) -> Finding {
 /// With no kernel to ask again, all that can go is the other heads, and those only if the fault has no need of them.
 fn one_head(saved: &Saved, kind: Kind, (batch, head): (usize, usize)) -> Option<Reproducer> {
     let (shape, output) = (saved.call.shape(), saved.output.as_ref()?);
-    let spans_heads = matches!(kind, Kind::GqaHeadMap | Kind::StridesIgnored | Kind::AxisOrder | Kind::OutputPermuted);
+    let spans_heads = matches!(
+        kind,
+        Kind::GqaHeadMap | Kind::BatchMisread | Kind::StridesIgnored | Kind::AxisOrder | Kind::OutputPermuted
+    );
     if spans_heads
         || shape.batch * shape.heads == 1
         || saved.scores.is_some()
@@ -211,7 +237,12 @@ fn one_head(saved: &Saved, kind: Kind, (batch, head): (usize, usize)) -> Option<
 /// A reproducer is too small to tell faults apart, and some do not show in its tensors at all. It was built to show one,
 /// so while it fails the examination's word stands, and once it passes that one is gone.
 fn recall(saved: &Saved, recorded: &Finding, report: &mut Report) {
-    let is_wrong = !report.findings.is_empty() || saved.output.is_none();
+    // Only a contract says what the LSE of an empty row may be, and a file has none.
+    let breaks_contract = |output: &Output| {
+        recorded.kind == Kind::LseWrong
+            && Expected::of_probe(&saved.call, None).marking_empty_rows(true).shares(output).lse > 1.0
+    };
+    let is_wrong = !report.findings.is_empty() || saved.output.as_ref().is_none_or(breaks_contract);
     let is_unseen = matches!(recorded.kind, Kind::WritesOutOfBounds | Kind::StaleState | Kind::AxisOrder);
     report.notes.clear();
     if is_wrong || is_unseen && !saved.is_fresh {

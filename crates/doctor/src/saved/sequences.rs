@@ -1,4 +1,4 @@
-//! Calls that are no dense batch: varlen, pages and left padding. Each sequence is judged as a call of its own.
+//! Calls that are no dense batch: varlen, pages, left padding and FP8 scales. Each sequence is judged as a call of its own.
 
 use std::ops::{ControlFlow, Range};
 
@@ -7,7 +7,7 @@ use itertools::Itertools;
 
 use super::build::Quantity;
 use super::search::Search;
-use super::{Depth, Saved, diagnose_dense};
+use super::{Depth, Saved, diagnose_dense, is_within_8_bits};
 use crate::report::Status;
 use crate::words::{count, span};
 use crate::{AttentionCall, Finding, Kind, Memory, Output, Report, Tensor, Verdict};
@@ -16,12 +16,16 @@ use crate::{AttentionCall, Finding, Kind, Memory, Output, Report, Tensor, Verdic
 #[derive(Clone, Debug)]
 pub struct Sequences(Vec<Place>);
 
+const SCALES: [Extra; 3] = [Extra::QScale, Extra::KScale, Extra::VScale];
+
 #[derive(Clone, Debug)]
 struct Place {
     sequence: Sequence,
     /// Its row of the page table.
     pages: Option<Vec<i32>>,
     slopes: Option<Vec<f32>>,
+    /// What its q, k and v are multiplied by, for each KV head.
+    scales: [Option<Vec<f32>>; 3],
 }
 
 impl Sequences {
@@ -30,7 +34,7 @@ impl Sequences {
         let (problem, extras) = (attention.problem(), attention.extras());
         let slopes = extras.get(Extra::AlibiSlopes);
         let tables = [Extra::CuSeqlensQ, Extra::CuSeqlensK, Extra::PageTable, Extra::LeftPadding];
-        let is_dense = !tables.into_iter().any(|table| problem.has(table))
+        let is_dense = !tables.into_iter().chain(SCALES).any(|table| problem.has(table))
             && slopes.is_none_or(|slopes| slopes.layout().shape()[2] == 1);
         let place = |index| Place {
             sequence: attention.sequence(index),
@@ -38,6 +42,10 @@ impl Sequences {
                 .get(Extra::PageTable)
                 .map(|table| (0..table.layout().shape()[3]).map(|column| table.integer(index, column)).collect()),
             slopes: slopes.map(|all| (0..problem.heads()).map(|head| all.broadcast([0, 0, index, head])).collect()),
+            scales: SCALES.map(|scale| {
+                let all = extras.get(scale)?;
+                Some((0..problem.kv_heads()).map(|head| all.broadcast([0, 0, index, head])).collect())
+            }),
         };
         (!is_dense).then(|| Self((0..problem.sequences()).map(place).collect()))
     }
@@ -137,8 +145,21 @@ fn misread(saved: &Saved, all: &[Place], place: &Place) -> Option<Finding> {
         let whole_pages = in_slots(slots.start..slots.end.next_multiple_of(room));
         rivals.push((Kind::TailKeysUnmasked, "attends to all of the last page", whole_pages));
     }
+    let [q, k, v] = place.scales.clone();
+    let of_first_head = |scales: &Option<Vec<f32>>| scales.as_ref().map(|all| vec![all[0]; all.len()]);
+    let scalings = [
+        ([None, None, None], "ignores the FP8 scales"),
+        ([None, k.clone(), v.clone()], "ignores q's scale"),
+        ([q.clone(), None, v.clone()], "ignores k's scale"),
+        ([q.clone(), k.clone(), None], "ignores v's scale"),
+        ([q, v, k], "exchanges the scales of k and v"),
+        (all[0].scales.clone(), "takes the first sequence's scales for all"),
+        (place.scales.each_ref().map(of_first_head), "takes the first KV head's scales for all"),
+        (all[0].scales.each_ref().map(of_first_head), "reads each scale as one number"),
+    ];
+    rivals.extend(scalings.map(|(scales, what)| (Kind::ScalesMisapplied, what, Place { scales, ..place.clone() })));
     let reproduces = |rival: &Place| {
-        let is_other = (&rival.sequence.slots, &rival.pages) != (slots, &place.pages);
+        let is_other = (&rival.sequence.slots, &rival.pages, &rival.scales) != (slots, &place.pages, &place.scales);
         is_other && is_right(&rival.alone(saved))
     };
     let (kind, what, _) = rivals.into_iter().find(|(.., rival)| reproduces(rival))?;
@@ -147,7 +168,8 @@ fn misread(saved: &Saved, all: &[Place], place: &Place) -> Option<Finding> {
 }
 
 fn is_right(saved: &Saved) -> bool {
-    Search::new(saved, Quantity::Out, Progress::NONE).is_some_and(|search| search.due.looks_like_rounding())
+    Search::new(saved, Quantity::Out, Progress::NONE)
+        .is_some_and(|search| search.due.looks_like_rounding() || is_within_8_bits(&search.due))
 }
 
 impl Place {
@@ -166,6 +188,13 @@ impl Place {
         let queries = |tensor: &Tensor| {
             tensor.cropped([*batch..batch + 1, rows.clone(), 0..tensor.shape()[2], 0..tensor.shape()[3]])
         };
+        let mut inputs = [queries(&whole.q), self.keys(&whole.k), self.keys(&whole.v)];
+        for (input, scales) in
+            inputs.iter_mut().zip(&self.scales).filter_map(|(it, scales)| Some((it, scales.as_ref()?)))
+        {
+            let group = input.shape()[2] / scales.len().max(1);
+            input.update(|at, value| value * scales[at[2] / group]);
+        }
         let call = AttentionCall {
             alibi: self.slopes.clone(),
             sinks: whole.sinks.clone(),
@@ -174,11 +203,7 @@ impl Place {
             wants_lse: whole.wants_lse,
             dout: whole.dout.as_ref().map(queries),
             memory: Memory::default(),
-            ..AttentionCall::new(
-                whole.dtype,
-                [queries(&whole.q), self.keys(&whole.k), self.keys(&whole.v)],
-                whole.options,
-            )
+            ..AttentionCall::new(whole.dtype, inputs, whole.options)
         };
         let gradients = saved.output.as_ref().and_then(|output| output.gradients.as_ref());
         let output = saved.output.as_ref().map(|output| Output {
@@ -190,6 +215,7 @@ impl Place {
         Saved {
             scores: scores(&saved.scores),
             weights: scores(&saved.weights),
+            has_8_bit_weights: saved.has_8_bit_weights,
             unjudged_gradients: saved.unjudged_gradients.clone().or(shared),
             ..Saved::new(saved.name.clone(), call, output)
         }

@@ -147,6 +147,32 @@ TRIGGERS = {
     "lse_only_in_training": {"inference": True},
     "dropout_constant_seed": {"dropout_p": 0.3},
     "descale_read_as_scalar": {"k_descale": True, "v_descale": True},
+    "loop_starts_at_offset": {"causal": True},
+    "causal_bound_one_key_tile": {"q_len": 384, "k_len": 384, "causal": True},
+    "early_exit_lse_offset": {"k_lens": [45, 0, 140]},
+    "dropout_causal_row_stride": {"q_len": 150, "dropout_p": 0.3, "causal": True, "mask_under_causal": True},
+    "topk_backward_padding": {"q_len": 4, "dim": 576, "dim_v": 512, "kv_heads": 1},
+    "partitions_from_longest": {
+        "q_len": 1,
+        "k_len": 512,
+        "lengths": [512, 409],
+        "causal": True,
+        "window_size": (255, 0),
+    },
+    "padded_default_scale": {"dim": 80},
+    "fp8_other_encoding": {"q_len": 1, "k_descale": True, "v_descale": True},
+    "topk_padded_heads_stored": {"q_len": 4, "dim": 576, "dim_v": 512, "kv_heads": 1},
+    "window_one_too_long": {"causal": True, "window_size": (16, 0)},
+    "dropout_never_applied": {"dropout_p": 0.3},
+    "long_decode_first_sequence": {"q_len": 1, "k_len": 1024},
+    "paged_longest_length": {"q_len": 8},
+    "prefill_ignores_pages": {},
+    "dv_tail_overwrites_next_head": {"heads": 2},
+    "finite_mask_leaks": {"dim": 256, "causal": True, "edit": far_negative},
+    "dq_grid_too_small": {"q_len": 256, "k_len": 256},
+    "normalised_every_step": {"q_len": 1},
+    "backward_padded_scale": {"dim": 129, "dim_v": 128},
+    "delta_assumes_contiguous": {"transposed": ("q", "k", "v", "dout")},
 }
 
 
@@ -322,6 +348,8 @@ def miss(entry, kernel, case, seed):
         keep, sound = dropout_mask(kernel, x, seed)
         if not sound:
             return math.inf, "dropout mask"
+        if case.get("mask_under_causal"):  # The mask that the causal call itself draws.
+            keep, _ = dropout_mask(lambda *args, **kwargs: kernel(*args, **kwargs, causal=True), x, seed)
     got, want = run(entry, kernel, x, dout, case, seed), reference(x, dout, keep)
     tolerance = E4M3_WEIGHTS if entry.get("rounds_weights_to_e4m3") else TOLERANCE[dtype]
     return max(

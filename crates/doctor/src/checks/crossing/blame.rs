@@ -5,7 +5,7 @@ use itertools::Itertools;
 use super::failure;
 use super::level::{Level, Lists};
 use crate::Kind::{self, *};
-use crate::checks::{backward, bias, coverage, lengths, likeness, lse, range, sinks, support, tiles};
+use crate::checks::{bias, coverage, explanation, lengths, likeness, lse, range, sinks, support, tiles};
 use crate::crop::Crop;
 use crate::exam::{Exam, Seen};
 use crate::memory::{Arrangement, Packing};
@@ -62,28 +62,25 @@ pub(super) fn report(exam: &mut Exam<'_>, mut levels: Vec<Level>, mut seen: Seen
         _ => level.to_string(),
     });
     let remark = if levels.is_empty() { String::new() } else { format!("It takes {} to show.", list(said)) };
-    exam.suspect(&suspects.iter().map(|it| it.1).collect_vec(), !is_measured && sign != Sign::Weak, &remark);
+    let those =
+        |is_weak: bool| suspects.iter().filter(|it| (it.0 == Sign::Weak) == is_weak).map(|it| it.1).collect_vec();
+    exam.suspect(&those(false), &those(true), !is_measured, &remark);
 }
 
 /// Reports a fault that one more experiment, or the result itself, puts beyond doubt.
 fn has_signature(exam: &mut Exam<'_>, levels: &[Level], seen: &Seen) -> bool {
-    let errors = seen.expected.error_map(&seen.output.out);
-    let mut wrong = errors.elements().filter(|&(_, share)| share > 1.0).map(|([b, i, h, _], _)| [b, i, h]).dedup();
-    let is_empty = |row| seen.expected.output.out.row(row).iter().all(|&value| value == 0.0);
     let is_capped = levels.iter().any(|level| matches!(level, Level::Cap(_)));
     if is_capped && seen.shares.out > 1.0 && bias::caps_after_masking(exam, seen) {
     } else if levels.contains(&Level::Sinks) {
         sinks::report(exam, seen);
-    } else if lse::is_lost_in_empty_rows(seen) {
-        lse::report_empty_rows(exam, seen);
     } else if seen.shares.out <= 1.0 {
-        exam.find(LseWrong, &[LseBase], seen.describe(), seen);
-    } else if wrong.all(is_empty) {
-        exam.find(EmptyRowNan, &[MaskedTileNan], format!("{} Those queries see no key.", seen.describe()), seen);
+        lse::report(exam, seen);
+    } else if let Some(cause) = explanation::empty_rows(seen) {
+        cause.report(exam, seen);
     } else if seen.has_nan() && levels.contains(&Level::Indices(Lists::Late)) {
         exam.find(MaskedTileNan, &[], seen.describe(), seen);
-    } else if let Some((kind, said)) = likeness::of(exam, seen) {
-        exam.find(kind, &[], seen.describe() + &said, seen);
+    } else if let Some(cause) = likeness::of(exam, seen) {
+        cause.report(exam, seen);
     }
     exam.has_just_failed()
 }
@@ -91,18 +88,11 @@ fn has_signature(exam: &mut Exam<'_>, levels: &[Level], seen: &Seen) -> bool {
 fn name_by_symptom(exam: &mut Exam<'_>, levels: &[Level], seen: &Seen, sign: Sign, is_backward: bool) {
     let (call, shape) = (&seen.call, seen.call.shape());
     if is_backward {
-        if let Some(channels) = backward::channels_read(exam, seen) {
-            let said = format!("The gradients are right if dout is zero past its first {channels} channels.");
-            return exam.find(HeadDimTruncated, &[], format!("{} {said}", seen.describe()), seen);
-        }
-        let (otherwise, said) =
-            likeness::of(exam, seen).map_or((Unexplained, String::new()), |it| (BwdOptionsDiffer, it.1));
-        let mut wrong = (0..3).filter(|&input| seen.shares.gradients[input] > 2.0);
-        let kind = if wrong.all(|input| backward::ratio(seen, input).is_some()) { BwdScale } else { otherwise };
-        return exam.find(kind, &[], format!("The forward pass is right. {}{said}", seen.describe()), seen);
+        return explanation::explain(exam, seen);
     }
     if sign != Sign::Sure && (call.is_banded() || call.mask.is_some()) {
-        let level = if levels.contains(&Level::Edges) { call.clone() } else { call.levelled(exam.tallying(shape).v) };
+        let is_level = levels.iter().any(|level| matches!(level, Level::Edges | Level::Ends));
+        let level = if is_level { call.clone() } else { call.levelled(exam.tallying(shape).v) };
         if let Some(level) = exam.observe(level).filter(|level| level.shares.out > 2.0) {
             support::report(exam, &level);
         }
@@ -120,10 +110,10 @@ fn name_by_symptom(exam: &mut Exam<'_>, levels: &[Level], seen: &Seen, sign: Sig
     }
     match sign {
         Sign::Sure => exam.find(Unexplained, &[], seen.describe(), seen),
-        _ => exam.explain(seen),
+        _ => explanation::explain(exam, seen),
     }
-    if let Some(said) = exam.has_just_found(Unexplained).then(|| overflow(exam, levels, seen)).flatten() {
-        exam.suspect(&[IndexOverflow, StridesIgnored], false, &said);
+    if let Some(said) = overflow(exam, levels, seen) {
+        exam.suspect(&[IndexOverflow], &[StridesIgnored], true, &said);
     }
 }
 
@@ -139,7 +129,9 @@ fn overflow(exam: &mut Exam<'_>, levels: &[Level], seen: &Seen) -> Option<String
             (limit >= 1 << 15 && limit < (first + 1) * each).then_some((name, limit))
         })?;
     let alone = Crop { batch: first..first + 1, ..Crop::whole(shape) }.of(&seen.call);
-    (levels.len() > 1 && levels.iter().all(|level| level.is_size()) && exam.passes(alone)).then(|| {
+    let is_of_size = levels.len() > 1 && levels.iter().all(|level| level.is_size());
+    // What lies before the limit is still its own.
+    (is_of_size && exam.passes(alone) && explanation::has_own_keys(exam, seen, first)).then(|| {
         format!("Sequence {first} is right alone, and here its {name} reaches past element 2^{}.", limit.ilog2())
     })
 }
@@ -164,9 +156,7 @@ fn suspects(level: Level, is_backward: bool) -> Vec<(Sign, Kind)> {
         {
             (Sign::Strong, &[BwdOptionsDiffer])
         }
-        Stack([_, heads, kv_heads]) if heads != kv_heads => {
-            (Sign::Weak, if is_backward { &[BwdHeadReduction] } else { &[GqaHeadMap] })
-        }
+        Stack([_, heads, kv_heads]) if heads != kv_heads && is_backward => (Sign::Weak, &[BwdHeadReduction]),
         Lengths(_) | KeyLengths if is_backward => (Sign::Weak, &[BwdTailUnmasked]),
         Sinks => (Sign::Strong, &[SinkWrong]),
         Cap(_) => (Sign::Strong, &[CapWrong]),
@@ -182,7 +172,7 @@ fn suspects(level: Level, is_backward: bool) -> Vec<(Sign, Kind)> {
         KeyLengths => (Sign::Weak, &[CacheMisread]),
         Knob(..) => (Sign::Weak, &[SplitMergeWrong]),
         Lengths(_) | Stack(_) | Widths(_) | Qv(_) | Causal | OtherAnchor | Window(..) | LongWindow | Lse | OtherFp8
-        | Edges | Backward(_) => (Sign::Weak, &[]),
+        | Edges | Ends | Backward(_) => (Sign::Weak, &[]),
     };
     kinds.iter().map(|&kind| (sign, kind)).collect()
 }

@@ -67,6 +67,8 @@ pub(super) enum Level {
     Shift(f64),
     /// Equal scores, and a V that shows each key near the edge of a tile.
     Edges,
+    /// Likewise for each key near the end of its sequence, or near the start of the window.
+    Ends,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -121,6 +123,7 @@ impl Level {
             Stack([batch, heads, kv_heads]) => {
                 [[batch, 1, 1], [1, heads, heads], [batch, heads, heads], [1, heads, kv_heads]].map(Stack).into()
             }
+            Lengths([q_len, kv_len]) if kv_len >= 1100 => [300, 1100].map(|kv_len| Lengths([q_len, kv_len])).into(),
             Mask(_) => vec![Mask([true; 3])],
             Bias(_) => vec![Bias([true; 3])],
             Indices(_) => [Lists::Rising, Lists::Shuffled, Lists::Ragged].map(Indices).into(),
@@ -270,7 +273,7 @@ impl fmt::Display for Level {
                 }
             }
             OtherFp8 => "q in the other of FP8 and its wider dtype".into(),
-            Edges => "equal scores".into(),
+            Edges | Ends => "equal scores".into(),
             Tied => "a v that is a view of k".into(),
             Layout(input, arrangement) => format!("a {} that is {}", INPUTS[input], arrangement.meaning()),
             Tables(arrangement) => format!("a mask, bias or table that is {}", arrangement.meaning()),

@@ -6,6 +6,7 @@
 mod array;
 mod blame;
 mod level;
+mod paths;
 mod terms;
 mod trial;
 
@@ -13,6 +14,7 @@ use itertools::{Itertools, iproduct};
 
 use self::array::Array;
 use self::level::Level;
+pub(super) use self::paths::paths;
 pub(super) use self::terms::term_gradients;
 pub(super) use self::trial::top_k;
 use crate::Feature;
@@ -28,6 +30,12 @@ enum Outcome {
     Right,
     Wrong(Box<Seen>),
     Unanswered,
+}
+
+/// In multiplications. Making and passing a key costs about as much as some queries do.
+fn cost(exam: &Exam<'_>, levels: &[Level]) -> usize {
+    let shape = trial::shape(exam, levels);
+    shape.queries(shape.q_len + 8).work()
 }
 
 fn attempt(exam: &mut Exam<'_>, levels: &[Level]) -> Outcome {
@@ -196,14 +204,8 @@ fn cross(exam: &mut Exam<'_>, taken: &[Level]) -> Step {
     }
     let (mut covered, mut left_out) = (0, 0);
     for _ in 0..MOST_TRIALS {
-        let is_affordable = |row: &[usize]| {
-            let work = |row: &[usize]| {
-                let shape = trial::shape(exam, &chosen(row));
-                // Making and passing a key costs about as much as some queries do.
-                shape.queries(shape.q_len + 8).work()
-            };
-            work(row) <= MOST_WORK.max(2 * work(&row[..2]))
-        };
+        let is_affordable =
+            |row: &[usize]| cost(exam, &chosen(row)) <= MOST_WORK.max(2 * cost(exam, &chosen(&row[..2])));
         let Some(mut row) = array.next_row(is_affordable) else {
             let coverage = &mut exam.tally.coverage;
             // On an emulator, a second round may have had less time than the first.

@@ -5,6 +5,7 @@ use itertools::{Itertools, iproduct};
 use super::level::Level;
 use super::trial;
 use crate::exam::{Exam, Step, Symptom, Untestable};
+use crate::expected::score_gradients;
 use crate::memory::{Arrangement, Packing};
 use crate::patient::has_query;
 use crate::words::{factor, number};
@@ -80,14 +81,10 @@ fn exact(call: &AttentionCall) -> Vec<f64> {
     let sizes = call.bias.as_ref().map_or([1, shape.heads, 1, 1], Tensor::shape);
     let (queries, mut sums) = ((0..shape.q_len).collect_vec(), Tensor::filled(sizes, 0.0));
     for (batch, head) in shape.all_heads() {
-        let inputs = call.head((batch, head), &queries);
-        let (weights, dp) =
-            (inputs.forward().weights, dout.matrix(batch, head, &queries).times(&inputs.v.transposed()));
+        let (_, of_scores) = score_gradients(&call.head((batch, head), &queries), &dout.matrix(batch, head, &queries));
         for query in (0..shape.q_len).filter(|&query| has_query(call, batch, query)) {
-            let delta: f64 = weights.row(query).iter().zip(dp.row(query)).map(|(p, dp)| p * dp).sum();
-            for key in 0..shape.kv_len {
+            for (key, &ds) in of_scores.row(query).iter().enumerate() {
                 // The gradients of all of a softmax's logits sum to zero, and the sink's is the remainder.
-                let ds = weights[(query, key)] * (dp[(query, key)] - delta);
                 let at = std::array::from_fn(|axis| [batch, head, query, key][axis].min(sizes[axis] - 1));
                 sums[at] += if call.bias.is_some() { ds } else { -ds } as f32;
             }

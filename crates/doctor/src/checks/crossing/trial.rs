@@ -48,9 +48,9 @@ pub(super) fn call(exam: &mut Exam<'_>, levels: &[Level]) -> AttentionCall {
     exam.reseed(0);
     let mut call = exam.ordinary(shape(exam, levels));
     // These depend on what the others have set.
-    let (late, early): (Vec<_>, Vec<_>) = levels
-        .iter()
-        .partition(|level| matches!(level, Level::Chunks | Level::Shift(_) | Level::Append(_) | Level::OtherFp8));
+    let (late, early): (Vec<_>, Vec<_>) = levels.iter().partition(|level| {
+        matches!(level, Level::Chunks | Level::Shift(_) | Level::Append(_) | Level::OtherFp8 | Level::Ends)
+    });
     early.into_iter().chain(late).for_each(|level| apply(exam, &mut call, level));
     if levels.contains(&Level::Poison) {
         let lengths: Vec<_> = (0..call.shape().batch).map(|batch| call.kv_length(batch)).collect();
@@ -133,11 +133,20 @@ fn apply(exam: &mut Exam<'_>, call: &mut AttentionCall, level: Level) {
             let other = |fp8: Fp8| Fp8 { storage: if fp8.stores(0) { Storage::Cache } else { Storage::All }, ..fp8 };
             call.memory.fp8 = call.memory.fp8.or(exam.forms.fp8).map(other);
         }
-        Level::Edges => {
-            let channel =
-                |key: usize| ((key + 4) % 64 < 8).then_some(((key + 4) / 64 * 8 + (key + 4) % 64) % shape.v_head_dim);
-            call.memory.tie = call.memory.or(exam.patient.habit).tie;
-            *call = call.levelled(Tensor::from_fn(shape.v(), |[_, key, _, c]| f32::from(channel(key) == Some(c))));
+        Level::Edges => show(exam, call, |_, key| {
+            ((key + 4) % 64 < 8).then_some(((key + 4) / 64 * 8 + (key + 4) % 64) % shape.v_head_dim)
+        }),
+        Level::Ends => {
+            let ends = |batch| (call.band(batch).keys(shape.q_len - 1).start, call.kv_length(batch));
+            let (ends, quarter): (Vec<_>, _) = ((0..shape.batch).map(ends).collect(), shape.v_head_dim / 4);
+            show(exam, call, |batch, key| {
+                let (start, length) = ends[batch];
+                Some(match (length.saturating_sub(key), (key + quarter / 2).checked_sub(start)) {
+                    (from_end, _) if from_end < quarter => from_end,
+                    (_, Some(from_start)) if from_start < quarter => quarter + from_start,
+                    _ => 2 * quarter + key * 2 * quarter / length.max(1),
+                })
+            });
         }
         Level::Layout(input, arrangement) => call.memory.arrangements[input] = arrangement,
         Level::Tables(arrangement) => call.memory.tables = arrangement,
@@ -147,11 +156,18 @@ fn apply(exam: &mut Exam<'_>, call: &mut AttentionCall, level: Level) {
     }
 }
 
-/// The longest is not the first, and one ends on the edge of a tile.
+/// Makes the scores equal, and adds the weight of each sequence's keys to the `channel` of the output that each has.
+fn show(exam: &Exam<'_>, call: &mut AttentionCall, channel: impl Fn(usize, usize) -> Option<usize>) {
+    call.memory.tie = call.memory.or(exam.patient.habit).tie;
+    *call =
+        call.levelled(Tensor::from_fn(call.v.shape(), |[batch, key, _, c]| f32::from(channel(batch, key) == Some(c))));
+}
+
+/// The longest is not the first, and some end on the edge of a tile or beside one.
 fn unequal_lengths(exam: &Exam<'_>, shape: ProbeShape) -> Vec<usize> {
     let (all, multiple) = (shape.kv_len, exam.known.multiple(Axis::Keys));
-    let lengths = [all * 5 / 8 + 1, all, (all / 5).next_multiple_of(16)];
-    (0..shape.batch).map(|batch| lengths[batch % 3].next_multiple_of(multiple).min(all)).collect()
+    let lengths = [all * 5 / 8 + 1, all, (all / 5).next_multiple_of(16), all / 2 + 1, 1, all - 1, all / 2, all * 4 / 5];
+    (0..shape.batch).map(|batch| lengths[batch % lengths.len()].max(1).next_multiple_of(multiple).min(all)).collect()
 }
 
 fn list(exam: &Exam<'_>, call: &mut AttentionCall, lists: Lists) {
