@@ -36,8 +36,12 @@ def attend(
     append: Append | None = None,
     joins_gradients: bool = False,
     lse_of_keys: bool = False,
+    refuses_late: bool = False,
 ) -> Any:
-    """`heedful.attention`, with its options in a dictionary that this changes and keeps."""
+    """`heedful.attention`, with its options in a dictionary that this changes and keeps.
+
+    With `refuses_late`, only a backward pass says that there is no gradient through 8 bits, as in other libraries.
+    """
     has_8_bits = getattr(getattr(k, "dtype", None), "itemsize", 0) == 1
     found = demands(q, k, v)
     # A graph's operators take the bytes, since the compiler would copy a whole cache to append to a view of it.
@@ -70,7 +74,8 @@ def attend(
         if found & OPERATOR and is_dynamo_tracing():
             from heedful._operators import capturing
 
-            _refuse_gradients_through_8_bits(q, k, v, extras, settings)
+            if not refuses_late:
+                _refuse_gradients_through_8_bits(q, k, v, extras, settings)
             if out is not None:
                 refuse_gradients("a call with out has none", {"q": q, "k": k, "v": v, "out": out, **extras})
             return deliver(capturing.attention(q, k, v, score_mod, mask_mod, extras, settings), return_lse, out)
@@ -82,7 +87,7 @@ def attend(
 
     if not found and out is None and (not extras or FLOAT_EXTRAS.isdisjoint(extras)):
         return _native.attention(q, k, v, extras, settings, return_lse, out)
-    if has_8_bits or "precision" in settings:
+    if (has_8_bits or "precision" in settings) and not refuses_late:
         _refuse_gradients_through_8_bits(q, k, v, extras, settings)
     if found & GRADIENT and out is None and not (extras and needs_missing_gradient(extras)):
         try:

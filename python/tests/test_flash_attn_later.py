@@ -15,7 +15,7 @@ from heedful.compat import vllm_flash_attn as vllm
 from heedful.compat.flash_attn import bert_padding, flash_attn_func
 from heedful.compat.flash_attn import cute as fa4
 from heedful.compat.flash_attn import flash_attn_interface as fa2
-from heedful.compat.flash_attn._later import absorb
+from heedful.compat.flash_attn._later import inputs_of
 from heedful.compat.flash_attn.layers import rotary
 
 SCORES = "softmax_scale causal qv q_descale k_descale v_descale window_size attention_chunk softcap"
@@ -110,9 +110,9 @@ def test_qv_adds_a_product_with_the_values_and_each_has_its_scale_and_lse(device
 
 def test_the_two_parts_of_a_latent_cache_are_not_copied():
     cache, q, qv = torch.randn(2, 8, 1, 48), torch.randn(2, 1, 4, 16), torch.randn(2, 1, 4, 32)
-    _, keys, values = absorb(q, cache[..., 32:], cache[..., :32], qv)
+    _, keys, values = inputs_of(q, cache[..., 32:], cache[..., :32], qv)
     assert keys.data_ptr() == values.data_ptr() == cache.data_ptr() and torch.equal(keys, cache)
-    assert torch.equal(absorb(q, cache[..., :16], cache[..., 16:], qv)[1], cache.roll(-16, -1))
+    assert torch.equal(inputs_of(q, cache[..., :16], cache[..., 16:], qv)[1], cache.roll(-16, -1))
 
 
 @pytest.mark.parametrize(

@@ -16,13 +16,12 @@ from heedful.compat.flash_attn._conventions import check_scalars, constant, scor
 from heedful.compat.flash_attn._functions import unstack
 from heedful.compat.flash_attn._kvcache import append_batch, check_companions, open_cache, store_in_pools
 from heedful.compat.flash_attn._later import (
-    absorb,
     attend_used,
     check_tensors,
-    descales,
     given,
-    margin,
+    inputs_of,
     refuse_context_parallelism,
+    shared_options,
 )
 from heedful.compat.flash_attn.layers.rotary import rotate, token_positions
 
@@ -82,9 +81,9 @@ def flash_attn_func(
         s_aux: Attention sinks, `[heads]`, as in vLLM's fork.
         out: A tensor to write the output into.
     """
-    options = score_options(softmax_scale, causal, window_size, softcap, None) | margin(sm_margin)
-    options |= given(sinks=s_aux, deterministic=deterministic) | descales((q, k, v), (q_descale, k_descale, v_descale))
-    return attend_used(_inputs(q, k, v, qv), options, return_attn_probs, chunk=attention_chunk, out=out)
+    options = score_options(softmax_scale, causal, window_size, softcap, None)
+    options |= shared_options((q, k, v), (q_descale, k_descale, v_descale), s_aux, deterministic, sm_margin)
+    return attend_used(inputs_of(q, k, v, qv), options, return_attn_probs, chunk=attention_chunk, out=out)
 
 
 def flash_attn_qkvpacked_func(
@@ -151,10 +150,10 @@ def flash_attn_varlen_func(
         seqused_q: `[batch]`: how many of each sequence's first queries count. The others give zeros.
         seqused_k: Likewise, of its keys.
     """
-    options = score_options(softmax_scale, causal, window_size, softcap, None) | margin(sm_margin)
-    options |= given(sinks=s_aux, deterministic=deterministic) | descales((q, k, v), (q_descale, k_descale, v_descale))
+    options = score_options(softmax_scale, causal, window_size, softcap, None)
+    options |= shared_options((q, k, v), (q_descale, k_descale, v_descale), s_aux, deterministic, sm_margin)
     options |= given(cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k, kv_lengths=seqused_k)
-    inputs = _inputs(q, k, v, qv)
+    inputs = inputs_of(q, k, v, qv)
     return attend_used(inputs, options, return_attn_probs, seqused_q=seqused_q, chunk=attention_chunk, out=out)
 
 
@@ -210,7 +209,7 @@ def flash_attn_with_kvcache(
         return_softmax_lse: Returns `(out, lse)` and two empty tensors, where the original has its splits' results.
         cp_world_size: It must be 1.
     """
-    options = score_options(softmax_scale, causal, window_size, softcap, None) | margin(sm_margin)
+    options = score_options(softmax_scale, causal, window_size, softcap, None)
     refuse_context_parallelism(cp_world_size)
     check_scalars(rotary_interleaved=rotary_interleaved, num_splits=num_splits, attention_chunk=attention_chunk)
     check_tensors(q=q, k_cache=k_cache, v_cache=v_cache, **given(k=k, v=v))
@@ -221,7 +220,8 @@ def flash_attn_with_kvcache(
     caches, tables = open_cache(
         q, (k_cache, v_cache), batch, (cache_seqlens, cache_batch_idx, cache_leftpad, page_table)
     )
-    scales = descales((q, *caches), (q_descale, k_descale, v_descale))
+    descales = q_descale, k_descale, v_descale
+    options |= shared_options((q, *caches), descales, constant(s_aux), num_splits == 1, sm_margin)
 
     if k is not None and v is not None:
         rotary = None if rotary_cos is None else Rotary(constant(rotary_cos), constant(rotary_sin), rotary_interleaved)
@@ -230,15 +230,15 @@ def flash_attn_with_kvcache(
             # It holds each FP8 number exactly.
             k, v = k.bfloat16(), v.bfloat16()
         else:
-            tables |= given(k_scale=scales.get("k_scale"), v_scale=scales.get("v_scale"))
+            tables |= given(k_scale=options.get("k_scale"), v_scale=options.get("v_scale"))
         new = Append(constant(k), constant(v), rotary)
         if cu_seqlens_q is cu_seqlens_k_new is rotary_seqlens is None and q.dtype == k.dtype:
             q = append_batch(new, q, caches, tables, is_one_position)
         else:
             q = _append_apart(new, q, caches, tables, (cu_seqlens_q, cu_seqlens_k_new, rotary_seqlens), is_one_position)
 
-    options |= tables | scales | given(cu_seqlens_q=cu_seqlens_q, sinks=constant(s_aux), deterministic=num_splits == 1)
-    inputs = _inputs(q, *caches, constant(qv))
+    options |= tables | given(cu_seqlens_q=cu_seqlens_q)
+    inputs = inputs_of(q, *caches, constant(qv))
     results = attend_used(inputs, options, return_softmax_lse, chunk=attention_chunk, out=out)
     return (*results, results[1].new_empty(0), results[1].new_empty(0)) if return_softmax_lse else results
 
@@ -271,11 +271,6 @@ def get_scheduler_metadata(
 ) -> Tensor:
     """One zero, to be passed as `scheduler_metadata`. Heedful's kernels schedule themselves."""
     return cache_seqlens.new_zeros(1, dtype=torch.int32)
-
-
-def _inputs(q: Tensor, k: Tensor, v: Tensor, qv: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
-    check_tensors(q=q, k=k, v=v)
-    return (q, k, v) if qv is None else absorb(q, k, v, qv)
 
 
 def _append_apart(

@@ -6,11 +6,7 @@ Each function is `heedful.attention` with `precision="8bit"`, so a device with n
 from typing import Any
 
 from heedful._arrays import dtype_name
-from heedful._autocast import autocast_inputs
 from heedful._dispatch import attend
-from heedful._extras import take_extras
-from heedful._seeds import split_seed
-from heedful._tracking import deliver, is_tracked
 
 __all__ = [
     "sageattn",
@@ -102,12 +98,4 @@ def _attend(q: Any, k: Any, v: Any, options: dict[str, Any], others: dict[str, A
         options["dropout"] = others["dropout_p"]
     if options["scale"] is None:
         options["scale"] = others.get("scale")
-    if not is_tracked(q, k, v, mask):
-        return attend(q, k, v, options, return_lse)
-
-    # The original runs with autograd on, so only a backward pass may fail here, as the operator's does.
-    from heedful import _operators
-
-    extras = take_extras(q, options)
-    split_seed(q, options, extras)
-    return deliver(_operators.attention(*autocast_inputs(q, k, v), extras, options), return_lse, None)
+    return attend(q, k, v, options, return_lse, refuses_late=True)

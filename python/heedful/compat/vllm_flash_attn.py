@@ -8,9 +8,8 @@ from typing import Any
 
 from torch import Tensor
 
-from heedful._dispatch import attend
 from heedful.compat.flash_attn._conventions import check_scalars, score_options, their_lse
-from heedful.compat.flash_attn._later import absorb, check_tensors, descales, given, margin, refuse_context_parallelism
+from heedful.compat.flash_attn._later import attend_used, given, inputs_of, refuse_context_parallelism, shared_options
 from heedful.compat.flash_attn_interface import get_scheduler_metadata
 
 __all__ = ["flash_attn_varlen_func", "get_scheduler_metadata"]
@@ -63,15 +62,15 @@ def flash_attn_varlen_func(
         fa_version: With 2, `lse` is `+inf` for a query that sees no key, and otherwise `-inf`.
         cp_world_size: It must be 1.
     """
-    check_tensors(q=q, k=k, v=v)
+    inputs = inputs_of(q, k, v, q_v)
     check_scalars(dropout_p=dropout_p, deterministic=deterministic, num_splits=num_splits)
     refuse_context_parallelism(cp_world_size)
     if (cu_seqlens_k is None) == (seqused_k is None):
         raise ValueError("give either cu_seqlens_k or seqused_k, and with a block_table seqused_k")
     scale = q.shape[-1] ** -0.5 if softmax_scale is None else softmax_scale
     options = score_options(scale, causal, (-1, -1) if window_size is None else window_size, softcap, alibi_slopes)
+    descales = q_descale, k_descale, v_descale
+    options |= shared_options((q, k, v), descales, s_aux, deterministic or num_splits == 1, sm_margin)
     options |= given(cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k, kv_lengths=seqused_k, page_table=block_table)
-    options |= given(sinks=s_aux, dropout=dropout_p, deterministic=bool(deterministic or num_splits == 1))
-    options |= descales((q, k, v), (q_descale, k_descale, v_descale)) | margin(sm_margin)
-    results = attend(*((q, k, v) if q_v is None else absorb(q, k, v, q_v)), options, return_softmax_lse, out)
+    results = attend_used(inputs, options | given(dropout=dropout_p), return_softmax_lse, out=out)
     return (results[0], their_lse(results[1])) if return_softmax_lse and fa_version == 2 else results

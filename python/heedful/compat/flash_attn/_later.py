@@ -22,11 +22,6 @@ def given(**options: Any) -> dict[str, Any]:
     return {name: value for name, value in options.items() if value is not None}
 
 
-def margin(sm_margin: int) -> dict[str, Any]:
-    check_scalars(sm_margin=sm_margin)
-    return {"sm_margin": sm_margin} if sm_margin else {}
-
-
 def refuse(reason: str, **arguments: Any) -> None:
     for name in given(**arguments):
         raise NotImplementedError(f"Heedful does not take {name}: {reason}")
@@ -47,17 +42,24 @@ def check_tensors(**tensors: Any) -> None:
             )
 
 
-def descales(tensors: tuple[Any, Any, Any], factors: tuple[Any, Any, Any]) -> dict[str, Any]:
-    """The original reads a descale only for FP8, and vLLM passes them whatever the dtype."""
-    return {
-        name: constant(factor)
-        for name, tensor, factor in zip(_SCALES, tensors, factors, strict=True)
-        if factor is not None and is_fp8(tensor)
-    }
+def shared_options(
+    tensors: tuple[Any, Any, Any], descales: tuple[Any, Any, Any], sinks: Any, deterministic: bool, sm_margin: int
+) -> dict[str, Any]:
+    """Those of every function of FlashAttention-3 and its fork, beside `score_options`."""
+    check_scalars(deterministic=deterministic, sm_margin=sm_margin)
+    options = given(sinks=sinks, deterministic=bool(deterministic), sm_margin=sm_margin or None)
+    # The original reads a descale only for FP8, and vLLM passes them whatever the dtype.
+    for name, tensor, descale in zip(_SCALES, tensors, descales, strict=True):
+        if descale is not None and is_fp8(tensor):
+            options[name] = constant(descale)
+    return options
 
 
-def absorb(q: Tensor, k: Tensor, v: Tensor, qv: Any) -> tuple[Tensor, Tensor, Tensor]:
-    """`q·k + qv·v` is one product of wider heads, whose keys begin with their values, as in MLA."""
+def inputs_of(q: Tensor, k: Tensor, v: Tensor, qv: Any) -> tuple[Tensor, Tensor, Tensor]:
+    """With a `qv`, `q·k + qv·v` is one product of wider heads, whose keys begin with their values, as in MLA."""
+    check_tensors(q=q, k=k, v=v)
+    if qv is None:
+        return q, k, v
     check_tensors(qv=qv)
     if is_fp8(q) or is_fp8(k):
         raise NotImplementedError("qv cannot go with FP8 tensors; give 16-bit ones")
@@ -96,11 +98,6 @@ def attend_used(
     """`attend`, with `seqused_q`, `attention_chunk`, and a window one of whose sides may be negative."""
     q, k, v = inputs
     check_scalars(attention_chunk=chunk)
-    if k.dtype.itemsize == 1 and demands(q, k, v) & GRADIENT and out is None:
-        with torch.no_grad():
-            results = attend_used(inputs, options, True, seqused_q=seqused_q, chunk=chunk)
-        result = _WithoutGradient.apply(results[0], q, k, v)  # type: ignore[no-untyped-call]
-        return (result, results[1]) if return_lse else result
     is_batched = seqused_q is not None and "cu_seqlens_q" not in options
     if is_batched:
         batch, q_len = q.shape[:2]
@@ -114,24 +111,12 @@ def attend_used(
     if chunk > 0 or (left or 0) < 0 or (right or 0) < 0:
         _mask_by_position(q, k, chunk, options)
     if not is_batched:
-        return attend(q, k, v, options, return_lse, out)
+        return attend(q, k, v, options, return_lse, out, refuses_late=True)
 
-    packed, lse = attend(q, k, v, options, True)
+    packed, lse = attend(q, k, v, options, True, refuses_late=True)
     result = packed.unflatten(0, (batch, q_len))
     result = result if out is None else out.copy_(result)
     return (result, lse.unflatten(1, (batch, q_len)).transpose(0, 1).contiguous()) if return_lse else result
-
-
-class _WithoutGradient(torch.autograd.Function):
-    """The original takes FP8 tensors that require a gradient, and fails only in the backward pass."""
-
-    @staticmethod
-    def forward(ctx: Any, out: Tensor, *inputs: Tensor) -> Tensor:
-        return out.detach()
-
-    @staticmethod
-    def backward(ctx: Any, *_: Any) -> None:
-        raise NotImplementedError("there is no gradient through FP8 tensors; give 16-bit ones")
 
 
 def _set_unused_queries_apart(q: Tensor, k: Tensor, used: Tensor, options: dict[str, Any]) -> None:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from heedful._extras import convert
 from heedful.compat.flash_attn._conventions import score_options
-from heedful.compat.flash_attn._later import absorb, attend_used, check_tensors, given, refuse
+from heedful.compat.flash_attn._later import attend_used, check_tensors, given, inputs_of, refuse
 
 __all__ = ["flash_attn_func", "flash_attn_varlen_func"]
 
@@ -164,8 +164,7 @@ def _attend(
         check_tensors(qv=qv)
         inputs = qv, v, v
     else:
-        check_tensors(q=q, k=k)
-        inputs = (q, k, v) if qv is None else absorb(q, k, v, qv)
+        inputs = inputs_of(q, k, v, qv)
     if indices is not None:
         options["indices"] = _slots(inputs[0], indices, options)
     if not (return_lse or any(getattr(each, "requires_grad", False) for each in (*tensors, options.get("sinks")))):
