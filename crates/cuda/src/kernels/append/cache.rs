@@ -3,12 +3,14 @@
 use heedful_core::{Append, DeviceView, Tensor};
 use heedful_ptx::{Val, arguments};
 
-use super::{Kind, LANES};
+use super::{Kind, LANES, div_rem};
+use crate::kernels::integer::Integer;
 use crate::kernels::strided::Table;
 
 arguments! {
     pub(super) struct Cache => CacheInKernel {
         pub sequences: i64,
+        /// Or the slot mapping.
         filled: Table,
         /// Absent unless the tokens are varlen.
         starts: Table,
@@ -20,8 +22,6 @@ arguments! {
         page_size: i32,
         /// The slots of a sequence.
         room: i32,
-        /// 1 if `filled` is a slot mapping, with an entry for each token.
-        is_mapped: i32,
     }
 }
 
@@ -47,7 +47,6 @@ impl Cache {
             pool: pool as i32,
             page_size: page_size.max(1) as i32,
             room: append.slots(shape) as i32,
-            is_mapped: append.is_mapped.into(),
         }
     }
 }
@@ -56,9 +55,8 @@ impl<'k> CacheInKernel<'k> {
     /// For a whole warp. A key or value with no slot goes nowhere, and a query with no sequence becomes zeros.
     pub(super) fn route(&self, kind: Kind, token: Val<'k, i64>, length: Val<'k, i64>) -> Route<'k> {
         let k = token.kernel();
-        let from @ [batch, row] = [token / length, token % length];
-        let is_mapped = self.is_mapped.gt(0);
-        let (sequence, offset) = (k.var(is_mapped.select::<i64>(row, batch)), k.var(is_mapped.select::<i64>(0, row)));
+        let from @ [batch, row] = div_rem(token, length).into();
+        let (sequence, offset) = (k.var(batch), k.var(row));
         k.if_(self.starts.is_given().uniform(), || {
             sequence.set(self.sequence_of(row));
             offset.set(row - self.start(sequence.get(), length));
@@ -71,8 +69,7 @@ impl<'k> CacheInKernel<'k> {
 
         let (has_slot, slot) = (is_claimed & position.lt(self.room.widen()), position.narrow());
         let entry = [sequence.narrow(), slot / self.page_size];
-        let own_page = is_mapped.select::<i32>(entry[1], entry[0]);
-        let page = self.pages.get_if(entry, has_slot & self.pages.is_given(), own_page);
+        let page = self.pages.get_if(entry, has_slot & self.pages.is_given(), entry[0]);
         let is_stored = has_slot & page.ge(0) & page.lt(self.pool);
         Route {
             from,
@@ -82,6 +79,15 @@ impl<'k> CacheInKernel<'k> {
             reads: is_stored,
             writes: is_stored,
         }
+    }
+
+    /// By the slot mapping, under which each token is a sequence.
+    pub(super) fn mapped_route(&self, token: Val<'k, i64>) -> Route<'k> {
+        let (k, zero) = (token.kernel(), token.kernel().value(0));
+        let slot: Val<'k, i32> = self.filled.entry_if(token, k.value(true), 0);
+        let (is_stored, (page, row)) = (slot.ge(0) & slot.lt(self.room), slot.div_rem(self.page_size));
+        let (from, to) = ([zero, token], [page.widen(), row.widen()]);
+        Route { from, to, sequence: token, position: zero, reads: is_stored, writes: is_stored }
     }
 
     /// The last sequence that starts at or before a varlen row. The lanes try 32 at a time, so that a large batch costs
@@ -107,9 +113,7 @@ impl<'k> CacheInKernel<'k> {
     }
 
     fn filled(&self, sequence: Val<'k, i64>, wanted: Val<'k, bool>) -> Val<'k, i64> {
-        let filled = self.filled.entry_if(sequence, wanted, 0i32);
-        // Padding stands past the last slot, and so goes nowhere.
-        (self.is_mapped.gt(0) & filled.lt(0)).select::<i32>(self.room, filled.max(0).min(self.room)).widen()
+        self.filled.entry_if(sequence, wanted, 0i32).max(0).min(self.room).widen()
     }
 
     pub(super) fn new_length(&self, sequence: Val<'k, i64>, length: Val<'k, i64>) -> Val<'k, i32> {

@@ -36,6 +36,8 @@ pub struct AppendKernel {
     interleaved: bool,
     piece: Piece,
     record: Option<Record>,
+    /// Whether it has a slot mapping. A decode step then waits for a far shorter chain of instructions.
+    is_mapped: bool,
 }
 
 arguments! {
@@ -99,6 +101,7 @@ pub(crate) fn step(card: &Card, append: &Append<DeviceView>, outputs: &Appended<
         interleaved: append.rotary.is_some_and(|rotary| rotary.interleaved),
         piece: if record.is_some() { Piece::Single } else { piece },
         record,
+        is_mapped: append.is_mapped,
     };
 
     let resident = (card.multiprocessors * CTAS_PER_MULTIPROCESSOR) as usize * WARPS;
@@ -135,11 +138,24 @@ impl AppendKernel {
         let dtypes = dtypes.flat_map(|(dtype, angles)| [dtype, DType::E4M3, DType::E5M2].map(|it| (dtype, it, angles)));
         let plain = dtypes.flat_map(|(dtype, cache, angles)| {
             Piece::ALL.into_iter().flat_map(move |piece| {
-                [false, true].map(|interleaved| Self { dtype, cache, angles, interleaved, piece, record: None })
+                [false, true].map(|interleaved| Self {
+                    dtype,
+                    cache,
+                    angles,
+                    interleaved,
+                    piece,
+                    record: None,
+                    is_mapped: false,
+                })
             })
         });
         let (dtype, cache, angles, piece) = (DType::BF16, DType::E4M3, DType::F32, Piece::Single);
-        plain.chain(Record::ALL.map(|it| Self { dtype, cache, angles, interleaved: false, piece, record: Some(it) }))
+        let of_record =
+            |it| Self { dtype, cache, angles, interleaved: false, piece, record: Some(it), is_mapped: false };
+        plain.chain(Record::ALL.map(of_record)).flat_map(|kernel| {
+            let may_lack_rope = kernel.angles == DType::F32 && !kernel.interleaved;
+            std::iter::once(kernel).chain(may_lack_rope.then_some(Self { is_mapped: true, ..kernel }))
+        })
     }
 
     pub(super) fn module(self) -> Module {
@@ -147,20 +163,32 @@ impl AppendKernel {
         k.fit_ctas(CTAS_PER_MULTIPROCESSOR / if self.record.is_some() { 2 } else { 1 });
         let AppendParamsInKernel { tokens, cache, rope, new_lengths, warps } = k.argument::<AppendParams>("params");
         let records = self.record.map(|record| (record, k.argument::<Records>("records")));
-        let kinds = if records.is_some() { &[Kind::Keys][..] } else { &[Kind::Keys, Kind::Values, Kind::Queries] };
+        let kinds = match (self.record, self.is_mapped) {
+            (Some(_), _) => &[Kind::Keys][..],
+            (None, true) => &[Kind::Keys, Kind::Values],
+            (None, false) => &[Kind::Keys, Kind::Values, Kind::Queries],
+        };
         let own = k.cta() * WARPS as i32 + k.thread() / LANES as i32;
         k.for_(own.widen()..warps, (k.ctas() * WARPS as i32).widen(), |mut warp| {
             for (&kind, tokens) in kinds.iter().zip(&tokens) {
                 k.if_((warp.ge(0) & warp.lt(tokens.warps)).uniform(), || {
-                    let route = cache.route(kind, warp / tokens.sharers, tokens.length);
-                    let rope = (kind != Kind::Values).then_some(&rope);
+                    let (token, sharer) = div_rem(warp, tokens.sharers);
+                    let route = if self.is_mapped {
+                        cache.mapped_route(token)
+                    } else {
+                        cache.route(kind, token, tokens.length)
+                    };
+                    let rope = (kind != Kind::Values && !self.is_mapped).then_some(&rope);
                     let kernel = if kind == Kind::Queries { Self { cache: self.dtype, ..self } } else { self };
                     k.if_(route.writes.uniform(), || match &records {
                         Some((record, records)) => records::write(*record, records, tokens, &route),
-                        None => kernel.move_token(tokens, &route, warp % tokens.sharers, rope),
+                        None => kernel.move_token(tokens, &route, sharer, rope),
                     });
                 });
                 warp = warp - tokens.warps;
+            }
+            if self.is_mapped {
+                return;
             }
             let (sequence, zero) = (warp * LANES as i64 + k.lane().widen(), k.value(0));
             k.if_(warp.ge(0) & sequence.lt(cache.sequences), || {
@@ -182,7 +210,8 @@ impl AppendKernel {
         let per_head = (tokens.width + (2 * len - 1)) / (2 * len);
         let first = sharer * LANES as i64 + k.lane().widen();
         k.for_(first..tokens.heads * per_head, tokens.sharers * LANES as i64, |couple| {
-            let (head, pair) = (couple / per_head, couple % per_head * len);
+            let (head, own_couple) = div_rem(couple, per_head);
+            let pair = own_couple * len;
             let neighbours = [pair * 2, pair * 2 + len];
             let channels = rope.filter(|_| !self.interleaved).map_or(neighbours, |rope| {
                 let turns = pair.lt(rope.pairs);
@@ -227,13 +256,19 @@ impl AppendKernel {
     }
 }
 
+fn div_rem<'k>(dividend: Val<'k, i64>, divisor: Val<'k, i64>) -> (Val<'k, i64>, Val<'k, i64>) {
+    let quotient = dividend / divisor;
+    (quotient, dividend - quotient * divisor)
+}
+
 impl fmt::Display for AppendKernel {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(if self.is_mapped { "append_mapped" } else { "append" })?;
         if let Some(record) = self.record {
-            return write!(f, "append_records_{}", record.bytes());
+            return write!(f, "_records_{}", record.bytes());
         }
         let pairs = if self.interleaved { "interleaved" } else { "halves" };
-        write!(f, "append_{}_by_{}_{pairs}_{}", self.dtype, self.piece as usize, self.angles)?;
+        write!(f, "_{}_by_{}_{pairs}_{}", self.dtype, self.piece as usize, self.angles)?;
         if self.cache == self.dtype { Ok(()) } else { write!(f, "_to_{}", self.cache) }
     }
 }
