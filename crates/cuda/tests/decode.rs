@@ -74,18 +74,26 @@ fn draft_tokens_take_two_strips_of_rows() {
 }
 
 /// The lengths have ties. A sequence that no CTA took would keep an output of zeros.
-fn order_of_uneven(sequences: usize, multiprocessors: u32) -> Order {
+fn order_of_uneven(sequences: usize, room: usize, multiprocessors: u32) -> Order {
     let lengths = (0..sequences as i32).map(|nth| if nth % 50 == 7 { 2048 } else { nth * 37 % 61 }).collect::<Vec<_>>();
     let extras = Extras::new().kv_lengths(View::vector(&lengths));
-    order_of([sequences, 1, 2048, 2, 2, 8], Options::new(), extras, multiprocessors)
+    order_of([sequences, 1, room, 2, 2, 8], Options::new(), extras, multiprocessors)
 }
 
 #[test]
 fn only_the_long_sequences_of_a_batch_take_whole_clusters() {
-    assert!(matches!(order_of_uneven(11, 8), Order { on_demand: true, cluster: 2.., .. }));
+    assert!(matches!(order_of_uneven(11, 2048, 8), Order { on_demand: true, cluster: 2.., .. }));
+}
+
+/// With 15 sequences the CTAs are halved.
+#[test]
+fn a_batch_whose_tiles_all_start_at_once_is_ranked_too() {
+    for sequences in [8, 15] {
+        assert!(matches!(order_of_uneven(sequences, 8192, 32), Order { on_demand: true, cluster: 8, .. }));
+    }
 }
 
 #[test]
 fn a_batch_of_more_than_are_ranked_together_is_ranked_in_groups() {
-    assert!(matches!(order_of_uneven(131, 4), Order { on_demand: true, cluster: 1, .. }));
+    assert!(matches!(order_of_uneven(131, 2048, 4), Order { on_demand: true, cluster: 1, .. }));
 }

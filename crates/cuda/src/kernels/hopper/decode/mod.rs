@@ -38,8 +38,7 @@ impl Decode {
         order: Order,
     ) -> Result<()> {
         self.plan_with(builder, attention, (out, lse), order, |builder, grid| {
-            let resident = builder.card.multiprocessors * self.tiling.resident;
-            let (ranking, clusters) = Ranking::new(attention, grid.tiles, resident, order);
+            let (ranking, clusters) = Ranking::new(attention, grid.tiles, builder.card.multiprocessors, order);
             let launch = fetch::launch(builder, attention, Variant::Forward(ForwardKernel::Decode(self)), clusters)?;
             launch.and(self.features.ragged.then_some(ranking)).in_clusters(builder.card, order.cluster)
         })

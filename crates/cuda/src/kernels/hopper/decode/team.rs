@@ -1,8 +1,8 @@
 //! Which tile a CTA has, and which others share it.
 //!
-//! As a rule each cluster has the tile of its own number. But only the GPU sees the lengths in a cache. So in a large
-//! batch each warp ranks the sequences for itself, and the longest start first. Only those that would hold the call up
-//! then take a whole cluster for a tile. Of the others, each CTA has one to itself, which starts and ends faster.
+//! As a rule each cluster has the tile of its own number. But only the GPU sees the lengths in a cache. So in all but
+//! a small batch each warp ranks the sequences for itself, and the longest start first. Only those that would hold the
+//! call up then take a whole cluster for a tile. Of the others, each CTA has one to itself, which starts and ends faster.
 
 use heedful_core::{Attention, DeviceView, Extra};
 use heedful_ptx::instruction::WARP_THREADS;
@@ -51,15 +51,22 @@ arguments! {
 }
 
 impl Ranking {
-    /// For so many `tiles`, with their splits, on a chip that holds `resident` CTAs. It comes with the number of clusters.
-    pub(super) fn new(attention: &Attention<DeviceView>, tiles: u32, resident: u32, order: Order) -> (Self, u32) {
+    /// For so many `tiles`, with their splits, on so many `multiprocessors`. It comes with the number of clusters.
+    pub(super) fn new(
+        attention: &Attention<DeviceView>,
+        tiles: u32,
+        multiprocessors: u32,
+        order: Order,
+    ) -> (Self, u32) {
         let (problem, sequences) = (attention.problem(), attention.problem().sequences() as i32);
         let ranks = order.on_demand && !problem.has(Extra::CuSeqlensQ);
         let kv_lengths = attention.extras().get(Extra::KvLengths).filter(|_| ranks);
         let tiles_per_sequence = tiles as i32 / sequences.max(1);
-        // A tile is long if it has somewhat more than an even share of the keys, so fewer than all CTAs' can be.
+        // A tile is long if it has somewhat more than an even share of the keys, so fewer than all CTAs' can be. Where
+        // all could start at once, a cluster makes others wait, and pays only from twice that.
         let chooses = kv_lengths.is_some() && sequences <= GROUP;
-        let most_shared = if chooses { (tiles.min(resident) * 7).div_ceil(8) } else { tiles };
+        let sixteenths = if tiles > multiprocessors { 14 * multiprocessors } else { 7 * tiles };
+        let most_shared = if chooses { sixteenths.div_ceil(16) } else { tiles };
         let long_share = if chooses { tiles_per_sequence as f32 / most_shared as f32 } else { 0.0 };
         let clusters = most_shared + (tiles - most_shared).div_ceil(order.cluster as u32);
         let (kv_lengths, most_shared) = (Table::new(kv_lengths), most_shared as i32);
