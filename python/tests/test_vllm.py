@@ -10,8 +10,9 @@ from calls import Maker
 from formula import assert_near, formula
 
 import heedful.vllm
-from heedful.vllm._dense import DenseAttention, Step
+from heedful.vllm._dense import DenseAttention
 from heedful.vllm._latent import LatentAttention, LatentStep
+from heedful.vllm._step import Step
 
 PAGE = 16
 # Each sequence's cached and new tokens: a decode, drafts, a chunk of a prefill, a whole one, and padding.
@@ -41,6 +42,7 @@ def batch_of(make, sequences, shared_pages=0):
         query_start_loc_cpu=torch.tensor(starts),
         seq_lens=make.integers(lengths),
         seq_lens_cpu_upper_bound=torch.tensor(lengths) + 2,
+        max_seq_len=max(lengths),
         block_table_tensor=make.integers(table.tolist()),
         slot_mapping=make.integers(slots + [-1] * PADDING).long(),
         causal=True,
@@ -103,10 +105,46 @@ def test_a_mixed_batch(make, options, way):
     with torch.device(make.device):
         attention = DenseAttention(4, 64, 0.2, 2, **theirs)
 
-    out = run_dense(attention, layer, tokens, cache, Step.of(batch, shared_pages * PAGE))
+    out = run_dense(attention, layer, tokens, cache, Step.of(batch, PAGE, 1, shared_pages * PAGE))
     assert torch.equal(cache, expected)
     exact, _ = formula(tokens[0], *expected.chunk(2, -1), scale=0.2, causal=batch.causal, **tables_of(batch), **ours)
     assert_near(out[:-PADDING], exact[:-PADDING], make.dtype)
+
+
+# The sequences, the most queries of one that decodes, and how many sequences each call takes with no `cu_seqlens_q`.
+RUNS = {
+    "decodes": ([(40, 1), (3, 1), (17, 1)], 1, [3]),
+    "drafts": ([(40, 4), (3, 4)], 4, [2]),
+    "one prefill": ([(20, 21)], 1, [1]),
+    "decodes before prefills": ([(40, 1), (3, 1), (20, 21), (9, 1)], 1, [2, None]),
+    "uneven drafts": ([(40, 2), (3, 4)], 4, [None]),
+    "a prefill first": ([(20, 21), (3, 1)], 1, [None]),
+    "lengths that the host does not know": ([(40, 1), (3, 1)], 0, [None]),
+}
+
+
+@pytest.mark.parametrize(("sequences", "most_decoded", "runs"), RUNS.values(), ids=RUNS)
+def test_even_sequences_get_a_call_of_their_own(make, sequences, most_decoded, runs):
+    batch = batch_of(make, sequences)
+    layer, tokens, cache = dense_inputs(make, batch)
+    batch.num_actual_tokens -= PADDING
+    step = Step.of(batch, PAGE, most_decoded)
+    assert [None if "cu_seqlens_q" in run.tables else len(run.tables["kv_lengths"]) for run in step.runs] == runs
+
+    out = run_dense(DenseAttention(4, 64, 0.2, 2), layer, tokens, cache, step)
+    exact, _ = formula(tokens[0], *cache.chunk(2, -1), scale=0.2, causal=True, **tables_of(batch))
+    assert_near(out[:-PADDING], exact[:-PADDING], make.dtype)
+
+
+def test_with_batch_invariance_a_decoded_token_has_the_bits_of_its_prefill(device):
+    make, attention = Maker(device, torch.float32), DenseAttention(4, 64, 0.2, 2, deterministic=True)
+    whole, last = batch_of(make, [(0, 45)]), batch_of(make, [(44, 1)])
+    last.block_table_tensor, last.num_actual_tokens = whole.block_table_tensor, 1
+    layer, tokens, cache = dense_inputs(make, whole)
+    prefilled = run_dense(attention, layer, tokens, cache, Step.of(whole, PAGE, 1))[44:45]
+    decoded, step = torch.empty_like(prefilled), Step.of(last, PAGE, 1)
+    attention.forward(layer, tokens[0][44:45], None, None, cache.transpose(1, 2), step, decoded)
+    assert torch.equal(decoded, prefilled)
 
 
 def test_an_fp8_cache(make):
@@ -116,7 +154,7 @@ def test_an_fp8_cache(make):
     cache = quantised(cache, scales)
     expected = stored(cache, quantised(torch.cat(tokens[1:], -1), scales), batch)
 
-    out = run_dense(DenseAttention(4, 64, 0.2, 2, kv_cache_dtype="fp8"), layer, tokens, cache, Step.of(batch))
+    out = run_dense(DenseAttention(4, 64, 0.2, 2, kv_cache_dtype="fp8"), layer, tokens, cache, Step.of(batch, PAGE))
     assert torch.equal(cache, expected)
     exact, _ = formula(tokens[0], *widened(expected, scales).chunk(2, -1), scale=0.2, causal=True, **tables_of(batch))
     assert_near(out, exact, make.dtype)
@@ -126,7 +164,7 @@ def test_an_encoder_has_no_cache(make):
     batch = batch_of(make, [(0, 5), (0, 30)])
     (layer, tokens, _), starts = dense_inputs(make, batch), batch.query_start_loc
     attention = DenseAttention(4, 64, 0.2, 2, sliding_window=9, attn_type="encoder_only")
-    out = run_dense(attention, layer, tokens, make.normal(0, 0, 0), Step.of(batch))
+    out = run_dense(attention, layer, tokens, make.normal(0, 0, 0), Step.of(batch, PAGE))
     assert_near(
         out, formula(*tokens, scale=0.2, window=(8, 8), cu_seqlens_q=starts, cu_seqlens_k=starts)[0], make.dtype
     )
@@ -136,10 +174,12 @@ def test_an_encoder_has_no_cache(make):
 def test_a_graph_of_one_batch_replays_any_other():
     make, attention = Maker("cuda", torch.bfloat16), DenseAttention(4, 64, 0.2, 2)
     batch, other = batch_of(make, [(0, 9), (0, 9), (0, 9), (0, 9), (0, 8)]), batch_of(make, MIXED)
+    # As vLLM says while it captures.
+    batch.max_seq_len = 3 * PAGE
     layer, tokens, cache = dense_inputs(make, batch)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        out = run_dense(attention, layer, tokens, cache, Step.of(batch))
+        out = run_dense(attention, layer, tokens, cache, Step.of(batch, PAGE))
 
     for name in ("query_start_loc", "seq_lens", "block_table_tensor", "slot_mapping"):
         getattr(batch, name).copy_(getattr(other, name))
@@ -148,6 +188,23 @@ def test_a_graph_of_one_batch_replays_any_other():
     assert_near(
         out, formula(tokens[0], *expected.chunk(2, -1), scale=0.2, causal=True, **tables_of(other))[0], make.dtype
     )
+
+
+@pytest.mark.cuda
+def test_a_graph_of_drafts_replays_fewer_sequences():
+    make, attention = Maker("cuda", torch.bfloat16), DenseAttention(4, 64, 0.2, 2)
+    batch, other = batch_of(make, [(0, 2)] * 3), batch_of(make, [(40, 2), (7, 2), (0, 0)])
+    layer, tokens, cache = dense_inputs(make, batch)
+    batch.num_actual_tokens, batch.max_seq_len = 6, 3 * PAGE
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        out = attention.forward(layer, *tokens, cache.transpose(1, 2), Step.of(batch, PAGE, 2), tokens[0].clone())
+
+    for name in ("query_start_loc", "seq_lens", "block_table_tensor"):
+        getattr(batch, name).copy_(getattr(other, name))
+    graph.replay()
+    exact, _ = formula(tokens[0], *cache.chunk(2, -1), scale=0.2, causal=True, **tables_of(other))
+    assert_near(out[:6], exact[:6], make.dtype)
 
 
 @pytest.mark.parametrize("kv_cache_dtype", ["auto", "fp8"])
@@ -178,7 +235,7 @@ def test_mla_gives_the_same_absorbed_and_projected_in_chunks(make, kv_cache_dtyp
     k = exact_cache[:, :, None]
     exact, _ = formula(absorbed, k, k[..., :512], scale=0.1, causal=True, **tables_of(batch))
 
-    step, parts = LatentStep.of(batch, decodes, PAGE, chunk_size=16), (new[:, :512], new[:, None, 512:])
+    step, parts = LatentStep.of(batch, decodes, PAGE, 16, 1), (new[:, :512], new[:, None, 512:])
     attention.do_kv_cache_update(*parts, cache, batch.slot_mapping, kv_cache_dtype, layer._k_scale)
     first = step.num_decode_tokens
     if decodes:
@@ -195,9 +252,9 @@ def test_what_the_backend_cannot_honour_is_refused_by_name():
     with pytest.raises(NotImplementedError, match="output_scale"):
         DenseAttention(4, 64, 0.2).forward(*[None] * 7, output_scale=torch.ones(()))
     with pytest.raises(NotImplementedError, match="a causal flag for each sequence"):
-        Step.of(SimpleNamespace(causal=torch.ones(2)))
+        Step.of(SimpleNamespace(causal=torch.ones(2)), PAGE)
     with pytest.raises(NotImplementedError, match="rswa_prefix_lens"):
-        Step.of(SimpleNamespace(causal=True, rswa_prefix_lens=torch.ones(2)))
+        Step.of(SimpleNamespace(causal=True, rswa_prefix_lens=torch.ones(2)), PAGE)
 
 
 def test_the_wheel_declares_the_plug_in():

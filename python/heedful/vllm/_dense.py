@@ -1,9 +1,5 @@
-"""A layer of ordinary attention, under the names that vLLM calls. It imports nothing of vLLM's.
+"""A layer of ordinary attention, under the names that vLLM calls. It imports nothing of vLLM's."""
 
-No tensor is read on the host, so a CUDA graph can capture any batch.
-"""
-
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -13,35 +9,9 @@ from heedful._dispatch import attend
 from heedful._merge import merge
 from heedful.compat.flash_attn._later import given, refuse
 from heedful.vllm._cache import halves, scales, typed, write
+from heedful.vllm._step import Step
 
 _WITHOUT_CACHE = ("encoder", "encoder_only")
-
-
-@dataclass
-class Step:
-    """The batch of one step, which all layers share. vLLM's wrappers of a backend read and set these names."""
-
-    num_actual_tokens: int
-    query_start_loc: Tensor
-    seq_lens: Tensor
-    block_table: Tensor
-    slot_mapping: Tensor
-    causal: bool = True
-    # For a cascade: the slots that all sequences share, which are whole pages, and how many each has after them.
-    common_prefix_len: int = 0
-    suffix_lens: Tensor | None = None
-
-    @classmethod
-    def of(cls, batch: Any, common_prefix_len: int = 0) -> "Step":
-        """`batch` is vLLM's `CommonAttentionMetadata`."""
-        if isinstance(batch.causal, Tensor):
-            raise NotImplementedError("Heedful does not take a causal flag for each sequence")
-        refuse("its vLLM backend has no such mask", rswa_prefix_lens=getattr(batch, "rswa_prefix_lens", None))
-        count = batch.num_reqs
-        lengths = batch.seq_lens[:count]
-        tables = (batch.query_start_loc[: count + 1], lengths, batch.block_table_tensor[:count], batch.slot_mapping)
-        suffix_lens = (lengths - common_prefix_len).clamp_(min=0) if common_prefix_len else None
-        return cls(batch.num_actual_tokens, *tables, bool(batch.causal), common_prefix_len, suffix_lens)
 
 
 class DenseAttention:
@@ -58,18 +28,22 @@ class DenseAttention:
         attn_type: str = "decoder",
         kv_sharing_target_layer_name: str | None = None,
         sinks: Tensor | None = None,
+        deterministic: bool = False,
         **others: Any,
     ) -> None:
         refuse("its vLLM backend has no such option", **others)
         self.num_heads, self.num_kv_heads, self.head_size = num_heads, num_kv_heads or num_heads, head_size
         self.scale, self.kv_cache_dtype, self.attn_type = float(scale), kv_cache_dtype, attn_type
         self.kv_sharing_target_layer_name = kv_sharing_target_layer_name
-        # The weights are loaded into it later.
+        # The weights are copied into it later. In any other dtype, each call would convert it.
         self.sinks = sinks
+        if sinks is not None:
+            sinks.data = sinks.data.float()
         slopes = None if alibi_slopes is None else torch.tensor(alibi_slopes, dtype=torch.float32)
         # vLLM's window counts the query's own position. Under `causal` the right side has no effect.
         window = None if sliding_window is None else (sliding_window - 1, sliding_window - 1)
         self._options = given(scale=self.scale, softcap=logits_soft_cap or None, alibi_slopes=slopes, window=window)
+        self._options |= given(deterministic=deterministic or None)
 
     def do_kv_cache_update(
         self, layer: Any, key: Tensor, value: Tensor, kv_cache: Tensor, slot_mapping: Tensor
@@ -94,10 +68,10 @@ class DenseAttention:
         if (step := attn_metadata) is None:
             return output.zero_()
         tokens, starts = step.num_actual_tokens, step.query_start_loc
-        q, out = query[:tokens], output[:tokens]
-        own = given(cu_seqlens_q=starts, sinks=self.sinks)
+        own = given(sinks=self.sinks)
         if self.attn_type in _WITHOUT_CACHE:
-            attend(q, key[:tokens], value[:tokens], self._options | own | {"cu_seqlens_k": starts}, False, out)
+            own |= {"cu_seqlens_q": starts, "cu_seqlens_k": starts}
+            attend(query[:tokens], key[:tokens], value[:tokens], self._options | own, False, output[:tokens])
             return output
 
         k, v = self._caches(kv_cache)
@@ -105,13 +79,14 @@ class DenseAttention:
         own["causal"] = step.causal
         # A window and ALiBi need positions, which the queries lose when they attend to the prefix as one sequence.
         if not step.common_prefix_len or "window" in options or "alibi_slopes" in options:
-            attend(q, k, v, options | own | {"kv_lengths": step.seq_lens, "page_table": step.block_table}, False, out)
+            for run in step.runs:
+                run.attend(query, k, v, options | own, output)
             return output
 
-        pages = step.common_prefix_len // k.shape[1]
+        q, pages = query[:tokens], step.common_prefix_len // k.shape[1]
         shared, lse = attend(q[None], k, v, options | {"page_table": step.block_table[:1, :pages]}, True)
-        own |= {"kv_lengths": step.suffix_lens, "page_table": step.block_table[:, pages:]}
-        merge([(shared[0], lse[0]), attend(q, k, v, options | own, True)], out=out)
+        own |= {"cu_seqlens_q": starts, "kv_lengths": step.suffix_lens, "page_table": step.block_table[:, pages:]}
+        merge([(shared[0], lse[0]), attend(q, k, v, options | own, True)], out=output[:tokens])
         return output
 
     def _caches(self, kv_cache: Tensor) -> tuple[Tensor, Tensor]:

@@ -15,7 +15,7 @@ from heedful._dispatch import attend
 from heedful._merge import merge
 from heedful.compat.flash_attn._later import refuse
 from heedful.vllm._cache import FP8, halves, scales, typed, write
-from heedful.vllm._dense import Step
+from heedful.vllm._step import Step
 
 
 @dataclass
@@ -47,12 +47,12 @@ class LatentStep:
     prefill: Prefill | None
 
     @classmethod
-    def of(cls, batch: Any, decodes: int, page_size: int, chunk_size: int) -> "LatentStep":
+    def of(cls, batch: Any, decodes: int, page_size: int, chunk_size: int, most_decoded: int = 0) -> "LatentStep":
         """The first `decodes` sequences of vLLM's `CommonAttentionMetadata` attend to the latent cache."""
-        step, prefills = Step.of(batch), batch.num_reqs - decodes
+        step, prefills = Step.of(batch, page_size), batch.num_reqs - decodes
         tokens = int(batch.query_start_loc_cpu[decodes]) if prefills else step.num_actual_tokens
         starts, lengths, table = step.query_start_loc, step.seq_lens, step.block_table
-        decode = Step(tokens, starts[: decodes + 1], lengths[:decodes], table[:decodes], step.slot_mapping, step.causal)
+        step.cut(batch, decodes, tokens, most_decoded)
         prefill = None
         if prefills:
             on_host = batch.seq_lens_cpu_upper_bound[: batch.num_reqs] - batch.query_start_loc_cpu[: len(starts)].diff()
@@ -60,7 +60,7 @@ class LatentStep:
             chunks = _chunks(cached, most, table[decodes:], page_size, chunk_size)
             prefill = Prefill(starts[decodes:] - starts[decodes], list(chunks))
         counts = (step.num_actual_tokens, decodes, tokens, prefills)
-        return cls(*counts, step.slot_mapping, step.causal, decode if decodes else None, prefill)
+        return cls(*counts, step.slot_mapping, step.causal, step if decodes else None, prefill)
 
 
 def _chunks(lengths: Tensor, most: int, table: Tensor, page_size: int, size: int) -> Iterator[Chunk]:
@@ -118,10 +118,13 @@ class LatentAttention:
     ) -> tuple[Tensor, None]:
         step, k = attn_metadata.decode, typed(kv_c_and_k_pe_cache, self.kv_cache_dtype)[:, :, None]
         assert step is not None
-        options = {"scale": self.scale, "causal": step.causal, "cu_seqlens_q": step.query_start_loc}
-        options |= {"kv_lengths": step.seq_lens, "page_table": step.block_table}
+        options = {"scale": self.scale, "causal": step.causal}
         options |= scales(self.kv_cache_dtype, layer._k_scale, layer._k_scale)
-        return attend(torch.cat(q, -1) if isinstance(q, tuple) else q, k, k[..., : self.kv_lora_rank], options), None
+        q = torch.cat(q, -1) if isinstance(q, tuple) else q
+        out = q.new_empty((*q.shape[:2], self.kv_lora_rank))
+        for run in step.runs:
+            run.attend(q, k, k[..., : self.kv_lora_rank], options, out)
+        return out, None
 
     def forward_mha(
         self,

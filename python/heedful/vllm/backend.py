@@ -10,7 +10,8 @@ from collections.abc import Sized
 from typing import Any, ClassVar
 
 import torch
-from vllm.config import get_current_vllm_config_or_none
+from vllm import envs
+from vllm.config import CUDAGraphMode, get_current_vllm_config_or_none
 from vllm.model_executor.layers.attention.mla_attention import MLACommonBackend, MLACommonMetadataBuilder
 from vllm.v1.attention.backend import (
     AttentionBackend,
@@ -23,8 +24,9 @@ from vllm.v1.attention.backend import (
 from vllm.v1.attention.backends import utils
 
 from heedful.vllm._cache import FP8
-from heedful.vllm._dense import DenseAttention, Step
+from heedful.vllm._dense import DenseAttention
 from heedful.vllm._latent import LatentAttention, LatentStep
+from heedful.vllm._step import Step
 
 
 def __getattr__(name: str) -> type:
@@ -64,6 +66,19 @@ class _Common:
         if kv_cache_dtype not in (None, "auto", str(dtype).removeprefix("torch.")):
             return f"Heedful takes a KV cache in FP8 or in the model's {dtype}, and not in {kv_cache_dtype}"
         return None
+
+
+def _most_decoded(config: Any) -> int:
+    """For `Step.of`. vLLM settles its mode of graphs after it has made the builders."""
+    drafts = config.speculative_config
+    are_lengths_unknown = (
+        # A graph that is captured with one query for each sequence then replays any batch.
+        config.compilation_config.cudagraph_mode.mixed_mode() == CUDAGraphMode.FULL
+        # With these two, the device decides them.
+        or getattr(drafts, "enable_adaptive_verification", False)
+        or config.cache_config.kv_sharing_fast_prefill
+    )
+    return 0 if are_lengths_unknown else 1 + int(config.num_speculative_tokens)
 
 
 class HeedfulBackend(_Common, AttentionBackend):
@@ -107,12 +122,20 @@ class HeedfulBackend(_Common, AttentionBackend):
         return True
 
     @classmethod
+    def supports_batch_invariance(cls) -> bool:
+        return True
+
+    @classmethod
     def supports_per_head_quant_scales(cls) -> bool:
         return True
 
 
 class HeedfulImpl(DenseAttention, AttentionImpl):
     supports_dcp = False
+
+    def __init__(self, *arguments: Any, **named: Any) -> None:
+        named["deterministic"] = bool(envs.VLLM_BATCH_INVARIANT)
+        super().__init__(*arguments, **named)
 
 
 class HeedfulBuilder(AttentionMetadataBuilder):
@@ -121,9 +144,12 @@ class HeedfulBuilder(AttentionMetadataBuilder):
 
     def __init__(self, kv_cache_spec: Any, layer_names: list[str], vllm_config: Any, device: torch.device) -> None:
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
+        # The sequences that decode then come first.
+        self._init_reorder_batch_threshold(1, supports_spec_as_decode=True)
 
     def build(self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False) -> Step:
-        return Step.of(common_attn_metadata, int(common_prefix_len))
+        page_size, most_decoded = self.kv_cache_spec.block_size, _most_decoded(self.vllm_config)
+        return Step.of(common_attn_metadata, page_size, most_decoded, int(common_prefix_len))
 
     def update_draft_decode_metadata(self, metadata: Step) -> None:
         """A step holds only views of the tensors that vLLM has updated."""
@@ -176,4 +202,5 @@ class HeedfulMLABuilder(AttentionMetadataBuilder):
 
     def build(self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False) -> LatentStep:
         decodes, *_ = utils.split_decodes_and_prefills(common_attn_metadata, self.reorder_batch_threshold)
-        return LatentStep.of(common_attn_metadata, decodes, self.kv_cache_spec.block_size, self._chunk_size)
+        page_size, most_decoded = self.kv_cache_spec.block_size, _most_decoded(self.vllm_config)
+        return LatentStep.of(common_attn_metadata, decodes, page_size, self._chunk_size, most_decoded)

@@ -19,8 +19,8 @@ from vllm.v1.attention.backends.mla.prefill.registry import (  # noqa: E402
     register_mla_prefill_backend,
 )
 
-from heedful.vllm._dense import Step  # noqa: E402
 from heedful.vllm._latent import LatentStep  # noqa: E402
+from heedful.vllm._step import Step  # noqa: E402
 
 SMALL = {"vocab_size": 200, "hidden_size": 64, "num_hidden_layers": 2, "initializer_range": 0.3}
 LLAMA = SMALL | {"intermediate_size": 64, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 32}
@@ -51,10 +51,10 @@ def steps(monkeypatch):
     """For each batch that reaches Heedful: each sequence's cached and new tokens, and the prefix of a cascade."""
     seen, of = [], Step.of
 
-    def record(batch, common_prefix_len=0):
-        step = of(batch, common_prefix_len)
+    def record(*arguments):
+        step = of(*arguments)
         new = step.query_start_loc.diff()
-        seen.append((list(zip((step.seq_lens - new).tolist(), new.tolist(), strict=True)), common_prefix_len))
+        seen.append((list(zip((step.seq_lens - new).tolist(), new.tolist(), strict=True)), step.common_prefix_len))
         return step
 
     monkeypatch.setattr(Step, "of", record)
