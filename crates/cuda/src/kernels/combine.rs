@@ -89,7 +89,11 @@ impl<'k> SplitsInKernel<'k> {
     }
 
     pub(crate) fn write_stats(&self, slot: Val<'k, i64>, wanted: Val<'k, bool>, stats: SoftmaxStats<'k>) {
-        self.stats.offset(slot * 8).store_vector_if(wanted, [stats.row_max, stats.row_sum]);
+        self.stats_at(slot).store_vector_if(wanted, [stats.row_max, stats.row_sum]);
+    }
+
+    pub(super) fn stats_at(&self, slot: Val<'k, i64>) -> Val<'k, Global> {
+        self.stats.offset(slot * 8)
     }
 
     /// Writes a warp's O, as the channels from `column`.
@@ -144,7 +148,7 @@ impl<'k> SplitsInKernel<'k> {
                 let (slot, exists) = (slot(split), split.lt(count) & first_column.lt(columns));
                 for (quad, column) in quads() {
                     let o = self.o_at(slot, first_column).offset(4 * i64::from(column));
-                    let loaded = Partial::load_if(exists, self.stats.offset(slot * 8), o);
+                    let loaded = Partial::load_if(exists, self.stats_at(slot), o);
                     let stats = partials[0].get(turn + 1).map_or(loaded.stats, |first| first.stats);
                     partials[quad].push(Partial { stats, ..loaded });
                 }

@@ -2,7 +2,7 @@
 
 use std::ops::{Add, BitAnd, Div, Mul, Rem, Shl, Shr, Sub};
 
-use heedful_ptx::Val;
+use heedful_ptx::{Kernel, Val, arguments};
 
 /// `i32` on the host, `Val<i32>` in a kernel.
 pub(crate) trait Integer:
@@ -61,5 +61,39 @@ impl Integer for Val<'_, i32> {
 
     fn if_below(self, limit: Self, then: Self, otherwise: Self) -> Self {
         self.lt(limit).select(then, otherwise)
+    }
+}
+
+arguments! {
+    /// A positive divisor as a multiplication and a shift, by the method of Granlund and Montgomery. A division takes
+    /// some 25 instructions that wait for each other, even by a constant.
+    pub(crate) struct Divisor => DivisorInKernel {
+        pub value: i32,
+        factor: u32,
+        shift: i32,
+    }
+}
+
+impl Divisor {
+    /// From 1 to 2³¹.
+    pub(crate) fn new(value: u32) -> Self {
+        let shift = 31 + value.next_power_of_two().ilog2();
+        Self { value: value.cast_signed(), factor: (1u64 << shift).div_ceil(value.into()) as u32, shift: shift as i32 }
+    }
+
+    pub(crate) fn constant(self, k: &Kernel) -> DivisorInKernel<'_> {
+        DivisorInKernel { value: k.value(self.value), factor: k.value(self.factor), shift: k.value(self.shift) }
+    }
+}
+
+impl<'k> DivisorInKernel<'k> {
+    /// Of a number from 0 to 2³¹.
+    pub(crate) fn quotient(&self, dividend: Val<'k, i32>) -> Val<'k, i32> {
+        dividend.cast::<u32>().mul_wide(self.factor).unsigned_shr(self.shift).narrow()
+    }
+
+    pub(crate) fn div_rem(&self, dividend: Val<'k, i32>) -> (Val<'k, i32>, Val<'k, i32>) {
+        let quotient = self.quotient(dividend);
+        (quotient, dividend - quotient * self.value)
     }
 }

@@ -32,11 +32,7 @@ pub(crate) struct Destination<'k> {
 impl<'k> Partial<'k> {
     /// That whose [`SoftmaxStats`] and O lie there, or where it is not `wanted` that of no keys.
     pub(crate) fn load_if<S: Space>(wanted: Val<'k, bool>, stats: Val<'k, S>, o: Val<'k, S>) -> Self {
-        let [row_max, row_sum] = stats.load_vector_if(wanted).map(|word| word.cast());
-        Self {
-            stats: SoftmaxStats { row_max: wanted.select(row_max, f32::NEG_INFINITY), row_sum },
-            o: o.load_vector_if(wanted).map(|word| word.cast()),
-        }
+        Self { stats: SoftmaxStats::load_if(wanted, stats), o: o.load_vector_if(wanted).map(|word| word.cast()) }
     }
 
     pub(crate) fn join(partials: &[Self], softmax: &SoftmaxParamsInKernel<'k>) -> Self {

@@ -5,6 +5,8 @@
 //! of one batch entry is a unit of the [`Queue`]. Its last queries come first, since under a causal mask they have most
 //! work.
 
+use std::ops::Range;
+
 use heedful_core::{Extra, Problem, Result};
 use heedful_ptx::arguments;
 use heedful_ptx::tile::WARP_ROWS;
@@ -219,10 +221,7 @@ impl<I: Integer> Schedule<I> {
         let (entry, kv_head) = kv_index.div_rem(self.kv_heads);
         let (sequence, own_tile, found) = find(entry, queue.tiles_per_unit - one - rank);
 
-        let queries = self.queries(shape);
-        let query = own_tile * queries - self.overhang;
-        let last_query = query.at_most(index.constant(i32::MAX) - queries + one) + (queries - one);
-        let (start, end) = (sequence.keys(query).start, sequence.keys(last_query).end);
+        let (query, Range { start, end }) = self.reach(&sequence, own_tile, shape);
         let start = start - start % alignment;
         let blocks = (end - start - one).at_least(zero) / block_keys + one;
 
@@ -233,6 +232,14 @@ impl<I: Integer> Schedule<I> {
         let first_key = key_of(blocks_before(split));
         let last_key = key_of(blocks_before(split + one) - one).at_least(first_key);
         (Tile { kv_head, member: pack << self.pack_log2, query, split, first_key, last_key }, found)
+    }
+
+    /// The first query of one of a sequence's tiles, and the keys that its queries see.
+    pub(crate) fn reach(&self, sequence: &Sequence<I>, tile: I, shape: TileShape) -> (I, Range<I>) {
+        let (queries, one) = (self.queries(shape), tile.constant(1));
+        let query = tile * queries - self.overhang;
+        let last_query = query.at_most(tile.constant(i32::MAX) - queries + one) + (queries - one);
+        (query, sequence.keys(query).start..sequence.keys(last_query).end)
     }
 
     /// Queries in a tile.

@@ -9,7 +9,7 @@ use std::f64::consts::LOG2_E;
 use std::ops::Range;
 
 use heedful_core::{Attention, DeviceView, Extra};
-use heedful_ptx::instruction::{Condition, Global, Number};
+use heedful_ptx::instruction::{Condition, Global, Number, Space};
 use heedful_ptx::tile::{Accumulator, PerRow};
 use heedful_ptx::{Kernel, Val, Var, arguments};
 
@@ -108,6 +108,14 @@ pub(crate) struct Rescale<'k> {
 pub(crate) struct SoftmaxStats<'k> {
     pub row_max: Val<'k, f32>,
     pub row_sum: Val<'k, f32>,
+}
+
+impl<'k> SoftmaxStats<'k> {
+    /// Those that lie `at` an address, or where they are not `wanted` those of no keys.
+    pub(crate) fn load_if<S: Space>(wanted: Val<'k, bool>, at: Val<'k, S>) -> Self {
+        let [row_max, row_sum] = at.load_vector_if(wanted).map(|word| word.cast());
+        Self { row_max: wanted.select(row_max, f32::NEG_INFINITY), row_sum }
+    }
 }
 
 /// A row whose keys have all been met.
@@ -221,6 +229,19 @@ impl<'k> Softmax<'k> {
         }
         let offsets = self.derive_offsets(s);
         self.exponentiate(s, 0..s.columns(), offsets);
+    }
+
+    /// Has rows that have met no key go on from where others have [finished](Self::finish).
+    pub(crate) fn resume(&self, stats: PerRow<SoftmaxStats<'k>>) {
+        for (row, SoftmaxStats { row_max, row_sum }) in stats.into_iter().enumerate() {
+            self.row_max[row].set(row_max);
+            self.row_sum[row].set(Accumulator::leads_row(self.k).select(row_sum, 0.0));
+        }
+    }
+
+    /// Whether each row has seen no key yet.
+    pub(crate) fn are_empty(&self) -> PerRow<Val<'k, bool>> {
+        self.row_max.each_ref().map(|row_max| row_max.get().eq(f32::NEG_INFINITY))
     }
 
     /// Moves `row_max` if a further block of S has outgrown it. The block must then be

@@ -55,13 +55,14 @@ impl Latent {
     }
 
     /// Every ring goes round, as each of the emulator's CTAs takes several tiles, and some of those several blocks.
+    /// The longest dense tile is handed over.
     fn with_call<T>(
         self,
         top: usize,
         body: impl FnOnce(&Attention<View<'_>>) -> Result<T, Failed>,
     ) -> Result<T, Failed> {
-        let lengths = [SLOTS as i32, 10, 70, 10, 10, 10, 10, 10, 10];
-        let [batch, q_len] = if self == Self::Dense { [lengths.len(), 1] } else { [1, 7] };
+        let lengths = [10, SLOTS as i32, 70, 10, 10, 10, 10, 10, 10];
+        let [batch, q_len] = if self == Self::Dense { [lengths.len(), 1] } else { [1, 8] };
         let mut random = SmallRng::seed_from_u64(1);
         let indices: Vec<i32> = (0..q_len * top).map(|_| random.random_range(-9..SLOTS as i32)).collect();
         // Such bytes make small numbers in each of a record's formats.

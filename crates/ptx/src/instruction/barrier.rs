@@ -45,6 +45,12 @@ impl<'k> Mbarrier<'k> {
         self.wait_in("", parity);
     }
 
+    /// Whether that phase has ended.
+    #[track_caller]
+    pub(crate) fn has_ended(self, parity: Val<'k, i32>) -> Val<'k, bool> {
+        self.0.kernel().compute("mbarrier.test_wait.parity.shared::cta.b64", format_args!("[{}], {parity}", self.0))
+    }
+
     /// Like [`wait`](Self::wait), for a phase that other CTAs of the cluster have a part in.
     #[track_caller]
     pub(crate) fn wait_for_cluster(self, parity: Val<'k, i32>) {

@@ -100,23 +100,25 @@ fn converts(target: Target) -> bool {
 /// From two bytes whose signs are extended to 16 bits.
 #[track_caller]
 fn widen_e4m3(half: Half, bytes: Val<'_, u32>) -> Val<'_, u32> {
-    // This factor makes the NaN overflow, but not 448.
-    let overflow = match half {
-        Half::F16 => 0x5870,
-        Half::BF16 => 0x7b0e,
+    // The second factor makes the NaN overflow, but not 448.
+    let (unbias, overflow) = match half {
+        Half::F16 => (0x5c00, 0x5870),
+        Half::BF16 => (0x7b80, 0x7b0e),
     };
-    let (value, negative_zero) = (widen_finite_e4m3(half, bytes), bytes.kernel().value(both(0x8000)));
+    let negative_zero = bytes.kernel().value(both(0x8000));
+    let value = multiply_add(half, shift_e4m3(half, bytes), unbias, negative_zero);
     multiply_add(half, multiply_add(half, value, overflow, negative_zero), 0, value)
 }
 
-/// The pair of `half` that two e4m3 `bytes` stand for, whose signs are extended to 16 bits. A NaN reads as 480.
+/// The pair of `half` with the bits of two e4m3 `bytes`, whose signs are extended to 16 bits. It is too small by 2⁸ in f16
+/// and by 2¹²⁰ in bf16, and a NaN stands for 480.
 #[track_caller]
-pub fn widen_finite_e4m3(half: Half, bytes: Val<'_, u32>) -> Val<'_, u32> {
-    let (shift, unbias) = match half {
-        Half::F16 => (7, 0x5c00),
-        Half::BF16 => (4, 0x7b80),
+pub fn shift_e4m3(half: Half, bytes: Val<'_, u32>) -> Val<'_, u32> {
+    let shift = match half {
+        Half::F16 => 7,
+        Half::BF16 => 4,
     };
-    multiply_add(half, bytes << shift & both(0x8000 | 0x7f << shift), unbias, bytes.kernel().value(both(0x8000)))
+    bytes << shift & both(0x8000 | 0x7f << shift)
 }
 
 /// Whether any byte of `words` is e4m3's NaN: the only one whose sign is changed by adding 1.

@@ -18,7 +18,7 @@ pub use arithmetic::{Float, Half, Number};
 pub use barrier::Mbarrier;
 pub use control::{Condition, Exit, If};
 pub(crate) use descriptor::Descriptor;
-pub use fp8::{Fp8, has_e4m3_nan, widen_finite_e4m3};
+pub use fp8::{Fp8, has_e4m3_nan, shift_e4m3};
 pub use memory::{Global, Shared, Space};
 pub use threads::{WARP_THREADS, WARPGROUP_WARPS, Warp};
 pub use tma::TensorMapRef;

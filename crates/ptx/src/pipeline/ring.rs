@@ -331,7 +331,19 @@ impl<'k> Reader<'k> {
         lease
     }
 
-    /// Takes the next tile with no wait, having heard from a warp that has waited for it.
+    /// Waits for the next tile, and leaves it for [`next_known`](Self::next_known).
+    #[track_caller]
+    pub fn await_next(&self) {
+        self.cursor.await_full();
+    }
+
+    /// Whether the next tile has come, for the whole warp. If so, that is as good as a wait.
+    #[track_caller]
+    pub fn has_next(&self) -> Val<'k, bool> {
+        self.cursor.is_full().in_all_lanes()
+    }
+
+    /// Takes the next tile with no wait, having waited for it, or heard from a warp that has.
     #[track_caller]
     pub fn next_known(&self) -> Lease<'k> {
         self.lease(self.cursor.advance())

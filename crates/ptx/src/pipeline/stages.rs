@@ -94,6 +94,18 @@ impl<'k> Cursor<'k> {
         stage
     }
 
+    /// Likewise, but leaves it to be taken.
+    #[track_caller]
+    pub(super) fn await_full(&self) {
+        self.stages.full(self.index.get()).wait(self.parity.get());
+    }
+
+    /// Whether that wait would be over.
+    #[track_caller]
+    pub(super) fn is_full(&self) -> Val<'k, bool> {
+        self.stages.full(self.index.get()).has_ended(self.parity.get())
+    }
+
     /// Waits until the next stage's readers of the lap before are done. On the first lap that is at once.
     #[track_caller]
     pub(super) fn next_empty(&self) -> Stage<'k> {

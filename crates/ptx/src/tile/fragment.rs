@@ -100,6 +100,15 @@ impl<'k> Accumulator<'k> {
         Self { registers }
     }
 
+    /// The inverse of [`read_raw`](Self::read_raw).
+    #[track_caller]
+    pub fn write_raw(&self, addresses: &[Val<'k, Global>]) {
+        for (address, registers) in addresses.iter().zip(self.registers.chunks(4)) {
+            let own = address.offset((address.kernel().lane() * 16).widen());
+            own.store_vector([0, 1, 2, 3].map(|at| registers[at].get()));
+        }
+    }
+
     /// One element.
     #[track_caller]
     pub fn get(&self, element: Element) -> Val<'k, f32> {
@@ -330,16 +339,29 @@ impl<'k> Packed<'k> {
     pub fn store(&self, rows: PerRow<Val<'k, Global>>, wanted: PerRow<Val<'k, bool>>, columns: Val<'k, i32>) {
         // Neighbouring lanes trade a pair, so that each writes 8 bytes and a quad fills a 32-byte sector.
         let k = columns.kernel();
-        let odd = (k.lane() & 1).ne(0);
         let first_column = (k.lane() & 1) * 8 + (k.lane() & 2) * 2;
         for row in 0..2 {
             let start = rows[row].offset((first_column * 2).widen());
             let columns_left = wanted[row].select(columns - first_column, 0);
             for step in 0..self.columns() as usize / 16 {
-                let (left, right) = (self.step(step)[row], self.step(step)[row + 2]);
-                let traded: Val<'k, u32> = odd.select(left, right).of_lane_xor(1);
-                let quad: [Val<'k, u32>; 2] = [odd.select(traded, left), odd.select(right, traded)];
+                let quad = trade(1, [self.step(step)[row], self.step(step)[row + 2]]);
                 start.offset(32 * step as i64).store_vector_if(columns_left.gt(16 * step as i32), quad);
+            }
+        }
+    }
+
+    /// Like [`store`](Self::store), in half as many stores for twice the shuffles. The addresses are multiples of 16.
+    #[track_caller]
+    pub fn store_widely(&self, rows: PerRow<Val<'k, Global>>, wanted: PerRow<Val<'k, bool>>, columns: Val<'k, i32>) {
+        let first_column = (columns.kernel().lane() & 3) * 8;
+        let starts = rows.map(|row| row.offset((first_column * 2).widen()));
+        let columns_left = wanted.map(|wanted| wanted.select(columns - first_column, 0));
+        for column in (0..self.columns() as i32).step_by(32) {
+            for row in 0..2 {
+                let [a, b, c, d] = [0, 2, 4, 6].map(|at| self.pairs[column as usize / 4 + at + row].get());
+                let ([a, b], [c, d]) = (trade(1, [a, b]), trade(1, [c, d]));
+                let ([a, c], [b, d]) = (trade(2, [a, c]), trade(2, [b, d]));
+                starts[row].offset(2 * i64::from(column)).store_vector_if(columns_left[row].gt(column), [a, b, c, d]);
             }
         }
     }
@@ -348,6 +370,14 @@ impl<'k> Packed<'k> {
     pub(super) fn step(&self, step: usize) -> [Val<'k, u32>; 4] {
         std::array::from_fn(|index| self.pairs[4 * step + index].register())
     }
+}
+
+/// Transposes the two values of the two lanes that differ in a `bit`.
+#[track_caller]
+fn trade<'k>(bit: u32, [first, second]: [Val<'k, u32>; 2]) -> [Val<'k, u32>; 2] {
+    let is_upper = (first.kernel().lane() & bit as i32).ne(0);
+    let traded = is_upper.select::<u32>(first, second).of_lane_xor(bit);
+    [is_upper.select(traded, first), is_upper.select(second, traded)]
 }
 
 #[cfg(test)]

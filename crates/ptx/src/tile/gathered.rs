@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use heedful_layout::{GROUP_ROWS, PIECE_BYTES};
+use heedful_layout::PIECE_BYTES;
 
 use super::SharedTile;
 use super::layout::ROW_BYTES;
@@ -40,7 +40,7 @@ impl<'k> GatheredRows<'k> {
     #[must_use]
     #[track_caller]
     pub fn below(self, rows: Val<'k, i32>) -> Self {
-        Self { first_row: self.first_row + rows, ..self }
+        Self { tile: self.tile.below_row(rows), ..self }
     }
 
     /// Which of the 16 this lane shares in a `turn`.
@@ -58,11 +58,13 @@ impl<'k> GatheredRows<'k> {
     /// Where a `piece` of 16 bytes lies in this lane's [row](Self::row), counted from the start of `panel`.
     #[track_caller]
     pub fn place(self, turn: u32, panel: u32, piece: Val<'k, i32>) -> Val<'k, Shared> {
-        let (row, panel_bytes) = (self.row(turn % 2), self.tile.layout.panel_bytes());
+        let (row, panel_bytes) = (self.row(0), self.tile.layout.panel_bytes());
         let own = (self.first_row + row) * ROW_BYTES as i32
             + ((piece & 7) ^ row) * PIECE_BYTES as i32
             + (piece >> 3) * panel_bytes as i32;
-        self.tile.start.offset(own).offset((turn / 2 * GROUP_ROWS * ROW_BYTES + panel * panel_bytes) as i32)
+        // Four rows on, the swizzle differs in one bit.
+        let place = self.tile.start.offset(own).cast::<u32>() ^ (turn % 2 * 4 * PIECE_BYTES);
+        place.cast::<Shared>().offset((4 * turn * ROW_BYTES + panel * panel_bytes) as i32)
     }
 
     /// Starts to fill some `panels`. Lane `r` gives the `start` of row `r`, or null for zeros. They take the `bytes` of it

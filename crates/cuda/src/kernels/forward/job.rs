@@ -47,8 +47,14 @@ impl<'a, 'k> ForwardJob<'a, 'k> {
             let (span, own_tile) = batch.find(Side::Queries, entry, tile, common.schedule.queries(*shape));
             (span.sequence, own_tile, span)
         });
-        let has_rows = if batch.is_ragged() { tile.query.lt(span.sequence.q_len) } else { k.value(true) };
-        (Self { params, tile, span }, has_rows)
+        let job = Self { params, tile, span };
+        (job, job.has_rows())
+    }
+
+    /// A ragged sequence may end before the tile.
+    pub(crate) fn has_rows(&self) -> Val<'k, bool> {
+        let query = self.tile.query;
+        if self.params.batch.is_ragged() { query.lt(self.span.sequence.q_len) } else { query.kernel().value(true) }
     }
 
     /// The same, in words that the assembler knows to be equal in all lanes, and so keeps in uniform registers.

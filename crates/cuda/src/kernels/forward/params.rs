@@ -57,6 +57,7 @@ impl<'k> ForwardParams<'k> {
 /// What a family needs to know for its own part of a launch.
 pub(crate) struct Grid {
     pub schedule: Schedule<i32>,
+    pub queue: Queue<i32>,
     /// With their splits.
     pub tiles: u32,
     /// In a layout that a kernel can write.
@@ -103,7 +104,7 @@ impl<T: ForwardTiling> Forward<T> {
         let common = CommonParams { out: Rows::new(&out), order: RowOrder::of(problem), schedule, queue, softmax };
         let splits =
             self.may_split().then(|| Splits::plan(builder, problem, order.splits, self.v_width)).transpose()?;
-        let launch = start(builder, Grid { schedule, tiles: queue.tiles as u32 * order.splits as u32, out })?
+        let launch = start(builder, Grid { schedule, queue, tiles: queue.tiles as u32 * order.splits as u32, out })?
             .and(Some(common))
             .and(Some(Sequence::of(problem)))
             .and(Ragged::plan(builder, attention)?)

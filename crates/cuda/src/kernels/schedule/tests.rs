@@ -1,7 +1,6 @@
 //! The kernel's own index arithmetic, run on the host. A debug build also catches any overflow in it.
 
 use std::collections::HashMap;
-use std::ops::Range;
 
 use heedful_core::{Anchor, DType, Layout, MAX_LENGTH, Options};
 use proptest::prelude::*;

@@ -5,6 +5,7 @@ use heedful_ptx::instruction::Number;
 use heedful_ptx::{Kernel, Val, arguments};
 
 use super::tanh;
+use crate::kernels::integer;
 
 /// A node's value for one score.
 #[derive(Clone, Copy)]
@@ -131,23 +132,20 @@ fn floor_div<'k>(a: Val<'k, i32>, b: Val<'k, i32>) -> Val<'k, i32> {
 }
 
 arguments! {
-    /// A divisor as a multiplication and a shift, by the method of Granlund and Montgomery.
+    /// A divisor of any sign.
     pub(super) struct Divisor => DivisorInKernel {
         sign: i32,
-        factor: u32,
-        shift: i32,
+        magnitude: integer::Divisor,
     }
 }
 
 impl Divisor {
     pub(super) fn new(divisor: i32) -> Self {
-        let magnitude = u64::from(divisor.unsigned_abs().max(1));
-        let shift = 31 + magnitude.next_power_of_two().ilog2();
-        Self { sign: divisor.signum(), factor: (1u64 << shift).div_ceil(magnitude) as u32, shift: shift as i32 }
+        Self { sign: divisor.signum(), magnitude: integer::Divisor::new(divisor.unsigned_abs().max(1)) }
     }
 
     pub(super) fn constant(self, k: &Kernel) -> DivisorInKernel<'_> {
-        DivisorInKernel { sign: k.value(self.sign), factor: k.value(self.factor), shift: k.value(self.shift) }
+        DivisorInKernel { sign: k.value(self.sign), magnitude: self.magnitude.constant(k) }
     }
 }
 
@@ -157,6 +155,6 @@ impl<'k> DivisorInKernel<'k> {
         let signed = dividend * self.sign;
         // The negative of the lowest number wraps, and stands for 2³¹.
         let complement = (signed.lt(0) & signed.ne(self.sign & i32::MIN)).select::<i32>(-1, 0);
-        (signed ^ complement).cast::<u32>().mul_wide(self.factor).unsigned_shr(self.shift).narrow() ^ complement
+        self.magnitude.quotient(signed ^ complement) ^ complement
     }
 }

@@ -280,11 +280,14 @@ fn records_listed(subject: &dyn Subject) -> Verdict {
     Ok(())
 }
 
-/// With one key the output is its value, to the bit: the product with the scale was rounded to bf16 already.
+/// With one key the output is its value, to the bit: the product with the scale was rounded to bf16 already. The
+/// scales are ordinary, or differ from token to token: tiny, or on either side of 2⁸, which times 2¹²⁰ overflows.
 fn records_hold_their_values(subject: &dyn Subject) -> Verdict {
-    for record in Record::ALL {
+    for (record, gains) in iproduct!(Record::ALL, [[1.0; 3], [1e-30, 1.0, 3e3], [1e-30, 4e4, 1e25]]) {
         let case = in_records(record, 16).sequences(Sequences::new(Keys::Paged(4), &[(6, 6)]));
-        let call = || uniform(case.lists(Lists::new(1, Distinct))).list(|[_, query, _]| vec![5 - query as i32]);
+        let key = |at: [usize; 4]| gains[at[1] % 3] * noise(SETTINGS.seed, K, at);
+        let call =
+            || uniform(case.lists(Lists::new(1, Distinct))).fill(K, key).list(|[_, query, _]| vec![5 - query as i32]);
         let outcome = call().run(subject)?;
         let expected = call().run_by_reference()?;
         outcome.each(Out, "the value of the key", |at, value| value == expected.get(Out, at))?;

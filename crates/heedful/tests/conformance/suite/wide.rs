@@ -11,7 +11,8 @@ use crate::subjects::Subject;
 tests!("wide":
     narrow_values, narrow_values_in_pages, widest_heads, wide_prefill, latent_cache, latent_cache_split, latent_shares,
     odd_widths;
-    full: wide_sequences, latent_teams, latent_options, latent_prefill, latent_odd_widths, every_width, with_options
+    full: wide_sequences, latent_teams, latent_handover, latent_options, latent_prefill, latent_odd_widths, every_width,
+    with_options
 );
 
 fn narrow_values(subject: &dyn Subject) -> Verdict {
@@ -86,6 +87,18 @@ fn uneven(subject: &dyn Subject, shapes: &[(Keys, usize, usize, usize)]) -> Verd
 
 fn latent_shares(subject: &dyn Subject) -> Verdict {
     uneven(subject, &[(Keys::Paged(64), 2, 2, 576), (Keys::Paged(3), 3, 1, 512)])
+}
+
+/// With more tiles than CTAs, those that are cut are handed over, beside one that is too long for that.
+fn latent_handover(subject: &dyn Subject) -> Verdict {
+    for (keys, group, queries, threads) in
+        [(Keys::Paged(64), 40, 1, 5), (Keys::Paged(3), 128, 1, 10), (Keys::Cached, 64, 2, 10)]
+    {
+        let lengths = [330, 200, 900, 1, 260, 390, 0, 300].map(|keys| (queries, keys));
+        let case = Case { threads, ..latent(group) }.sinks(1.0).sequences(Sequences::new(keys, &lengths));
+        case.call().sampled().run(subject)?;
+    }
+    Ok(())
 }
 
 /// The heads and the draft tokens make teams of one to four CTAs, and the rows are few, some or many.

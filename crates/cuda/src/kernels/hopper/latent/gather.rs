@@ -94,11 +94,12 @@ impl<'a, 'k> GatherWarp<'_, 'a, 'k> {
     /// It asks for the stages in the order in which they come free.
     fn load(&self, job: ForwardJob<'a, 'k>) {
         let (k, keys) = (self.first_row.kernel(), self.gatherer.tensors.k);
+        // The list is wanted before Q is.
+        let next_source = self.sources(job);
         self.prefetch_queries(&job);
         if let Some((record, records)) = self.gatherer.records {
-            return records::load(self, record, records, job);
+            return records::load(self, (record, records), job, next_source);
         }
-        let next_source = self.sources(job);
         job.blocks(None).for_each(|block| {
             let source = next_source(block.key);
             let start = source.exists.select(keys.row(source.index), Global(0));
@@ -111,7 +112,7 @@ impl<'a, 'k> GatherWarp<'_, 'a, 'k> {
     }
 
     /// What finds the sources of the job's blocks, given in turn the key at which each starts.
-    pub(super) fn sources(&self, job: ForwardJob<'a, 'k>) -> impl Fn(Val<'k, i32>) -> Source<'k> {
+    fn sources(&self, job: ForwardJob<'a, 'k>) -> impl Fn(Val<'k, i32>) -> Source<'k> {
         let (k, pages, ForwardJob { tile, span, .. }) = (self.first_row.kernel(), self.gatherer.pages, job);
         let own = self.own_row();
         // Each entry is loaded a block before it is used.

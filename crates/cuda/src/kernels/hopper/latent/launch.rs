@@ -3,9 +3,13 @@
 use heedful_core::{Attention, DeviceView, Result};
 use heedful_ptx::instruction::Global;
 
+use super::handover::Signals;
 use super::shares::Balance;
+use super::tiling::gains_by_handover;
+use super::units::Units;
 use super::{Latent, ROWS, gather, loader, records};
 use crate::kernels::indices::Indices;
+use crate::kernels::integer::Divisor;
 use crate::kernels::parts::Parts;
 use crate::kernels::records::aligned_copy;
 use crate::kernels::softmax::SoftmaxParams;
@@ -26,29 +30,31 @@ impl Latent {
         let attention = &with_aligned_records(builder, attention)?;
         let (problem, variant, mut combine) =
             (attention.problem(), Variant::Forward(ForwardKernel::Latent(self)), None);
-        // Units are numbered as tiles are with no tail.
-        let order =
-            if self.tiling.balanced || self.features.indices { Order { tail_tiles: 0, ..order } } else { order };
         self.plan_with(builder, attention, (out, lse), order, |builder, grid| {
             let multiprocessors = builder.card.multiprocessors;
             let (mut ctas, mut counter, mut balance) = (multiprocessors.min(grid.tiles), None, None);
+            let mut packs = grid.schedule.packs_per_kv_head as u32;
             if self.tiling.balanced {
-                let packs = self.tiling.packs_in_unit(builder.card, grid.schedule.packs_per_kv_head as u32);
+                packs = self.tiling.packs_in_unit(builder.card, packs);
                 let team = packs * self.tiling.row_tiles;
                 ctas = (multiprocessors / team).max(1) * team;
-                let parts = Parts::plan(builder, problem, [ctas, team, ROWS])?;
+                let parts = Parts::plan(builder, problem, [ctas, ROWS], -(team as i32))?;
+                let hands_over =
+                    gains_by_handover(problem, (grid.tiles * self.tiling.row_tiles) as usize, ctas as usize);
+                let signals = Signals { counts: Global(if hands_over { builder.zeros(ctas as usize)? } else { 0 }) };
                 let softmax = SoftmaxParams::new(attention, lse);
-                combine = Some(parts.step(problem, self.dtypes.out, softmax, Rows::new(&grid.out)));
-                balance = Some(Balance { units: (grid.tiles / packs) as i32, packs: packs as i32, parts });
+                combine = Some(parts.step(builder.card, problem, self.dtypes.out, softmax, Rows::new(&grid.out)));
+                balance = Some(Balance { teams: Divisor::new(ctas / team), parts, signals });
             } else {
                 counter = Some(Global(if order.on_demand && grid.tiles > ctas { builder.zeros(1)? } else { 0 }));
             }
+            let units = self.has_units().then(|| Units::new(&grid, packs));
             let launch = if self.tiling.gathers {
                 gather::launch(builder, attention, (variant, ctas))?
             } else {
                 loader::launch(builder, attention, &grid, (variant, ctas))?
             };
-            Ok(launch.and(Indices::of(attention)).and(counter).and(balance))
+            Ok(launch.and(Indices::of(attention)).and(units).and(counter).and(balance))
         })?;
         combine.into_iter().for_each(|step| builder.push(step));
         Ok(())

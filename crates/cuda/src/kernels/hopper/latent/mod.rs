@@ -4,16 +4,18 @@
 //! work. One [makes P](scores), with half of Q in its registers. Two [multiply it by the values](values), each for half
 //! of the channels. The producer loads each key once, by [TMA](loader) or by [gathering](gather) rows.
 //!
-//! The tensor cores run `S(j+1)`, with the right half of `P(j)·V` in its middle, and then the left half, which is held
+//! The tensor cores run `S(j+1)`, with the right half of `P(j)·V` beside it, and then the left half, which is held
 //! back to cover the softmax of `S(j+1)`. So the left half of a block of keys stays longer, and has a deeper ring.
 
 mod gather;
+mod handover;
 mod launch;
 mod loader;
 mod records;
 mod scores;
 mod shares;
 mod tiling;
+mod units;
 mod values;
 
 use gather::Gatherer;
@@ -68,8 +70,8 @@ struct Pipelines<'a, 'k> {
     /// Each block's P. A sidecar has what each row of O must be multiplied by before it is added to.
     p: Ring<'k>,
     endings: Relay<'k, { Ending::WORDS }>,
-    /// For each [`Side`], what starts its half of `P·V`, if that is held back.
-    cues: [Option<Cue<'k>>; 2],
+    /// Starts the left half of `P·V`.
+    cue: Cue<'k>,
 }
 
 impl Latent {
@@ -78,7 +80,7 @@ impl Latent {
         let tma = (!self.tiling.gathers).then(|| TmaLoader::declare(k, self));
         let gatherer = self.tiling.gathers.then(|| Gatherer::declare(k, self));
         let indices = self.features.indices.then(|| k.argument::<Indices>("indices"));
-        let dealing = Dealing::declare(k, self.tiling);
+        let dealing = Dealing::declare(k, self);
         let params = &self.declare(k);
         let pipelines = self.pipelines(k, params);
         let alignment = tma.map_or_else(|| k.value(1), |tma| tma.alignment());
@@ -101,8 +103,8 @@ impl Latent {
             })
             .otherwise(|| {
                 k.grow_registers(VALUE_REGISTERS);
-                k.if_(group.eq(2).uniform(), || values::run(self, params, pipelines, Side::Left))
-                    .otherwise(|| values::run(self, params, pipelines, Side::Right));
+                k.if_(group.eq(2).uniform(), || values::run(self, work, pipelines, Side::Left))
+                    .otherwise(|| values::run(self, work, pipelines, Side::Right));
             });
         });
         k.finish()
@@ -113,6 +115,7 @@ impl Latent {
         match (self.features.record, self.features.indices) {
             (Some(Record::V4), _) => 56,
             (Some(Record::V32), true) => 48,
+            (None, _) if !self.tiling.gathers => 32,
             (Some(Record::V32), false) | (None, _) => 40,
         }
     }
@@ -134,8 +137,7 @@ impl Latent {
             right,
             p: Ring::written(k, p, P_STAGES, WARPGROUP_WARPS, 2 * WARPGROUP_WARPS).with_sidecar(4 * ROWS),
             endings: Relay::new(k, 2),
-            // Records take so long to widen that their right halves are wanted back at once.
-            cues: [Some(Cue::new(k)), self.features.record.is_none().then(|| Cue::new(k))],
+            cue: Cue::new(k),
         }
     }
 }

@@ -6,7 +6,7 @@
 use std::ops::Range;
 
 use heedful_core::{DeviceView, Record, Tensor};
-use heedful_ptx::instruction::{Global, Half, has_e4m3_nan, widen_finite_e4m3};
+use heedful_ptx::instruction::{Global, Half, has_e4m3_nan, shift_e4m3};
 use heedful_ptx::tile::{GATHER_TURNS, GatheredRows, SharedTile, WARP_ROWS};
 use heedful_ptx::{Kernel, Val, Var};
 
@@ -59,11 +59,11 @@ impl<'k> Token<'k> {
 /// Loads a job's queries and keys.
 pub(super) fn load<'a, 'k>(
     warp: &GatherWarp<'_, 'a, 'k>,
-    record: Record,
-    records: RecordsInKernel<'k>,
+    (record, records): (Record, RecordsInKernel<'k>),
     job: ForwardJob<'a, 'k>,
+    next_source: impl Fn(Val<'k, i32>) -> Source<'k>,
 ) {
-    let (k, next_source, first_key) = (warp.first_row.kernel(), warp.sources(job), job.tile.first_key);
+    let (k, first_key) = (warp.first_row.kernel(), job.tile.first_key);
     let halves = [0..HALF, HALF..record.fp8_channels() as u32];
     let find = |key| Token::find(record, records, next_source(key));
     let (token, start, scales) = (find(job.tile.last_key), k.var(Global(0)), Scales::new(k, record));
@@ -133,22 +133,61 @@ fn fetch<'k>(rows: GatheredRows<'k>, channels: &Range<u32>, start: Val<'k, Globa
 }
 
 /// Widens what [`fetch`] has brought. Lane `r` has the `scales` of row `r`.
+///
+/// Arithmetic runs at half speed beside the tensor cores, and bounds the kernel. So one product both scales a pair and
+/// mends its exponent, unless that factor would overflow.
 fn widen<'k>(record: Record, rows: GatheredRows<'k>, channels: &Range<u32>, scales: Val<'k, u32>) {
-    // Unrolled, the kernel's loops would not fit in the instruction cache, and take twice as long.
-    scales.kernel().for_rolled(WARP_ROWS as i32, WARP_ROWS as i32 / 2, |down| {
-        widen_half(record, rows.below(down), channels, |row| scales.of_lane(row + down));
-    });
+    let (k, (factors, are_too_large)) = (scales.kernel(), factors(record, scales, channels));
+    // One register holds whichever is needed.
+    let (words, of_ones) = (are_too_large.select::<u32>(scales, factors), of_ones(record));
+    // Unrolled, the kernel's loops would not fit in the instruction cache.
+    let for_each_half = |body: &dyn Fn(GatheredRows<'k>, &dyn Fn(_) -> _)| {
+        k.for_rolled(WARP_ROWS as i32, WARP_ROWS as i32 / 2, |down| {
+            body(rows.below(down), &|row: Val<'k, i32>| words.of_lane(row + down));
+        });
+    };
+    for_each_half(&|rows, words| widen_half(record, rows, channels, |row| are_too_large.select(of_ones, words(row))));
+    k.if_(are_too_large.uniform(), || for_each_half(&|rows, words| scale_half(record, rows, channels, words)));
 }
 
-/// Likewise, for the first 8 `rows`.
+/// Each turn of 8 rows, with the first channel of each sweep.
+fn steps(channels: &Range<u32>) -> Vec<(u32, u32)> {
+    (0..GATHER_TURNS / 2)
+        .flat_map(|turn| channels.clone().step_by(SWEEP as usize).map(move |first| (turn, first)))
+        .collect()
+}
+
+/// Scales what this lane has widened of the first 8 `rows`.
+fn scale_half<'k>(
+    record: Record,
+    rows: GatheredRows<'k>,
+    channels: &Range<u32>,
+    scales: impl Fn(Val<'k, i32>) -> Val<'k, u32>,
+) {
+    for (turn, first) in steps(channels) {
+        let scale = of_sweep(record, scales(rows.row(turn)), (first - channels.start) / SWEEP, rows.sharer());
+        // V4's lowest stands for a subnormal number and its highest for NaN. Both have the fraction's first bit.
+        let is_extreme = (record == Record::V4).then(|| scale.eq(0) | scale.eq(0x7f80_7f80));
+        let scale = is_extreme.map_or(scale, |is_extreme| scale | is_extreme.select(0x40_0040u32, 0));
+        for piece in [own_piece(rows), own_piece(rows) ^ 1] {
+            let (place, exists) =
+                (rows.place(turn, (first - channels.start) / PANEL, piece), has_part(rows, channels, first));
+            place.store_vector_if(
+                exists,
+                place.load_vector_if::<4>(exists).map(|pair| Half::BF16.multiply(pair, scale)),
+            );
+        }
+    }
+}
+
+/// Widens the first 8 `rows`, given each one's [`factors`].
 fn widen_half<'k>(
     record: Record,
     rows: GatheredRows<'k>,
     channels: &Range<u32>,
     scales: impl Fn(Val<'k, i32>) -> Val<'k, u32>,
 ) {
-    let sweeps = || channels.clone().step_by(SWEEP as usize);
-    let steps: Vec<_> = (0..GATHER_TURNS / 2).flat_map(|turn| sweeps().map(move |first| (turn, first))).collect();
+    let steps = steps(channels);
     let place = |(turn, first): (u32, u32), piece| rows.place(turn, (first - channels.start) / PANEL, piece);
     let read = |step| place(step, rows.sharer()).load_vector_if::<4>(has_part(rows, channels, step.1));
     // An odd piece takes the last 8 of the 16 channels. Each pair of bytes is picked with its signs extended.
@@ -156,7 +195,7 @@ fn widen_half<'k>(
     let (mut next, mut of_row) = (read(steps[0]), scales(rows.row(0)));
     for (nth, &step @ (turn, first)) in steps.iter().enumerate() {
         let words @ [a, b, c, d] = next;
-        let scale = scale_of_sweep(record, of_row, (first - channels.start) / SWEEP, rows.sharer());
+        let scale = of_sweep(record, of_row, (first - channels.start) / SWEEP, rows.sharer());
         // The assembler cannot move a load above a store by itself.
         if let Some(&following) = steps.get(nth + 1) {
             next = read(following);
@@ -171,7 +210,7 @@ fn widen_half<'k>(
         for (piece, words) in [(own_piece(rows), [(a, c), (b, d)]), (own_piece(rows) ^ 1, [(c, a), (d, b)])] {
             let pairs: [_; 4] = std::array::from_fn(|pair| {
                 let (word, other) = words[pair / 2];
-                Half::BF16.multiply(widen_finite_e4m3(Half::BF16, word.permute_by(other, picks[pair % 2])), scale)
+                Half::BF16.multiply(shift_e4m3(Half::BF16, word.permute_by(other, picks[pair % 2])), scale)
             });
             place(step, piece).store_vector_if(has_part(rows, channels, first), pairs);
         }
@@ -179,14 +218,38 @@ fn widen_half<'k>(
 }
 
 /// From the `word` of a half's scales, that of a lane's channels in the `nth` sweep, twice in bf16.
-fn scale_of_sweep<'k>(record: Record, word: Val<'k, u32>, nth: u32, sharer: Val<'k, i32>) -> Val<'k, u32> {
+fn of_sweep<'k>(record: Record, word: Val<'k, u32>, nth: u32, sharer: Val<'k, i32>) -> Val<'k, u32> {
     match record {
         Record::V32 => word.permute(0, [0x1010, 0x3232][nth as usize]),
         Record::V4 => {
-            // The lowest stands for a subnormal number and the highest for NaN. Both have the fraction's first bit.
-            let exponent = word >> ((sharer >> 2) * 8 + 16 * nth as i32) & 0xff;
-            (exponent * 0x80_0080) | (exponent - 1).ge(254).select(0x40_0040u32, 0)
+            word.permute_by(word.kernel().value(0), (sharer >> 2).cast::<u32>() * 0x101 + (0x4040 + 0x202 * nth)) << 7
         }
+    }
+}
+
+/// The `word` of the scales of some `channels`, times the 2¹²⁰ that [`shift_e4m3`] lacks; and whether any in the warp is
+/// too large for that.
+fn factors<'k>(record: Record, word: Val<'k, u32>, channels: &Range<u32>) -> (Val<'k, u32>, Val<'k, bool>) {
+    let (factors, overflows) = match record {
+        Record::V32 => (
+            Half::BF16.multiply(word, word.kernel().value(of_ones(record))),
+            ((word & 0x7f80_7f80) + 0x3c80_3c80) & 0x8000_8000,
+        ),
+        Record::V4 => {
+            // A record's last byte is no scale.
+            let used = u32::MAX >> (32 - 8 * channels.len() as u32 / PANEL);
+            let overflows = ((word & 0x7f7f_7f7f) + 0x7979_7979) & word & (0x8080_8080 & used);
+            (word + 0x7878_7878, overflows)
+        }
+    };
+    (factors, overflows.ne(0).in_any_lane())
+}
+
+/// The [`factors`] of scales that are all 1.
+fn of_ones(record: Record) -> u32 {
+    match record {
+        Record::V32 => 0x7b80_7b80,
+        Record::V4 => 0xf7f7_f7f7,
     }
 }
 

@@ -2,19 +2,22 @@
 //!
 //! Many tiles are taken whole, from a queue. Otherwise the work is *balanced*: the blocks of all tiles are laid end to
 //! end, and cut into equal shares. Each CTA reads all the lengths and finds its own share, so the host needs none of them.
-//! Only the tiles at a share's two ends can be cut, and a second kernel combines their parts.
+//! Only the tiles at a share's two ends can be cut, and a second kernel combines the parts that are not [handed
+//! over](super::handover).
 //!
-//! CTAs whose rows meet the same keys make a *team* with one share, so that they find each other's keys in L2. A *unit*
-//! is the tiles that a team takes at once.
+//! CTAs whose rows meet the same keys make a *team* with one share, so that they find each other's keys in L2. A team
+//! takes one [unit](super::units) at a time.
 
 use heedful_ptx::instruction::{Global, Shared, WARP_THREADS};
 use heedful_ptx::pipeline::Mailbox;
 use heedful_ptx::{Kernel, Val, arguments};
 
-use super::{KEYS, LatentTiling, Pipelines, ROWS};
+use super::handover::{Handover, Signals};
+use super::units::{Units, UnitsInKernel};
+use super::{KEYS, Latent, Pipelines, ROWS};
 use crate::kernels::forward::{ForwardJob, ForwardParams};
 use crate::kernels::indices::IndicesInKernel;
-use crate::kernels::integer::Integer;
+use crate::kernels::integer::Divisor;
 use crate::kernels::partial::Destination;
 use crate::kernels::parts::Parts;
 use crate::kernels::softmax::SoftmaxStats;
@@ -26,12 +29,15 @@ pub(super) const UNIT_COST: i32 = 2;
 /// With a smaller share, writing and combining the parts takes longer than making them.
 const LEAST_SHARE: i32 = 2;
 
+/// A job's `split`, if its tile is handed over: for the part that gives, and for the one that takes.
+pub(super) const GIVES: i32 = -1;
+const TAKES: i32 = -2;
+
 arguments! {
     pub(super) struct Balance => BalanceInKernel {
-        pub units: i32,
-        /// The packs of heads in a unit. Each has [`LatentTiling::row_tiles`] of the team's CTAs.
-        pub packs: i32,
+        pub teams: Divisor,
         pub parts: Parts,
+        pub signals: Signals,
     }
 }
 
@@ -39,24 +45,32 @@ arguments! {
 #[derive(Clone, Copy)]
 pub(super) enum Dealing<'k> {
     /// How many tiles have been drawn; null if they are dealt.
-    Queue(Val<'k, Global>),
-    Balanced(BalanceInKernel<'k>),
+    Queue(Option<UnitsInKernel<'k>>, Val<'k, Global>),
+    /// Each pack of a unit has [`row_tiles`](super::LatentTiling::row_tiles) of the team's CTAs.
+    Balanced(UnitsInKernel<'k>, BalanceInKernel<'k>),
+}
+
+impl Latent {
+    /// Only the packs of one query share its list, so they are taken together.
+    pub(super) fn has_units(&self) -> bool {
+        self.tiling.balanced || self.features.indices
+    }
 }
 
 impl<'k> Dealing<'k> {
-    pub(super) fn declare(k: &'k Kernel, tiling: LatentTiling) -> Self {
-        if tiling.balanced {
-            Self::Balanced(k.argument::<Balance>("balance"))
-        } else {
-            Self::Queue(k.argument::<Global>("counter"))
+    pub(super) fn declare(k: &'k Kernel, kernel: &Latent) -> Self {
+        match kernel.has_units().then(|| k.argument::<Units>("units")) {
+            Some(units) if kernel.tiling.balanced => Self::Balanced(units, k.argument::<Balance>("balance")),
+            units => Self::Queue(units, k.argument::<Global>("counter")),
         }
     }
 }
 
-/// One CTA's. In its jobs, `split` is 0 for a part that follows another, and else the number of the tile's parts.
+/// One CTA's. In its jobs, `split` is 0 for a part that follows another, and else the number of the tile's parts, or
+/// [`GIVES`] or [`TAKES`].
 pub(super) struct Work<'a, 'k> {
     pub indices: Option<IndicesInKernel<'k>>,
-    params: &'a ForwardParams<'k>,
+    pub params: &'a ForwardParams<'k>,
     dealing: Dealing<'k>,
     alignment: Val<'k, i32>,
     /// Where the work is balanced, four words: the start and the size of the team's share, in blocks; a unit that starts
@@ -74,19 +88,21 @@ impl<'a, 'k> Work<'a, 'k> {
     ) -> Self {
         let k = alignment.kernel();
         let work = Self { indices, params, dealing, alignment, share: k.shared(16, 16) };
-        if let Dealing::Balanced(balance) = dealing {
-            work.find_share(balance);
+        if let Dealing::Balanced(units, balance) = dealing {
+            work.find_share(units, balance);
         }
         work
     }
 
     /// The first of a job's rows that this CTA has.
     pub(super) fn first_row(&self) -> Val<'k, i32> {
-        self.share.kernel().cta() % self.row_tiles() * ROWS as i32
+        self.row_tile().1 * ROWS as i32
     }
 
-    fn row_tiles(&self) -> i32 {
-        (self.params.shape.rows / ROWS) as i32
+    /// The CTA's pack among those of all teams, and which of that pack's CTAs it is.
+    fn row_tile(&self) -> (Val<'k, i32>, Val<'k, i32>) {
+        let k = self.share.kernel();
+        Divisor::new(self.params.shape.rows / ROWS).constant(k).div_rem(k.cta())
     }
 
     /// Runs `load` on each of the CTA's jobs, which the warp that `speaks` first announces. All the warps that load run
@@ -106,8 +122,8 @@ impl<'a, 'k> Work<'a, 'k> {
                 });
             };
             match self.dealing {
-                Dealing::Queue(counter) => self.for_each_tile(counter, pipelines.drawn, speaks, start),
-                Dealing::Balanced(balance) => self.for_each_part(balance, start),
+                Dealing::Queue(units, counter) => self.for_each_tile(units, counter, pipelines.drawn, speaks, start),
+                Dealing::Balanced(units, _) => self.for_each_part(units, start),
             }
         });
     }
@@ -115,6 +131,7 @@ impl<'a, 'k> Work<'a, 'k> {
     /// Runs `body` on each tile that this CTA draws or is dealt, and tells it whether that has rows.
     fn for_each_tile(
         &self,
+        units: Option<UnitsInKernel<'k>>,
         counter: Val<'k, Global>,
         mailbox: Option<Mailbox<'k>>,
         draws: Val<'k, bool>,
@@ -122,34 +139,54 @@ impl<'a, 'k> Work<'a, 'k> {
     ) {
         let (k, common) = (draws.kernel(), &self.params.common);
         let (index, ends) = (k.var(k.cta() - k.ctas()), mailbox.map(|it| (it.sender(), it.receiver())));
+        // Lists are equally long, so a tile can be drawn a turn early, which hides the wait for the counter.
+        let (is_early, drawn) = (self.indices.is_some(), k.var(0));
+        let draw = || {
+            drawn.set(0);
+            k.if_(counter.is_given() & draws & k.lane().eq(0), || drawn.set(counter.fetch_add(1)));
+        };
+        is_early.then(draw);
         let next = || {
             index.set(index.get() + k.ctas());
             k.if_(counter.is_given().uniform(), || {
-                k.if_(draws & k.lane().eq(0), || index.set(counter.fetch_add(1)));
+                (!is_early).then(draw);
+                index.set(drawn.get());
                 if let Some((sender, receiver)) = &ends {
                     k.if_(draws.uniform(), || sender.send(&[index.get().of_first_lane()]));
                     index.set(receiver.receive()[0]);
                 }
             });
             index.set(index.get().of_first_lane());
+            is_early.then(draw);
             (index.get().lt(common.queue.tiles).uniform(), index.get())
         };
         k.while_let(next, |index| {
-            // Only the packs of one query share its list, so they are taken together.
-            let (job, has_rows) = match self.indices {
-                Some(_) => self
-                    .job_in_unit(index.div_rem(common.schedule.packs_per_kv_head), common.schedule.packs_per_kv_head),
-                None => self.job(index),
+            let (job, has_rows) = match units {
+                Some(units) => self.job(units, units.packs.div_rem(index)),
+                None => ForwardJob::numbered(self.params, index, self.alignment),
             };
             body(job, has_rows);
         });
     }
 
-    /// Whether a job has all of its rows' keys.
-    pub(super) fn is_whole(&self, job: &ForwardJob<'_, 'k>) -> Val<'k, bool> {
+    /// A job's `split` as it ends, by when one that has taken over is whole.
+    pub(super) fn final_split(&self, job: &ForwardJob<'_, 'k>) -> Val<'k, i32> {
         match self.dealing {
-            Dealing::Queue(_) => self.share.kernel().value(true),
-            Dealing::Balanced(_) => job.tile.split.eq(1),
+            Dealing::Queue(..) => self.share.kernel().value(1),
+            Dealing::Balanced(..) => job.tile.split.eq(TAKES).select(1, job.tile.split),
+        }
+    }
+
+    /// `None` unless the work is balanced.
+    pub(super) fn handover(&self) -> Option<Handover<'k>> {
+        let Dealing::Balanced(_, BalanceInKernel { parts, signals, .. }) = self.dealing else { return None };
+        Some(Handover { signals, parts })
+    }
+
+    /// Runs `take` if the job starts from another's result.
+    pub(super) fn take_over(&self, job: &ForwardJob<'_, 'k>, take: impl FnOnce(Handover<'k>)) {
+        if let Some(handover) = self.handover() {
+            self.share.kernel().if_(job.tile.split.eq(TAKES).uniform(), || take(handover));
         }
     }
 
@@ -160,78 +197,72 @@ impl<'a, 'k> Work<'a, 'k> {
         row: Val<'k, i32>,
         stats: SoftmaxStats<'k>,
     ) -> Option<Val<'k, Global>> {
-        let Dealing::Balanced(balance) = self.dealing else { return None };
+        let Dealing::Balanced(_, balance) = self.dealing else { return None };
         let (Place { exists, index }, common) = (job.place(row), &self.params.common);
-        let (number, column) = (common.order.number(index), row.constant(0));
+        let (number, column) = (common.order.number(index), row.kernel().value(0));
         let to = Destination { number, head: Some(index[2]), row: common.out.row(index), column, exists };
-        Some(balance.parts.leave(row - self.first_row(), to, job.tile.split, stats))
+        Some(balance.parts.leave(row - self.first_row(), to, self.final_split(job).max(0), stats))
     }
 
-    /// The job with this number, and whether it has rows. Under `indices` its keys are the ranks of its list.
-    fn job(&self, index: Val<'k, i32>) -> (ForwardJob<'a, 'k>, Val<'k, bool>) {
-        let (mut job, has_rows) = ForwardJob::numbered(self.params, index, self.alignment);
+    /// The job of one pack of a unit, and whether it has rows. Under `indices` its keys are the ranks of its list.
+    fn job(
+        &self,
+        units: UnitsInKernel<'k>,
+        place: (Val<'k, i32>, Val<'k, i32>),
+    ) -> (ForwardJob<'a, 'k>, Val<'k, bool>) {
+        let (mut job, has_rows) = units.job(self.params, place, self.alignment);
         if let Some(indices) = self.indices {
-            job.tile.first_key = index.constant(0);
+            job.tile.first_key = self.share.kernel().value(0);
             job.tile.last_key = (indices.ranks - 1).max(0) & -(KEYS as i32);
         }
         (job, has_rows)
     }
 
-    /// Like [`job`](Self::job), for one `pack` of a `unit` of so many `packs`.
-    fn job_in_unit(
-        &self,
-        (unit, pack): (Val<'k, i32>, Val<'k, i32>),
-        packs: Val<'k, i32>,
-    ) -> (ForwardJob<'a, 'k>, Val<'k, bool>) {
-        let tiles = self.params.common.queue.tiles_per_unit;
-        let (heads, rank) = unit.div_rem(tiles);
-        self.job((heads * packs + pack) * tiles + rank)
-    }
-
     /// This CTA's job in a `unit`, and the unit's cost.
-    fn unit(&self, balance: BalanceInKernel<'k>, unit: Val<'k, i32>) -> (ForwardJob<'a, 'k>, Val<'k, i32>) {
-        let pack = unit.kernel().cta() / self.row_tiles() % balance.packs;
-        let (job, has_rows) = self.job_in_unit((unit.min(balance.units - 1), pack), balance.packs);
-        let blocks = (job.tile.last_key - job.tile.first_key) / KEYS as i32 + 1;
-        (job, (has_rows & unit.lt(balance.units)).select(blocks + UNIT_COST, 0))
+    fn unit(&self, units: UnitsInKernel<'k>, unit: Val<'k, i32>) -> (ForwardJob<'a, 'k>, Val<'k, i32>) {
+        let (_, pack) = units.packs.div_rem(self.row_tile().0);
+        let (job, has_rows) = self.job(units, (unit.min(units.count - 1), pack));
+        let blocks = ((job.tile.last_key - job.tile.first_key) >> KEYS.ilog2() as i32) + 1;
+        (job, (has_rows & unit.lt(units.count)).select(blocks + UNIT_COST, 0))
     }
 
     /// Each thread adds up the costs of a run of units, and the one in whose run the share starts says so.
-    fn find_share(&self, balance: BalanceInKernel<'k>) {
+    fn find_share(&self, units: UnitsInKernel<'k>, balance: BalanceInKernel<'k>) {
         let k = self.share.kernel();
         let (threads, warps) = (k.threads() as i32, (k.threads() / WARP_THREADS) as i32);
-        let (run, own) = ((balance.units + (threads - 1)) / threads, k.var(0));
-        let first_unit = k.thread() * run;
-        k.if_(first_unit.of_first_lane().lt(balance.units).uniform(), || {
-            k.for_(k.value(0)..run, 1, |nth| own.set(own.get() + self.unit(balance, first_unit + nth).1));
+        let (run, own) = (Divisor::new(k.threads()).constant(k).quotient(units.count + (threads - 1)), k.var(0));
+        // The first warps are setting up the barriers, so they have the last runs, which are most often empty.
+        let warp = k.value(warps - 1) - k.warp_index();
+        let first_unit = (warp * WARP_THREADS as i32 + k.lane()) * run;
+        k.if_(first_unit.of_first_lane().lt(units.count).uniform(), || {
+            k.for_(k.value(0)..run, 1, |nth| own.set(own.get() + self.unit(units, first_unit + nth).1));
         });
 
-        let (own, warp, sums) = (own.get(), k.warp_index(), k.shared(4 * warps as u32, 4));
+        let (own, sums) = (own.get(), k.shared(4 * warps as u32, 4));
         let in_warp = running_sum(own);
         k.if_(k.lane().eq(WARP_THREADS as i32 - 1), || sums.offset(warp * 4).store(in_warp));
         k.sync_cta();
         let of_warp = sums.offset(k.lane() * 4).load_if(k.lane().lt(warps), 0);
-        let of_warps = running_sum(of_warp);
-        let (total, before) = (of_warps.of_lane(warps - 1), (of_warps - of_warp).of_lane(warp) + in_warp - own);
+        let (total, before) =
+            (of_warp.sum_over_lanes(), k.lane().lt(warp).select(of_warp, 0).sum_over_lanes() + in_warp - own);
 
-        let team_size = balance.packs * self.row_tiles();
-        let teams = k.ctas() / team_size;
-        let size = ((total + teams - 1) / teams).max(LEAST_SHARE);
-        let start = k.cta() / team_size * size;
+        let size = balance.teams.quotient(total + balance.teams.value - 1).max(LEAST_SHARE);
+        // A part may wait for the one that follows it, which must so have a lower CTA.
+        let start = (balance.teams.value - 1 - units.packs.quotient(self.row_tile().0)) * size;
         let is_past_all = start.ge(total) & k.thread().eq(0);
-        let share = [start, size, is_past_all.select(balance.units, first_unit), before];
+        let share = [start, size, is_past_all.select(units.count, first_unit), before];
         self.share.store_vector_if(before.le(start) & start.lt(before + own) | is_past_all, share);
     }
 
     /// Runs `body` on this CTA's part of each unit that may meet its share, and tells it whether there is one.
-    fn for_each_part(&self, balance: BalanceInKernel<'k>, body: impl FnOnce(ForwardJob<'a, 'k>, Val<'k, bool>)) {
+    fn for_each_part(&self, units: UnitsInKernel<'k>, body: impl FnOnce(ForwardJob<'a, 'k>, Val<'k, bool>)) {
         let k = self.share.kernel();
         let [start, size, unit, unit_start] = self.share.load_vector::<i32, 4>().map(|it| it.of_first_lane());
         let (unit, unit_start, end) = (k.var(unit), k.var(unit_start), start + size);
         k.while_(
-            || (unit.get().lt(balance.units) & unit_start.get().lt(end)).uniform(),
+            || (unit.get().lt(units.count) & unit_start.get().lt(end)).uniform(),
             || {
-                let (mut job, cost) = self.unit(balance, unit.get());
+                let (mut job, cost) = self.unit(units, unit.get());
                 let (first, past) = (unit_start.get() + UNIT_COST, unit_start.get() + cost.of_first_lane());
                 unit.set(unit.get() + 1);
                 unit_start.set(past);
@@ -239,7 +270,15 @@ impl<'a, 'k> Work<'a, 'k> {
                 let (from, to) = (start.max(first) - first, end.min(past) - first);
                 job.tile.last_key = job.tile.first_key + (to - 1) * KEYS as i32;
                 job.tile.first_key = job.tile.first_key + from * KEYS as i32;
-                job.tile.split = from.eq(0).select((past - 1) / size - first / size + 1, 0);
+                let later_parts = k.var(0);
+                k.if_((from.eq(0) & past.gt(end)).in_all_lanes().uniform(), || {
+                    later_parts.set((past - 1 - start) / size)
+                });
+                let may_hand_over = self.handover().map_or_else(|| k.value(false), |it| it.signals.counts.is_given());
+                let is_handed_over = may_hand_over & cost.le(size) & (from.gt(0) | past.gt(end));
+                let [opening, following] = [(TAKES, later_parts.get() + 1), (GIVES, k.value(0))]
+                    .map(|(handed, left)| is_handed_over.select(handed, left));
+                job.tile.split = from.eq(0).select(opening, following);
                 body(job, from.lt(to).in_all_lanes());
             },
         );

@@ -18,6 +18,10 @@ const SHORTEST_RUN: u32 = 16;
 /// What writing and combining parts costs, in the time of as many blocks.
 const COMBINE_COST: usize = 8;
 
+/// What handing over costs in all, in blocks of records. With other keys an H100 is at its power limit, where a few idle
+/// multiprocessors cost little.
+const HANDOVER_COST: usize = 3;
+
 /// With this many tiles for each CTA, the last of them hardly matter.
 const MANY_TILES_PER_CTA: usize = 16;
 
@@ -150,10 +154,17 @@ fn gains_by_balance(card: &Card, attention: &Attention<DeviceView>, tiling: Late
         (GqaPacking::new(problem, shape).tiles(problem), keys.div_ceil(KEYS as usize) + UNIT_COST as usize);
     let (total, are_even) = (tiles.saturating_mul(cost), listed.is_some() || !Features::of(problem).ragged);
     let spared = if are_even { tiles.div_ceil(ctas).saturating_mul(cost) - total / ctas } else { cost };
+    let is_cheap = problem.record().is_some() && gains_by_handover(problem, tiles, ctas);
     !problem.options().deterministic
         && tiles < MANY_TILES_PER_CTA * ctas
         && total < 1 << 28
-        && spared > COMBINE_COST + UNIT_COST as usize
+        && spared > if is_cheap { HANDOVER_COST } else { COMBINE_COST + UNIT_COST as usize }
+}
+
+/// Whether most `tiles` of 64 rows are shorter than a share, and so full that combining them would cost more than clearing
+/// the signals does.
+pub(super) fn gains_by_handover(problem: &Problem, tiles: usize, ctas: usize) -> bool {
+    tiles >= ctas + ctas.div_ceil(4) && problem.rows() > tiles.saturating_mul(ROWS as usize / 4)
 }
 
 /// As many as a sequence's rows fill, on average, beside the packs of its heads.

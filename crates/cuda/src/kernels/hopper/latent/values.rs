@@ -4,8 +4,8 @@ use heedful_ptx::Val;
 use heedful_ptx::instruction::{Float, Global, Shared};
 use heedful_ptx::tile::{Accumulator, PerRow};
 
+use super::shares::{GIVES, Work};
 use super::{HALF, Latent, Pipelines, ROWS};
-use crate::kernels::forward::ForwardParams;
 
 /// The channels of one product. The assembler takes none wider in a CTA of this many threads.
 const QUARTER: u32 = HALF / 2;
@@ -22,13 +22,13 @@ pub(super) struct Ending<'k> {
     /// Where each row goes, or null.
     pub rows: PerRow<Val<'k, Global>>,
     pub normalisers: PerRow<Val<'k, f32>>,
-    /// If not, it is a part, which goes to the workspace in f32.
-    pub is_whole: Val<'k, bool>,
+    /// Unless it is 1, O is a part, which goes to the workspace in f32.
+    pub split: Val<'k, i32>,
 }
 
-pub(super) fn run<'k>(kernel: &Latent, params: &ForwardParams<'k>, pipelines: Pipelines<'_, 'k>, side: Side) {
-    let (k, weights) = (params.common.out.columns.kernel(), pipelines.p.reader().pinned());
-    let (endings, cue) = (pipelines.endings.end(), pipelines.cues[side as usize].map(|it| it.end()));
+pub(super) fn run<'k>(kernel: &Latent, work: &Work<'_, 'k>, pipelines: Pipelines<'_, 'k>, side: Side) {
+    let (k, weights) = (work.params.common.out.columns.kernel(), pipelines.p.reader().pinned());
+    let (endings, cue) = (pipelines.endings.end(), (side == Side::Left).then(|| pipelines.cue.end()));
     let (ring, first_column) = match side {
         Side::Left => (pipelines.left.reader().pinned(), 0),
         Side::Right => (pipelines.right.reader().pinned(), HALF),
@@ -39,6 +39,7 @@ pub(super) fn run<'k>(kernel: &Latent, params: &ForwardParams<'k>, pipelines: Pi
             ring.skip();
         }
         let mut o = [0, 1].map(|_| Accumulator::zeros(k, QUARTER));
+        work.take_over(&job, |handover| handover.take(&mut o));
         job.blocks(None).for_each(|_| {
             let p = weights.next_fetched();
             k.converge();
@@ -57,7 +58,7 @@ pub(super) fn run<'k>(kernel: &Latent, params: &ForwardParams<'k>, pipelines: Pi
         });
         let words = endings.receive();
         k.converge();
-        Ending::from_words(words).write(kernel, params, &mut o, first_column);
+        Ending::from_words(words).write(kernel, work, &mut o, first_column);
     });
 }
 
@@ -71,35 +72,39 @@ impl<'k> Ending<'k> {
 
     pub(super) fn words(&self) -> [Val<'k, u32>; Ending::WORDS] {
         let ([[a, b], [c, d]], [e, f]) = (self.rows.map(|it| it.words()), self.normalisers.map(|it| it.cast()));
-        [a, b, c, d, e, f, self.is_whole.select(1u32, 0)]
+        [a, b, c, d, e, f, self.split.cast()]
     }
 
     fn from_words(words: [Val<'k, u32>; Ending::WORDS]) -> Self {
         Self {
             rows: [0, 2].map(|at| Val::from_words([words[at], words[at + 1]])),
             normalisers: [words[4].cast(), words[5].cast()],
-            is_whole: words[6].ne(0).in_all_lanes(),
+            split: words[6].of_first_lane().cast(),
         }
     }
 
-    fn write(&self, kernel: &Latent, params: &ForwardParams<'k>, o: &mut [Accumulator<'k>; 2], first_column: u32) {
-        let (k, dtype, exist) = (self.is_whole.kernel(), kernel.dtypes.out, self.rows.map(|it| it.is_given()));
+    fn write(&self, kernel: &Latent, work: &Work<'_, 'k>, o: &mut [Accumulator<'k>; 2], first_column: u32) {
+        let (k, dtype, exist) = (self.split.kernel(), kernel.dtypes.out, self.rows.map(|it| it.is_given()));
         let columns = [first_column, first_column + QUARTER];
         let starts = |column: u32, dtype: Float| self.rows.map(|row| row.offset(i64::from(column * dtype.bytes())));
         let whole = || {
             for (o, column) in o.iter().zip(columns) {
                 let mut o = o.snapshot();
                 o.scale_rows(self.normalisers);
-                o.pack(dtype).store(starts(column, dtype), exist, params.common.out.columns - column as i32);
+                o.pack(dtype).store_widely(
+                    starts(column, dtype),
+                    exist,
+                    work.params.common.out.columns - column as i32,
+                );
             }
         };
-        if !kernel.tiling.balanced {
-            return whole();
-        }
-        k.if_(self.is_whole.uniform(), whole).otherwise(|| {
+        let Some(handover) = work.handover() else { return whole() };
+        let part = || {
             for (o, column) in o.iter().zip(columns) {
                 o.store(starts(column, Float::Single), exist, k.value(QUARTER as i32));
             }
-        });
+        };
+        k.if_(self.split.eq(1).uniform(), whole)
+            .otherwise(|| k.if_(self.split.eq(GIVES).uniform(), || handover.give(o)).otherwise(part));
     }
 }
