@@ -26,7 +26,7 @@ const SPREADS: [(usize, Spread); 3] = [
 
 const WARPS: u32 = 4;
 
-/// As many as a multiprocessor holds. A second wave would add its own latency.
+/// About as many as a multiprocessor holds. Each further wave would add its own latency.
 const RESIDENT_CTAS: u32 = 8;
 
 /// The channels of a part.

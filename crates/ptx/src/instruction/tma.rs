@@ -35,6 +35,14 @@ impl<'k> TensorMapRef<'k> {
         }
     }
 
+    /// Likewise, where the uniform `is_read_once` holds.
+    #[must_use]
+    #[track_caller]
+    pub fn streamed_if(self, is_read_once: Val<'k, bool>) -> Self {
+        let normal: Val<'k, i64> = self.address.kernel().compute("createpolicy.fractional.L2::evict_normal.b64", "1.0");
+        Self { policy: self.streamed().policy.map(|streamed| is_read_once.select(streamed, normal)), ..self }
+    }
+
     /// Fetches the map itself, ahead of its first use.
     #[track_caller]
     pub fn prefetch(self) {

@@ -94,9 +94,7 @@ impl<'a, 'k> GatherWarp<'_, 'a, 'k> {
     /// It asks for the stages in the order in which they come free.
     fn load(&self, job: ForwardJob<'a, 'k>) {
         let (k, keys) = (self.first_row.kernel(), self.gatherer.tensors.k);
-        // The list is wanted before Q is.
         let next_source = self.sources(job);
-        self.prefetch_queries(&job);
         if let Some((record, records)) = self.gatherer.records {
             return records::load(self, (record, records), job, next_source);
         }
@@ -114,14 +112,17 @@ impl<'a, 'k> GatherWarp<'_, 'a, 'k> {
     /// What finds the sources of the job's blocks, given in turn the key at which each starts.
     fn sources(&self, job: ForwardJob<'a, 'k>) -> impl Fn(Val<'k, i32>) -> Source<'k> {
         let (k, pages, ForwardJob { tile, span, .. }) = (self.first_row.kernel(), self.gatherer.pages, job);
-        let own = self.own_row();
+        let (own, first_row, has_records) = (self.own_row(), self.first_row, self.gatherer.records.is_some());
         // Each entry is loaded a block before it is used.
         let list = self.work.indices.map(|indices| {
             let list = indices.list(&span, tile.query, tile.kv_head);
             (indices, list, k.var(indices.entry(list, tile.last_key + own)))
         });
         move |first_key| {
-            let rank = first_key + own;
+            // Beside records the assembler would spill a row that it keeps, and cannot keep one that has been shuffled.
+            let is_tight = has_records && list.is_none();
+            let rank = first_key
+                + if is_tight { first_row + (k.lane().of_lane(k.lane()) & (WARP_ROWS as i32 - 1)) } else { own };
             let listed = list.as_ref().map(|(indices, list, entry)| {
                 let found = indices.key(&span, tile.query, [entry.get(), rank]);
                 entry.set(indices.entry(*list, rank - super::KEYS as i32));
@@ -147,16 +148,6 @@ impl<'a, 'k> GatherWarp<'_, 'a, 'k> {
         let (queries, start) = (self.gatherer.tensors.q, self.own_query(job));
         self.fetch(self.right.next(), HALF..self.gatherer.width, queries, start);
         self.fetch(self.queries.next(), 0..HALF, queries, start);
-    }
-
-    /// Q has no room until the last tile's final S, and is needed right after it.
-    fn prefetch_queries(&self, job: &ForwardJob<'a, 'k>) {
-        let (Gatherer { tensors, dtype, width, .. }, start) = (self.gatherer, self.own_query(job));
-        let own = (start.kernel().lane() >> 4) * panel_columns(dtype) as i32;
-        for column in (0..width).step_by(2 * panel_columns(dtype) as usize).map(|column| own + column as i32) {
-            let line = start.offset((column * dtype.bytes() as i32).widen());
-            line.prefetch_if(start.is_given() & column.lt(tensors.q.columns));
-        }
     }
 
     /// Starts to fill this warp's rows of a stage with some `columns` of the rows of `tensor` at `start`.

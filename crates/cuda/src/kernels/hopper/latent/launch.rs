@@ -5,11 +5,10 @@ use heedful_ptx::instruction::Global;
 
 use super::handover::Signals;
 use super::shares::Balance;
-use super::tiling::gains_by_handover;
+use super::tiling::{gains_by_handover, listed_blocks};
 use super::units::Units;
 use super::{Latent, ROWS, gather, loader, records};
 use crate::kernels::indices::Indices;
-use crate::kernels::integer::Divisor;
 use crate::kernels::parts::Parts;
 use crate::kernels::records::aligned_copy;
 use crate::kernels::softmax::SoftmaxParams;
@@ -44,7 +43,12 @@ impl Latent {
                 let signals = Signals { counts: Global(if hands_over { builder.zeros(ctas as usize)? } else { 0 }) };
                 let softmax = SoftmaxParams::new(attention, lse);
                 combine = Some(parts.step(builder.card, problem, self.dtypes.out, softmax, Rows::new(&grid.out)));
-                balance = Some(Balance { teams: Divisor::new(ctas / team), parts, signals });
+                balance = Some(Balance::new(
+                    [ctas / team, grid.tiles / packs].map(|it| it as usize),
+                    listed_blocks(problem),
+                    parts,
+                    signals,
+                ));
             } else {
                 counter = Some(Global(if order.on_demand && grid.tiles > ctas { builder.zeros(1)? } else { 0 }));
             }

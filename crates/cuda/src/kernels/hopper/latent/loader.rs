@@ -60,10 +60,14 @@ impl<'k> TmaLoader<'k> {
         let (k, MapsInKernel { q, k: keys }) = (warp.kernel(), self.maps);
         // A team reads its keys once, and the parts should stay in L2 until they are combined.
         let hinted = |map: TensorMapRef<'k>| if self.is_balanced { map.streamed() } else { map };
+        // Where tiles are too long to be handed over, Q is read for each of their many parts.
+        let of_queries =
+            |map: TensorMapRef<'k>| work.handover().map_or(map, |it| map.streamed_if(it.signals.counts.is_given()));
         k.if_(warp.eq(0).uniform(), || {
             let [queries, left, right] = [pipelines.queries, pipelines.left, pipelines.right].map(|ring| ring.writer());
-            let ([q_left, q_right], [k_left, k_right]) = (q.map(|it| hinted(it.map)), keys.map(|it| hinted(it.map)));
+            let [k_left, k_right] = keys.map(|it| hinted(it.map));
             work.lead(pipelines, k.value(true), |job| {
+                let [q_left, q_right] = q.map(|it| of_queries(it.map));
                 let corner = || q[0].corner(&job, work.first_row(), ROWS);
                 // Q has no room until the last tile's final S, and is needed right after it.
                 if !self.is_balanced {

@@ -24,10 +24,10 @@ use crate::kernels::softmax::SoftmaxStats;
 use crate::kernels::strided::Place;
 
 /// Loading a tile's Q and writing its O, in the time of as many blocks.
-pub(super) const UNIT_COST: i32 = 2;
+pub(super) const UNIT_COST: usize = 2;
 
 /// With a smaller share, writing and combining the parts takes longer than making them.
-const LEAST_SHARE: i32 = 2;
+const LEAST_SHARE: usize = 2;
 
 /// A job's `split`, if its tile is handed over: for the part that gives, and for the one that takes.
 pub(super) const GIVES: i32 = -1;
@@ -35,9 +35,25 @@ const TAKES: i32 = -2;
 
 arguments! {
     pub(super) struct Balance => BalanceInKernel {
-        pub teams: Divisor,
-        pub parts: Parts,
-        pub signals: Signals,
+        teams: Divisor,
+        /// The room that a unit takes before its first block.
+        unit_cost: i32,
+        least_share: i32,
+        parts: Parts,
+        signals: Signals,
+    }
+}
+
+impl Balance {
+    /// Where the host knows that all `units` have so many `blocks`, each may get teams of its own, if that is no slower.
+    pub(super) fn new([teams, units]: [usize; 2], blocks: Option<usize>, parts: Parts, signals: Signals) -> Self {
+        let of_own_teams = blocks.filter(|_| units <= teams).and_then(|blocks| {
+            let share = blocks.div_ceil(teams / units).max(LEAST_SHARE);
+            let is_no_slower = share <= (units * (blocks + UNIT_COST)).div_ceil(teams);
+            is_no_slower.then(|| [blocks.next_multiple_of(share) - blocks, share])
+        });
+        let [unit_cost, least_share] = of_own_teams.unwrap_or([UNIT_COST, LEAST_SHARE]).map(|it| it as i32);
+        Self { teams: Divisor::new(teams as u32), unit_cost, least_share, parts, signals }
     }
 }
 
@@ -123,7 +139,7 @@ impl<'a, 'k> Work<'a, 'k> {
             };
             match self.dealing {
                 Dealing::Queue(units, counter) => self.for_each_tile(units, counter, pipelines.drawn, speaks, start),
-                Dealing::Balanced(units, _) => self.for_each_part(units, start),
+                Dealing::Balanced(units, balance) => self.for_each_part(units, balance, start),
             }
         });
     }
@@ -219,11 +235,16 @@ impl<'a, 'k> Work<'a, 'k> {
     }
 
     /// This CTA's job in a `unit`, and the unit's cost.
-    fn unit(&self, units: UnitsInKernel<'k>, unit: Val<'k, i32>) -> (ForwardJob<'a, 'k>, Val<'k, i32>) {
+    fn unit(
+        &self,
+        units: UnitsInKernel<'k>,
+        balance: BalanceInKernel<'k>,
+        unit: Val<'k, i32>,
+    ) -> (ForwardJob<'a, 'k>, Val<'k, i32>) {
         let (_, pack) = units.packs.div_rem(self.row_tile().0);
         let (job, has_rows) = self.job(units, (unit.min(units.count - 1), pack));
         let blocks = ((job.tile.last_key - job.tile.first_key) >> KEYS.ilog2() as i32) + 1;
-        (job, (has_rows & unit.lt(units.count)).select(blocks + UNIT_COST, 0))
+        (job, (has_rows & unit.lt(units.count)).select(blocks + balance.unit_cost, 0))
     }
 
     /// Each thread adds up the costs of a run of units, and the one in whose run the share starts says so.
@@ -235,7 +256,7 @@ impl<'a, 'k> Work<'a, 'k> {
         let warp = k.value(warps - 1) - k.warp_index();
         let first_unit = (warp * WARP_THREADS as i32 + k.lane()) * run;
         k.if_(first_unit.of_first_lane().lt(units.count).uniform(), || {
-            k.for_(k.value(0)..run, 1, |nth| own.set(own.get() + self.unit(units, first_unit + nth).1));
+            k.for_(k.value(0)..run, 1, |nth| own.set(own.get() + self.unit(units, balance, first_unit + nth).1));
         });
 
         let (own, sums) = (own.get(), k.shared(4 * warps as u32, 4));
@@ -246,7 +267,7 @@ impl<'a, 'k> Work<'a, 'k> {
         let (total, before) =
             (of_warp.sum_over_lanes(), k.lane().lt(warp).select(of_warp, 0).sum_over_lanes() + in_warp - own);
 
-        let size = balance.teams.quotient(total + balance.teams.value - 1).max(LEAST_SHARE);
+        let size = balance.teams.quotient(total + balance.teams.value - 1).max(balance.least_share);
         // A part may wait for the one that follows it, which must so have a lower CTA.
         let start = (balance.teams.value - 1 - units.packs.quotient(self.row_tile().0)) * size;
         let is_past_all = start.ge(total) & k.thread().eq(0);
@@ -255,15 +276,20 @@ impl<'a, 'k> Work<'a, 'k> {
     }
 
     /// Runs `body` on this CTA's part of each unit that may meet its share, and tells it whether there is one.
-    fn for_each_part(&self, units: UnitsInKernel<'k>, body: impl FnOnce(ForwardJob<'a, 'k>, Val<'k, bool>)) {
+    fn for_each_part(
+        &self,
+        units: UnitsInKernel<'k>,
+        balance: BalanceInKernel<'k>,
+        body: impl FnOnce(ForwardJob<'a, 'k>, Val<'k, bool>),
+    ) {
         let k = self.share.kernel();
         let [start, size, unit, unit_start] = self.share.load_vector::<i32, 4>().map(|it| it.of_first_lane());
         let (unit, unit_start, end) = (k.var(unit), k.var(unit_start), start + size);
         k.while_(
             || (unit.get().lt(units.count) & unit_start.get().lt(end)).uniform(),
             || {
-                let (mut job, cost) = self.unit(units, unit.get());
-                let (first, past) = (unit_start.get() + UNIT_COST, unit_start.get() + cost.of_first_lane());
+                let (mut job, cost) = self.unit(units, balance, unit.get());
+                let (first, past) = (unit_start.get() + balance.unit_cost, unit_start.get() + cost.of_first_lane());
                 unit.set(unit.get() + 1);
                 unit_start.set(past);
 
@@ -274,8 +300,7 @@ impl<'a, 'k> Work<'a, 'k> {
                 k.if_((from.eq(0) & past.gt(end)).in_all_lanes().uniform(), || {
                     later_parts.set((past - 1 - start) / size)
                 });
-                let may_hand_over = self.handover().map_or_else(|| k.value(false), |it| it.signals.counts.is_given());
-                let is_handed_over = may_hand_over & cost.le(size) & (from.gt(0) | past.gt(end));
+                let is_handed_over = balance.signals.counts.is_given() & cost.le(size) & (from.gt(0) | past.gt(end));
                 let [opening, following] = [(TAKES, later_parts.get() + 1), (GIVES, k.value(0))]
                     .map(|(handed, left)| is_handed_over.select(handed, left));
                 job.tile.split = from.eq(0).select(opening, following);

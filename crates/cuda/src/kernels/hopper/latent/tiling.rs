@@ -150,15 +150,19 @@ fn gains_by_balance(card: &Card, attention: &Attention<DeviceView>, tiling: Late
     let listed =
         attention.extras().get(Extra::Indices).map(|it| it.layout().shape()[3] * problem.options().index_block.get());
     let keys = listed.unwrap_or_else(|| most_keys(problem, shape));
-    let (tiles, cost) =
-        (GqaPacking::new(problem, shape).tiles(problem), keys.div_ceil(KEYS as usize) + UNIT_COST as usize);
+    let (tiles, cost) = (GqaPacking::new(problem, shape).tiles(problem), keys.div_ceil(KEYS as usize) + UNIT_COST);
     let (total, are_even) = (tiles.saturating_mul(cost), listed.is_some() || !Features::of(problem).ragged);
     let spared = if are_even { tiles.div_ceil(ctas).saturating_mul(cost) - total / ctas } else { cost };
     let is_cheap = problem.record().is_some() && gains_by_handover(problem, tiles, ctas);
     !problem.options().deterministic
         && tiles < MANY_TILES_PER_CTA * ctas
         && total < 1 << 28
-        && spared > if is_cheap { HANDOVER_COST } else { COMBINE_COST + UNIT_COST as usize }
+        && spared > if is_cheap { HANDOVER_COST } else { COMBINE_COST + UNIT_COST }
+}
+
+/// Those of every tile, under `indices`.
+pub(super) fn listed_blocks(problem: &Problem) -> Option<usize> {
+    problem.listed_slots().map(|slots| slots.div_ceil(KEYS as usize).max(1))
 }
 
 /// Whether most `tiles` of 64 rows are shorter than a share, and so full that combining them would cost more than clearing
