@@ -81,6 +81,8 @@ struct State {
     registers: [u32; RegisterClass::ALL.len()],
     labels: u32,
     shared_bytes: u32,
+    /// The register that has each one's address, and its first byte.
+    reservations: Vec<(String, u32)>,
     named_barriers: u32,
     product_groups: u32,
     has_whole_descriptors: bool,
@@ -172,9 +174,32 @@ impl Kernel {
         assert!(SHARED_ALIGNMENT.is_multiple_of(alignment), "shared memory cannot be aligned to {alignment}");
         let start = self.state.borrow().shared_bytes.next_multiple_of(alignment);
         self.state.borrow_mut().shared_bytes = start + bytes;
+        let address = self.register::<Shared>();
+        self.state.borrow_mut().reservations.push((address.to_string(), start));
+        self.find_shared(&address, start);
+        address
+    }
+
+    /// Computes the address of each reservation afresh. The assembler otherwise keeps all of them in uniform registers from
+    /// the kernel's start, in every warp, where one base and constants would do.
+    #[track_caller]
+    pub fn refresh_shared_addresses(&self) {
+        let reservations = self.state.borrow().reservations.clone();
+        for (address, start) in reservations {
+            self.find_shared(&address, start);
+        }
+    }
+
+    #[track_caller]
+    fn find_shared(&self, address: &dyn fmt::Display, start: u32) {
         let base = self.register::<Shared>();
         emit!(self, "mov.u32 {base}, shared_memory");
-        base.offset(start as i32)
+        emit!(self, "add.s32 {address}, {base}, {start}");
+    }
+
+    /// The shared memory that has been reserved so far.
+    pub fn shared_bytes(&self) -> u32 {
+        self.state.borrow().shared_bytes
     }
 
     /// Prints the kernel.

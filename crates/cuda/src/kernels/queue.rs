@@ -33,6 +33,12 @@ impl Queue<i32> {
             tail_units: tail_units as i32,
         })
     }
+
+    /// The same with a longer tail, before which the units make whole bands of so many.
+    pub(crate) fn in_bands(self, band: i32) -> Self {
+        let rest = self.units_before_tail % band;
+        Self { units_before_tail: self.units_before_tail - rest, tail_units: self.tail_units + rest, ..self }
+    }
 }
 
 /// The product of `factors`. Each CTA draws one number past the last tile, so there is room above it.
@@ -56,5 +62,14 @@ impl<I: Integer> Queue<I> {
         let before_tail = |before: I, within: I| index.if_below(tail, before, within);
         let (slow, fast) = before_tail(index, index - tail).div_rem(before_tail(self.tiles_per_unit, self.tail_units));
         (before_tail(slow, self.units_before_tail + fast), before_tail(fast, slow))
+    }
+
+    /// Likewise, where each `band` of units is taken together by rank, as the tail is.
+    pub(crate) fn unit_and_rank_in_bands(&self, index: I, band: I) -> (I, I) {
+        let tail = self.tail();
+        let before_tail = |before: I, within: I| index.if_below(tail, before, within);
+        let first_unit = before_tail(index / (band * self.tiles_per_unit) * band, self.units_before_tail);
+        let (rank, unit) = (index - first_unit * self.tiles_per_unit).div_rem(before_tail(band, self.tail_units));
+        (first_unit + unit, rank)
     }
 }

@@ -89,7 +89,7 @@ impl BackwardKernel {
         let has_wgmma = card.family == Family::Hopper && Family::Hopper.formats(problem.dtypes()).is_some();
         match (has_wgmma, problem.head_dim().max(problem.v_head_dim()) > NARROW_WIDTH as usize) {
             (true, false) => match Backward::for_problem(card, problem, features)? {
-                // That computes seven products for five. On an H100 the wide kernel is 1.2 to 1.5 times as fast.
+                // Such dK and dV do not fit in the registers.
                 Backward { width: NARROW_WIDTH, .. } => {
                     Backward::for_problem(card, problem, features).map(Self::WideHopper)
                 }
@@ -104,6 +104,7 @@ impl BackwardKernel {
     /// Every family's [samples](Backward::samples).
     pub fn samples() -> impl Iterator<Item = Self> {
         let wide = Backward::samples().map(Self::WideAmpere).chain(Backward::samples().map(Self::WideHopper));
-        Backward::samples().map(Self::Ampere).chain(Backward::samples().map(Self::Hopper)).chain(wide)
+        let hopper = Backward::samples().filter(|kernel| kernel.width < NARROW_WIDTH).map(Self::Hopper);
+        Backward::samples().map(Self::Ampere).chain(hopper).chain(wide)
     }
 }

@@ -38,13 +38,16 @@ const FORWARD: &[Entry] = &[
     ("descriptor leading offset", "keys.transposed())", K_MAJOR),
 ];
 
+const ONE_CTA: &str = "not harmless on a GPU, but on the emulator the first CTA draws every tile, so nothing passes from one CTA to another";
+const ASYNC_PROXY: &str =
+    "both accesses to the sums are in the async proxy, and a copy's completion implies a proxy fence";
+
 const BACKWARD: &[Entry] = &[
     ("no fence", "k.publish_barriers()", OWN_CTA),
     ("no barrier wait", "douts.next().load(", AFTER_QUERIES),
-    ("no product commit", "let adding_dv", AFTER_QUERIES),
+    ("no product commit #3", "let mut adding_dv", AFTER_QUERIES),
     ("no product wait", "adding_dv.wait()", AFTER_QUERIES),
     ("product wait for less", "adding_dv.wait()", AFTER_QUERIES),
-    ("no barrier wait", "ds_writer.next()", TRANSITIVE),
     (
         "no product fence",
         "k.converge()",
@@ -52,15 +55,20 @@ const BACKWARD: &[Entry] = &[
     ),
     ("no product fence", "let s =", FENCED),
     ("no product fence", "let dp =", FENCED),
-    ("no product fence", "key_panel(panel)", FENCED),
+    ("no product fence", "key_panel.transposed()", FENCED),
+    ("no product fence #1", "let mut adding_dv", FENCED),
+    ("no product fence #2", "let mut adding_dv", FENCED),
     ("no product fence", "let adding_dk", FENCED),
-    (
-        "no warp barrier",
-        "adding_dk.wait()",
-        "the adder's bar.warp.sync already follows the lanes' reads of the sidecar",
-    ),
-    ("no warp barrier", "adder.drain()", NOTHING_LATER),
-    ("descriptor leading offset", "key_panel(panel)", ONE_PANEL),
+    ("no warp barrier", "q.release()", "the bar.warp.sync after dS already follows the lanes' reads of the sidecar"),
+    ("no fence", "signal_after_stores()", ASYNC_PROXY),
+    ("no fence", "k.fence_global_proxies()", ASYNC_PROXY),
+    ("no arrival", "one_lane(|| self.pass_turn())", LAST_PHASE),
+    ("no store wait #2", "signal_after_stores()", ONE_CTA),
+    ("no signal #2", "signal_after_stores()", ONE_CTA),
+    ("no release", "signal_", ONE_CTA),
+    ("no acquire", "signals()", ONE_CTA),
+    ("no warp barrier", "counter.signal_for_warp()", ONE_CTA),
+    ("descriptor leading offset", "key_panel.transposed()", "an operand that is one panel wide has no leading offset"),
     ("descriptor leading offset", ".tile().transposed())", K_MAJOR),
 ];
 
@@ -70,8 +78,6 @@ const MASKED_FORWARD: &[Entry] = &[
     ("no fence #3", "release_after_reading()", USED),
     ("no warp barrier", "release_after_reading()", WHOLE_MATRIX),
 ];
-
-const MASKED_BACKWARD: &[Entry] = &[("no barrier wait", "load_from(", TRANSITIVE)];
 
 const FIRST_MESSAGE: &str = "no read comes before the first message, and the cluster's barrier publishes its mbarrier";
 
@@ -218,7 +224,7 @@ fn entries(pass: Pass) -> impl Iterator<Item = &'static Entry> {
         Pass::Blackwell => BLACKWELL.iter(),
         Pass::MaskedForward => MASKED_FORWARD.iter(),
         Pass::Paired => PAIRED.iter(),
-        Pass::Widening | Pass::WideningDecode => [].iter(),
+        Pass::MaskedBackward | Pass::Widening | Pass::WideningDecode => [].iter(),
         Pass::Latent(Latent::Dense) => LATENT.iter(),
         Pass::Latent(Latent::Listed) => LISTED.iter(),
         Pass::Latent(Latent::Records) => RECORDS.iter(),
@@ -228,7 +234,6 @@ fn entries(pass: Pass) -> impl Iterator<Item = &'static Entry> {
         Pass::Gradient(Gradient::WideAmpere) => WIDE_AMPERE.iter(),
         Pass::Gradient(Gradient::Streamed) => STREAMED.iter(),
         Pass::Gradient(Gradient::Latent) => SPARSE_LATENT.iter(),
-        Pass::MaskedBackward => MASKED_BACKWARD.iter(),
         Pass::EightBit(EightBit::Transposing) => TRANSPOSING.iter(),
         Pass::EightBit(EightBit::Smoothing | EightBit::Quantising | EightBit::Quantised) => [].iter(),
     }

@@ -112,7 +112,7 @@ impl Pass {
     }
 
     /// Every ring goes round, as each of the emulator's CTAs takes several tiles: first of several steps, then of one,
-    /// and in the backward pass of none, since no query sees their keys.
+    /// and in the backward pass of none, since no query sees their keys. Its last tile is cut into pieces.
     pub(crate) fn run(self, image: Option<&[u8]>) -> Result<Outcome, Failed> {
         let sizes: &[_] = match self {
             Self::Latent(kernel) => return kernel.run(|| self.gpu(), image),
@@ -123,7 +123,7 @@ impl Pass {
             Self::Paired => &[[256, 256, 1], [128, 64, 4]],
             // A cluster of two, and then CTAs that are alone.
             Self::Decode | Self::WideningDecode => &[[16, 1024, 1], [3, 400, 2]],
-            Self::Backward | Self::MaskedBackward => &[[256, 256, 3], [64, 64, 15], [64, 3072, 1]],
+            Self::Backward | Self::MaskedBackward => &[[256, 256, 3], [64, 64, 15], [64, 1024, 3], [1024, 64, 1]],
         };
         // The backward kernel has a second loop, for steps that lie inside the band.
         let masks: &[bool] = if self.is_backward() { &[true, false] } else { &[true] };

@@ -130,6 +130,12 @@ impl<'k> Val<'k, Global> {
         self.kernel().compute("atom.relaxed.gpu.global.add.s32", format_args!("[{self}], {}", amount.text()))
     }
 
+    /// Raises such a counter to `least`. Returns what it held, and sees what came before its [signals](Self::signal).
+    #[track_caller]
+    pub(crate) fn fetch_max(self, least: i32) -> Val<'k, i32> {
+        self.kernel().compute("atom.acquire.gpu.global.max.s32", format_args!("[{self}], {least}"))
+    }
+
     /// Adds to a float that the whole grid shares.
     #[track_caller]
     pub fn add_atomically(self, amount: Val<'k, f32>) {
@@ -158,8 +164,21 @@ impl<'k> Val<'k, Global> {
     /// Waits until a counter that the whole grid shares has reached `count`, and sees what came before its signals.
     #[track_caller]
     pub fn wait_for_signals(self, count: Val<'k, i32>) {
+        self.kernel().while_(|| self.signals().lt(count), || {});
+    }
+
+    /// What such a counter holds now, with what came before those signals.
+    #[track_caller]
+    pub(crate) fn signals(self) -> Val<'k, i32> {
+        self.kernel().compute("ld.acquire.gpu.global.s32", format_args!("[{self}]"))
+    }
+
+    /// Like [`signal`](Self::signal), once for a whole warp.
+    #[track_caller]
+    pub fn signal_for_warp(self) {
         let k = self.kernel();
-        k.while_(|| k.compute::<i32>("ld.acquire.gpu.global.s32", format_args!("[{self}]")).lt(count), || {});
+        k.sync_warp();
+        emit!(k, "@{} red.release.gpu.global.add.s32 [{self}], 1", k.elect());
     }
 
     /// Adds one to such a counter, after all that this thread has written.

@@ -88,6 +88,20 @@ impl<'k> Val<'k, Global> {
         );
     }
 
+    /// Starts to store `bytes`.
+    #[track_caller]
+    pub(crate) fn store_bulk(self, bytes: u32, from: Val<'k, Shared>) {
+        emit!(from.kernel(), "cp.async.bulk.global.shared::cta.bulk_group [{self}], [{from}], {bytes}");
+    }
+
+    /// [Signals](Self::signal) once this thread's committed stores have been written.
+    #[track_caller]
+    pub(crate) fn signal_after_stores(self) {
+        self.kernel().wait_for_stores();
+        self.kernel().fence_global_proxies();
+        self.signal();
+    }
+
     /// Starts to add `bytes` of floats to those here, each atomically.
     #[track_caller]
     pub(crate) fn add_bulk(self, bytes: u32, from: Val<'k, Shared>) {

@@ -68,6 +68,12 @@ impl<'k> Stages<'k> {
         self.stage(index, index.kernel().value(0)).full
     }
 
+    /// Visits only the stage with this `index`.
+    #[track_caller]
+    pub(super) fn only(self, index: Val<'k, i32>) -> Cursor<'k> {
+        Self { barriers: self.barriers.offset(index * Mbarrier::BYTES as i32), ..self }.cursor(0, self.count)
+    }
+
     /// Visits stage `first`, and every `stride`th after it.
     #[track_caller]
     pub(super) fn cursor(self, first: impl Operand<i32>, stride: u32) -> Cursor<'k> {
@@ -86,6 +92,13 @@ impl<'k> Stages<'k> {
 }
 
 impl<'k> Cursor<'k> {
+    /// The barrier that says that its first stage is empty.
+    #[track_caller]
+    pub(super) fn first_empty(&self) -> Mbarrier<'k> {
+        let zero = self.stages.barriers.kernel().value(0);
+        self.stages.stage(zero, zero).empty
+    }
+
     /// Waits until the next stage has been written.
     #[track_caller]
     pub(super) fn next_full(&self) -> Stage<'k> {

@@ -1,18 +1,14 @@
-//! Sums in global memory to which many warps add: through TMA, or else by atomics.
+//! Sums in global memory to which many warps add.
 
 use super::{Accumulator, WARP_ROWS};
-use crate::instruction::{Global, Shared, WARP_THREADS};
-use crate::{Kernel, Val};
+use crate::Val;
+use crate::instruction::{Global, Shared, WARP_THREADS, WARPGROUP_WARPS};
 
-/// One warp's room in shared memory, through which it adds accumulators to arrays of f32.
+/// How a warp's accumulator lies in an array of f32 to which it is added.
 ///
-/// They lie as the registers do: for every 8 columns, each lane's four elements in turn. So no bank is met twice, and
-/// one copy moves the whole. [`Accumulator::read_raw`] reads that back.
-#[derive(Clone, Copy)]
-pub struct Adder<'k> {
-    start: Val<'k, Shared>,
-    bytes: u32,
-}
+/// That is as the registers do: for every 8 columns, each lane's four elements in turn. So an access covers whole lines,
+/// and meets no bank twice. [`Accumulator::read_raw`] reads that back.
+pub struct Adder;
 
 /// A place in the queue of the warps that add to one array.
 #[derive(Clone, Copy)]
@@ -31,8 +27,7 @@ impl<'k> Ticket<'k> {
         k.one_lane(|| self.counter.wait_for_signals(self.ahead));
         k.sync_warp();
         body();
-        k.sync_warp();
-        k.one_lane(|| self.counter.signal());
+        self.counter.signal_for_warp();
     }
 }
 
@@ -45,12 +40,44 @@ impl<'k> Accumulator<'k> {
         }
     }
 
-    /// Writes it to an array that lies as an [`Adder`]'s does.
+    /// Adds it to an array that lies as an [`Adder`] says. It needs Hopper or later.
+    #[track_caller]
+    pub fn add_raw_atomically(&self, to: Val<'k, Global>) {
+        for (address, quad) in by_quad(to).zip(self.registers().chunks(4)) {
+            address.add_vector_atomically_if(to.kernel().value(true), quad);
+        }
+    }
+
+    /// Writes it to such an array.
     #[track_caller]
     pub fn store_raw(&self, to: Val<'k, Global>) {
         for (address, &quad) in by_quad(to).zip(self.registers().as_chunks::<4>().0) {
             address.store_vector(quad);
         }
+    }
+
+    /// The byte at which a `warp`'s rows of each part start, where a warpgroup's `parts` lie end to end as such arrays.
+    pub fn end_to_end<'a>(parts: &'a [Self], warp: Val<'k, i32>) -> impl Iterator<Item = (&'a Self, Val<'k, i32>)> {
+        parts.iter().scan(0, move |start, part| {
+            let bytes = Adder::bytes(part.columns()) as i32;
+            Some((part, warp * bytes + std::mem::replace(start, *start + WARPGROUP_WARPS as i32 * bytes)))
+        })
+    }
+
+    /// Writes it to such an array in shared memory.
+    #[track_caller]
+    pub(crate) fn stage_raw(&self, to: Val<'k, Shared>) {
+        let own = to.offset(to.kernel().lane() * 16);
+        for (index, &quad) in (0..).zip(self.registers().as_chunks::<4>().0) {
+            own.offset(index * 16 * WARP_THREADS as i32).store_vector(quad);
+        }
+    }
+
+    /// Adds the values of such an array to its own.
+    #[track_caller]
+    pub fn add_raw(&mut self, from: Val<'k, Global>) {
+        let mut values = by_quad(from).flat_map(|address| address.load_vector::<f32, 4>());
+        self.update(|_, own| own + values.next().expect("they have no end"));
     }
 
     /// Takes the values of such an array.
@@ -80,59 +107,9 @@ fn by_register(array: Val<'_, Global>) -> impl Iterator<Item = Val<'_, Global>> 
     (0..).map(move |register| own.offset(register * 4 * i64::from(WARP_THREADS)))
 }
 
-impl<'k> Adder<'k> {
+impl Adder {
     /// The size of a warp's accumulator of `columns`.
     pub const fn bytes(columns: u32) -> u32 {
         WARP_ROWS * columns * size_of::<f32>() as u32
-    }
-
-    /// Reserves room for `columns` for each of `warps`, and returns the first's.
-    #[track_caller]
-    pub fn reserve(kernel: &'k Kernel, columns: u32, warps: u32) -> Self {
-        Self { start: kernel.shared(warps * Self::bytes(columns), 128), bytes: Self::bytes(columns) }
-    }
-
-    /// That of `warp`, among those reserved together.
-    #[track_caller]
-    pub fn nth(self, warp: Val<'k, i32>) -> Self {
-        Self { start: self.start.offset(warp * self.bytes as i32), ..self }
-    }
-
-    /// Starts to add `parts`, end to end, to the array at `to`. With a ticket it waits for its turn, and for the end.
-    ///
-    /// Call [`drain`](Self::drain) before the CTA ends.
-    #[track_caller]
-    pub fn add(self, parts: &[Accumulator<'k>], to: Val<'k, Global>, ticket: Option<Ticket<'k>>) {
-        let k = self.start.kernel();
-        let registers: Vec<_> = parts.iter().flat_map(Accumulator::registers).collect();
-        assert_eq!(registers.len() as u32 * 4 * WARP_THREADS, self.bytes, "the parts must fill the room");
-        self.drain();
-        let own = self.start.offset(k.lane() * 16);
-        for (index, quad) in registers.chunks(4).enumerate() {
-            own.offset(index as i32 * 16 * WARP_THREADS as i32).store_vector([quad[0], quad[1], quad[2], quad[3]]);
-        }
-        k.fence_async_proxy();
-        k.sync_warp();
-        k.one_lane(|| {
-            if let Some(ticket) = ticket {
-                ticket.counter.wait_for_signals(ticket.ahead);
-                k.fence_global_proxies();
-            }
-            to.add_bulk(self.bytes, self.start);
-            k.commit_stores();
-            if let Some(ticket) = ticket {
-                k.wait_for_stores();
-                k.fence_global_proxies();
-                ticket.counter.signal();
-            }
-        });
-    }
-
-    /// Waits until the last [`add`](Self::add) is done with the room.
-    #[track_caller]
-    pub fn drain(self) {
-        let k = self.start.kernel();
-        k.wait_until_stores_have_read();
-        k.sync_warp();
     }
 }

@@ -20,11 +20,13 @@ pub(crate) struct QueryBlock<'k> {
     pub is_partial: Option<Val<'k, bool>>,
 }
 
-/// Where a job's next block of queries is. Each, or each window of them, is taken for all its heads before the next.
+/// Where a job's next block of queries is. Each, or each window of them, is taken for all its heads before the next,
+/// unless the call goes head by head.
 struct Cursor<'k> {
     member: Var<'k, i32>,
     index: Var<'k, i32>,
-    /// The index that follows the last.
+    /// The first index, and the one that follows the last.
+    first: Val<'k, i32>,
     end: Val<'k, i32>,
     first_head: Val<'k, i32>,
     /// The number of the sequence's first block, within its batch entry.
@@ -56,12 +58,21 @@ impl<'a, 'k> BackwardJob<'a, 'k> {
     pub(crate) fn for_each_specialised_block(
         &self,
         windows: Option<&Windows<'_, 'k>>,
+        body: impl FnMut(QueryBlock<'k>),
+    ) {
+        self.for_each_block_plain_if(windows, |is_plain| is_plain, body);
+    }
+
+    /// Likewise, where `narrow` has the last word on whether the next block is taken as plain.
+    pub(crate) fn for_each_block_plain_if(
+        &self,
+        windows: Option<&Windows<'_, 'k>>,
+        narrow: impl Fn(Val<'k, bool>) -> Val<'k, bool>,
         mut body: impl FnMut(QueryBlock<'k>),
     ) {
-        // Products in f32 take so long that it would only double the time to compile. At a width of 192 it spills.
-        match (self.params.tiles.dtypes.q, self.params.tiles.width) {
-            (Float::Single, _) | (Float::Half(_), 192) => return self.for_each_block(windows, body),
-            (Float::Fp8(_) | Float::Half(_), _) => {}
+        // Products in f32 take so long that it would only double the time to compile.
+        if self.params.tiles.dtypes.q == Float::Single {
+            return self.for_each_block(windows, body);
         }
         let k = self.key.kernel();
         if let Some(windows) = windows {
@@ -69,7 +80,7 @@ impl<'a, 'k> BackwardJob<'a, 'k> {
             let converges = k.target() == Target::Sm90a;
             return self.for_each_window(windows, converges, |window, block_zero| {
                 let mut take = |is_plain| body(QueryBlock { is_plain, ..self.take_shown(window, block_zero).0 });
-                k.while_(|| window.next_is_plain().uniform(), || take(true));
+                k.while_(|| narrow(window.next_is_plain()).uniform(), || take(true));
                 k.if_(window.shows_some().uniform(), || take(false));
             });
         }
@@ -77,7 +88,10 @@ impl<'a, 'k> BackwardJob<'a, 'k> {
         k.while_(
             || cursor.has_more().uniform(),
             || {
-                k.while_(|| is_plain(&cursor.index).uniform(), || self.take_block(&cursor, true, &mut body));
+                k.while_(
+                    || narrow(is_plain(&cursor.index) & cursor.has_more()).uniform(),
+                    || self.take_block(&cursor, true, &mut body),
+                );
                 k.if_(cursor.has_more().uniform(), || self.take_block(&cursor, false, &mut body));
             },
         );
@@ -139,21 +153,32 @@ impl<'a, 'k> BackwardJob<'a, 'k> {
     fn plain_blocks(&self) -> impl Fn(&Var<'k, i32>) -> Val<'k, bool> + use<'k> {
         let (size, by_key) = (self.params.tiles.queries as i32, self.span.sequence.transposed());
         let (start, end) = (by_key.keys(self.key + self.keys() - 1).start, by_key.keys(self.key).end);
-        let first = start / size + (start % size).min(1);
+        let first = quotient(start, size as u32);
+        let first = first + (start - first * size).min(1);
         let has_plain = self.keys().eq(self.params.keys as i32) & !self.params.has_coarse_rows;
-        let count = has_plain.select::<i32>(end / size - first, 0).max(0).cast::<u32>();
+        let count = has_plain.select::<i32>(quotient(end, size as u32) - first, 0).max(0).cast::<u32>();
         move |index| (index.get() - first).cast::<u32>().lt(count)
     }
 
     fn cursor(&self) -> Cursor<'k> {
         let (k, size, by_key) = (self.key.kernel(), self.params.tiles.queries as i32, self.span.sequence.transposed());
         let (start, end) = (by_key.keys(self.key).start, by_key.keys(self.key + self.keys() - 1).end);
-        let first_block = start / size;
-        let blocks = start.lt(end).select((end - 1) / size + 1 - first_block, 0);
+        let first_block = quotient(start, size as u32);
+        let blocks = start.lt(end).select(quotient(end - 1, size as u32) + 1 - first_block, 0);
+        let pieces = self.params.pieces.zip(self.piece);
+        let [first_block, blocks] =
+            pieces.map_or([first_block, blocks], |(it, piece)| it.narrow(piece, [first_block, blocks]));
         let first_head = self.part * self.params.common.heads_per_part;
         let block_zero = self.params.batch.first_tile(&self.span, size as u32);
         let first = self.direction.gt(0).select::<i32>(first_block, first_block + blocks - 1);
-        Cursor { member: k.var(0), index: k.var(first), end: first + blocks * self.direction, first_head, block_zero }
+        Cursor {
+            member: k.var(0),
+            index: k.var(first),
+            first,
+            end: first + blocks * self.direction,
+            first_head,
+            block_zero,
+        }
     }
 
     /// Runs `body` on the cursor's block, and moves the cursor on.
@@ -163,15 +188,22 @@ impl<'a, 'k> BackwardJob<'a, 'k> {
         self.advance(cursor, index, self.direction);
     }
 
-    /// Moves to the next head, and after the last a `step` on from `index`.
+    /// Moves to the next head or a `step` on from `index`, or at the end of one of them to the start of that.
     fn advance(&self, cursor: &Cursor<'k>, index: Val<'k, i32>, step: Val<'k, i32>) {
-        let ends_group = (cursor.member.get() + 1).eq(self.params.common.heads_per_part);
-        cursor.member.set(ends_group.select(0, cursor.member.get() + 1));
-        cursor.index.set(ends_group.select(index + step, index));
+        let (common, member) = (&self.params.common, cursor.member.get());
+        let (by_head, is_last_head) = (common.head_by_head.ne(0), (member + 1).eq(common.heads_per_part));
+        let changes_head = !is_last_head & (!by_head | (index + step).eq(cursor.end));
+        cursor.member.set(changes_head.select::<i32>(member + 1, by_head.select::<i32>(member, 0)));
+        cursor.index.set(changes_head.select::<i32>(by_head.select::<i32>(cursor.first, index), index + step));
     }
 
     fn block(&self, head: Val<'k, i32>, index: Val<'k, i32>, block_zero: Val<'k, i32>) -> QueryBlock<'k> {
         let record = self.params.common.dq_accum.record(self.span.batch, head, block_zero + index);
         QueryBlock { head, query: index * self.params.tiles.queries as i32, record, is_plain: false, is_partial: None }
     }
+}
+
+/// Of a dividend that is not negative. The assembler spends a dozen instructions on any division.
+pub(super) fn quotient(dividend: Val<'_, i32>, divisor: u32) -> Val<'_, i32> {
+    if divisor.is_power_of_two() { dividend >> divisor.ilog2() as i32 } else { dividend / divisor as i32 }
 }

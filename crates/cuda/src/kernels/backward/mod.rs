@@ -13,8 +13,10 @@ mod blocks;
 mod coarse;
 pub(crate) mod exact;
 mod job;
+mod order;
 mod params;
 pub(crate) mod parts;
+mod pieces;
 pub(crate) mod postprocess;
 pub(crate) mod preprocess;
 mod row_sums;
@@ -67,8 +69,10 @@ pub struct QueryTiles {
 /// How a tile of the dQ accumulator lies: as the registers of the warps that add to it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum DqOrder {
-    /// In two [shares](QueryTiles::share), each added by a warpgroup's [`Adder`]s.
+    /// In two [shares](QueryTiles::share), each added in vectors by a warpgroup.
     Transposed,
+    /// Likewise, but by couriers, of which the first to come stores its share. So nothing is cleared.
+    Delivered,
     /// Each 16 queries in turn, [added atomically](heedful_ptx::tile::Accumulator::add_atomically).
     ByRegister,
     /// There is none, and a record has only statistics.
@@ -101,7 +105,7 @@ impl QueryTiles {
 
     pub(crate) fn dq_bytes(&self) -> u32 {
         match self.order {
-            DqOrder::Transposed => ADDING_WARPS * self.warp_bytes(),
+            DqOrder::Transposed | DqOrder::Delivered => ADDING_WARPS * Adder::bytes(self.share_columns()),
             DqOrder::ByRegister => self.queries / WARP_ROWS * Adder::bytes(self.width),
             DqOrder::None => 0,
         }
@@ -124,31 +128,33 @@ impl QueryTiles {
         self.dtypes.v == Float::Single
     }
 
-    /// A transposed dQ is in panels of 64 channels. Two warpgroups share a tile: by panels if those are even,
-    /// and else by queries. This is each one's number of panels and of queries.
-    pub(crate) fn share(&self) -> (u32, u32) {
-        let panels = self.width.div_ceil(DQ_CHANNELS);
-        if panels.is_multiple_of(2) { (panels / 2, self.queries) } else { (panels, self.queries / 2) }
+    /// A transposed dQ is in panels of 64 channels. Each of two warpgroups has so many whole ones and, if one is left, half
+    /// of its queries.
+    fn whole_panels(&self) -> u32 {
+        self.width.div_ceil(DQ_CHANNELS) / 2
     }
 
-    /// The first panel and the first query of a warpgroup's [share](Self::share).
-    pub(crate) fn share_start<'k>(&self, group: Val<'k, i32>) -> (Val<'k, i32>, Val<'k, i32>) {
-        let ((panels, queries), zero) = (self.share(), group.kernel().value(0));
-        if queries == self.queries { (group * panels as i32, zero) } else { (zero, group * queries as i32) }
+    /// The columns of all the products of a warpgroup's [share](Self::share).
+    pub(crate) fn share_columns(&self) -> u32 {
+        self.width.div_ceil(DQ_CHANNELS) * self.queries / 2
     }
 
-    /// The size of one warp's part of dQ, which lies together.
-    pub(crate) fn warp_bytes(&self) -> u32 {
-        Adder::bytes(self.share().0 * self.share().1)
+    /// The products that make a warpgroup's share of a transposed dQ: each one's panel, first query and number of those.
+    pub(crate) fn share<'k>(&self, group: Val<'k, i32>) -> Vec<(Val<'k, i32>, Val<'k, i32>, u32)> {
+        let (k, whole, half) = (group.kernel(), self.whole_panels() as i32, self.queries / 2);
+        let last = (self.width.div_ceil(DQ_CHANNELS) % 2 == 1).then(|| (k.value(2 * whole), group * half as i32, half));
+        (0..whole).map(|nth| (group * whole + nth, k.value(0), self.queries)).chain(last).collect()
     }
 
-    /// Where in a tile's dQ the 16 channels from `channel` of the 8 queries from `query` lie.
+    /// Where in a tile's transposed dQ the 16 channels from `channel` of the 8 queries from `query` lie.
     fn dq_offset<'k>(&self, channel: u32, query: Val<'k, i32>) -> Val<'k, i32> {
-        let ((panels, queries), panel) = (self.share(), channel / DQ_CHANNELS);
-        let group = query / queries as i32 + (panel / panels) as i32;
-        let warp = group * WARPGROUP_WARPS as i32 + (channel % DQ_CHANNELS / WARP_ROWS) as i32;
-        warp * self.warp_bytes() as i32
-            + (query % queries as i32 + (panel % panels * queries) as i32) * Adder::bytes(1) as i32
+        let (whole, panel, half) = (self.whole_panels(), channel / DQ_CHANNELS, self.queries / 2);
+        let (group, nth, columns, column) = match panel < 2 * whole {
+            true => (query.kernel().value((panel / whole) as i32), panel % whole, self.queries, query),
+            false => (query / half as i32, whole, half, query % half as i32),
+        };
+        let in_share = nth * WARPGROUP_WARPS * self.queries + channel % DQ_CHANNELS / WARP_ROWS * columns;
+        (group * (WARPGROUP_WARPS * self.share_columns()) as i32 + in_share as i32 + column) * Adder::bytes(1) as i32
     }
 }
 
@@ -161,6 +167,7 @@ impl fmt::Display for QueryTiles {
             "{dtype}_d{width}_v{v_width}_{queries}{}{}{}",
             match self.order {
                 DqOrder::Transposed => "_transposed",
+                DqOrder::Delivered => "_delivered",
                 DqOrder::ByRegister => "",
                 DqOrder::None => "_stats",
             },
@@ -179,6 +186,8 @@ arguments! {
         tiles_per_entry: i32,
         stats: Global,
         dq: Global,
+        /// For each record, a counter for each part of its dQ that is added on its own.
+        turns: Global,
         /// A word for each tile, by its number, that says whether it has a coarse row.
         flags: Global,
         /// How many have.
@@ -193,10 +202,10 @@ impl DqAccumulator {
         let (entries, tiles_per_entry) = Side::Queries.cut(problem, tiles.queries);
         let records = count_tiles(builder.card, &[entries, problem.heads(), tiles_per_entry])?;
         let mut reserve = |bytes: u32| builder.reserve::<u8>(records as u128 * u128::from(bytes)).map(Global);
-        let (stats, dq) = (reserve(tiles.stat_bytes())?, reserve(tiles.dq_bytes())?);
+        let (stats, dq, turns) = (reserve(tiles.stat_bytes())?, reserve(tiles.dq_bytes())?, reserve(4 * ADDING_WARPS)?);
         let (heads, tiles_per_entry, flags) = (problem.heads() as i32, tiles_per_entry as i32, reserve(4)?);
         let (coarse_tiles, counter) = (Global(builder.reserve::<u32>(1)?), Global(builder.reserve::<u32>(1)?));
-        Ok(Self { records, heads, tiles_per_entry, stats, dq, flags, coarse_tiles, counter })
+        Ok(Self { records, heads, tiles_per_entry, stats, dq, turns, flags, coarse_tiles, counter })
     }
 }
 
@@ -216,11 +225,27 @@ impl<'k> DqAccumulatorInKernel<'k> {
     }
 
     pub(crate) fn stats(&self, tiles: QueryTiles, record: Val<'k, i32>) -> Val<'k, Global> {
-        self.stats.offset(record.widen() * i64::from(tiles.stat_bytes()))
+        self.stats.offset(record.cast::<u32>().mul_wide(tiles.stat_bytes()))
     }
 
     pub(crate) fn tile(&self, tiles: QueryTiles, record: Val<'k, i32>) -> Val<'k, Global> {
-        self.dq.offset(record.widen() * i64::from(tiles.dq_bytes()))
+        self.dq.offset(record.cast::<u32>().mul_wide(tiles.dq_bytes()))
+    }
+
+    /// Where a warpgroup's [share](QueryTiles::share) of that lies.
+    pub(crate) fn share(&self, tiles: QueryTiles, record: Val<'k, i32>, group: Val<'k, i32>) -> Val<'k, Global> {
+        self.dq.offset((record * 2 + group).cast::<u32>().mul_wide(tiles.dq_bytes() / 2))
+    }
+
+    /// The counter of one `part` of a record's dQ.
+    pub(crate) fn turn(&self, record: Val<'k, i32>, part: Val<'k, i32>) -> Val<'k, Global> {
+        self.turns.offset(record.cast::<u32>().mul_wide(4 * ADDING_WARPS)).offset(part.cast::<u32>().mul_wide(4))
+    }
+
+    /// The number of the tile that a CTA of the kernels around the main one has. They run against the main one's order,
+    /// so that each starts on what the kernel before it has left in L2.
+    fn number_of_cta(&self) -> Val<'k, i32> {
+        self.records - 1 - self.records.kernel().cta()
     }
 
     /// Where one of the statistics of a record's `row` lies.
@@ -232,7 +257,7 @@ impl<'k> DqAccumulatorInKernel<'k> {
     fn with_tile(&self, number: Val<'k, i32>, tiles: QueryTiles, batch: &Batch<'k>, body: impl FnOnce(OwnTile<'k>)) {
         let (k, head, rest) = (number.kernel(), number % self.heads, number / self.heads);
         let (tile, entry) = (rest % self.tiles_per_entry, rest / self.tiles_per_entry);
-        let (span, own_tile) = batch.find(Side::Queries, entry, tile, k.value(tiles.queries as i32));
+        let (span, own_tile) = batch.find_together(Side::Queries, entry, tile, k.value(tiles.queries as i32));
         let first_query = own_tile * tiles.queries as i32;
         let record = self.record(entry, head, tile);
         k.if_(first_query.lt(span.sequence.q_len).uniform(), || body(OwnTile { span, head, first_query, record }));

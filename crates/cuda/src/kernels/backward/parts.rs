@@ -46,7 +46,7 @@ pub(crate) fn fastest(card: &Card, problem: &Problem, keys: u32) -> usize {
 }
 
 /// How many queries of a head see a tile, in the mean and at most. Varlen sequences are taken to be of one length.
-fn queries_of_a_tile(problem: &Problem, keys: usize) -> (f64, f64) {
+pub(super) fn queries_of_a_tile(problem: &Problem, keys: usize) -> (f64, f64) {
     let each = |length: usize, starts| if problem.has(starts) { length / problem.sequences().max(1) } else { length };
     let (q_len, kv_len) = (each(problem.q_len(), Extra::CuSeqlensQ), each(problem.kv_len(), Extra::CuSeqlensK));
     let band = problem.band_of(q_len, kv_len);

@@ -50,7 +50,7 @@ pub(crate) fn module(tiles: QueryTiles) -> Module {
 
     let further = k.cta() - params.dq_accum.records;
     k.if_(further.lt(0).uniform(), || {
-        params.dq_accum.with_tile(k.cta(), tiles, &batch, |tile| round(tiles, &params, tile))
+        params.dq_accum.with_tile(params.dq_accum.number_of_cta(), tiles, &batch, |tile| round(tiles, &params, tile))
     })
     .otherwise(|| {
         for (parts, dtype) in params.dk_and_dv.iter().zip([tiles.dtypes.k, tiles.dtypes.v]) {
@@ -71,16 +71,23 @@ fn round<'k>(
         exists: (first_row + row).lt(span.sequence.q_len - first_query),
         index: [span.batch, span.first_row + first_query + first_row + row, head],
     });
+    let round_transposed = || {
+        let transposed_square = |channel| {
+            let halves = [0, 8].map(|row| dq.offset(tiles.dq_offset(channel, first_row + row).widen()));
+            let mut square = Accumulator::read_raw(&halves);
+            square.scale_rows([params.scale; 2]);
+            square.pack(tiles.dtypes.q)
+        };
+        let squares: Vec<_> = (0..tiles.width).step_by(WARP_ROWS as usize).map(transposed_square).collect();
+        params.dq.store_packed(&Packed::from_transposes(&squares), places, k.value(0));
+    };
     match tiles.order {
-        DqOrder::Transposed => {
-            let transposed_square = |channel| {
-                let halves = [0, 8].map(|row| dq.offset(tiles.dq_offset(channel, first_row + row).widen()));
-                let mut square = Accumulator::read_raw(&halves);
-                square.scale_rows([params.scale; 2]);
-                square.pack(tiles.dtypes.q)
-            };
-            let squares: Vec<_> = (0..tiles.width).step_by(WARP_ROWS as usize).map(transposed_square).collect();
-            params.dq.store_packed(&Packed::from_transposes(&squares), places, k.value(0));
+        DqOrder::Transposed => round_transposed(),
+        DqOrder::Delivered => {
+            let has_come = params.dq_accum.turn(record, k.value(0)).load::<i32>().ne(0);
+            k.if_(has_come.uniform(), round_transposed).otherwise(|| {
+                params.dq.store_packed(&Packed::zeros(k, tiles.dtypes.q, tiles.width), places, k.value(0))
+            });
         }
         DqOrder::None => unreachable!("its main kernel writes dQ"),
         DqOrder::ByRegister if !tiles.is_wide() => {

@@ -7,7 +7,7 @@ use heedful_core::{Backward, DeviceView, Extra, coarse};
 use heedful_ptx::instruction::{Float, Global};
 use heedful_ptx::{Kernel, Module, Target, Val, arguments};
 
-use super::{DqAccumulator, OwnTile, QueryTiles, RowStat};
+use super::{ADDING_WARPS, DqAccumulator, DqOrder, OwnTile, QueryTiles, RowStat};
 use crate::kernels::scoring::Dropout;
 use crate::kernels::sequences::{Batch, Ragged, Sequence};
 use crate::kernels::strided::{RowOrder, Rows, RowsInKernel, Table};
@@ -92,7 +92,8 @@ pub(crate) fn module(tiles: QueryTiles) -> Module {
     let dropout = tiles.dropout.then(|| k.argument::<Dropout>("dropout"));
     let (PreprocessParamsInKernel { dq_accum, given, .. }, is_coarse) = (params, k.var(false));
 
-    dq_accum.with_tile(k.cta(), tiles, &batch, |OwnTile { span, head, first_query, record }| {
+    let own = dq_accum.number_of_cta();
+    dq_accum.with_tile(own, tiles, &batch, |OwnTile { span, head, first_query, record }| {
         let (row, lane) = (k.thread() / LANES_PER_ROW as i32, k.thread() % LANES_PER_ROW as i32);
         let exists = row.lt(span.sequence.q_len - first_query);
         let index = [span.batch, span.first_row + first_query + row, head];
@@ -106,7 +107,9 @@ pub(crate) fn module(tiles: QueryTiles) -> Module {
         is_coarse.set(given.is_coarse(lse));
 
         let dq = dq_accum.tile(tiles, record).offset((k.thread() * 16).widen());
-        for offset in (0..tiles.dq_bytes()).step_by(16 * threads as usize) {
+        k.if_(k.thread().lt(ADDING_WARPS as i32), || dq_accum.turn(record, k.thread()).store(k.value(0)));
+        let cleared = if tiles.order == DqOrder::Delivered { 0 } else { tiles.dq_bytes() };
+        for offset in (0..cleared).step_by(16 * threads as usize) {
             dq.offset(i64::from(offset)).store_vector([k.value(0u32); 4]);
         }
 
@@ -133,7 +136,7 @@ pub(crate) fn module(tiles: QueryTiles) -> Module {
 
     let flag: Val<'_, i32> = k.sync_cta_any(is_coarse.get()).select(1, 0);
     k.if_(k.thread().eq(0), || {
-        dq_accum.flags.offset(k.cta().widen() * 4).store(flag);
+        dq_accum.flags.offset(own.widen() * 4).store(flag);
         k.if_(k.cta().eq(0), || {
             [dq_accum.coarse_tiles, dq_accum.counter].iter().for_each(|word| word.store(k.value(0)))
         });

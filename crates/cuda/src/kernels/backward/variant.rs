@@ -6,7 +6,7 @@ use std::hash::Hash;
 use heedful_core::{DType, DTypes, Error, Problem, Result};
 use heedful_ptx::instruction::Float;
 
-use super::{CoarseKernel, DqOrder, NARROW_WIDTH, QueryTiles};
+use super::{CoarseKernel, DqOrder, NARROW_WIDTH, QueryTiles, order};
 use crate::kernels::dtypes::{self, FLOATS, float, uniform};
 use crate::{Card, Family, Features};
 
@@ -44,6 +44,17 @@ pub trait GradientTiling: Copy + fmt::Debug + Eq + Hash {
 
     /// Queries in a block.
     fn queries(&self) -> u32;
+
+    /// The same with warps that take turns at the dQ accumulator for the others, if it can have them.
+    #[must_use]
+    fn with_couriers(self, _: Features) -> Self {
+        self
+    }
+
+    /// Whether it has those.
+    fn has_couriers(&self) -> bool {
+        false
+    }
 }
 
 impl<T: GradientTiling> Backward<T> {
@@ -59,7 +70,8 @@ impl<T: GradientTiling> Backward<T> {
             refusal(format!("its kernels take values of at most {widest} channels, not {given}; use the CPU"))
         })?;
         let features = Features { invariant: false, ..features };
-        Ok(Self { ordered: problem.options().deterministic, ..Self::with_widths(dtypes, widths, features) })
+        let kernel = Self { ordered: problem.options().deterministic, ..Self::with_widths(dtypes, widths, features) };
+        Ok(if kernel.ordered || order::has_few_terms(problem) { kernel.with_couriers() } else { kernel })
     }
 
     /// Every kernel with no option, and for each width those of [`Features::samples`].
@@ -69,9 +81,17 @@ impl<T: GradientTiling> Backward<T> {
             let with_options = Features::samples(dtype).map(|features| Self::with_widths(dtypes, widths, features));
             let [plain, ragged, ..] = with_options;
             let learning = with_options.into_iter().filter(|kernel| kernel.features.learns);
-            let ordered = [plain, ragged].into_iter().chain(learning).map(|kernel| Self { ordered: true, ..kernel });
+            let ordered = [plain, ragged]
+                .into_iter()
+                .chain(learning)
+                .map(|kernel| Self { ordered: true, ..kernel }.with_couriers());
+            let delivering = with_options.map(Self::with_couriers).into_iter().filter(|it| it.tiling.has_couriers());
             // The two kinds of half differ in nothing but their name.
-            Some(with_options.into_iter().chain(ordered).take(if dtype == DType::F16 { 1 } else { usize::MAX }))
+            Some(with_options.into_iter().chain(ordered).chain(delivering).take(if dtype == DType::F16 {
+                1
+            } else {
+                usize::MAX
+            }))
         };
         let kinds = T::WIDTHS.iter().flat_map(|&widths| FLOATS.map(|it| (widths, it)));
         kinds.filter_map(of_dtype).flatten()
@@ -86,6 +106,7 @@ impl<T: GradientTiling> Backward<T> {
         let order = match T::FAMILY {
             _ if T::WRITES_DQ => DqOrder::None,
             Family::Ampere => DqOrder::ByRegister,
+            Family::Hopper | Family::Blackwell if self.tiling.has_couriers() => DqOrder::Delivered,
             Family::Hopper | Family::Blackwell => DqOrder::Transposed,
         };
         QueryTiles { dtypes, width, v_width, queries: self.tiling.queries(), order, ragged, dropout }
@@ -95,9 +116,14 @@ impl<T: GradientTiling> Backward<T> {
         CoarseKernel::new(self.query_tiles(), self.features)
     }
 
+    fn with_couriers(self) -> Self {
+        Self { tiling: self.tiling.with_couriers(self.features), ..self }
+    }
+
     fn with_widths(dtypes: DTypes<Float>, widths: (u32, u32), features: Features) -> Self {
         // Gradients of 192 and 128 channels leave no registers for an option.
-        let (width, v_width) = if widths.0 == 192 && features != Features::default() { (256, 256) } else { widths };
+        let lightest = Features { ragged: features.ragged && T::FAMILY == Family::Hopper, ..Features::default() };
+        let (width, v_width) = if widths.0 == 192 && features != lightest { (256, 256) } else { widths };
         let tiled_bias = features.tiled_bias && T::FAMILY == Family::Hopper && width <= 128 && !features.learns;
         let features = Features {
             tiled_bias,
@@ -117,6 +143,8 @@ impl<T: GradientTiling> fmt::Display for Backward<T> {
         if v_width != width {
             write!(f, "_v{v_width}")?;
         }
-        write!(f, "_{}x{}{}{features}", tiling.keys(), tiling.queries(), if self.ordered { "_ordered" } else { "" })
+        write!(f, "_{}x{}", tiling.keys(), tiling.queries())?;
+        let flag = |is_set, name| if is_set { name } else { "" };
+        write!(f, "{}{}{features}", flag(self.ordered, "_ordered"), flag(tiling.has_couriers(), "_couriers"))
     }
 }

@@ -10,7 +10,7 @@ pub(crate) mod tidy;
 
 pub(crate) use band::{Sequence, WindowSize};
 use heedful_core::{Attention, DeviceView, Extra, Problem, Result};
-use heedful_ptx::instruction::Global;
+use heedful_ptx::instruction::{Global, WARP_THREADS};
 use heedful_ptx::{Kernel, Val, arguments};
 pub(crate) use pages::{KeyRun, PageTable, PageTableInKernel, PagedSlot};
 
@@ -131,6 +131,40 @@ impl<'k> Batch<'k> {
         tile: Val<'k, i32>,
         size: Val<'k, i32>,
     ) -> (Span<'k>, Val<'k, i32>) {
+        self.search(side, [entry, tile, size], |lower, candidates, is_reached| {
+            let half = candidates >> 1;
+            (is_reached(lower + half).select(lower + half, lower), candidates - half)
+        })
+    }
+
+    /// Like [`find`](Self::find), in a whole warp whose lanes agree. It tries 32 sequences at once.
+    pub(crate) fn find_together(
+        &self,
+        side: Side,
+        entry: Val<'k, i32>,
+        tile: Val<'k, i32>,
+        size: Val<'k, i32>,
+    ) -> (Span<'k>, Val<'k, i32>) {
+        self.search(side, [entry, tile, size], |lower, candidates, is_reached| {
+            let step = ((candidates - 1) >> WARP_THREADS.ilog2() as i32) + 1;
+            let own = step * lower.kernel().lane();
+            let has_passed = own.gt(0) & own.lt(candidates) & is_reached(lower + own.min(candidates - 1));
+            let passed = step * has_passed.in_which_lanes().count_ones();
+            (lower + passed, step.min(candidates - passed))
+        })
+    }
+
+    /// `narrow` takes the first of some sequences, their number, and a test of whether one starts by the tile. It gives fewer.
+    fn search(
+        &self,
+        side: Side,
+        [entry, tile, size]: [Val<'k, i32>; 3],
+        narrow: impl FnOnce(
+            Val<'k, i32>,
+            Val<'k, i32>,
+            &dyn Fn(Val<'k, i32>) -> Val<'k, bool>,
+        ) -> (Val<'k, i32>, Val<'k, i32>),
+    ) -> (Span<'k>, Val<'k, i32>) {
         let k = entry.kernel();
         let Some(ragged) = self.ragged else { return (self.span(&[entry]), tile) };
         let (starts, index, own_tile) = (ragged.starts[side as usize], k.var(entry), k.var(tile));
@@ -140,9 +174,9 @@ impl<'k> Batch<'k> {
             k.while_(
                 || candidates.get().gt(1).uniform(),
                 || {
-                    let (half, lower) = (candidates.get() >> 1, index.get());
-                    index.set(first_tile(lower + half).le(tile).select(lower + half, lower));
-                    candidates.set(candidates.get() - half);
+                    let (lower, count) = narrow(index.get(), candidates.get(), &|index| first_tile(index).le(tile));
+                    index.set(lower);
+                    candidates.set(count);
                 },
             );
             own_tile.set(tile - first_tile(index.get()));

@@ -21,7 +21,8 @@ tests!("backward":
     dlse_alone, dbias_of_every_broadcast, the_lowest_bias, dsinks_sum_over_rows, a_share_of_longer_rows, empty_rows,
     zero_length, nan_stays_in_its_sequence, many_tiles, calls_at_once, wrong_gradient_is_refused, limits_are_exact,
     pages_outside_the_window, few_keys_for_many_heads, wide_heads, wide_heads_with_options, wide_heads_with_many_blocks,
-    wide_heads_in_patches, wide_sequences_in_patches
+    wide_heads_in_patches, wide_sequences_in_patches, many_keys, narrow_window_in_groups,
+    one_tile_for_many_queries
 );
 
 const CASES: u32 = 20;
@@ -317,6 +318,28 @@ fn many_tiles(subject: &dyn Subject) -> Verdict {
     for (case, causal) in usual(subject).zip([true, false]) {
         let case = case.lengths(260, 390).heads(batch, kv_heads, 2).options(Options::new().causal(causal));
         case.data(Data::Large).pass(Pass::Both).call().sampled().run(subject)?;
+    }
+    Ok(())
+}
+
+/// Hopper adds to dQ in another way beyond 1,024 keys.
+fn many_keys(subject: &dyn Subject) -> Verdict {
+    for (case, (head_dim, v_head_dim)) in usual(subject).cycle().zip([(64, 64), (128, 128), (192, 128)]) {
+        case.lengths(270, 1030).heads(1, 1, 1).widths(head_dim, v_head_dim).causal().backward().run(subject)?;
+    }
+    Ok(())
+}
+
+/// Hopper cuts it into pieces.
+fn one_tile_for_many_queries(subject: &dyn Subject) -> Verdict {
+    Case::new(DType::BF16, 1200, 100).heads(1, 1, 1).widths(128, 128).backward().run(subject).map(drop)
+}
+
+/// A GPU then takes a group's heads one after another.
+fn narrow_window_in_groups(subject: &dyn Subject) -> Verdict {
+    for (case, deterministic) in usual(subject).cycle().zip([false, true]) {
+        let options = Options::new().window(Some(70), Some(9)).deterministic(deterministic);
+        case.lengths(300, 300).groups(1, 3).options(options).backward().run(subject)?;
     }
     Ok(())
 }

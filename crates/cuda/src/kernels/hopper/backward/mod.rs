@@ -6,6 +6,7 @@
 //! mathematics, and the kernels before and after this one.
 
 mod consumer;
+mod courier;
 mod launch;
 mod producer;
 mod tiling;
@@ -30,8 +31,14 @@ impl Backward {
             k,
             CONSUMERS,
             self.producer_registers(),
-            |warp| produce(params, tensors, pipelines, warp),
-            |warp| Consumer::new(k, self, pipelines, warp).run(pipelines),
+            |warp| {
+                k.refresh_shared_addresses();
+                produce(params, tensors, pipelines, warp);
+            },
+            |warp| {
+                k.refresh_shared_addresses();
+                Consumer::new(k, self, pipelines, warp).run(pipelines);
+            },
         );
         k.finish()
     }
@@ -39,6 +46,10 @@ impl Backward {
     /// A scout wants more, which the consumers can spare if their blocks are short.
     fn producer_registers(&self) -> u32 {
         let has_room = self.width * self.tiling.queries <= 64 * 64;
-        if self.features.skip_blocks() && has_room { 40 } else { cta::fewest_producer_registers(self.features) }
+        match self.features.skip_blocks() {
+            true if has_room => 40,
+            true => cta::fewest_producer_registers(self.features),
+            false => 24,
+        }
     }
 }
