@@ -45,7 +45,7 @@ arguments! {
 }
 
 impl Balance {
-    /// Where the host knows that all `units` have so many `blocks`, each may get teams of its own, if that is no slower.
+    /// Where the host knows that all `units` have so many `blocks`, each gets teams of its own if that is no slower.
     pub(super) fn new([teams, units]: [usize; 2], blocks: Option<usize>, parts: Parts, signals: Signals) -> Self {
         let of_own_teams = blocks.filter(|_| units <= teams).and_then(|blocks| {
             let share = blocks.div_ceil(teams / units).max(LEAST_SHARE);

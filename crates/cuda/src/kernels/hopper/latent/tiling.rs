@@ -18,8 +18,8 @@ const SHORTEST_RUN: u32 = 16;
 /// What writing and combining parts costs, in the time of as many blocks.
 const COMBINE_COST: usize = 8;
 
-/// What handing over costs in all, in blocks of records. With other keys an H100 is at its power limit, where a few idle
-/// multiprocessors cost little.
+/// What handing over costs in all, in blocks of records. With other keys an H100 is at its power limit, where a few
+/// idle multiprocessors cost little.
 const HANDOVER_COST: usize = 3;
 
 /// With this many tiles for each CTA, the last of them hardly matter.
@@ -165,8 +165,8 @@ pub(super) fn listed_blocks(problem: &Problem) -> Option<usize> {
     problem.listed_slots().map(|slots| slots.div_ceil(KEYS as usize).max(1))
 }
 
-/// Whether most `tiles` of 64 rows are shorter than a share, and so full that combining them would cost more than clearing
-/// the signals does.
+/// Whether most `tiles` of 64 rows are shorter than a share, and so full that combining them would cost more than
+/// clearing the signals does.
 pub(super) fn gains_by_handover(problem: &Problem, tiles: usize, ctas: usize) -> bool {
     tiles >= ctas + ctas.div_ceil(4) && problem.rows() > tiles.saturating_mul(ROWS as usize / 4)
 }
