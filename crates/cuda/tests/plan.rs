@@ -166,6 +166,17 @@ fn wide_heads_take_pairs_of_ctas_where_the_context_has_clusters() {
 }
 
 #[test]
+fn keys_are_multicast_only_where_taller_tiles_add_next_to_no_work() {
+    let multicasts = |length, kv_heads, causal| {
+        let [q, kv] = [32, kv_heads].map(|heads| dense([1, length, heads, 128]));
+        let plan = plan([q, kv, kv], 0, Options::new().causal(causal)).unwrap();
+        matches!(plan.steps(WORKSPACE).last(), Some(Step::Launch { ctas: 132, cluster: 2, .. }))
+    };
+    assert!(multicasts(8192, 32, false) && multicasts(8192, 8, true));
+    assert!(!multicasts(8192, 32, true) && !multicasts(2048, 32, false) && !multicasts(4096 + 128, 32, false));
+}
+
+#[test]
 fn keys_that_no_cluster_can_share_are_split_over_the_chip() {
     for (q, kv) in [([1, 1, 8, 128], [1, 1 << 17, 1, 128]), ([1, 16, 32, 128], [1, 1 << 15, 8, 128])] {
         let split = plan([dense(q), dense(kv), dense(kv)], 0, Options::new());
@@ -305,7 +316,7 @@ fn lengths_choose_among_a_few_kernels() {
         kernels_for_any_length(8, 128, Options::new(), true),
         kernels_for_any_length(8, 256, Options::new(), true),
     ];
-    assert_eq!(counts, [4, 4, 6, 5, 7, 3, 2]);
+    assert_eq!(counts, [5, 4, 6, 5, 7, 3, 2]);
 }
 
 #[test]

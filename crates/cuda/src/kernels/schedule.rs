@@ -141,6 +141,11 @@ impl GqaPacking {
         self.units(problem).saturating_mul(self.tiles_per_unit - unused)
     }
 
+    /// In a tile of the `shape` that it was made for.
+    pub(crate) fn queries(&self, shape: TileShape) -> u32 {
+        shape.rows >> self.pack_log2
+    }
+
     fn units(&self, problem: &Problem) -> usize {
         self.entries * problem.kv_heads() * self.packs_per_kv_head
     }

@@ -36,6 +36,7 @@ impl ForwardKernel {
         match card.family {
             Family::Hopper if Family::Hopper.formats(problem.dtypes()).is_some() => {
                 let kernel = Forward::<hopper::Tiling>::for_problem(card, problem, features)?;
+                let kernel = kernel.multicasting_if_faster(card, problem);
                 if kernel.exists() && kernel.runs_on(card) { Ok(Self::Hopper(kernel)) } else { ampere() }
             }
             Family::Blackwell => {
@@ -62,7 +63,8 @@ impl ForwardKernel {
             .flat_map(|kernel| [Some(kernel), kernel.features.ragged.then(|| kernel.halved())])
             .flatten()
             .map(Self::Decode);
-        let hopper = Forward::samples().filter(Forward::<hopper::Tiling>::exists).map(Self::Hopper);
+        let hopper = Forward::samples().filter(Forward::<hopper::Tiling>::exists);
+        let hopper = hopper.flat_map(|kernel| [Some(kernel), kernel.multicasting()]).flatten().map(Self::Hopper);
         let hopper = hopper.chain(Forward::latent_samples().map(Self::Latent));
         let ampere = Forward::samples().chain(Forward::sparse_samples()).map(Self::Ampere);
         let hopper = hopper.chain(Forward::eight_bit_samples().map(Self::EightBit));

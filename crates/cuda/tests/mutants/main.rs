@@ -11,6 +11,8 @@ mod latent;
 mod mutation;
 mod pass;
 
+use std::iter::successors;
+
 use heedful_testing::{Sample, is_full};
 use libtest_mimic::{Arguments, Trial};
 
@@ -32,7 +34,7 @@ fn main() {
     let trials =
         [Pass::Forward, Pass::Backward, Pass::Decode, Pass::Blackwell, Pass::MaskedForward, Pass::MaskedBackward]
             .into_iter()
-            .chain([Pass::Widening, Pass::WideningDecode, Pass::Paired])
+            .chain([Pass::Widening, Pass::WideningDecode, Pass::Paired, Pass::Multicast])
             .chain(EightBit::ALL.map(Pass::EightBit))
             .chain(Latent::ALL.map(Pass::Latent))
             .chain(Indexing::ALL.map(Pass::Indexer))
@@ -47,9 +49,9 @@ fn trials(pass: Pass, sample: Sample) -> Vec<Trial> {
     let mut all = mutants(&ptx);
     // One function prints every product's descriptors, and Hopper's forward kernel has each step of it broken.
     all.retain(|mutant| pass == Pass::Forward || !mutant.is_descriptor || mutant.occurrence <= 2);
-    if pass != pass.plain() {
-        // Only the lines of Rust that the plain kernel lacks.
-        let plain = mutants(&pass.plain().variant().module().text);
+    // Only the lines of Rust that plainer kernels lack.
+    for plain in successors(Some(pass), |pass| Some(pass.plain()).filter(|plain| plain != pass)).skip(1) {
+        let plain = mutants(&plain.variant().module().text);
         all.retain(|mutant| !mutant.is_descriptor && plain.iter().all(|other| other.statement != mutant.statement));
     }
 

@@ -31,6 +31,8 @@ pub(crate) enum Pass {
     WideningDecode,
     /// With heads so wide that two CTAs share each tile.
     Paired,
+    /// With keys so long that two CTAs load them for each other.
+    Multicast,
     EightBit(EightBit),
     Latent(Latent),
     Indexer(Indexing),
@@ -60,8 +62,9 @@ impl Pass {
         let at = |nth: u64, shape| DeviceView::new(nth << 32, Layout::contiguous(DType::BF16, shape).unwrap()).unwrap();
         let (q_len, heads) = if self.plain() == Self::Decode { (1, 1) } else { (1024, 64) };
         let [q, head] = [q_len, 1024].map(|length| at(1, [1, length, heads, self.head_dim()]));
+        let kv_len = if self == Self::Multicast { 4096 } else { 1024 };
         let dtype = if self.widens() { DType::E4M3 } else { DType::BF16 };
-        let cache = Layout::contiguous(dtype, [1, 1024, heads, self.head_dim()]).unwrap();
+        let cache = Layout::contiguous(dtype, [1, kv_len, heads, self.head_dim()]).unwrap();
         let [keys, values] = [1, 3].map(|nth| DeviceView::new(nth << 32, cache).unwrap());
         let (options, extras) = self.with_options(Options::new(), at(2, [1, 1, 1024, 1024]));
         let (attention, gpu) = (Attention::with_extras(q, keys, values, options, extras).unwrap(), self.gpu());
@@ -76,6 +79,7 @@ impl Pass {
     pub(crate) fn plain(self) -> Self {
         match self {
             Self::MaskedForward | Self::Widening | Self::Paired | Self::EightBit(_) => Self::Forward,
+            Self::Multicast => Self::Paired,
             Self::WideningDecode => Self::Decode,
             Self::MaskedBackward => Self::Backward,
             Self::Latent(_) => Self::Latent(Latent::Dense),
@@ -108,6 +112,9 @@ impl Pass {
 
     fn gpu(self) -> Gpu {
         let arch = if self == Self::Gradient(Gradient::WideAmpere) { "sm_80" } else { "sm_90a" };
+        if self == Self::Multicast {
+            return Gpu::emulated_with(arch, 2).unwrap();
+        }
         Gpu::emulated(if self == Self::Blackwell { "sm_100a" } else { arch }).unwrap()
     }
 
@@ -121,12 +128,13 @@ impl Pass {
             Self::EightBit(kernel) => return kernel.run(|| self.gpu(), image),
             Self::Forward | Self::Blackwell | Self::MaskedForward | Self::Widening => &[[384, 384, 5], [128, 128, 15]],
             Self::Paired => &[[256, 256, 1], [128, 64, 4]],
+            Self::Multicast => &[[400, 4001, 1]],
             // A cluster of two, and then CTAs that are alone.
             Self::Decode | Self::WideningDecode => &[[16, 1024, 1], [3, 400, 2]],
             Self::Backward | Self::MaskedBackward => &[[256, 256, 3], [64, 64, 15], [64, 1024, 3], [1024, 64, 1]],
         };
         // The backward kernel has a second loop, for steps that lie inside the band.
-        let masks: &[bool] = if self.is_backward() { &[true, false] } else { &[true] };
+        let masks: &[bool] = if self.is_backward() { &[true, false] } else { &[self != Self::Multicast] };
         let mut outcomes = iproduct!(sizes, masks).map(|(&size, &causal)| self.run_on(size, causal, image));
         outcomes.find(|outcome| !matches!(outcome, Ok(Outcome::Right))).unwrap_or(Ok(Outcome::Right))
     }

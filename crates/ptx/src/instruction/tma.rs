@@ -9,13 +9,20 @@ pub struct TensorMapRef<'k> {
     address: Val<'k, i64>,
     /// How L2 is to treat what is loaded.
     policy: Option<Val<'k, i64>>,
+    /// Whether a load fills the same place in both CTAs of a cluster.
+    multicasts: bool,
     /// Where a tile's columns start in the tensor, unless at 0.
     pub(crate) first_column: Option<Val<'k, i32>>,
 }
 
 impl<'k> TensorMapRef<'k> {
     pub(crate) fn new(address: Val<'k, i64>) -> Self {
-        Self { address, policy: None, first_column: None }
+        Self { address, policy: None, multicasts: false, first_column: None }
+    }
+
+    /// The same for loads that fill both CTAs of a cluster, and count towards the same barrier in each.
+    pub(crate) fn multicast(self) -> Self {
+        Self { multicasts: true, ..self }
     }
 
     /// The same from its `column` on, which lies at a multiple of 16 bytes.
@@ -62,10 +69,11 @@ impl<'k> TensorMapRef<'k> {
         let (map, rank, corner, done) = (self.address, corner.len(), List(corner), done.0);
         let (hint, policy) =
             self.policy.map_or(("", String::new()), |policy| (".L2::cache_hint", format!(", {policy}")));
+        let (multicast, ctas) = if self.multicasts { (".multicast::cluster", ", 3") } else { ("", "") };
         emit!(
             map.kernel(),
-            "cp.async.bulk.tensor.{rank}d.shared::cluster.global.mbarrier::complete_tx::bytes{hint} \
-             [{to}], [{map}, {corner}], [{done}]{policy}"
+            "cp.async.bulk.tensor.{rank}d.shared::cluster.global.mbarrier::complete_tx::bytes{multicast}{hint} \
+             [{to}], [{map}, {corner}], [{done}]{ctas}{policy}"
         );
     }
 

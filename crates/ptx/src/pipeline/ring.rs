@@ -14,6 +14,8 @@ pub struct Ring<'k> {
     stages: Stages<'k>,
     /// The format in which tiles are loaded, if they are then widened, and the barriers that say that they have come.
     narrow: Option<(Fp8, Stages<'k>)>,
+    /// The rank of the CTA that loads for both of a cluster, and the barriers that tell it that the other has room.
+    multicast: Option<(i32, Stages<'k>)>,
     count: u32,
 }
 
@@ -39,6 +41,7 @@ impl<'k> Ring<'k> {
             first,
             sidecar: None,
             narrow: None,
+            multicast: None,
             stages: Stages::new(k, stages, writing_warps, reading_warps),
             count: stages,
         }
@@ -59,6 +62,15 @@ impl<'k> Ring<'k> {
         let [stages, arrivals] =
             Stages::together(self.first.start.kernel(), self.count, [widening_warps, 1], reading_warps);
         Self { narrow: Some((fp8, arrivals)), stages, ..self }
+    }
+
+    /// Has the CTA of `rank` [load](Vacancy::load) each tile for both CTAs of a cluster, whose writers must ask for the
+    /// same tiles. [`Kernel::meet_cluster`] must come before the first use.
+    #[must_use]
+    #[track_caller]
+    pub fn multicast_by(self, rank: i32) -> Self {
+        assert!(self.sidecar.is_none() && self.narrow.is_none(), "only plain tiles are multicast");
+        Self { multicast: Some((rank, Stages::new(self.first.start.kernel(), self.count, 1, 1))), ..self }
     }
 
     /// The part of the `nth` of those `warps`, between the writer and the readers.
@@ -119,9 +131,16 @@ impl<'k> Writer<'k> {
     #[track_caller]
     fn vacancy(&self, stage: Stage<'k>) -> Vacancy<'k> {
         let (tile, sidecar) = (self.ring.first.nth(stage.index), self.ring.sidecar_of(stage.index));
+        let multicast = (self.ring.multicast).map(|(rank, rooms)| Multicast {
+            rank,
+            room: rooms.full(stage.index),
+            parity: stage.parity,
+        });
         match self.ring.narrow {
-            Some((fp8, arrivals)) => Vacancy { tile: tile.narrowed_to(fp8), sidecar, full: arrivals.full(stage.index) },
-            None => Vacancy { tile, sidecar, full: stage.full },
+            Some((fp8, arrivals)) => {
+                Vacancy { tile: tile.narrowed_to(fp8), sidecar, full: arrivals.full(stage.index), multicast }
+            }
+            None => Vacancy { tile, sidecar, full: stage.full, multicast },
         }
     }
 
@@ -146,7 +165,7 @@ impl Widener<'_> {
     #[track_caller]
     pub fn widen_next(&self) {
         let (index, Ring { first, stages, .. }) = (self.arrivals.next_full().index, self.ring);
-        let vacancy = Vacancy { tile: first.nth(index), sidecar: None, full: stages.full(index) };
+        let vacancy = Vacancy { tile: first.nth(index), sidecar: None, full: stages.full(index), multicast: None };
         vacancy.write(|tile| tile.rows(self.first_row, self.rows).widen(self.fp8));
     }
 }
@@ -157,6 +176,14 @@ pub struct Vacancy<'k> {
     tile: SharedTile<'k>,
     sidecar: Option<(Val<'k, Shared>, u32)>,
     full: Mbarrier<'k>,
+    multicast: Option<Multicast<'k>>,
+}
+
+/// Which CTA loads a stage for both, and what it must wait for.
+struct Multicast<'k> {
+    rank: i32,
+    room: Mbarrier<'k>,
+    parity: Val<'k, i32>,
 }
 
 impl<'k> Vacancy<'k> {
@@ -164,6 +191,16 @@ impl<'k> Vacancy<'k> {
     #[track_caller]
     pub fn load(self, map: TensorMapRef<'k>, corner: &[Val<'k, i32>], sidecar: Option<Val<'k, Global>>) {
         assert_eq!(sidecar.is_some(), self.sidecar.is_some(), "a load must fill the whole stage");
+        if let Some(Multicast { rank, room, parity }) = self.multicast {
+            let k = parity.kernel();
+            self.full.arrive_expecting_if(k.elect(), self.tile.layout.bytes());
+            let load = || {
+                room.wait(parity);
+                k.one_lane(|| self.tile.load(map.multicast(), corner, self.full));
+            };
+            let offer_room = || room.in_cta(k.value(rank)).arrive_if(k.elect());
+            return k.if_(k.rank_in_cluster().eq(rank).uniform(), load).otherwise(offer_room);
+        }
         self.tile.start.kernel().one_lane(|| {
             self.full.arrive_expecting(self.tile.layout.bytes() + self.sidecar.map_or(0, |(_, bytes)| bytes));
             self.tile.load(map, corner, self.full);

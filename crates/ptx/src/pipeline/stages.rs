@@ -18,7 +18,7 @@ pub(super) struct Stage<'k> {
     pub index: Val<'k, i32>,
     pub full: Mbarrier<'k>,
     pub empty: Mbarrier<'k>,
-    parity: Val<'k, i32>,
+    pub parity: Val<'k, i32>,
 }
 
 /// One warp's way round the stages.

@@ -38,6 +38,7 @@ impl Tiling {
         let Self { stages, query_stages } = *self;
         let job_readers = CONSUMERS * CONSUMER_WARPS + 1;
         RingSizes {
+            row_parts: 1,
             query_rows: TENSOR_ROWS,
             query_stages,
             query_readers: 1,

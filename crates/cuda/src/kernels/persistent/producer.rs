@@ -13,7 +13,9 @@ use crate::{Forward, ForwardTiling};
 /// The sizes of a kernel's [`Pipelines`], and how many warps read each.
 #[derive(Clone, Copy)]
 pub(crate) struct RingSizes {
-    /// The rows of a stage of queries. A tile takes a whole number of stages.
+    /// 2 if a pair of CTAs has half of a tile's rows each, and else 1.
+    pub row_parts: u32,
+    /// The rows of a stage of queries. A CTA's part of a tile takes a whole number of stages.
     pub query_rows: u32,
     pub query_stages: u32,
     pub query_readers: u32,
@@ -119,7 +121,10 @@ pub(crate) fn produce<'a, 'k>(
         let counter = inputs.counter();
         let source = pipelines.draws.map_or(JobSource::CounterIfGiven(counter), |it| JobSource::InPairs(counter, it));
         pipelines.jobs.lead(source, tiles, |index, announce| {
-            ForwardJob::find(params, index, inputs.alignment(), |job| {
+            ForwardJob::find(params, index, inputs.alignment(), |mut job| {
+                if pipelines.rings.row_parts > 1 {
+                    job.tile.query = job.query(k.rank_in_cluster() * (params.shape.rows / 2) as i32);
+                }
                 announce(job);
                 work(job);
             });
@@ -155,9 +160,9 @@ fn key_loader<'a, 'k, I: Inputs<'k>>(
     let (queries, keys) = (pipelines.queries.writer(), pipelines.keys.writer());
     let (bias, windows) =
         (pipelines.bias.map(|ring| ring.writer()).zip(inputs.bias()), pipelines.windows.map(WindowQueue::receiver));
-    let RingSizes { query_rows, query_stages, .. } = pipelines.rings;
+    let RingSizes { row_parts, query_rows, query_stages, .. } = pipelines.rings;
     move |job| {
-        let stages_per_tile = job.params.shape.rows / query_rows;
+        let stages_per_tile = job.params.shape.rows / row_parts / query_rows;
         let load_keys = |key| inputs.load_keys(&keys, &job, key);
         let finish_block = |key| {
             pipelines.windows.iter().for_each(|windows| windows.loaded.advance());

@@ -85,6 +85,7 @@ impl EightBitTiling {
     /// Each 64 rows of a tile are a stage, and are dealt in turn.
     pub(super) fn rings(&self) -> RingSizes {
         RingSizes {
+            row_parts: 1,
             query_rows: WARPGROUP_ROWS,
             query_stages: self.query_stages * self.consumers,
             query_readers: WARPGROUP_WARPS,

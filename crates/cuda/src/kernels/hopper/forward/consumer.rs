@@ -100,7 +100,7 @@ impl<'a, 'k> Consumer<'a, 'k> {
         let warp_in_tile = row_group * WARPGROUP_WARPS as i32 + warp.in_group;
         let first_column = slice * columns as i32;
         let in_output =
-            if tiling.ctas == 1 { first_column } else { k.rank_in_cluster() * own.v_width as i32 + first_column };
+            if tiling.halves_channels { k.rank_in_cluster() * own.v_width as i32 + first_column } else { first_column };
         Self {
             k,
             kernel,

@@ -19,7 +19,7 @@ impl Forward {
         lse: Option<u64>,
         order: Order,
     ) -> Result<()> {
-        let order = Order { cluster: self.tiling.ctas as usize, ..order };
+        let order = Order { cluster: self.tiling.ctas() as usize, ..order };
         self.plan_with(builder, attention, (out, lse), order, |builder, grid| {
             let launch =
                 inputs::launch(builder, attention, (ForwardKernel::Hopper(self), self.tiling.rings()), &grid, order)?;

@@ -6,6 +6,7 @@
 
 mod consumer;
 mod launch;
+mod multicast;
 mod pairs;
 mod tiling;
 mod widening;

@@ -21,13 +21,13 @@ const ROOM_BYTES: u32 = 224 << 10;
 impl Forward {
     /// Whether the card schedules as many CTAs together as share a tile.
     pub(crate) fn runs_on(&self, card: &Card) -> bool {
-        card.share.is_none_or(|share| share.largest_cluster >= self.tiling.ctas)
+        card.share.is_none_or(|share| share.largest_cluster >= self.tiling.ctas())
     }
 
     /// That of the widest kernel for one CTA, with the blocks and stages for which there is room.
     pub(super) fn paired_tiling(&self, few_rows: bool) -> Tiling {
         let narrow = Self { width: WIDEST_IN_ONE_CTA, v_width: WIDEST_IN_ONE_CTA, ..*self };
-        let mut tiling = Tiling { ctas: 2, ..Tiling::fastest(&narrow, few_rows) };
+        let mut tiling = Tiling { halves_channels: true, ..Tiling::fastest(&narrow, few_rows) };
         if self.width > 2 * WIDEST_IN_ONE_CTA {
             let most = if self.features.score_options() == 0 && self.narrow_format().is_none() { 48 } else { 32 };
             tiling = Tiling { keys: tiling.keys.min(most), cached_columns: 0, speculates: false, ..tiling };
@@ -49,22 +49,28 @@ impl Forward {
 
     /// The kernel whose tiles and registers each CTA has.
     pub(super) fn of_one_cta(&self) -> Self {
-        Self { width: self.width / self.tiling.ctas, v_width: self.v_width / self.tiling.ctas, ..*self }
+        let parts = if self.tiling.halves_channels { 2 } else { 1 };
+        Self { width: self.width / parts, v_width: self.v_width / parts, ..*self }
     }
 
-    /// Connects a pair, and gives the way by which its partial scores pass. All threads call it.
+    /// Connects a pair, and gives the way by which any partial scores pass. All threads call it.
     pub(super) fn pair_up<'k>(&self, k: &'k Kernel, pipelines: &mut Pipelines<'_, 'k>) -> Option<Swap<'k>> {
-        (self.tiling.ctas > 1).then(|| {
-            pipelines.draws = Some(Swap::new(k, 1, 4));
-            let partial_scores = Swap::new(k, self.tiling.consumer_warps(), self.tiling.keys / 2);
-            k.meet_cluster();
-            partial_scores
-        })
+        let tiling = self.tiling;
+        if tiling.ctas() == 1 {
+            return None;
+        }
+        pipelines.draws = Some(Swap::new(k, 1, 4));
+        if tiling.multicasts {
+            (pipelines.keys, pipelines.values) = (pipelines.keys.multicast_by(0), pipelines.values.multicast_by(1));
+        }
+        let partial_scores = tiling.halves_channels.then(|| Swap::new(k, tiling.consumer_warps(), tiling.keys / 2));
+        k.meet_cluster();
+        partial_scores
     }
 
     /// This CTA's channels of the `inputs`.
     pub(super) fn own_half<'k>(&self, inputs: TmaInputs<'k>) -> TmaInputs<'k> {
         let Self { width, v_width, .. } = self.of_one_cta();
-        if self.tiling.ctas > 1 { inputs.cut(width, v_width) } else { inputs }
+        if self.tiling.halves_channels { inputs.cut(width, v_width) } else { inputs }
     }
 }

@@ -17,8 +17,10 @@ pub struct Tiling {
     pub consumers: u32,
     /// 1 if each has 64 rows of its own. Else all have the same rows, and each a slice of the values' channels.
     pub slices: u32,
-    /// CTAs that share a tile: 1, or 2 that each have half of the channels of Q, K, V and O.
-    pub ctas: u32,
+    /// Whether two CTAs share a tile, each with half of the channels of Q, K, V and O.
+    pub halves_channels: bool,
+    /// Whether two CTAs share a tile, each with half of its rows, and load its keys and values for each other.
+    pub multicasts: bool,
     /// Keys in a block.
     pub keys: u32,
     /// Blocks of keys in shared memory at once, and as many of values.
@@ -52,7 +54,7 @@ impl ForwardTiling for Tiling {
         if kernel.narrow_format().is_some() {
             return kernel.widening_tiling(few_rows);
         }
-        let two = Self { consumers: 2, slices: 1, ctas: 1, keys: 64, stages: 2, query_stages: 1, cached_columns: 0, staged_output: true, speculates: false };
+        let two = Self { consumers: 2, slices: 1, halves_channels: false, multicasts: false, keys: 64, stages: 2, query_stages: 1, cached_columns: 0, staged_output: true, speculates: false };
         let direct = Self { staged_output: false, ..two };
         let one = Self { consumers: 1, ..direct };
         let ragged = kernel.features.ragged;
@@ -84,11 +86,16 @@ impl ForwardTiling for Tiling {
     }
 
     fn shape(&self) -> TileShape {
-        TileShape { rows: self.row_groups() * WARPGROUP_ROWS, keys: self.keys, resident: 1, one_head: false }
+        let rows = self.rings().row_parts * self.row_groups() * WARPGROUP_ROWS;
+        TileShape { rows, keys: self.keys, resident: 1, one_head: false }
+    }
+
+    fn suffix(&self) -> &'static str {
+        if self.multicasts { "_multicast" } else { "" }
     }
 
     fn order(&self, card: &Card, problem: &Problem) -> Order {
-        let clusters = Card { multiprocessors: (card.multiprocessors / self.ctas).max(1), ..card.clone() };
+        let clusters = Card { multiprocessors: (card.multiprocessors / self.ctas()).max(1), ..card.clone() };
         Order::new(&clusters, problem, self.shape(), self.shape().rows <= Self::FEW_ROWS)
     }
 }
@@ -134,6 +141,11 @@ impl Tiling {
         }
     }
 
+    /// In a cluster.
+    pub(super) fn ctas(&self) -> u32 {
+        if self.halves_channels || self.multicasts { 2 } else { 1 }
+    }
+
     pub(super) fn row_groups(&self) -> u32 {
         self.consumers / self.slices
     }
@@ -145,6 +157,7 @@ impl Tiling {
     /// Each 64 rows of a tile are a stage, and are dealt in turn.
     pub(super) fn rings(&self) -> RingSizes {
         RingSizes {
+            row_parts: if self.multicasts { 2 } else { 1 },
             query_rows: WARPGROUP_ROWS,
             query_stages: self.query_stages * self.row_groups(),
             query_readers: self.slices * WARPGROUP_WARPS,
