@@ -79,12 +79,15 @@ const MASKED_FORWARD: &[Entry] = &[
     ("no warp barrier", "release_after_reading()", WHOLE_MATRIX),
 ];
 
+const SETTLED: &str = "wgmma.wait_group has already found this product complete, earlier in the step";
 const FIRST_MESSAGE: &str = "no read comes before the first message, and the cluster's barrier publishes its mbarrier";
 
 const PAIRED: &[Entry] = &[
     ("no warp barrier #1", "twin.invite()", FIRST_MESSAGE),
     ("no barrier wait #1", "twin.next()", FIRST_MESSAGE),
     ("no warp barrier #2", "|twin| twin.invite()", "the next job's bar.warp.sync already follows the lanes' reads"),
+    ("no product wait", "pv.refill(", SETTLED),
+    ("product wait for less", "pv.refill(", SETTLED),
     ("no product fence #1", "multiply_into_or_over(", FENCED),
     ("no product fence #2", "multiply_into_or_over(", FENCED),
 ];

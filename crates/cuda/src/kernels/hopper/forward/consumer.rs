@@ -183,7 +183,7 @@ impl<'a, 'k> Consumer<'a, 'k> {
         let (s, mut pv) = self.take_turn(tile, block, &mut carry.o, &carry.p, carry.has_o.as_ref());
 
         let (mut s, options, bias) = tile.wait_for_products(s);
-        let mut spare = (!self.kernel.is_bound_by_scores()).then(|| Packed::unset(k, self.kernel.dtypes.q, keys));
+        let mut spare = self.kernel.has_spare_p().then(|| Packed::unset(k, self.kernel.dtypes.q, keys));
         k.block(|exit| {
             k.if_(attempts.get().uniform(), || {
                 let target = spare.as_mut().map_or(Target::Operand(&carry.p, &pv), Target::Spare);

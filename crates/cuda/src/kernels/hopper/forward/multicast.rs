@@ -6,7 +6,7 @@ use super::{Forward, Tiling};
 use crate::kernels::schedule::GqaPacking;
 use crate::{Card, Features};
 
-// Measured on an H100, where the gain is 1% to 3%.
+// Measured on an H100, where the gain is up to 2.5%, and over 10% at head_dim 120 and 248, whose rows L2 gives slowly.
 
 /// With fewer keys for each row, or fewer tiles for each multiprocessor, there is none.
 const LEAST_KEYS: f64 = 4000.0;

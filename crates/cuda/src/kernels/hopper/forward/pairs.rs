@@ -28,6 +28,8 @@ impl Forward {
     pub(super) fn paired_tiling(&self, few_rows: bool) -> Tiling {
         let narrow = Self { width: WIDEST_IN_ONE_CTA, v_width: WIDEST_IN_ONE_CTA, ..*self };
         let mut tiling = Tiling { halves_channels: true, ..Tiling::fastest(&narrow, few_rows) };
+        // A step is a long chain here, and on an H100 it is 2% faster with no branch before the exponentials.
+        tiling.speculates |= self.features.score_options() == 0 && self.narrow_format().is_none() && !few_rows;
         if self.width > 2 * WIDEST_IN_ONE_CTA {
             let most = if self.features.score_options() == 0 && self.narrow_format().is_none() { 48 } else { 32 };
             tiling = Tiling { keys: tiling.keys.min(most), cached_columns: 0, speculates: false, ..tiling };

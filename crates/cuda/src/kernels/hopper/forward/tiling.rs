@@ -170,6 +170,11 @@ impl Tiling {
 }
 
 impl Forward<Tiling> {
+    /// Whether an attempt leaves P in registers of its own. In a pair the last P is no longer needed by then.
+    pub(super) fn has_spare_p(&self) -> bool {
+        !(self.is_bound_by_scores() || self.tiling.halves_channels && self.features.score_options() == 0)
+    }
+
     /// Whether the arithmetic of its scores sets its speed, so that each instruction saved counts. On an H100, the savings
     /// make the soft cap 3% faster at widths of 128 and 256. They are untimed with masks, loads and narrow heads.
     pub(super) fn is_bound_by_scores(&self) -> bool {
