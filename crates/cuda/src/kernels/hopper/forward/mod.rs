@@ -28,7 +28,7 @@ impl Forward {
         let threads = cta::threads(self.tiling.consumers + self.widening_groups());
         let k = &Kernel::new(format!("heedful_{self}"), Target::Sm90a, threads);
         // Products of so few keys are short, and wait for their descriptors while the other warpgroup's scores issue.
-        if self.is_bound_by_scores() && self.tiling.keys <= 64 {
+        if self.tiling.speculates && !self.has_spare_p() && self.tiling.keys <= 64 {
             k.keep_descriptors_whole();
         }
         let (inputs, out) = (TmaInputs::declare(k, self.features), k.argument::<GqaMap>("out"));
