@@ -25,11 +25,15 @@ use crate::pass::{Outcome, Pass};
 
 /// One in this many runs by default.
 const SAMPLE: usize = 23;
+/// Likewise, of the wide and the sparse backward kernels, whose calls are slow.
+const SLOW_SAMPLE: usize = 83;
 
 fn main() {
     let (arguments, sample) = (Arguments::from_args(), Sample::one_in(SAMPLE));
+    let slow_sample = Sample::one_in(SLOW_SAMPLE);
     if !is_full() && !arguments.list {
         eprintln!("the mutants: {sample}");
+        eprintln!("those of the wide and the sparse backward kernels: {slow_sample}");
     }
     let trials =
         [Pass::Forward, Pass::Backward, Pass::Decode, Pass::Blackwell, Pass::MaskedForward, Pass::MaskedBackward]
@@ -39,7 +43,7 @@ fn main() {
             .chain(Latent::ALL.map(Pass::Latent))
             .chain(Indexing::ALL.map(Pass::Indexer))
             .chain(Gradient::ALL.map(Pass::Gradient))
-            .flat_map(|pass| trials(pass, sample))
+            .flat_map(|pass| trials(pass, if matches!(pass, Pass::Gradient(_)) { slow_sample } else { sample }))
             .collect();
     libtest_mimic::run(&arguments, trials).exit();
 }

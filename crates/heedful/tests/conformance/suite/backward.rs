@@ -21,8 +21,8 @@ tests!("backward":
     dlse_alone, dbias_of_every_broadcast, the_lowest_bias, dsinks_sum_over_rows, a_share_of_longer_rows, empty_rows,
     zero_length, nan_stays_in_its_sequence, many_tiles, calls_at_once, wrong_gradient_is_refused, limits_are_exact,
     pages_outside_the_window, few_keys_for_many_heads, wide_heads, wide_heads_with_options, wide_heads_with_many_blocks,
-    wide_heads_in_patches, wide_sequences_in_patches, many_keys, narrow_window_in_groups,
-    one_tile_for_many_queries
+    wide_heads_in_patches, many_keys, narrow_window_in_groups, one_tile_for_many_queries;
+    full: wide_sequences_in_patches
 );
 
 const CASES: u32 = 20;
