@@ -193,7 +193,7 @@ const SPARSE_LATENT: &[Entry] = &[
     ("no barrier wait #1", "vacancies.next()", FIRST_HOLDER),
     ("no barrier wait #2", "vacancies.next()", FIRST_HOLDER),
     ("no barrier wait #1", "(keys.next(), scores.next())", "causality order is transitive: scores follow their keys"),
-    ("no warp barrier", "keys.narrowed(", NO_SIDECAR),
+    ("no warp barrier", "adding_dq.wait()", NO_SIDECAR),
     ("no warp barrier", "keys.release()", NO_SIDECAR),
     ("no warp barrier #1", "scores.release()", NO_SIDECAR),
     ("no product commit", "keys.transposed()),", LATER_COMMIT),

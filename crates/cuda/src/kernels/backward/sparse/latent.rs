@@ -4,11 +4,12 @@
 //! which hold dQ, keep it supplied: one with P and dS, and the other that one with keys.
 
 use heedful_ptx::instruction::{WARP_THREADS, WARPGROUP_WARPS};
-use heedful_ptx::pipeline::{Lease, Ring};
-use heedful_ptx::tile::{Accumulator, Element, SharedTile, WARP_ROWS, WARPGROUP_ROWS};
+use heedful_ptx::pipeline::Ring;
+use heedful_ptx::tile::{Accumulator, Element, InFlight, SharedTile, WARP_ROWS, WARPGROUP_ROWS};
 use heedful_ptx::{Kernel, Module, Target, Val};
 
 use super::job::{Call, SparseJob};
+use super::sums::HeadSums;
 use super::{PANEL, SparseBackward};
 
 pub(super) const V_WIDTH: u32 = 512;
@@ -68,19 +69,21 @@ impl<'k> Cta<'_, 'k> {
         let mut dq = Accumulator::zeros(k, SLICE);
         job.for_each_block(KEYS, |_| {
             let keys = keys.next();
-            let [mut p, mut ds] = self.multiply(k, keys.tile());
+            // Loads and stores of shared memory queue behind the additions, so both start under a product.
             let slot = keys.sidecar().offset(k.lane() * 4).load::<i32>();
+            let [mut p, mut ds] = self.multiply(k, keys.tile());
             let seen = slot.ge(0).in_which_lanes() >> Accumulator::first_column_of_thread(k);
             job.differentiate([&mut p, &mut ds], stats, |element| (seen & 1 << element.column()).ne(0));
             let [p, ds] = [p, ds].map(|scores| scores.pack(kernel.dtype));
+            // dQ += dS·K
+            let adding_dq = k.multiply_into(&mut dq, &ds, keys.narrowed(|tile| tile.columns(zero, SLICE)));
             scores.next().write_with_sidecar(|tile, slots| {
                 let [p_tile, ds_tile] = halves(tile, k);
                 p_tile.write_transposed(warp, &p);
                 ds_tile.write_transposed(warp, &ds);
                 k.if_(warp.eq(0).uniform(), || slots.offset(k.lane() * 4).store(slot));
             });
-            // dQ += dS·K
-            k.multiply_into(&mut dq, &ds, keys.narrowed(|tile| tile.columns(zero, SLICE))).wait();
+            adding_dq.wait();
         });
         job.store(&mut dq, first_row, zero);
     }
@@ -144,48 +147,61 @@ impl<'k> Cta<'_, 'k> {
     /// If it `joins` them, dV goes to dK's sums, which halves the traffic.
     fn add(self, k: &'k Kernel, joins: bool) {
         k.shrink_registers(REGISTERS[2]);
-        let (Self { job, kernel, .. }, scores) = (self, self.scores.reader());
+        let (Self { job, kernel, .. }, scores, scale) = (self, self.scores.reader(), self.job.call.params.scale);
         let (paired, rest) = ((V_WIDTH / PANEL) as i32, (kernel.width - V_WIDTH) / PANEL);
+        let start = |left: SharedTile<'k>, right: SharedTile<'k>, first: Val<'k, i32>, count: u32| {
+            let panels = (0..count as i32).map(|nth| left.columns(first + nth, PANEL));
+            Vec::from_iter(panels.map(|panel| k.multiply(panel.transposed(), right.transposed())))
+        };
+        let wait = |panels: Vec<InFlight<'k, 'k, _>>| Vec::from_iter(panels.into_iter().map(|panel| panel.wait()));
+        let [dk_sums, dv_sums] = job.sums();
         job.for_each_block(KEYS, |_| {
             let scores = scores.next();
-            k.for_rolled(paired, 2, |panel| self.add_panels(&scores, panel, [2, 2], joins));
-            if rest > 0 {
-                self.add_panels(&scores, k.value(paired), [rest, 0], joins);
+            let ([p, ds], slots) = (halves(scores.tile(), k), Accumulator::read_per_column(scores.sidecar(), KEYS));
+            let add_dk = |first, panels: &[_]| self.add_panels((dk_sums, kernel.width), &slots, first, panels);
+            // These are added a step late, under the next products.
+            let mut joined = Vec::from_iter((0..if joins { 2 } else { 0 }).map(|_| Accumulator::zeros(k, KEYS)));
+            // dKᵀ = Qᵀ·dS, and dVᵀ = dOᵀ·P
+            k.for_rolled(paired, 2, |first| {
+                let dk = start(self.queries, ds, first, 2);
+                add_dk(first - 2, &joined);
+                let [dk, dv]: [Vec<Accumulator<'k>>; 2] = [dk, start(self.douts, p, first, 2)].map(wait);
+                for (panel, joined) in joined.iter_mut().enumerate() {
+                    joined.update(|at, _| dk[panel].get(at).mul_add(scale, dv[panel].get(at)));
+                }
+                if !joins {
+                    add_dk(first, &dk);
+                    self.add_panels((dv_sums, V_WIDTH), &slots, first, &dv);
+                }
+            });
+            let dk = start(self.queries, ds, k.value(paired), rest);
+            add_dk(k.value(paired - 2), &joined);
+            let mut dk = wait(dk);
+            if joins {
+                dk.iter_mut().for_each(|dk| dk.scale_rows([scale; 2]));
             }
+            add_dk(k.value(paired), &dk);
             scores.release();
         });
     }
 
-    /// Adds so many panels of dK and of dV, from the `first`.
-    fn add_panels(self, scores: &Lease<'k>, first: Val<'k, i32>, counts: [u32; 2], joins: bool) {
-        let (k, Self { job, kernel, .. }) = (first.kernel(), self);
-        let [p, ds] = halves(scores.tile(), k);
-        let start = |left: SharedTile<'k>, right: SharedTile<'k>, count: u32| {
-            let panels = (0..count as i32).map(|nth| left.columns(first + nth, PANEL));
-            Vec::from_iter(panels.map(|panel| k.multiply(panel.transposed(), right.transposed())))
-        };
-        // dKᵀ = Qᵀ·dS, and dVᵀ = dOᵀ·P
-        let products = [start(self.queries, ds, counts[0]), start(self.douts, p, counts[1])];
-        let slots = Accumulator::read_per_column::<i32>(scores.sidecar(), KEYS);
-        let [mut dk, mut dv] = products.map(|panels| Vec::from_iter(panels.into_iter().map(|panel| panel.wait())));
-        if joins {
-            let scale = job.call.params.scale;
-            for (panel, dk) in dk.iter_mut().enumerate() {
-                dk.update(|at, dk| dv.get(panel).map_or_else(|| dk * scale, |dv| dk.mul_add(scale, dv.get(at))));
-            }
-            dv.clear();
+    /// Adds `panels` from the `first`, unless that is negative, to sums of some width.
+    fn add_panels(
+        self,
+        (sums, width): (HeadSums<'k>, u32),
+        slots: &[Val<'k, i32>],
+        first: Val<'k, i32>,
+        panels: &[Accumulator<'k>],
+    ) {
+        if panels.is_empty() {
+            return;
         }
         // In the order of `Arrangement::Interleaved`, eight lanes add to one line of a key.
-        let row = self.warp * (WARP_ROWS / 2) as i32 + Accumulator::rows_of_thread(k)[0];
-        let sums = job.sums().map(|sums| sums.after((first * PANEL as i32 + row * (2 * counts[0]) as i32) * 4));
-        for (rank, slot) in slots.into_iter().enumerate() {
-            for (sums, width, panels) in [(sums[0], kernel.width, &dk), (sums[1], V_WIDTH, &dv)] {
-                let terms =
-                    Vec::from_iter(panels.iter().flat_map(|it| [0, 1].map(|row| it.get(Element { row, rank }))));
-                if !terms.is_empty() {
-                    sums.slot(slot, 4 * width).add_vector_atomically_if(slot.ge(0), &terms);
-                }
-            }
+        let row = self.warp * (WARP_ROWS / 2) as i32 + Accumulator::rows_of_thread(first.kernel())[0];
+        let sums = sums.after((first * PANEL as i32 + row * (2 * panels.len()) as i32) * 4);
+        for (rank, &slot) in slots.iter().enumerate() {
+            let terms = Vec::from_iter(panels.iter().flat_map(|it| [0, 1].map(|row| it.get(Element { row, rank }))));
+            sums.slot(slot, 4 * width).add_vector_atomically_if(slot.ge(0) & first.ge(0), &terms);
         }
     }
 }
