@@ -7,7 +7,7 @@ use heedful_core::{Error, Result};
 use pollster::block_on;
 use wgpu::{AdapterInfo, DeviceType, Features};
 
-use crate::{Gpu, instance};
+use crate::{Gpu, Matrices, instance};
 
 /// A GPU that Metal or Vulkan offers, or a driver that imitates one.
 #[derive(Debug)]
@@ -66,16 +66,22 @@ impl Adapter {
         if let Some(gpu) = opened.as_ref().filter(|gpu| !gpu.is_lost()) {
             return Ok(gpu.clone());
         }
-        let request = self.adapter.request_device(&wgpu::DeviceDescriptor {
-            required_features: self.adapter.features() & Features::SUBGROUP,
-            required_limits: self.adapter.limits(),
-            ..Default::default()
-        });
+        let request = |more: Features| {
+            block_on(self.adapter.request_device(&wgpu::DeviceDescriptor {
+                required_features: self.adapter.features() & Features::SUBGROUP | more,
+                required_limits: self.adapter.limits(),
+                // SAFETY: the only one is cooperative matrices, which are used in a shape that the adapter lists.
+                experimental_features: unsafe { wgpu::ExperimentalFeatures::enabled() },
+                ..Default::default()
+            }))
+        };
+        // A driver may list matrices and then refuse them.
+        let with_matrices = Matrices::of_adapter(&self.adapter).and_then(|_| request(Matrices::FEATURES).ok());
         let refused = |error: wgpu::RequestDeviceError| Error::Unavailable {
             device: self.device_name(),
             reason: error.to_string(),
         };
-        let (device, queue) = block_on(request).map_err(refused)?;
+        let (device, queue) = with_matrices.map_or_else(|| request(Features::empty()), Ok).map_err(refused)?;
         Ok(opened.insert(Gpu::owning(self.device_name(), device, queue)?).clone())
     }
 }

@@ -5,9 +5,9 @@ use std::fmt;
 use heedful_core::expr::{Interned, Scores, ScoresKey};
 use heedful_core::{BLOCKS_PER_WORD, DType, Extra, Float, Fp8, MaskMod, Problem};
 
-use crate::Shader;
 use crate::lowering::Lowering;
 use crate::shader::Constant::{self, Count, Flag};
+use crate::{Matrices, Shader};
 
 /// The size of every workgroup.
 pub(crate) const THREADS: usize = 128;
@@ -74,6 +74,8 @@ pub struct Tiling {
     pub slice: usize,
     /// Whether the threads that share a row are sure to be in one subgroup.
     pub uses_subgroups: bool,
+    /// The cooperative matrices that compute its products, and the channels of Q that they hold: a multiple of 64.
+    pub matrices: Option<(Matrices, usize)>,
 }
 
 /// Which inputs of a forward kernel are FP8. Their format is an argument.
@@ -124,6 +126,7 @@ impl Kernel {
     /// Assembles it.
     pub fn shader(self) -> Shader {
         let mut constants = vec![("THREADS", Count(THREADS as u32)), ("LIMBS", Count(LIMBS as u32))];
+        constants.push(("MATRICES", Flag(matches!(self, Self::Attention(Tiling { matrices: Some(_), .. })))));
         let mut lowered = None;
         let mut files = match self {
             Self::Attention(tiling) => {
@@ -172,8 +175,8 @@ impl Tiling {
     pub fn workgroup_bytes(&self) -> usize {
         const QUAD: usize = size_of::<[f32; 4]>();
         let quads = self.kind.tiles() * self.rows * (KEYS / 4 + 1) + self.staging_quads();
-        (quads + 1) * QUAD
-            + ((5 + usize::from(self.variant.has_lists)) * KEYS + 2 * self.rows + THREADS) * size_of::<u32>()
+        let tiles = if self.matrices.is_some() { Matrices::WORKGROUP_BYTES } else { quads * QUAD };
+        tiles + QUAD + ((5 + usize::from(self.variant.has_lists)) * KEYS + 2 * self.rows + THREADS) * size_of::<u32>()
     }
 
     /// With a full tile, this keeps the forward pass within 24 KiB. Under Vulkan, NVIDIA's chips give a
@@ -188,7 +191,9 @@ impl Tiling {
     }
 
     fn files(&self) -> Vec<&'static str> {
-        let mut files = files!["parts/band", "attention/sequences", "attention/scores", "attention/tiles"];
+        let mut files = files!["parts/band", "attention/sequences", "attention/scores", "attention/operands"];
+        let has_matrices = self.matrices.is_some();
+        let votes = has_matrices || self.variant.has_masks() || self.kind == KernelKind::Coarse;
         let optional = [
             (self.fp8 != Fp8Inputs::None, include_str!("shaders/parts/fp8.wgsl")),
             (self.fp8.has_scales(), include_str!("shaders/attention/scales.wgsl")),
@@ -198,14 +203,22 @@ impl Tiling {
             (self.variant.has_extras, include_str!("shaders/attention/dropout.wgsl")),
             (self.variant.has_masks(), include_str!("shaders/attention/masks.wgsl")),
             (self.variant.has_blocks, include_str!("shaders/functions/blocks.wgsl")),
-            (self.variant.has_masks() || self.kind == KernelKind::Coarse, include_str!("shaders/parts/vote.wgsl")),
+            (votes, include_str!("shaders/parts/vote.wgsl")),
+            (!has_matrices, include_str!("shaders/attention/tiles.wgsl")),
+            (self.kind != KernelKind::Coarse, include_str!("shaders/attention/result.wgsl")),
+            (self.kind == KernelKind::Forward, include_str!("shaders/attention/forward.wgsl")),
         ];
         files.extend(optional.into_iter().filter_map(|(is_needed, file)| is_needed.then_some(file)));
         let (accumulator, row) =
             (include_str!("shaders/attention/accumulator.wgsl"), include_str!("shaders/attention/row.wgsl"));
         let gradients = include_str!("shaders/attention/gradients.wgsl");
         files.extend(match self.kind {
-            KernelKind::Forward => [accumulator, row, include_str!("shaders/attention/forward.wgsl")],
+            KernelKind::Forward if has_matrices => [
+                include_str!("shaders/attention/matrices.wgsl"),
+                row,
+                include_str!("shaders/attention/forward_matrices.wgsl"),
+            ],
+            KernelKind::Forward => [accumulator, row, include_str!("shaders/attention/forward_products.wgsl")],
             KernelKind::Coarse => {
                 [row, include_str!("shaders/parts/coarse.wgsl"), include_str!("shaders/attention/coarse.wgsl")]
             }
@@ -219,7 +232,7 @@ impl Tiling {
     }
 
     fn constants(&self) -> impl Iterator<Item = (&'static str, Constant)> {
-        let Self { kind, dtype, fp8, variant, rows, slice, uses_subgroups } = *self;
+        let Self { kind, dtype, fp8, variant, rows, slice, uses_subgroups, matrices } = *self;
         let counts = [
             ("DTYPE", dtype_code(dtype.dtype()) as usize),
             ("ROWS", rows),
@@ -260,7 +273,8 @@ impl Tiling {
             ("PARTIALS", kind == KernelKind::Dq && variant.scores.is_some_and(|scores| !scores.partials.is_empty())),
         ];
         let counts = counts.into_iter().map(|(name, count)| (name, Count(count as u32)));
-        counts.chain(flags.into_iter().map(|(name, flag)| (name, Flag(flag))))
+        let of_matrices = matrices.into_iter().flat_map(move |(matrices, depth)| matrices.constants(depth, slice));
+        counts.chain(flags.into_iter().map(|(name, flag)| (name, Flag(flag)))).chain(of_matrices)
     }
 }
 
@@ -346,7 +360,9 @@ pub(crate) fn dtype_code(dtype: DType) -> u32 {
 
 impl fmt::Display for Kernel {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let name = if let Self::Attention(Tiling { kind, dtype, fp8, variant, rows, slice, uses_subgroups }) = self {
+        let name = if let Self::Attention(Tiling { kind, dtype, fp8, variant, rows, slice, uses_subgroups, matrices }) =
+            self
+        {
             let Variant { has_extras, scores, has_blocks, has_lists, is_general } = *variant;
             let words = [
                 (*fp8 == Fp8Inputs::Cache, "-fp8-cache"),
@@ -358,7 +374,8 @@ impl fmt::Display for Kernel {
                 (is_general, "-general"),
                 (*uses_subgroups, "-subgroups"),
             ];
-            let words: String = words.into_iter().filter_map(|(applies, word)| applies.then_some(word)).collect();
+            let mut words: String = words.into_iter().filter_map(|(applies, word)| applies.then_some(word)).collect();
+            words.extend(matrices.map(|(Matrices { side, .. }, depth)| format!("-matrices-{side}x{side}-{depth}")));
             format!("{kind:?}-{dtype}-{rows}x{slice}{words}{}", scores.map_or(String::new(), |it| format!("-{it:?}")))
         } else {
             format!("{self:?}")

@@ -6,12 +6,16 @@ use heedful_core::{Extra, Float, Problem};
 use wgpu::{DeviceType, Features};
 
 use crate::kernel::{KEYS, THREADS};
-use crate::{Fp8Inputs, Kernel, KernelKind, Tiling, Variant};
+use crate::{Fp8Inputs, Kernel, KernelKind, Matrices, Tiling, Variant};
 
 /// Up to this many rows of a KV head, two small tiles cost less than a large one.
 const FEW_ROWS: usize = 16;
+/// The rows of a small tile.
+const FEWEST_ROWS: usize = 8;
 /// GPUs that offer this much workgroup memory also give a thread the registers for 64 elements of O beside 32 of S.
 const ROOMY_BYTES: usize = 48 << 10;
+/// The most channels of Q that such a GPU holds in cooperative matrices. Others hold half as many.
+const DEEPEST: usize = 256;
 /// Fewer keys than this are not worth a partial result of their own.
 const LEAST_SPLIT_KEYS: usize = 4 * KEYS;
 const MOST_SPLITS: usize = 64;
@@ -25,6 +29,8 @@ pub struct Profile {
     pub workgroup_bytes: usize,
     /// The threads that a subgroup has at least; 1 if they cannot be used.
     pub subgroup_size: usize,
+    /// Its cooperative matrices, if the forward pass is to use them.
+    pub matrices: Option<Matrices>,
     /// About as many workgroups as keep it busy.
     pub parallel_jobs: usize,
     /// The most work in one submission. Systems reset a GPU that is busy with one for about two seconds.
@@ -40,6 +46,7 @@ impl Profile {
     pub const APPLE: Self = Self {
         workgroup_bytes: 32 << 10,
         subgroup_size: 4,
+        matrices: Some(Matrices::APPLE),
         parallel_jobs: 256,
         // macOS gives up work that holds up the display long before two seconds. This is 0.1 s at 250 GFLOP/s, a tenth of
         // an M1's peak. It has not been measured on a Mac.
@@ -48,7 +55,8 @@ impl Profile {
         is_frugal: false,
     };
 
-    pub(crate) fn of(device: &wgpu::Device) -> Self {
+    /// That of a device.
+    pub fn of(device: &wgpu::Device) -> Self {
         let (info, limits) = (device.adapter_info(), device.limits());
         // Neither API tells a GPU's size. The work is what a slow adapter of each kind should do within a second.
         let (parallel_jobs, submission_flops, round_elements) = match info.device_type {
@@ -64,6 +72,7 @@ impl Profile {
         Self {
             workgroup_bytes: limits.max_compute_workgroup_storage_size as usize,
             subgroup_size: subgroup_size as usize,
+            matrices: Matrices::of_device(device).filter(|it| !it.are_emulated),
             parallel_jobs,
             submission_flops,
             round_elements,
@@ -86,7 +95,9 @@ impl Profile {
             for (dtype, fp8) in Float::ALL.map(|dtype| (dtype, Fp8Inputs::None)).into_iter().chain(in_fp8) {
                 for (&variant, choice) in variants.iter().flat_map(|variant| [variant; 4].into_iter().zip(0..)) {
                     let [is_wide, has_few_rows] = [1, 2].map(|bit| choice & bit != 0);
-                    kernels.push(Kernel::Attention(self.fit(kind, (dtype, fp8), variant, is_wide, has_few_rows)));
+                    let tiling = self.fit(kind, (dtype, fp8), variant, is_wide, has_few_rows);
+                    let on_matrices = (1..=DEEPEST / KEYS).map(|n| self.on_matrices(tiling, n * KEYS));
+                    kernels.extend(on_matrices.flatten().chain([tiling]).map(Kernel::Attention));
                 }
             }
         }
@@ -110,7 +121,19 @@ impl Profile {
             (true, false) => Variant { has_lists, ..Variant::general() },
             _ => Variant { has_extras: true, ..Variant::of(problem) },
         };
-        self.fit(kind, dtypes, variant, kind.width(problem) > 64, has_few_rows)
+        let tiling = self.fit(kind, dtypes, variant, kind.width(problem) > 64, has_few_rows);
+        // A `score_mod` may magnify the last bits of a product, which the backward pass must then have too.
+        let has_score_mod = problem.options().score_mod.is_some();
+        self.on_matrices(tiling, problem.head_dim()).filter(|_| !has_score_mod).unwrap_or(tiling)
+    }
+
+    /// The same kernel on cooperative matrices, if they take its inputs exactly and it has the rows to fill them.
+    fn on_matrices(&self, tiling: Tiling, head_dim: usize) -> Option<Tiling> {
+        let depth = head_dim.next_multiple_of(KEYS);
+        let deepest = if self.workgroup_bytes < ROOMY_BYTES { DEEPEST / 2 } else { DEEPEST };
+        let suits = tiling.kind == KernelKind::Forward && tiling.dtype == Float::F16 && tiling.rows > FEWEST_ROWS;
+        let tiling = Tiling { rows: KEYS, uses_subgroups: true, matrices: Some((self.matrices?, depth)), ..tiling };
+        (suits && depth <= deepest && tiling.workgroup_bytes() <= self.workgroup_bytes).then_some(tiling)
     }
 
     /// How many keys, or rows, a workgroup takes in one launch. It does not depend on the lengths, since bits do.
@@ -134,7 +157,7 @@ impl Profile {
     ) -> Tiling {
         let is_wide = is_wide && !self.is_frugal;
         let most_rows = if (kind == KernelKind::Forward || variant.has_lists) && has_few_rows {
-            8
+            FEWEST_ROWS
         } else if self.is_frugal || is_wide && self.workgroup_bytes < ROOMY_BYTES {
             32
         } else {
@@ -142,10 +165,19 @@ impl Profile {
         };
         let tiling = |rows: usize| {
             let uses_subgroups = kind == KernelKind::Forward && THREADS / rows <= self.subgroup_size;
-            Tiling { kind, dtype, fp8, variant, rows, slice: if is_wide { 128 } else { 64 }, uses_subgroups }
+            Tiling {
+                kind,
+                dtype,
+                fp8,
+                variant,
+                rows,
+                slice: if is_wide { 128 } else { 64 },
+                uses_subgroups,
+                matrices: None,
+            }
         };
         let fits = |tiling: &Tiling| tiling.rows <= most_rows && tiling.workgroup_bytes() <= self.workgroup_bytes;
         // The smallest fits in the least that wgpu offers by default.
-        [64, 32, 16].map(tiling).into_iter().find(fits).unwrap_or(tiling(8))
+        [64, 32, 16].map(tiling).into_iter().find(fits).unwrap_or(tiling(FEWEST_ROWS))
     }
 }

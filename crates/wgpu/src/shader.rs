@@ -4,6 +4,7 @@
 //! |---|---|
 //! | `@if(FLAG) …`, `@if(!FLAG) …` | keeps or drops the line, with the block that it opens |
 //! | `@unroll(n < COUNT) {` | repeats the block with `n` a constant, since only such indices keep an array in registers |
+//! | `@repeat(n < COUNT) {` | the same, or under the flag `ROLLED` a loop that no driver can unroll |
 //! | `@argument(name: type)` | declares the number `params.name` |
 //! | `@buffer(name: type)` | declares the `Tensor` `params.name`, and the array `name_buffer` that holds it |
 //! | `@input(name)`, `@output(name)` | declare a tensor with accessors: see `parts/input.wgsl` and `parts/output.wgsl` |
@@ -51,9 +52,11 @@ impl Shader {
     /// # Panics
     /// On a malformed directive. The files are ours, and a test assembles every kernel.
     pub(crate) fn assemble(files: &[&str], constants: Vec<(&'static str, Constant)>) -> Self {
-        let source = constants.iter().map(|(name, value)| format!("const {name} = {value};\n")).collect();
-        let mut shader = Self { source, constants, ..Self::default() };
+        let declared: String = constants.iter().map(|(name, value)| format!("const {name} = {value};\n")).collect();
+        let mut shader = Self { constants, ..Self::default() };
         files.iter().for_each(|file| shader.expand_file(file));
+        // WGSL's own directives must come before any declaration.
+        shader.emit(declared);
 
         let tensors = shader.tensors.iter().map(|name| format!("{name}: Tensor, "));
         let fields: String =
@@ -69,7 +72,8 @@ impl Shader {
     fn expand(&mut self, mut lines: &[&str]) {
         while let [line, after @ ..] = lines {
             let code = line.trim_start();
-            let is_block = (code.starts_with("@if(") || code.starts_with("@unroll(")) && code.ends_with('{');
+            let is_block =
+                ["@if(", "@unroll(", "@repeat("].iter().any(|start| code.starts_with(start)) && code.ends_with('{');
             let end = format!("{}}}", &line[..line.len() - code.len()]);
             let length = is_block.then(|| after.iter().position(|line| *line == end).expect("a block ends") + 1);
             let (block, rest) = after.split_at(length.unwrap_or(0));
@@ -90,9 +94,13 @@ impl Shader {
                     self.statement(rest.trim_start(), block);
                 }
             }
-            Some(("unroll", (range, _))) => {
+            Some((directive @ ("unroll" | "repeat"), (range, _))) => {
                 let (index, count) = range.split_once(" < ").expect("a range is `index < count`");
                 let Constant::Count(count) = self.constant(count) else { panic!("{count} is no count") };
+                if directive == "repeat" && matches!(self.constant("ROLLED"), Constant::Flag(true)) {
+                    self.emit(format_args!("for (var {index} = 0u; {index} < {count}u + params.zero; {index}++) {{"));
+                    return self.expand(block);
+                }
                 for nth in 0..count {
                     self.emit(format_args!("{{ const {index} = {nth}u;"));
                     self.expand(block);

@@ -40,7 +40,8 @@ impl Gpu {
     /// compiled kernels.
     ///
     /// wgpu's default limits serve for a scale, a causal mask and a window. For the other options, and for speed,
-    /// request the adapter's own limits, and `Features::SUBGROUP` if it has that.
+    /// request the adapter's own limits, and `Features::SUBGROUP` if it has that. With `SHADER_F16` and
+    /// `EXPERIMENTAL_COOPERATIVE_MATRIX` too, the forward pass in f16 uses matrix units.
     pub fn new(device: &wgpu::Device, queue: &wgpu::Queue) -> Self {
         Self::with_profile(device, queue, Profile::of(device))
     }

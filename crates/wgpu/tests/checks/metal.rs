@@ -18,8 +18,12 @@ const MOST_BUFFERS: usize = 29;
 pub(crate) fn trials() -> Vec<Trial> {
     // A caller's device may have wgpu's default limits and no subgroups. An AMD GPU in a Mac has more memory.
     let others = [(16 << 10, 1), (32 << 10, 1), (64 << 10, 1), (16 << 10, 64), (64 << 10, 64)];
-    let others =
-        others.map(|(workgroup_bytes, subgroup_size)| Profile { workgroup_bytes, subgroup_size, ..Profile::APPLE });
+    let others = others.map(|(workgroup_bytes, subgroup_size)| Profile {
+        workgroup_bytes,
+        subgroup_size,
+        matrices: None,
+        ..Profile::APPLE
+    });
     let mut trials = BTreeMap::new();
     let usual = [Variant::default(), Variant { is_general: false, ..Variant::general() }];
     let functions =
@@ -28,10 +32,12 @@ pub(crate) fn trials() -> Vec<Trial> {
     let rare = [Variant { has_extras: true, ..Variant::default() }, Variant::general(), functions, listed];
     // What those add does not depend on the dtype or the tile.
     let is_sampled = |kernel: &Kernel| matches!(kernel, Kernel::Attention(it) if (it.dtype == Float::F16 || matches!(it.fp8, Fp8Inputs::All | Fp8Inputs::Records)) && it.slice == 64);
+    // On matrices, Q and O are held apart, so their widths need not be tried in every pair.
+    let is_lopsided = |kernel: &Kernel| matches!(kernel, Kernel::Attention(it) if it.matrices.is_some_and(|(_, depth)| depth != it.slice));
     for (nth, profile) in [Profile::APPLE].into_iter().chain(others).enumerate() {
         let rare = profile.kernels(if nth == 0 { &rare } else { &[] }).into_iter().filter(is_sampled);
-        for kernel in profile.kernels(&usual).into_iter().chain(rare).chain([Kernel::BlockMask(every_operation(false))])
-        {
+        let kernels = profile.kernels(&usual).into_iter().chain(rare).filter(|kernel| !is_lopsided(kernel));
+        for kernel in kernels.chain([Kernel::BlockMask(every_operation(false))]) {
             let name = format!("metal::{kernel}");
             trials.entry(name.clone()).or_insert_with(|| Trial::test(name, move || translates(kernel, &profile)));
         }
@@ -61,7 +67,10 @@ fn every_operation(has_scores: bool) -> Interned<Scores> {
 fn translates(kernel: Kernel, profile: &Profile) -> Result<(), Failed> {
     let shader = kernel.shader();
     let uses_subgroups = matches!(kernel, Kernel::Attention(tiling) if tiling.uses_subgroups);
-    let capabilities = if uses_subgroups { Capabilities::SUBGROUP } else { Capabilities::empty() };
+    let mut capabilities = if uses_subgroups { Capabilities::SUBGROUP } else { Capabilities::empty() };
+    if matches!(kernel, Kernel::Attention(tiling) if tiling.matrices.is_some()) {
+        capabilities |= Capabilities::COOPERATIVE_MATRIX | Capabilities::SHADER_FLOAT16;
+    }
     let module = translate(&shader.source, capabilities, 1 + shader.tensors.len())?;
     let claimed = if let Kernel::Attention(tiling) = kernel { tiling.workgroup_bytes() } else { 16 << 10 };
     assert!(workgroup_bytes(&module) <= claimed && claimed <= profile.workgroup_bytes);

@@ -1,14 +1,15 @@
 //! The first adapter of Metal or Vulkan: through buffers as `wgpu`, and through host slices as `wgpu-host`.
 //!
 //! It also runs the kernels of other adapters: as `wgpu-apple` those of Apple's GPUs, and as `wgpu-least` those for no
-//! subgroups and the least workgroup memory, in short rounds.
+//! subgroups and the least workgroup memory, in short rounds. `wgpu-matrices` has only f16, on cooperative matrices even
+//! where software imitates them.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Mutex, PoisonError};
 
 use heedful::wgpu::{BufferView, Gpu};
-use heedful::{Device, Error, Merge, Result, View};
-use heedful_wgpu::{Profile, adapters, wgpu};
+use heedful::{DType, Device, Error, Merge, Result, View};
+use heedful_wgpu::{Matrices, Profile, adapters, wgpu};
 use log::{Level, LevelFilter, Log, Metadata, Record};
 
 use super::{Candidate, Limits, Subject};
@@ -36,13 +37,25 @@ pub(super) fn candidates() -> Vec<Candidate> {
         },
         ..Candidate::new(name, imitating(profile).map(buffers))
     };
+    let reaches_matrices = |test: &Test| !matches!(test.group, "far" | "merge" | "indexer" | "append" | "quantise");
+    let in_f16 = |gpu| {
+        let (dtypes, borrowed_dtypes) = (&[DType::F16], &[DType::BF16, DType::F32]);
+        Buffers { gpu, limits: Limits { dtypes, borrowed_dtypes, checks_tables: false, ..limits } }
+    };
     let least = Profile { workgroup_bytes: 16 << 10, subgroup_size: 1, round_elements: 1 << 14, ..Profile::APPLE };
     vec![
         Candidate { runs: |test| test.group != "far", ..Candidate::new("wgpu", Gpu::open(0).map(buffers)) },
         Candidate { runs: concerns_copying, ..Candidate::on_slices("wgpu-host", Device::open("wgpu"), limits) },
+        Candidate { runs: reaches_matrices, ..Candidate::new("wgpu-matrices", with_matrices().map(in_f16)) },
         of_another("wgpu-apple", Profile::APPLE),
         Candidate { needs_full: true, ..of_another("wgpu-least", least) },
     ]
+}
+
+fn with_matrices() -> Result<Gpu> {
+    let gpu = Gpu::open(0)?;
+    let own = Matrices::of_device(gpu.device()).ok_or_else(|| failure("the adapter has no cooperative matrices"))?;
+    Ok(Gpu::with_profile(gpu.device(), gpu.queue(), Profile { matrices: Some(own), ..Profile::of(gpu.device()) }))
 }
 
 fn imitating(profile: Profile) -> Result<Gpu> {
@@ -51,7 +64,12 @@ fn imitating(profile: Profile) -> Result<Gpu> {
     if !has_subgroups || (gpu.device().limits().max_compute_workgroup_storage_size as usize) < profile.workgroup_bytes {
         return Err(failure("the adapter has too little for those kernels"));
     }
-    Ok(Gpu::with_profile(gpu.device(), gpu.queue(), profile))
+    // A Vulkan driver that has matrices of Apple's shape, in subgroups that are no larger, runs those kernels too.
+    let matrices = profile.matrices.zip(Matrices::of_device(gpu.device())).and_then(|(theirs, own)| {
+        let can_run = own.side == theirs.side && own.subgroup_size <= theirs.subgroup_size;
+        can_run.then_some(Matrices { are_emulated: own.are_emulated, ..theirs })
+    });
+    Ok(Gpu::with_profile(gpu.device(), gpu.queue(), Profile { matrices, ..profile }))
 }
 
 fn failure(reason: impl ToString) -> Error {

@@ -1,13 +1,8 @@
 // The accumulator of O, dQ, dK or dV, in registers: the first tile (P or dS) times an operand, summed over many tiles.
 //
-// It has a row for each query or, if `BY_KEY`, for each key. It spans one slice of `64 · SPAN` channels. A wider
-// result takes a workgroup for each slice. A thread has `ACCUMULATOR_ROWS` rows of the quads `lane + 16n`.
+// It has a row for each query or, if `BY_KEY`, for each key. It spans one slice. A thread has
+// `ACCUMULATOR_ROWS` rows of the quads `lane + 16n`.
 
-@argument(slices: u32)
-// Of `DTYPE`, or f32 at two of these for each quad. Each round after the first adds to it.
-@buffer(out: vec2u)
-
-const SLICE = 16u * SPAN;
 // The rows of an operand that are in the staging area at once.
 const DEPTH = QUADS_PER_FILL * THREADS / SLICE;
 
@@ -15,11 +10,6 @@ var<private> accumulator: array<array<vec4f, SPAN>, ACCUMULATOR_ROWS>;
 
 fn accumulator_row(nth: u32) -> u32 {
     return select(my_row_group() + 8u * nth, 8u * my_row_group() + nth, BY_KEY);
-}
-
-// Notes where one of the result's rows goes.
-fn locate_result(row: u32, index: vec4u, exists: bool) {
-    places[OUT * KEYS + row] = select(NOWHERE, place(params.out, index), exists);
 }
 
 // Adds the product of the tile, or of its transpose, with the first `count` rows of an operand.
@@ -88,23 +78,4 @@ fn store_accumulator(slice: u32, factor: f32) {
             store_quad(accumulator_row(n), slice * SLICE + 16u * part + my_lane(), factor * accumulator[n][part]);
         }
     }
-}
-
-fn store_quad(row: u32, quad: u32, values: vec4f) {
-    let start = places[OUT * KEYS + row];
-    if start == NOWHERE || quad >= params.out.shape.w {
-        return;
-    }
-    @if(HALVES) if params.out.dtype != F32 {
-        let halves = narrow_four(DTYPE, values);
-        out_buffer[start + quad] = halves.xz | (halves.yw << vec2u(16u));
-        return;
-    }
-    let at = 2u * (start + quad);
-    var total = values;
-    if params.round > 0u {
-        total += earlier_share(row) * bitcast<vec4f>(vec4u(out_buffer[at], out_buffer[at + 1u]));
-    }
-    out_buffer[at] = bitcast<vec2u>(total.xy);
-    out_buffer[at + 1u] = bitcast<vec2u>(total.zw);
 }

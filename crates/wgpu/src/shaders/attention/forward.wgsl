@@ -7,21 +7,20 @@
 // Whether a row must have the same bits in any call. Rounds and tiles of keys then lie at fixed places in the sequence.
 @argument(is_invariant: u32)
 // The LSE, or for a split or a round that is not the last, two lines with `row_max` and `row_sum`. A large maximum
-// would swallow the sum in their LSE.
-@output(lse)
+// would swallow the sum in their LSE. It is no `@output`, since naga's atomics on buffers are invalid beside matrices.
+@buffer(lse: u32)
 // Those of the round before.
 @input(earlier_lse)
 @if(EXTRAS) @input(sinks)
 
 // A row's softmax so far.
 struct Softmax {
-    // The largest score, to which P is relative.
+    // The score to which P is relative: the largest, or one that is at most `SLACK` below it.
     row_max: f32,
     // The sum of this thread's part of P.
     row_sum: f32,
 }
 
-var<workgroup> row_factors: array<f32, ROWS>;
 var<workgroup> earlier_shares: array<f32, ROWS>;
 
 fn run(job: u32) {
@@ -42,6 +41,7 @@ fn run(job: u32) {
     if leads_row() {
         locate_result(my_row(), query.index.xzyw + vec4u(split * batches, 0u, 0u, 0u), query.exists);
     }
+    @if(MATRICES) hold_queries();
 
     @if(FP8) let scales = scales_of(tile);
     @if(!FP8) let scales = vec2f(1.0);
@@ -54,9 +54,9 @@ fn run(job: u32) {
         }
         locate_keys(tile, first, keys);
         workgroupBarrier();
-        multiply(Q, K, params.scale * scales.x, 0u); // S = Q·Kᵀ
+        multiply_keys(slice, params.scale * scales.x); // S = Q·Kᵀ
         rescale_rows(online_softmax(query, first, &softmax)); // P = exp(S − row_max), O *= rescale
-        accumulate(V, slice, min(KEYS, keys.end - first)); // O += P·V
+        add_values(slice, min(KEYS, keys.end - first)); // O += P·V
     }
 
     let row_sum = reduce_sum(softmax.row_sum);
@@ -66,14 +66,16 @@ fn run(job: u32) {
         let is_idle = softmax.row_max == start.row_max && row_sum == start.row_sum;
         earlier_shares[my_row()] = select(earlier, 1.0, is_idle && params.is_invariant != 0u);
     }
-    rescale_rows(select(scales.y / row_sum, 0.0, bitcast<u32>(row_sum) == 0u)); // O /= row_sum
-    store_accumulator(slice, 1.0);
+    // Dropout's gain could take a weight past the range of f16, so it comes last.
+    @if(EXTRAS) let gain = scales.y * params.dropout_gain;
+    @if(!EXTRAS) let gain = scales.y;
+    store_rows(slice, select(gain / row_sum, 0.0, bitcast<u32>(row_sum) == 0u)); // O /= row_sum
     if has(params.lse) && slice == 0u && leads_row() && query.exists {
         if params.lse.shape.z == 1u {
-            set_lse_bits(in_lse, log_sum(softmax.row_max, row_sum));
+            lse_buffer[place(params.lse, in_lse)] = log_sum(softmax.row_max, row_sum);
         } else {
-            set_lse(in_lse, softmax.row_max);
-            set_lse(in_lse + SECOND_LINE, row_sum);
+            lse_buffer[place(params.lse, in_lse)] = bitcast<u32>(softmax.row_max);
+            lse_buffer[place(params.lse, in_lse + SECOND_LINE)] = bitcast<u32>(row_sum);
         }
     }
 }
@@ -111,37 +113,24 @@ fn earlier_share(row: u32) -> f32 {
 
 // Turns the tile from S into P. Returns the factor on the row's earlier O.
 fn online_softmax(query: Query, first: u32, softmax: ptr<function, Softmax>) -> f32 {
-    let row = my_row() * PITCH;
     var seen = 0u;
     var largest = vec4f((*softmax).row_max);
     for (var n = 0u; n < OWN; n++) {
-        let scores = scores_of(query, first, n, tiles[row + my_quad(n)]);
-        @if(SCORES) tiles[row + my_quad(n)] = scores.values;
+        let scores = scores_of(query, first, n, own_quad(n));
+        @if(SCORES) set_own_quad(n, scores.values);
         largest = select(largest, max(largest, scores.values), scores.is_seen);
         seen |= pack_quad(scores.is_seen, n);
     }
-    let row_max = reduce_max(max(max(largest.x, largest.y), max(largest.z, largest.w)));
+    var row_max = reduce_max(max(max(largest.x, largest.y), max(largest.z, largest.w)));
+    @if(MATRICES) row_max = select(row_max, (*softmax).row_max, row_max - (*softmax).row_max < SLACK);
 
     var totals = vec4f();
     for (var n = 0u; n < OWN; n++) {
-        let p = select(vec4f(), exp(tiles[row + my_quad(n)] - row_max), unpack_quad(seen, n));
+        let p = select(vec4f(), exp(own_quad(n) - row_max), unpack_quad(seen, n));
         totals += p;
-        tiles[row + my_quad(n)] = p * gains_of(query, my_slots(first, n));
+        set_own_quad(n, p * sign(gains_of(query, my_slots(first, n))));
     }
     let rescale = exp((*softmax).row_max - row_max);
     *softmax = Softmax(row_max, (*softmax).row_sum * rescale + dot(totals, vec4f(1.0)));
     return rescale;
-}
-
-// Multiplies each row of O by the factor that its sharers give.
-fn rescale_rows(factor: f32) {
-    if leads_row() {
-        row_factors[my_row()] = factor;
-    }
-    workgroupBarrier();
-    @unroll(n < ACCUMULATOR_ROWS) {
-        @unroll(part < SPAN) {
-            accumulator[n][part] *= row_factors[accumulator_row(n)];
-        }
-    }
 }

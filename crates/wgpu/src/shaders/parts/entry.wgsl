@@ -1,13 +1,23 @@
 // What every kernel starts with. A kernel defines `run(job)`, which one workgroup does once for each job.
 
+@if(MATRICES) enable f16, wgpu_cooperative_matrix;
+// This is naga's one rule of uniformity, which cannot tell that all threads read the same lengths.
+@if(MATRICES) diagnostic(off, derivative_uniformity);
+
 // A long launch is cut into several dispatches.
 @argument(first_job: u32)
 
 var<private> thread: u32;
+@if(MATRICES) var<private> subgroup: u32;
 
 @compute @workgroup_size(THREADS)
-fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) index: u32) {
+fn main(
+    @builtin(workgroup_id) group: vec3u,
+    @builtin(local_invocation_index) index: u32,
+    @if(MATRICES) @builtin(subgroup_id) subgroup_index: u32,
+) {
     thread = index;
+    @if(MATRICES) subgroup = subgroup_index;
     run(params.first_job + group.x);
 }
 

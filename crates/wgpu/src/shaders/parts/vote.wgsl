@@ -1,16 +1,20 @@
 // Asking all threads of a workgroup, which must all come here.
 
-var<workgroup> votes: atomic<u32>;
+// A thread that agrees writes the vote's number. Votes take these in turn, so none is written while it is still read.
+var<workgroup> ballots: array<atomic<u32>, 2>;
+var<private> votes: u32;
 
 fn in_any_thread(holds: bool) -> bool {
-    workgroupBarrier();
-    if thread == 0u {
-        atomicStore(&votes, 0u);
+    if votes == 0u {
+        if thread < 2u {
+            atomicStore(&ballots[thread], 0u);
+        }
+        workgroupBarrier();
     }
-    workgroupBarrier();
+    votes++;
     if holds {
-        atomicStore(&votes, 1u);
+        atomicStore(&ballots[votes % 2u], votes);
     }
     workgroupBarrier();
-    return atomicLoad(&votes) != 0u;
+    return atomicLoad(&ballots[votes % 2u]) == votes;
 }
