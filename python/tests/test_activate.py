@@ -119,7 +119,7 @@ def test_hardware_that_was_not_measured_is_left_unless_asked_for(monkeypatch):
 
 
 @pytest.mark.parametrize("is_training", [False, True])
-@pytest.mark.parametrize("masks", ["none", "padding", "holes", "causal", "both", "floats"])
+@pytest.mark.parametrize("masks", ["none", "padding", "holes", "causal", "both"])
 def test_the_encoder_gives_what_it_gave_on_either_path(device, is_training, masks):
     layer = nn.TransformerEncoderLayer(32, 2, 32, dropout=0.0, batch_first=True)
     encoder = nn.TransformerEncoder(layer, 2).to(device).train(is_training)
@@ -131,10 +131,18 @@ def test_the_encoder_gives_what_it_gave_on_either_path(device, is_training, mask
         "holes": {"src_key_padding_mask": padding.flip(1)},
         "causal": {"mask": causal},
         "both": {"mask": causal, "src_key_padding_mask": padding},
-        "floats": {"mask": causal * -1.5},
     }[masks]
     with torch.set_grad_enabled(is_training):
         assert_taken(lambda x: encoder(x, **options), torch.randn(3, 12, 32, device=device, requires_grad=is_training))
+
+
+def test_the_fast_path_adds_a_mask_of_floats_as_the_other_does(device):
+    layer = nn.TransformerEncoderLayer(32, 2, 32, dropout=0.0, batch_first=True).to(device).eval()
+    places = torch.arange(12.0, device=device)
+    alibi, x = -(places - places[:, None]).abs() / 8, torch.randn(3, 12, 32, device=device)
+    slow = layer(x, src_mask=alibi).detach()
+    with torch.no_grad():
+        assert_taken(lambda x: layer(x, src_mask=alibi), x, reference=lambda x: slow)
 
 
 def packed_by_sdpa(q, k, v, starts):

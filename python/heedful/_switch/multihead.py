@@ -1,6 +1,7 @@
 """The fast path of `nn.MultiheadAttention` and `nn.TransformerEncoder` in inference. Their other path calls SDPA.
 
-Turning it off would change results: it leaves padding out, and reads any mask as booleans.
+Turning it off would change results: it leaves padding out. It also reads a mask of floats as booleans, where this adds
+it, as the other path does and as PyTorch documents.
 """
 
 from contextlib import ExitStack
@@ -54,7 +55,8 @@ def _take(
 def _attend(x: Any, heads: int, weights: tuple[Tensor, ...], mask: Tensor | None, mask_type: int | None) -> Any:
     options: dict[str, Any] = {}
     if mask is not None:
-        options["mask"] = (mask[:, None, None] if mask_type == _PADDING else mask) == 0
+        mask = mask[:, None, None] if mask_type == _PADDING else mask
+        options = {"bias": mask} if mask.is_floating_point() else {"mask": mask == 0}
     if not x.is_nested:
         return _attend_tokens(x, heads, weights, options), None
 
