@@ -116,7 +116,7 @@ impl<S: Simd> Worker<'_, S> {
                 for rows in (0..job.blocks.count()).map(|block| job.blocks.get(block)) {
                     params.load_block(&job.head, rows.clone(), &mut self.block);
                     if is_streamed {
-                        self.stream_block(&job, &keys, &mut |own, rows| {
+                        self.stream_block(&job, &keys, |own, rows| {
                             let count = own.len() * pitch;
                             gradients[(own.start - keys.start) * pitch..][..count].copy_from_slice(&rows[..count]);
                         });

@@ -16,7 +16,7 @@ use crate::rows::Cache;
 use crate::simd::{MAX_LANES, Simd, keep_lanes, lanes, lanes_mut};
 use crate::streamed::{MultiplyPv, MultiplyQk, Sweep};
 
-/// The keys of a panel, which stay in the caches from the first product to the last.
+/// The keys of a panel, which stay in L2 from the first product to the last. No other size has been timed.
 pub(super) const STREAMED_KEYS: usize = 256;
 
 impl<S: Simd> Worker<'_, S> {
@@ -25,7 +25,7 @@ impl<S: Simd> Worker<'_, S> {
         &mut self,
         job: &Job,
         keys: &Range<usize>,
-        take: &mut dyn FnMut(Range<usize>, &[S::Vector]),
+        mut take: impl FnMut(Range<usize>, &[S::Vector]),
     ) {
         let (Self { params, block, tile, staging, .. }, head) = (self, &job.head);
         let prefetcher = &mut PrefetchQueue::new(&mut []).spread_over(1);

@@ -86,11 +86,6 @@ impl<'a, S: Simd> Panel<'a, S> {
             Self { keys, width, k, v, dk, dv, k_rows }
         })
     }
-
-    #[inline(always)]
-    pub(super) fn is_streamed(&self) -> bool {
-        self.k.is_empty()
-    }
 }
 
 /// Cuts the vectors that hold `elements` into the fewest groups that fit the registers.
@@ -181,7 +176,7 @@ impl<S: Simd> Tile<'_, S> {
         }
         let first = rows.start - block.rows.start;
         // S = Q·Kᵀ and dP = dO·Vᵀ
-        if panel.is_streamed() {
+        if self.params.is_streamed(head) {
             self.stream_scores(head, block, rows, panel);
         } else if let Some(unit) = self.params.unit {
             self.score_in_pairs(unit, block, rows, panel, prefetcher);

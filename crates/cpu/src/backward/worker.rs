@@ -98,7 +98,7 @@ impl<S: Simd> Worker<'_, S> {
         }
         let is_streamed = params.is_streamed(&job.head);
         // SAFETY: each chunk goes to one thread.
-        let mut write_keys = |keys: Range<usize>, rows: &[S::Vector]| unsafe {
+        let write_keys = |keys: Range<usize>, rows: &[S::Vector]| unsafe {
             params.write_keys(&job.head, job.head.slots_of(&keys), rows)
         };
         if is_streamed && shown.is_none() {
@@ -112,7 +112,7 @@ impl<S: Simd> Worker<'_, S> {
                 shown = self.last_shown(job, &keys, blocks.start..block);
                 params.load_block(&job.head, rows.clone(), &mut self.block);
                 if is_streamed {
-                    self.stream_block(job, &keys, &mut write_keys);
+                    self.stream_block(job, &keys, write_keys);
                 } else {
                     self.run_block(job, &keys, shown.map_or(0..0, |next| job.blocks.get(next)));
                 }
@@ -154,9 +154,10 @@ impl<S: Simd> Worker<'_, S> {
     }
 
     pub(super) fn load_chunk(&mut self, job: &Job, keys: &Range<usize>) {
-        for mut panel in
-            Panel::all(self.params, &job.head, keys.clone(), self.panels).take_while(|it| !it.is_streamed())
-        {
+        if self.params.is_streamed(&job.head) {
+            return;
+        }
+        for mut panel in Panel::all(self.params, &job.head, keys.clone(), self.panels) {
             self.params.load_panel(&job.head, &mut panel, self.staging);
         }
     }
