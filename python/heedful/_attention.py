@@ -98,7 +98,8 @@ def attention(
             kernels the blocks that this hides or shows whole.
         indices: For top-k sparse attention, `[batch, q_len, kv_heads, top]` under any `layout`, of which the first
             three may be 1: the slots that each query sees, in any order. One that is negative or names no key is none,
-            and one that is repeated counts each time. The causal mask and the window still apply.
+            and one that is repeated counts each time. The causal mask and the window still apply. Packed queries need
+            no batch axis, and a single list serves all.
         index_block: Each entry `e` of `indices` stands for this many slots, from `e * index_block`. By default, one.
         sinks: Attention sinks, `[heads]`: one more logit in each softmax, with no value.
         dropout: The probability that a weight is dropped. The others grow by `1 / (1 - dropout)`.

@@ -6,6 +6,7 @@ from typing import Any
 
 from heedful import _native
 from heedful._arrays import Array, namespace, torch_of
+from heedful._autocast import autocast_inputs
 from heedful._extras import INT32, convert
 from heedful._options import Anchor, Device
 from heedful._tracking import is_recorded
@@ -33,7 +34,7 @@ def indexer(
     """Selects each query's best keys, as DeepSeek's lightning indexer does, for `heedful.attention(indices=)`.
 
     The score of a key is `k_scale * sum(weights * relu(q @ key))`, over the query's heads. The scores of all queries
-    are never in memory together. There is no gradient.
+    are never in memory together. There is no gradient. Autocast converts q and k as for `heedful.attention`.
 
     Args:
         q: `[batch, q_len, heads, head_dim]`, in k's dtype, or in 16 bits if that is FP8. If it has scales of its own,
@@ -63,6 +64,9 @@ def indexer(
     is_traced = torch is not None and is_recorded(torch)
     if not is_traced:
         top, compress_ratio = _count("top", top, 0), _count("compress_ratio", compress_ratio, 1)
+        if isinstance(q_start, numbers.Number):
+            q_start = _count("q_start", q_start, INT32[0])
+    q, k, _ = autocast_inputs(q, k, k)
     if torch and isinstance(q_start, (numbers.Integral, torch.SymInt)):
         # Filled on the device, so that a graph can capture it.
         q_start = torch.full((1,), q_start, dtype=torch.int32, device=q.device)  # type: ignore[attr-defined]
@@ -92,7 +96,7 @@ def _count(name: str, value: Any, least: int) -> int:
     if not isinstance(value, numbers.Integral) or isinstance(value, bool):
         raise TypeError(f"{name} has the type {type(value).__qualname__}; give an int")
     if not least <= operator.index(value) <= INT32[1]:
-        raise ValueError(f"{name} is {value}; give a count from {least} to {INT32[1]}")
+        raise ValueError(f"{name} is {value}; give an int from {least} to {INT32[1]}")
     return operator.index(value)
 
 

@@ -49,6 +49,13 @@ def test_it_lists_the_best_of_the_visible_keys(options, visible, device):
     assert torch.equal(found, formula(q, k, weights, 6, scales[:, None], visible))
 
 
+def test_autocast_gives_q_and_k_one_dtype():
+    q, k, weights = tensors()
+    with torch.autocast("cpu"):
+        indices = heedful.indexer(q.bfloat16(), k, weights, 6)
+    assert torch.equal(indices, formula(q, k, weights, 6))
+
+
 def test_numpy_arrays():
     q, k, weights = tensors()
     found = heedful.indexer(q.numpy(), k.numpy(), weights.double().numpy(), np.int64(6), causal=True, q_start=2)
@@ -103,6 +110,8 @@ def test_the_operator_and_the_profiler():
     ("change", "error", "words"),
     [
         ({"top": -1}, ValueError, "top is -1"),
+        ({"q_start": 2**40, "causal": True}, ValueError, "q_start is 1099511627776"),
+        ({"q_start": True, "causal": True}, TypeError, "q_start has the type bool"),
         ({"top": 2.0}, TypeError, "top has the type float"),
         ({"k": torch.zeros(2, 40, 2, 16)}, ValueError, "all heads share one key"),
         ({"weights": torch.zeros(2, 4, 9)}, ValueError, "weights has shape"),

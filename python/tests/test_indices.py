@@ -91,6 +91,7 @@ def test_the_counter_counts_the_listed_slots():
         ({"indices": torch.zeros(2, 4, 2, 3).int()}, ValueError, "q_len, kv_heads, top"),
         ({"indices": [0], "index_block": 0}, ValueError, "index_block is 0"),
         ({"indices": [0], "index_block": 1.5}, TypeError, "index_block is 1.5"),
+        ({"indices": torch.zeros(1, 2, 3).int()}, ValueError, "indices has 3 axes"),
         ({"index_block": 2}, ValueError, "index_block needs indices"),
     ],
 )

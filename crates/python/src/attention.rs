@@ -2,6 +2,7 @@
 
 use heedful::expr::MAX_TENSORS;
 use heedful::{Attention, Backward, DType, Extra, Extras, Gradients, Options, Output, Problem, Tensor};
+use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 
@@ -156,6 +157,15 @@ impl Inputs {
         for (name, object) in given {
             let (extra, elements) = options::extra(name.extract()?)?;
             extras.set(extra, Some(operands.table(Argument { name: extra.name(), object: &object, elements })?));
+        }
+        // Broadcasting would take the queries of FlashMLA's `[batch, q_len, top]` for KV heads.
+        if let Some(&(_, rank @ (2 | 3))) = extras.get(Extra::Indices)
+            && (rank == 2 || !has(Extra::CuSeqlensQ)?)
+        {
+            return Err(PyValueError::new_err(format!(
+                "indices has {rank} axes; give it 4 (batch, q_len, kv_heads, top), of which the first three may be 1, \
+                 or 3 if cu_seqlens_q packs the queries"
+            )));
         }
         Ok(Self { tensors: [q.0, k.0, v.0], batches: [q.1, k.1, v.1], extras })
     }

@@ -65,6 +65,8 @@ def flash_attn_varlen_func(
     inputs = inputs_of(q, k, v, q_v)
     check_scalars(dropout_p=dropout_p, deterministic=deterministic, num_splits=num_splits)
     refuse_context_parallelism(cp_world_size)
+    if fa_version not in (2, 3, 4):
+        raise ValueError(f"fa_version is {fa_version!r}; give 2, 3 or 4")
     if (cu_seqlens_k is None) == (seqused_k is None):
         raise ValueError("give either cu_seqlens_k or seqused_k, and with a block_table seqused_k")
     scale = q.shape[-1] ** -0.5 if softmax_scale is None else softmax_scale

@@ -136,7 +136,7 @@ def flash_mla_sparse_fwd(
         keys, options = keys.expand(len(q), -1, -1, -1), {"scale": sm_scale, "indices": indices[:, None]}
         out, lse = attend_directly(q[:, None], keys, _values(keys, d_v), options, attn_sink)
         return out.squeeze(1), max_logits(q, kv, indices, sm_scale, lse.permute(2, 1, 0)), lse.squeeze(2)
-    options = {"scale": sm_scale, "indices": indices}
+    options = {"scale": sm_scale, "indices": indices[None]}
     part = attend(q[None], keys, _values(keys, d_v), options, True, joins_gradients=True)
     out, lse = join([part], attn_sink, lambda lse: lse[0].T)
     # The gradient of `out[0]` would be a copy.
