@@ -34,10 +34,10 @@ pub(super) fn goes_head_by_head(problem: &Problem) -> bool {
     window(problem).is_some_and(|keys| keys <= widest)
 }
 
-/// Whether few tiles add to a block's dQ. Varlen sequences differ in length, and the long ones have most of the work.
+/// Whether few tiles add to a block's dQ. The tiles of varlen sequences seldom come to one at the same time, and gain
+/// from turns up to twice the length.
 pub(super) fn has_few_terms(problem: &Problem) -> bool {
-    let varlen = || 3 * problem.kv_len() / problem.sequences().max(1);
-    let keys = if problem.has(Extra::CuSeqlensK) { varlen().min(problem.kv_len()) } else { problem.kv_len() };
+    let keys = problem.kv_len() / if problem.has(Extra::CuSeqlensK) { 2 * problem.sequences().max(1) } else { 1 };
     window(problem).map_or(keys, |window| window.min(keys)) <= FEW_KEYS
 }
 

@@ -1,4 +1,4 @@
-//! Cutting the tiles of the last wave into pieces, where they would leave most of the chip idle.
+//! Cutting the tiles of the last wave into pieces, where they would leave much of the chip idle.
 //!
 //! Each piece has a run of the tile's blocks. All but the last leave their dK and dV in the workspace, in f32. The last is
 //! drawn after them, and so can wait for them and add them to its own.
@@ -12,6 +12,9 @@ use crate::plan::PlanBuilder;
 
 /// What writing a piece's gradients costs on an H100, and what adding them does, in steps of the main loop.
 const PIECE_COST: usize = 2;
+
+/// Of pieces. It bounds the workspace.
+const MOST_WAVES: usize = 3;
 
 arguments! {
     pub(crate) struct Pieces => PiecesInKernel {
@@ -37,8 +40,13 @@ impl Pieces {
     ) -> Result<Self> {
         let (ctas, blocks) = (builder.card.multiprocessors as usize, blocks.unwrap_or(0));
         let left = tiles as usize % ctas;
-        let time = |&count: &usize| blocks.div_ceil(count) * heads + if count > 1 { count * PIECE_COST } else { 0 };
-        let count = (1..=ctas.checked_div(left).unwrap_or(1)).min_by_key(time).unwrap_or(1);
+        let time = |count: usize| {
+            (left * count).div_ceil(ctas) * (blocks.div_ceil(count) * heads + PIECE_COST) + count * PIECE_COST
+        };
+        let count = (1..=(MOST_WAVES * ctas).checked_div(left).unwrap_or(1)).min_by_key(|&it| time(it)).unwrap_or(1);
+        // On an H100 a saving of under 5% is not seen, since the busy multiprocessors get the idle ones' power.
+        let is_worth_it = 20 * (time(1) - time(count)) >= (tiles as usize / ctas * blocks * heads).max(1);
+        let count = if is_worth_it { count } else { 1 };
         let cut = if count > 1 { left } else { 0 };
         Ok(Self {
             jobs: tiles + (cut * (count - 1)) as i32,

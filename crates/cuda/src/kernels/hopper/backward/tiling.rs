@@ -26,7 +26,8 @@ impl GradientTiling for BackwardTiling {
 
     /// Measured on an H100 80GB HBM3. The smaller steps are the largest that do not spill.
     fn fastest(_: DTypes<Float>, width: u32, features: Features) -> Self {
-        let needs_registers = !features.are_light() || features.ragged && features.skip_blocks();
+        let only_drops = features == Features { dropout: true, ..Features::default() };
+        let needs_registers = !features.are_light() && !only_drops || features.ragged && features.skip_blocks();
         let queries = match (width, needs_registers) {
             (..=64, false) if features.ragged && features.change_scores() => 64,
             (..=64, false) if features.change_scores() && !features.skip_blocks() => 96,
