@@ -37,6 +37,7 @@ def attend(
     joins_gradients: bool = False,
     lse_of_keys: bool = False,
     refuses_late: bool = False,
+    unrounded: bool = False,
 ) -> Any:
     """`heedful.attention`, with its options in a dictionary that this changes and keeps.
 
@@ -64,6 +65,8 @@ def attend(
         settings["joins_gradients"] = True
     if lse_of_keys:
         settings["lse_of_keys"] = True
+    if unrounded:
+        settings["unrounded"] = True
     if append is not None:
         refuse_gradients("a call that appends has none", extras)
         q, extras["kv_lengths"] = store(append, q, k, v, extras, settings)

@@ -146,6 +146,8 @@ OPTIONS: tuple[Extra | Setting, ...] = (
     # For our own callers, who have made v as a view of k that nobody else sees: dk may then include dv.
     Setting("joins_gradients", "bool", False),
     Setting("sm_margin", "int", 0),
+    # For our own callers, who will merge the output and round it then: it is float32.
+    Setting("unrounded", "bool", False),
 )
 EXTRAS = {option.name: option for option in OPTIONS if isinstance(option, Extra)}
 SETTINGS = {option.name: option for option in OPTIONS if isinstance(option, Setting)}

@@ -89,15 +89,65 @@ def test_sparse_prefill_and_its_gradients(device, width, has_sinks):
         close(given / right.abs().max(), right / right.abs().max())
 
 
+def from_two_caches(q, cache, extra, indices, listed, sinks=None):
+    options = {"is_fp8_kvcache": cache.dtype.itemsize == 1, "indices": indices, "attn_sink": sinks}
+    options |= {"extra_k_cache": extra, "extra_indices_in_kvcache": listed}
+    return flash_mla.flash_mla_with_kvcache(q, cache, None, None, 512, *flash_mla.get_mla_metadata(), **options)
+
+
+@pytest.mark.parametrize("has_sinks", [False, True])
+def test_two_caches_are_as_accurate_as_one(device, has_sinks, top=40):
+    # A query of zeros has exact weights, so one cache's only error is that of rounding the output once.
+    q, (cache, keys) = normal(2, 1, 4, 512, device=device) * 0, records(8, 8, 512, device)
+    indices, listed = lists(2, 1, top, slots=64, device=device), torch.randint(64, (2, 1, 30), device=device).int()
+    both, sinks = torch.cat([indices, listed], 2), torch.tensor(SINKS, device=device) if has_sinks else None
+    keys = keys.flatten(0, 1).expand(2, -1, -1, -1)
+    expected = formula(q, keys, keys, counts(both, 64)[:, :, None], None, sinks)[0]
+    out = from_two_caches(q, cache, cache, indices, listed, sinks)[0]
+    assert out.dtype == q.dtype
+    assert (out.cpu() - expected).norm() <= 1.001 * (expected.bfloat16() - expected).norm()
+
+
 @pytest.mark.parametrize("arch", ["sm_90a", "sm_80"])
-def test_cuda_kernels_follow_the_conventions_themselves(monkeypatch, arch):
+def test_cuda_kernels_leave_two_caches_unrounded(monkeypatch, arch):
+    monkeypatch.setattr(flash_mla_interface, "attend", emulating(arch))
+    # The longer lists are cut into parts.
+    for top in (40, 1100):
+        test_two_caches_are_as_accurate_as_one("cpu", has_sinks=top == 40, top=top)
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_two_caches_have_gradients(device, is_compiled):
+    shapes, sinks = ((2, 1, 4), (2, 4, 1), (3, 2, 1)), torch.tensor([0.5, -math.inf, 2.0, 30.0], device=device)
+    q, cache, extra = (normal(*shape, 512, device=device) for shape in shapes)
+    inputs = [each.requires_grad_() for each in (q, cache, extra, sinks)]
+    indices, listed = lists(2, 1, 9, slots=8, device=device), lists(2, 1, 7, slots=6, device=device)
+    keys = torch.cat([cache.flatten(0, 1), extra.flatten(0, 1)]).expand(2, -1, -1, -1)
+    expected = formula(q, keys, keys, torch.cat([counts(indices, 8), counts(listed, 6)], 2)[:, :, None], None, sinks)[0]
+    step = torch.compile(from_two_caches, fullgraph=True, backend="aot_eager") if is_compiled else from_two_caches
+    out, dout = step(q, cache, extra, indices, listed, sinks)[0], normal(*expected.shape)
+    with torch.no_grad():
+        assert torch.equal(out, from_two_caches(q, cache, extra, indices, listed, sinks)[0])
+    close(out, expected)
+    for given, right in zip(
+        *(torch.autograd.grad((x.cpu() * dout).sum(), inputs) for x in (out, expected)), strict=True
+    ):
+        close(given / right.abs().max(), right / right.abs().max())
+
+
+def emulating(arch):
     def emulated(q, k, v, options, *others, **keywords):
         return attend(q, k, v, {**options, "device": f"emu:{arch}"}, *others, **keywords)
 
+    return emulated
+
+
+@pytest.mark.parametrize("arch", ["sm_90a", "sm_80"])
+def test_cuda_kernels_follow_the_conventions_themselves(monkeypatch, arch):
     monkeypatch.setattr(flash_mla_interface, "is_direct", lambda *_: True)
     with pytest.raises(NotImplementedError, match="only CUDA has lse_of_keys"):
         test_dense_decoding("cpu")
-    monkeypatch.setattr(_conventions, "attend", emulated)
+    monkeypatch.setattr(_conventions, "attend", emulating(arch))
     test_dense_decoding("cpu")
     test_sparse_decoding("cpu", 576, 0, FP8, has_extra=False, has_sinks=False)
     test_sparse_decoding("cpu", 512, 536, FP8, has_extra=False, has_sinks=True)

@@ -46,6 +46,7 @@ def test_the_signature_has_every_declared_option():
     names = [option.name for option in _options.OPTIONS]
     del names[names.index("score_mod") : names.index("q_scale")]
     names.remove("joins_gradients")
+    names.remove("unrounded")
     assert set(_options.Keywords.__annotations__) == {*names, *_options.FUNCTIONS}
     for function, own in ((heedful.attention, "append return_lse out"), (heedful.backward, "out lse dout dlse")):
         assert set(inspect.signature(function).parameters) == {*"qkv", *own.split(), *_options.Keywords.__annotations__}

@@ -89,11 +89,11 @@ impl<T: Tensor> Attention<T> {
     pub fn check_outputs_at(&self, out: &impl Tensor, lse: Option<(u64, usize)>) -> Result<()> {
         let layout = out.layout();
         self.check_shapes(layout, lse.map(|(_, len)| len))?;
-        let dtypes = self.problem.dtypes();
-        if dtypes.out == dtypes.q && layout.dtype() != dtypes.q {
-            return Err(Error::DTypeMismatch { q: dtypes.q, tensor: "out", given: layout.dtype() });
+        let (q, written) = (self.problem.dtypes().q, self.problem.written_dtype());
+        if written == q && layout.dtype() != q {
+            return Err(Error::DTypeMismatch { q, tensor: "out", given: layout.dtype() });
         }
-        Expect("out", layout).dtype(&[dtypes.out])?;
+        Expect("out", layout).dtype(&[written])?;
         apart(named_result(out, lse)?, self.named_inputs())
     }
 }

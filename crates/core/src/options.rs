@@ -50,6 +50,9 @@ pub struct Options {
     /// Whether the LSE is FlashMLA's, which leaves the sinks out and is `+∞` for no key. Only CUDA's forward pass has it.
     #[doc(hidden)]
     pub lse_of_keys: bool,
+    /// Whether the forward pass leaves its output in f32, for a merge to round. It needs `indices`.
+    #[doc(hidden)]
+    pub unrounded: bool,
 }
 
 impl Options {

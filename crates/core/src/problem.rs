@@ -92,11 +92,21 @@ impl Problem {
         if options.index_block.get() > 1 && !problem.has(Extra::Indices) {
             return Err(Error::Needs { given: "index_block", needed: "indices" });
         }
+        if options.unrounded && !problem.has(Extra::Indices) {
+            return Err(Error::Needs { given: "unrounded", needed: "indices" });
+        }
         options.score_mod.map_or(Ok(()), |it| it.0.check_given(Extra::ScoreTensor, extras))?;
         options.mask_mod.map_or(Ok(()), |it| it.0.check_given(Extra::MaskTensor, extras))?;
         // A broadcast q can be small while its result is not addressable.
         Layout::contiguous(DType::F32, problem.out_shape())?;
         Ok(problem)
+    }
+
+    /// The dtype that the forward pass writes.
+    #[doc(hidden)]
+    #[inline]
+    pub fn written_dtype(&self) -> DType {
+        if self.options.unrounded { DType::F32 } else { self.dtypes.out }
     }
 
     fn check_extra(&self, extra: Extra, layout: &Layout) -> Result<()> {

@@ -37,7 +37,7 @@ pub(crate) fn attention<'py>(
     let _event = operands.library.announce("heedful.attention", &[q, k, v])?;
     let place = operands.place();
     let mut results = |problem: &Problem| {
-        operands.results(out, return_lse, (problem.dtypes().out, problem.out_shape(), inputs.batches[0]))
+        operands.results(out, return_lse, (problem.written_dtype(), problem.out_shape(), inputs.batches[0]))
     };
 
     // SAFETY: `operands` and the results outlive this statement, and their library vouches for layout and place. As with

@@ -97,6 +97,7 @@ impl Settings {
             "sm_margin" => options.sm_margin = scalars::number(name, value, "an int", "a count of 0 or more")?,
             "joins_gradients" => options.joins_gradients = flag(name, value)?,
             "lse_of_keys" => options.lse_of_keys = flag(name, value)?,
+            "unrounded" => options.unrounded = flag(name, value)?,
             "block_size" => {
                 let [queries, keys] = value.extract()?;
                 options.block_size = BlockSize::new(queries, keys).or_raise()?;

@@ -42,7 +42,8 @@ def _fake(*arguments: Any) -> tuple[Tensor, Tensor]:
     (q, _, v), _, settings = unpack(arguments)
     layout = setting(settings, "layout")
     rows = q.transpose(-3, -2) if layout == "bhld->blhd" else q
-    out = q.new_empty((*rows.shape[:-1], v_head_dim(v)), dtype=torch.bfloat16 if is_fp8(q) else q.dtype)
+    dtype = torch.float32 if setting(settings, "unrounded") else torch.bfloat16 if is_fp8(q) else q.dtype
+    out = q.new_empty((*rows.shape[:-1], v_head_dim(v)), dtype=dtype)
     return out, lse_like(out, layout)
 
 

@@ -71,6 +71,10 @@ class HeedfulAttention(torch.autograd.Function):
         wanted, learns = needs[3:5], needs[6:]
         if learns:
             settings = {**settings, "score_gradients": sum(1 << nth for nth, each in enumerate(learns) if each)}
+        if "unrounded" in settings:
+            # The backward pass is that of a call that rounds.
+            settings = {name: value for name, value in settings.items() if name != "unrounded"}
+            out, dout = out.to(q.dtype), dout if dout is None else dout.to(q.dtype)
         results = out, lse, torch.zeros_like(out) if dout is None else dout
 
         gradients = None

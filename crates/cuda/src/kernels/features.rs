@@ -40,6 +40,8 @@ pub struct Features {
     /// A row of the forward pass has the same bits in any call. So blocks of keys lie at fixed places, their size follows
     /// from the widths and the options alone, and no row has a say in how another is rounded.
     pub(crate) invariant: bool,
+    /// The forward pass writes O in f32. Only kernels with `indices` do.
+    pub(crate) unrounded: bool,
 }
 
 impl Features {
@@ -63,6 +65,7 @@ impl Features {
             tiled_bias: false,
             learns: false,
             invariant: options.deterministic,
+            unrounded: options.unrounded,
         }
     }
 
@@ -125,8 +128,20 @@ fn fills_tiles(problem: &Problem) -> bool {
 
 impl fmt::Display for Features {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { ragged, indices, record, dropout, scores, masks, blocks, one_head, tiled_bias, learns, invariant } =
-            *self;
+        let Self {
+            ragged,
+            indices,
+            record,
+            dropout,
+            scores,
+            masks,
+            blocks,
+            one_head,
+            tiled_bias,
+            learns,
+            invariant,
+            unrounded,
+        } = *self;
         let flags = [
             (ragged, "ragged"),
             (indices, "indices"),
@@ -136,6 +151,7 @@ impl fmt::Display for Features {
             (tiled_bias, "tiled"),
             (learns, "learning"),
             (invariant, "invariant"),
+            (unrounded, "unrounded"),
         ];
         flags.iter().filter(|(is_set, _)| *is_set).try_for_each(|(_, name)| write!(f, "_{name}"))?;
         scores.map_or(Ok(()), |scores| scores.fmt(f))?;

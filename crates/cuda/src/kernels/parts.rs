@@ -6,11 +6,12 @@
 use std::fmt;
 
 use heedful_core::{Problem, Result};
-use heedful_ptx::instruction::{Float, Global, Half, WARP_THREADS};
+use heedful_ptx::instruction::{Float, Global, WARP_THREADS};
 use heedful_ptx::tile::Accumulator;
 use heedful_ptx::{Kernel, Module, Target, Val, arguments};
 
 use super::combine::{Splits, Spread};
+use super::dtypes::{FLOATS, float};
 use super::partial::Destination;
 use super::softmax::{SoftmaxParams, SoftmaxStats};
 use super::strided::Rows;
@@ -134,9 +135,7 @@ impl<'k> PartsInKernel<'k> {
 impl PartsKernel {
     /// Every one.
     pub fn all() -> impl Iterator<Item = Self> {
-        [Half::BF16, Half::F16]
-            .into_iter()
-            .flat_map(|half| SPREADS.map(|(_, spread)| Self { dtype: half.into(), spread }))
+        FLOATS.map(float).into_iter().flat_map(|dtype| SPREADS.map(|(_, spread)| Self { dtype, spread }))
     }
 
     pub(super) fn module(self) -> Module {

@@ -74,7 +74,7 @@ impl<'a> Staged<'a> {
         let (problem, mut inputs) = (attention.problem(), Uploads::new(gpu));
         gpu.card().check_supports(problem)?;
         let blank = |dtype, shape| StandIn::blank(gpu, &Layout::contiguous(dtype, shape)?);
-        let out = blank(problem.dtypes().out, problem.out_shape())?;
+        let out = blank(problem.written_dtype(), problem.out_shape())?;
         let output = Output { out, lse: blank(DType::F32, [1, 1, 1, problem.rows()])? };
         let plan = gpu.plan(&inputs.attention(attention)?, output.out.view, Some(output.lse.view.address()))?;
         Ok(Self { attention: *attention, launcher: Launcher::new(gpu, plan)?, output, _inputs: inputs })

@@ -100,6 +100,10 @@ impl Backend {
             #[cfg(feature = "cpu")]
             Self::Cpu(cpu) => cpu.forward(attention, out, lse, progress),
             #[cfg(feature = "wgpu")]
+            Self::Wgpu(_) if attention.problem().options().unrounded => {
+                Err(crate::Error::Unsupported { device: self.to_string(), reason: "it has no unrounded output".into() })
+            }
+            #[cfg(feature = "wgpu")]
             Self::Wgpu(gpu) => gpu.forward_staged(attention, out, lse, |plan| plan.run(progress)),
         }
     }

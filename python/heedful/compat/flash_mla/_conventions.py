@@ -40,23 +40,38 @@ def attend_directly(
 
 
 def join(
-    parts: Sequence[tuple[Tensor, Tensor]], sinks: Tensor | None, arrange: Callable[[Tensor], Tensor] | None = None
+    parts: Sequence[tuple[Tensor, Tensor]],
+    sinks: Tensor | None,
+    arrange: Callable[[Tensor], Tensor] | None = None,
+    dtype: torch.dtype | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The output over one or two caches and the sinks, and the LSE of the caches alone, with `+inf` for no key.
 
-    The kernels' LSE would include the sinks, and taking a large one out again would lose every digit.
+    The kernels' LSE would include the sinks, and taking a large one out again would lose every digit. Two parts
+    are unrounded, and their merge has `dtype`.
     """
     out, lse = parts[0]
     if len(parts) > 1 and sinks is None:
-        out, lse = merge(parts, return_lse=True)
+        out, lse = _merge_as(dtype, parts, return_lse=True)
     elif sinks is not None:
         _check_sinks(sinks, lse.shape[1])
         logits = sinks.float().clamp(max=_GREATEST_SINK)[:, None].expand(lse.shape).contiguous()
-        # One merge of them all rounds the output only once more.
-        out = merge([*parts, (out.new_zeros(out.shape[-1]).expand(out.shape), logits)])
+        # One merge of them all rounds only once.
+        out = _merge_as(dtype, [*parts, (out.new_zeros(out.shape[-1]).expand(out.shape), logits)], return_lse=False)
         if len(parts) > 1:
             lse = _sum_of_two(lse, parts[1][1])
     return out, _with_positive_infinity(arrange(lse) if arrange else lse)
+
+
+def _merge_as(dtype: torch.dtype | None, parts: Sequence[tuple[Tensor, Tensor]], return_lse: bool) -> Any:
+    """The merge rounds to `dtype` itself, unless autograd or the compiler is watching."""
+    first = parts[0][0]
+    if dtype is None or dtype == first.dtype:
+        return merge(parts, return_lse=return_lse)
+    if is_tracked(*[tensor for part in parts for tensor in part]):
+        out, lse = merge(parts, return_lse=True)
+        return (out.to(dtype), lse) if return_lse else out.to(dtype)
+    return merge(parts, return_lse=return_lse, out=first.new_empty(first.shape, dtype=dtype))
 
 
 def _check_sinks(sinks: Tensor | None, heads: int) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from heedful._autocast import autocast_inputs
 from heedful._dispatch import attend
 from heedful._records import V_HEAD_DIM, is_records
 from heedful.compat.flash_mla._conventions import attend_directly, cut_short, is_direct, join
@@ -99,8 +100,10 @@ def flash_mla_with_kvcache(
             listed.reshape(1, batch * q_len, 1, listed.shape[2]),
         )
         options = {"scale": softmax_scale, "indices": listed, "page_table": table}
-        parts.append(attend(rows, keys, _values(keys, head_dim_v), options, True))
-    out, lse = join(parts, attn_sink, lambda lse: lse.view(heads, batch, q_len).transpose(0, 1))
+        # Autocast has a say in the dtype that the output is rounded to.
+        rows, keys, values = autocast_inputs(rows, keys, _values(keys, head_dim_v))
+        parts.append(attend(rows, keys, values, options, True, unrounded=len(lists) > 1))
+    out, lse = join(parts, attn_sink, lambda lse: lse.view(heads, batch, q_len).transpose(0, 1), rows.dtype)
     return out.view(batch, q_len, heads, head_dim_v), lse
 
 

@@ -39,8 +39,11 @@ impl Forward<Tiling> {
             let record = Record::ALL.into_iter().find(|record| is_over_e4m3 && record.head_dim() == width);
             let may_list = [plain, ragged, capped].contains(&features) && !kernel.negates;
             let kinds = [(may_list, None), (may_list, record), (false, record)];
-            kinds.into_iter().filter(|&kind| kind != (false, None)).map(move |(indices, record)| {
-                Self { features: Features { indices, record, ..features }, ..kernel }.tiled(kernel.may_split())
+            kinds.into_iter().filter(|&kind| kind != (false, None)).flat_map(move |(indices, record)| {
+                let features = Features { indices, record, ..features };
+                let unrounded = (indices && record.is_some()).then_some(Features { unrounded: true, ..features });
+                let with = move |features| Self { features, ..kernel }.tiled(kernel.may_split());
+                [features].into_iter().chain(unrounded).map(with)
             })
         })
     }
@@ -157,7 +160,7 @@ impl Forward<Tiling> {
         for (&(first_row, ref softmax, ..), o) in strips.iter().zip(&o) {
             let epilogue = Epilogue { first_row, first_column };
             epilogue.write_out(&job, o, epilogue.write_lse(&job, softmax.finish()), |rows| {
-                job.params.common.out.store(self.dtypes.out, rows, job.places(first_row), first_column);
+                job.params.common.out.store(self.written(), rows, job.places(first_row), first_column);
             });
         }
     }

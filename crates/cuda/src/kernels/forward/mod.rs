@@ -150,6 +150,11 @@ impl<T: ForwardTiling> Forward<T> {
         TileShape { one_head: self.features.one_head, ..self.tiling.shape() }
     }
 
+    /// The format in which O is written.
+    pub(crate) fn written(&self) -> Float {
+        if self.features.unrounded { Float::Single } else { self.dtypes.out }
+    }
+
     pub(crate) fn may_split(&self) -> bool {
         self.tiling.shape().rows <= T::FEW_ROWS
     }

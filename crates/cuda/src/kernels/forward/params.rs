@@ -114,7 +114,7 @@ impl<T: ForwardTiling> Forward<T> {
             .and(splits)
             .and(self.has_scales().then(|| Scales::of(attention)));
         builder.push(launch);
-        if let Some(combine) = splits.and_then(|splits| splits.step(problem, self.dtypes.out, softmax, common.out)) {
+        if let Some(combine) = splits.and_then(|splits| splits.step(problem, self.written(), softmax, common.out)) {
             builder.push(combine);
         }
         Ok(())

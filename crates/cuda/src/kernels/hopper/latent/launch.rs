@@ -42,7 +42,7 @@ impl Latent {
                     gains_by_handover(problem, (grid.tiles * self.tiling.row_tiles) as usize, ctas as usize);
                 let signals = Signals { counts: Global(if hands_over { builder.zeros(ctas as usize)? } else { 0 }) };
                 let softmax = SoftmaxParams::new(attention, lse);
-                combine = Some(parts.step(builder.card, problem, self.dtypes.out, softmax, Rows::new(&grid.out)));
+                combine = Some(parts.step(builder.card, problem, self.written(), softmax, Rows::new(&grid.out)));
                 balance = Some(Balance::new(
                     [ctas / team, grid.tiles / packs].map(|it| it as usize),
                     listed_blocks(problem),

@@ -98,8 +98,8 @@ impl Latent {
         }
         let (features, dtype) = (Features::of(problem), problem.dtypes().q);
         let (width, _) = LatentTiling::WIDTHS.iter().find(|(width, _)| problem.head_dim() <= *width as usize)?;
-        let Features { ragged, indices, invariant, .. } = features;
-        let features = Features { ragged, indices, record, invariant, ..Features::default() };
+        let Features { ragged, indices, invariant, unrounded, .. } = features;
+        let features = Features { ragged, indices, record, invariant, unrounded, ..Features::default() };
         let (negates, sinks) = (problem.scale() < 0.0, problem.has(Extra::Sinks));
         let mut kernel = Self { negates, sinks, ..Self::with(dtype, *width, features) };
         kernel.tiling.gathers |= features.ragged && pages::piece(attention, KEYS).0 < SHORTEST_RUN;
@@ -123,8 +123,11 @@ impl Latent {
         let none = Features::default();
         let sources = move |width| {
             let record = Record::ALL.into_iter().find(|record| record.head_dim() == width as usize);
+            let unrounded = (width, true, Features { indices: true, record, unrounded: true, ..none });
             [(false, false, None), (true, false, None), (true, true, None), (true, false, record), (true, true, record)]
                 .map(|(gathers, indices, record)| (width, gathers, Features { indices, record, ..none }))
+                .into_iter()
+                .chain([unrounded])
         };
         let kinds = LatentTiling::WIDTHS.iter().flat_map(move |&(width, _)| sources(width));
         let kinds = kinds.flat_map(|source| [0, 1, 2, 3].map(|bits| (source, bits & 1 != 0, bits & 2 != 0)));

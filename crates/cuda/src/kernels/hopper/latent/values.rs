@@ -84,18 +84,19 @@ impl<'k> Ending<'k> {
     }
 
     fn write(&self, kernel: &Latent, work: &Work<'_, 'k>, o: &mut [Accumulator<'k>; 2], first_column: u32) {
-        let (k, dtype, exist) = (self.split.kernel(), kernel.dtypes.out, self.rows.map(|it| it.is_given()));
+        let (k, dtype, exist) = (self.split.kernel(), kernel.written(), self.rows.map(|it| it.is_given()));
         let columns = [first_column, first_column + QUARTER];
         let starts = |column: u32, dtype: Float| self.rows.map(|row| row.offset(i64::from(column * dtype.bytes())));
         let whole = || {
             for (o, column) in o.iter().zip(columns) {
                 let mut o = o.snapshot();
                 o.scale_rows(self.normalisers);
-                o.pack(dtype).store_widely(
-                    starts(column, dtype),
-                    exist,
-                    work.params.common.out.columns - column as i32,
-                );
+                let left = || work.params.common.out.columns - column as i32;
+                if dtype == Float::Single {
+                    o.store(starts(column, dtype), exist, left());
+                } else {
+                    o.pack(dtype).store_widely(starts(column, dtype), exist, left());
+                }
             }
         };
         let Some(handover) = work.handover() else { return whole() };
