@@ -298,6 +298,14 @@ def test_nan_before_the_window_is_noted_only_where_it_reaches_the_output(tmp_pat
 
 
 @slow
+def test_an_lse_of_plus_infinity_for_an_empty_row_is_noted_and_no_fault(tmp_path):
+    for name, is_noted in [("empty_row_lse_positive", True), ("empty_row_lse_positive_twin", False)]:
+        report = public(name, tmp_path)
+        assert report["verdict"] == "correct"
+        assert any("breaks a merge by LSE" in note for note in report["notes"]) == is_noted
+
+
+@slow
 def test_a_sink_that_overflows_is_measured_and_hides_no_other_check(tmp_path):
     report = public("sink_outside_max", tmp_path)
     [finding] = report["findings"]

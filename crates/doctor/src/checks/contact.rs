@@ -3,7 +3,7 @@
 use heedful_core::{DType, Options};
 use itertools::{Itertools, iproduct};
 
-use super::forms;
+use super::{forms, lists};
 use crate::exam::{Axis, Exam, Seen, Step, Symptom, Untestable};
 use crate::memory::Listing;
 use crate::{Contract, Feature, Greeting, Kind, Memory, ProbeShape};
@@ -194,7 +194,8 @@ fn has_one_length(exam: &mut Exam<'_>) -> bool {
 fn is_causal(exam: &mut Exam<'_>) -> bool {
     let shape = exam.fit(exam.base.queries(exam.base.q_len.max(16)));
     let mut weights = |keys: usize| {
-        let out = exam.measure(exam.uniform(shape, |[_, key, ..]| f32::from(key + keys >= shape.kv_len)))?;
+        let call = exam.uniform(shape, |[_, key, ..]| f32::from(key + keys >= shape.kv_len));
+        let out = exam.measure(lists::shuffled(exam, call))?;
         Some([shape.q_len / 4, shape.q_len - 1].map(|query| out.row([0, query, 0]).iter().sum::<f32>()))
     };
     let (of_last, of_all) = (weights((shape.q_len / 2).max(1)), weights(shape.kv_len));

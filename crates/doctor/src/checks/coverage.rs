@@ -2,6 +2,7 @@
 
 use itertools::Itertools;
 
+use super::values;
 use crate::exam::{Exam, Step};
 use crate::expected::region;
 use crate::tensor::indices;
@@ -13,6 +14,8 @@ pub(super) const MARK: u8 = 0x47;
 pub(super) fn of_the_base(exam: &mut Exam<'_>) -> Step {
     if check(exam, exam.base) && exam.gaps(exam.base).is_some_and(|gaps| !gaps.contains(&false)) {
         exam.give_up("no part of the output is stored");
+    } else if exam.has_just_found(Kind::OutputPermuted) {
+        exam.give_up("channels of its output are overwritten");
     }
     Ok(())
 }
@@ -26,6 +29,8 @@ pub(super) fn check(exam: &mut Exam<'_>, shape: ProbeShape) -> bool {
         [0, MARK].map(|byte| exam.glance(exam.constant(shape, 1.0).with(|call| call.memory.heap = byte)));
     let probe = exam.ordinary(shape);
     let ordinary = exam.glance(probe);
+    let row = [missing[0][0], missing[0][1], missing[0][2]];
+    let misplaced = ordinary.as_ref().and_then(|seen| values::misplaced_channels(exam, &seen.call, row));
     exam.known.leaves_gaps = patched;
     let (Some(plain), Some(marked), Some(ordinary)) = (plain, marked, ordinary) else { return false };
 
@@ -46,7 +51,9 @@ pub(super) fn check(exam: &mut Exam<'_>, shape: ProbeShape) -> bool {
     let evidence = format!("For {shape}, with V all ones, these hold {holding}: {place}.");
     let first_channel = missing.iter().map(|at| at[3]).min().unwrap_or(0);
     let rows = gaps.len() / shape.v_head_dim;
-    if first_channel > 0 && missing.len() == rows * (shape.v_head_dim - first_channel) {
+    if let Some((cause, seen)) = misplaced {
+        exam.find(cause.kind, &cause.also_fits, format!("{evidence} {}", cause.said), &seen);
+    } else if first_channel > 0 && missing.len() == rows * (shape.v_head_dim - first_channel) {
         exam.find(Kind::HeadDimTruncated, &[Kind::OutputUnwritten], evidence, &plain);
     } else {
         exam.find(Kind::OutputUnwritten, &[], evidence, &plain);

@@ -40,7 +40,8 @@ pub(super) fn sequences(exam: &mut Exam<'_>) -> Step {
         if exam.has_crashed() {
             break;
         }
-        if let Some(seen) = exam.observe(call).filter(|seen| !seen.is_right()) {
+        let seen = exam.observe(call).inspect(|seen| lse::note_empty_rows(exam, seen));
+        if let Some(seen) = seen.filter(|seen| !seen.is_right()) {
             let filled = seen.call.kv_lengths.as_ref().map(|_| AttentionCall { kv_lengths: None, ..seen.call.clone() });
             if !exam.passes(filled.unwrap_or_else(|| exam.constant(base, 1.0))) {
                 return Err(exam.hidden());

@@ -2,11 +2,13 @@
 
 use std::f64::consts::{LN_2, LOG2_E};
 
+use itertools::Itertools;
+
 use super::explanation::Cause;
 use crate::exam::{Exam, Part, Seen, Step, Untestable};
 use crate::expected::region;
 use crate::words::{factor, is_about, number};
-use crate::{AttentionCall, Feature, Kind};
+use crate::{AttentionCall, Feature, Kind, Tensor};
 
 fn asking(call: AttentionCall) -> AttentionCall {
     call.with(|call| call.wants_lse = true)
@@ -29,6 +31,14 @@ pub(super) fn log_sum_exp(exam: &mut Exam<'_>) -> Step {
         let Some(wrong) = [&flat, &raised].into_iter().find(|seen| seen.shares.lse > 1.0) else { continue };
         if wrong.shares.out > 2.0 {
             return Err(exam.hidden());
+        }
+        // On one number of keys, a constant that is added looks like a factor on the sum's logarithm.
+        let fewer = exam.tentatively(|exam| exam.glance(asking(exam.tallying(exam.fit(shape.keys(32))))));
+        let points = fewer.as_ref().and_then(first).map(|fewer| [[sum, exact_sum], [both, exact_both], fewer]);
+        if let Some(said) = points.filter(|it| it[2][1] != exact_sum).and_then(|points| offset(&points)) {
+            exam.find(Kind::LseWrong, &[], format!("For {shape}, the output is right. {said}"), wrong);
+            exam.known.unusable.insert(Feature::Lse, Kind::LseWrong);
+            return Ok(());
         }
         let factors = [sum / exact_sum, (both - sum) / (exact_both - exact_sum)];
         if factors.into_iter().all(|factor| is_about(factor, LOG2_E)) && exam.patient.allow_base_two_lse() {
@@ -68,11 +78,36 @@ pub(super) fn log_sum_exp(exam: &mut Exam<'_>) -> Step {
     }
     if exam.can_use(Feature::Causal) && !exam.has_just_failed() {
         let call = asking(exam.ordinary(exam.sized(330, 300)).causal());
-        if let Some(seen) = exam.observe(call).filter(is_lost_in_empty_rows) {
+        let seen = exam.observe(call).inspect(|seen| note_empty_rows(exam, seen));
+        if let Some(seen) = seen.filter(is_lost_in_empty_rows) {
             report(exam, &seen);
         }
     }
     Ok(())
+}
+
+/// Says so if each given LSE is the exact one beside it plus one constant, and those differ enough to rule out a factor.
+fn offset(pairs: &[[f64; 2]]) -> Option<String> {
+    let (least, most) = pairs.iter().map(|[_, exact]| exact).minmax().into_option()?;
+    let added = pairs[0][0] - pairs[0][1];
+    (most - least > 0.5 && pairs.iter().all(|[given, exact]| (given - exact - added).abs() < 0.03)).then(|| {
+        format!(
+            "The log-sum-exp is off by {} whatever its size, as when the weights are multiplied by {} before their sum.",
+            number(added),
+            number(added.exp())
+        )
+    })
+}
+
+/// FlashAttention itself gives +∞ to a query that sees no key, so that is no fault.
+pub(super) fn note_empty_rows(exam: &mut Exam<'_>, seen: &Seen) {
+    const NOTE: &str = "A query that sees no key has a log-sum-exp of +∞, or a huge one. That is FlashAttention's \
+                        convention, but it breaks a merge by LSE, as in split-K or ring attention: make it −∞ first.";
+    let mut given = seen.output.lse.iter().flat_map(Tensor::elements);
+    let is_positive = given.any(|([b, h, i, _], lse)| lse >= 1e4 && seen.expected.lse([b, i, h]) == f32::NEG_INFINITY);
+    if is_positive && !exam.notes.iter().any(|note| note == NOTE) {
+        exam.notes.push(NOTE.into());
+    }
 }
 
 /// Whether the output is right, and the LSE is wrong for a query that sees no key.
@@ -98,6 +133,10 @@ pub(super) fn cause(seen: &Seen) -> Cause {
             "A query that sees no key gives zeros, but its log-sum-exp is {lse}, which spoils any merge of it."
         );
         return Cause::new(Kind::LseWrong, &[Kind::EmptyRowNan, Kind::ZeroLength], said);
+    }
+    let pairs = wrong.iter().map(|&row| [given(row), seen.expected.lse(row)].map(f64::from)).collect_vec();
+    if let Some(said) = offset(&pairs) {
+        return Cause::new(Kind::LseWrong, &[], said);
     }
     let is_times = |&base: &f64| wrong.iter().all(|&row| is_about((given(row) / seen.expected.lse(row)).into(), base));
     if let Some(base) = [LOG2_E, LN_2].into_iter().find(is_times) {

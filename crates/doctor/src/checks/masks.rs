@@ -76,7 +76,7 @@ pub(super) fn causal(exam: &mut Exam<'_>) -> Step {
 
 pub(super) fn window(exam: &mut Exam<'_>) -> Step {
     exam.require(Feature::Window)?;
-    let cases: [((usize, usize), Window, bool); 15] = [
+    let cases: [((usize, usize), Window, bool); 17] = [
         ((32, 32), (Some(5), Some(3)), false),
         ((32, 32), (Some(7), Some(0)), true),
         ((320, 320), (Some(7), Some(0)), false),
@@ -84,6 +84,8 @@ pub(super) fn window(exam: &mut Exam<'_>) -> Step {
         ((600, 600), (Some(20), None), true),
         ((200, 200), (None, Some(9)), false),
         ((200, 200), (Some(33), None), false),
+        ((400, 600), (Some(20), None), false),
+        ((400, 600), (None, Some(20)), false),
         ((64, 256), (Some(17), Some(5)), false),
         ((100, 530), (Some(130), Some(0)), true),
         ((1, 300), (Some(40), Some(0)), false),

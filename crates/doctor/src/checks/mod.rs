@@ -17,6 +17,7 @@ mod history;
 mod lengths;
 mod likeness;
 mod linearity;
+mod lists;
 mod lse;
 mod masks;
 mod memory;
@@ -73,6 +74,7 @@ pub(crate) const CHECKS: &[Check] = &[
     check("linear in V", linearity::in_v),
     check("V layout", values::layout),
     check("rows of their own", explanation::own_queries),
+    check("lists of all keys", lists::of_all_keys),
     check("default scale", scale::default),
     check("scale argument", scale::argument),
     check("channels", channels::of_the_base),

@@ -5,7 +5,9 @@
 
 use itertools::{Itertools, iproduct};
 
+use super::explanation::Cause;
 use crate::exam::{Axis, Exam, Permutation, Seen, Step, ValueMap};
+use crate::expected::distance;
 use crate::formula::{self, period};
 use crate::{AttentionCall, Kind, ProbeShape, Tensor};
 
@@ -132,4 +134,21 @@ fn moves_channels(exam: &mut Exam<'_>, shape: ProbeShape, is_base: bool) -> bool
         exam.known.channels = Some(permutation);
     }
     true
+}
+
+/// If a row of this call's output holds runs of channels that belong elsewhere in it, though others be lost. V is
+/// made the same for every key, so that the weights play no part.
+pub(super) fn misplaced_channels(exam: &mut Exam<'_>, call: &AttentionCall, row: [usize; 3]) -> Option<(Cause, Seen)> {
+    /// No tile is narrower, and so many random numbers do not agree by chance.
+    const RUN: usize = 8;
+    let tags = exam.noise([1, 1, 1, call.shape().v_head_dim]);
+    let seen = exam.glance(call.levelled(Tensor::from_fn(call.v.shape(), |at| tags.broadcast(at))))?;
+    let [given, exact] =
+        [&seen.output, &seen.expected.output].map(|it| it.out.row(row).chunks_exact(RUN).collect_vec());
+    let holds = |to: usize, from: usize| distance(given[to], exact[from]) < 0.1 * distance(exact[from], &[0.0; RUN]);
+    let (to, from) = iproduct!(0..given.len(), 0..exact.len()).find(|&(to, from)| !holds(to, to) && holds(to, from))?;
+    let length = RUN * (0..given.len() - to.max(from)).take_while(|run| holds(to + run, from + run)).count();
+    let [to, from] = [to, from].map(|run| format!("{} to {}", RUN * run, RUN * run + length - 1));
+    let said = format!("With a V that varies only by channel, channels {to} of the output hold channels {from}.");
+    Some((Cause::new(Kind::OutputPermuted, &[Kind::OutputUnwritten, Kind::StridesIgnored], said), seen))
 }

@@ -70,6 +70,10 @@ def poison_past_length(x):
         x["v"][b, length:] = math.nan
 
 
+def scores_near_minus_150(x):
+    x["q"][..., 0], x["k"][..., 0] = 40, -30
+
+
 TRIGGERS = {
     "packed_gqa_causal_bound": {"heads": 7, "kv_heads": 1, "q_len": 40, "k_len": 86, "causal": True},
     "plan_cache_scale": {"softmax_scale": 0.375, "earlier": {"softmax_scale": 0.125}},
@@ -173,7 +177,34 @@ TRIGGERS = {
     "normalised_every_step": {"q_len": 1},
     "backward_padded_scale": {"dim": 129, "dim_v": 128},
     "delta_assumes_contiguous": {"transposed": ("q", "k", "v", "dout")},
+    "rescale_is_one": {"q_len": 1},
+    "page_stride_assumed": {"q_len": 1, "transposed": ("k", "v")},
+    "decode_lse_first_head": {"q_lens": [1, 1, 1]},
+    "masked_tile_max_zero": {"q_len": 88, "k_len": 448, "causal": True, "edit": scores_near_minus_150},
+    "fp8_sink_diluted": {"k_len": 40, "sinks": True, "q_descale": True, "k_descale": True, "v_descale": True},
+    "mla_causal_dropped": {"q_len": 2, "causal": True, "dim": 576, "dim_v": 512, "kv_heads": 1},
+    "softcap_after_mask": {"softcap": 2.0, "causal": True, "bias": True},
+    "sink_gradient_dropped": {"q_len": 4, "sinks": True, "dim": 576, "dim_v": 512, "kv_heads": 1},
+    "fp8_lse_lifted": {"q_len": 1, "q_descale": True, "k_descale": True, "v_descale": True},
+    "value_tiles_stored_at_zero": {"q_len": 1, "dim_v": 320},
+    "window_unmasked_loop": {"causal": True, "window_size": (40, 0)},
+    "combine_row_stride": {"q_len": 4, "k_len": 300},
+    "causal_top_left": {"causal": True},
+    "dropout_too_rare": {"q_len": 128, "dropout_p": 0.1},
+    "backward_value_split": {"dim": 128},
+    "empty_row_lse_positive": {"k_len": 40, "causal": True},
+    "topk_slot_early_exit": {"q_len": 64, "k_len": 64, "top": 48, "dim": 576, "dim_v": 512, "kv_heads": 1},
+    "window_split_span": {"q_lens": [400, 20], "k_lens": [400, 60], "window_size": (50, -1)},
+    "fixed_softmax_shift": {"q_len": 1, "gain": 7.0},
+    "sink_first_token_only": {"q_len": 4, "causal": True, "sinks": True},
 }
+# Empty sequences and rows with no keys, on which the fifth set's twins are checked too.
+EDGES = [
+    {"q_len": 0, "q_lens": [0, 0, 0], "sinks": True},
+    {"k_len": 0, "k_lens": [0, 0, 0], "sinks": True},
+    {"q_len": 1, "k_len": 0, "q_lens": [1, 1, 0], "k_lens": [0, 3, 2]},
+    {"k_len": 3, "k_lens": [3, 0, 9], "lengths": [3, 0], "causal": True, "window_size": (1, 0)},
+]
 
 
 def load(path):
@@ -399,6 +430,8 @@ def main(names):
         mended, _ = miss(entry, twin, TRIGGERS[name], 0)
         rng = random.Random(name)
         worst = max(miss(entry, twin, random_case(entry, rng), seed) for seed in range(RANDOM_CASES))
+        if entry["twin"].startswith("fifth"):
+            worst = max(worst, *(miss(entry, twin, case, 0) for case in EDGES))
         ok = wrong > MARGIN and mended <= 1 and worst[0] <= 1
         failures += not ok
         print(

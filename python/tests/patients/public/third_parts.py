@@ -1,4 +1,4 @@
-"""What the third and fourth sets' kernels share, in either framework."""
+"""What the third, fourth and fifth sets' kernels share, in either framework."""
 
 import inspect
 

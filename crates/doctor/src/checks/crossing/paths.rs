@@ -5,7 +5,7 @@
 
 use itertools::{Itertools, iproduct};
 
-use super::level::Level;
+use super::level::{Level, Lists};
 use super::{MOST_WORK, cost, run};
 use crate::exam::{Exam, Step, Untestable};
 use crate::memory::{Arrangement, Packing};
@@ -26,6 +26,8 @@ pub(in crate::checks) fn paths(exam: &mut Exam<'_>) -> Step {
     paths.with_each_option(exam)?;
     paths.long_and_wide(exam)?;
     paths.at_the_edges_of_splits(exam)?;
+    paths.with_each_form_of_window(exam)?;
+    paths.with_extreme_scores(exam)?;
     paths.with_empty_sequences(exam)
 }
 
@@ -130,6 +132,45 @@ impl Paths {
         for (first, (window, lengths)) in iproduct!(windows, [[1, 512], [3, 513]]).enumerate() {
             let more = [&self.taken(&[Level::Causal])[..], &self.narrow, window.as_slice(), &[Level::Ends]].concat();
             self.run(exam, &Self::sized(exam, lengths, &[[8, 2, 1], [3, 2, 1]], &more), first / 2)?;
+        }
+        Ok(())
+    }
+
+    /// The span of keys that a tile of queries loads, or splits, is worked out anew for each form of window.
+    fn with_each_form_of_window(&self, exam: &mut Exam<'_>) -> Step {
+        if !self.offered.contains(&Level::LongWindow) {
+            return Ok(());
+        }
+        let knob = self.offered.iter().copied().find(|level| matches!(level, Level::Knob(_, 2)));
+        let windows = [(Some(50), None), (None, Some(50)), (Some(140), Some(150))];
+        for ((left, right), lengths) in iproduct!(windows, [[400, 450], [5, 1100]]) {
+            for first in 0..self.batches.len() {
+                let more = [&self.narrow[..], &[Level::Window(left, right)], knob.as_slice()].concat();
+                let levels = Self::sized(exam, lengths, &[[3, 2, 1], [2, 1, 1]], &more);
+                let is_affordable = cost(exam, &levels) <= 4 * MOST_WORK;
+                self.run(
+                    exam,
+                    &if is_affordable { levels } else { Self::sized(exam, lengths, &[[1; 3]], &more) },
+                    first,
+                )?;
+            }
+        }
+        Ok(())
+    }
+
+    /// What stands in for the maximum of a tile or a split that a row sees nothing of must not outlast it.
+    fn with_extreme_scores(&self, exam: &mut Exam<'_>) -> Step {
+        let masks = self.offered.iter().copied().filter(|level| {
+            use Level::*;
+            matches!(level, Causal | Window(..) | Mask(_) | Chunks | Indices(Lists::Ragged | Lists::Late))
+        });
+        // In the first two, the queries stand on both sides of key 256 or 512, where tiles of any usual size meet.
+        let paths = iproduct!([[40, 280], [4, 514], [1, 600]], masks.map(Some).chain([None]).collect_vec());
+        for (first, (lengths, mask)) in paths.enumerate() {
+            for shift in [-120.0, 120.0] {
+                let more = [&self.narrow[..], mask.as_slice(), &[Level::Shift(shift)]].concat();
+                self.run(exam, &Self::sized(exam, lengths, &[[2, 2, 1], [2, 1, 1]], &more), first)?;
+            }
         }
         Ok(())
     }

@@ -9,7 +9,7 @@ mod weights;
 use itertools::Itertools;
 
 pub(super) use self::sources::has_own_keys;
-use super::{likeness, lse};
+use super::{likeness, lse, values};
 use crate::exam::{Exam, Part, Seen, Step};
 use crate::expected::{MOST_WORK, region};
 use crate::{AttentionCall, Kind, Saved, Tensor};
@@ -109,7 +109,9 @@ fn of_the_output(exam: &mut Exam<'_>, seen: &Seen) -> Option<Cause> {
         return lost_in_hidden_keys(exam, seen, row);
     }
     let ones = exam.glance(seen.call.levelled(Tensor::filled(seen.call.shape().v(), 1.0)))?;
-    blank(&ones, &[Part::Out])
+    values::misplaced_channels(exam, &seen.call, row)
+        .map(|(cause, _)| cause)
+        .or_else(|| blank(&ones, &[Part::Out]))
         .or_else(|| sources::of_the_output(exam, seen, row))
         .or_else(|| weights::cause(exam, seen, row))
         .or_else(|| sources::beyond_its_channels(exam, seen, row))
