@@ -175,10 +175,11 @@ impl<'k> SoftmaxParamsInKernel<'k> {
         let (lesser, sink_leads) = ((-lead.abs()).exp2(), lead.gt(0.0));
         let share = |if_so, if_not| (lesser + 1.0).recip() * sink_leads.select::<f32>(if_so, if_not);
         let one = row_sum.kernel().value(1.0);
-        let with_sink = (lesser + 1.0).log2().mul_add(LN_2, sink_leads.select::<f32>(sink, lse));
+        let counts_sink = self.empty_lse.lt(0.0);
+        let larger = (sink_leads & counts_sink).select::<f32>(sink, lse);
         Finalized {
             normaliser: normaliser * share(lesser, one),
-            lse: self.empty_lse.gt(0.0).select(lse, with_sink),
+            lse: (lesser + 1.0).log2().mul_add(counts_sink.select::<f32>(LN_2, 0.0), larger),
             sink_p: share(one, lesser),
         }
     }

@@ -106,7 +106,10 @@ impl Tiling {
     fn invariant(kernel: &Forward<Self>, few_rows: bool) -> Self {
         let fastest = |ragged, few_rows| {
             let features = Features { ragged, invariant: false, ..kernel.features };
-            Self { speculates: false, ..Self::fastest(&Forward { features, ..*kernel }, few_rows) }
+            let tiling = Self::fastest(&Forward { features, ..*kernel }, few_rows);
+            // Without its attempts, a soft cap on 128 keys spills registers.
+            let halves = if tiling.speculates && tiling.keys == 128 && features.scores.is_some() { 2 } else { 1 };
+            Self { speculates: false, keys: tiling.keys / halves, stages: tiling.stages * halves, ..tiling }
         };
         let (general, own) = (fastest(true, false), fastest(kernel.features.ragged, few_rows));
         if own.keys == general.keys {
