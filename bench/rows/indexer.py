@@ -54,7 +54,7 @@ def indexer(
         return heedful.indexer(q, pool, weights, top, k_scale=pool_scales, page_table=table, causal=True)[:, :, 0]
 
     return Row(
-        passes({"heedful": ours, "torch": theirs}),
+        passes({"ours": ours, "torch": theirs}),
         flops=2.0 * b * queries * (n - (queries - 1) / 2) * h * WIDTH,
         bytes=k.nbytes + scales.nbytes,
         unit="GB/s" if queries < PAGE else "TFLOP/s",
