@@ -185,7 +185,8 @@ impl Kind {
             SplitMergeWrong => &[MaskedTileNan, EmptyRowNan, ZeroLength, NoMaxSubtraction, MaxInitFinite, LseWrong],
             NoRescale => &[MaxNotRunning, LseWrong],
             MaskFiniteSentinel => &[EmptyRowNan],
-            UninitialisedRead => &[StaleState, Race],
+            // A partial result of zeros counts as a key that scores 0.
+            UninitialisedRead => &[StaleState, Race, MaskFiniteSentinel, MaxInitFinite],
             MaskedTileNan => &[EmptyRowNan, ZeroLength],
             EmptyRowNan | RefusalOrCrash => &[ZeroLength],
             TailKeysUnmasked => &[ReadsPastLength, ZeroLength],
