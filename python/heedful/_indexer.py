@@ -69,7 +69,7 @@ def indexer(
     q, k, _ = autocast_inputs(q, k, k)
     if torch and isinstance(q_start, (numbers.Integral, torch.SymInt)):
         # Filled on the device, so that a graph can capture it.
-        q_start = torch.full((1,), q_start, dtype=torch.int32, device=q.device)  # type: ignore[attr-defined]
+        q_start = torch.full((1,), q_start, dtype=torch.int32, device=q.device)
     integers = {
         "q_start": [q_start] if isinstance(q_start, numbers.Integral) else q_start,
         "cu_seqlens_q": cu_seqlens_q,
