@@ -1,7 +1,7 @@
 //! A problem together with its inputs.
 
 use crate::expect::{Expect, Named, apart};
-use crate::{DType, DeviceView, Error, Extras, Layout, Options, Problem, Result, Tensor, View, ViewMut};
+use crate::{DType, DeviceView, Error, Extra, Extras, Layout, Options, Problem, Result, Tensor, View, ViewMut};
 
 /// Queries, keys, values and options that are known to fit each other, ready for a device.
 ///
@@ -28,14 +28,15 @@ impl<T: Tensor> Attention<T> {
     pub fn with_extras(q: T, k: T, v: T, options: Options, extras: Extras<T>) -> Result<Self> {
         let layouts = extras.map(|tensor| *tensor.layout());
         let problem = Problem::with_extras(q.layout(), k.layout(), v.layout(), options, &layouts)?;
-        let attention = Self { problem, inputs: [q, k, v], extras };
-        if attention.extras.iter().next().is_some()
-            && let [Some(q), Some(k), Some(v)] = attention.inputs.each_ref().map(T::on_host)
+        let inputs = [q, k, v];
+        // A move of the tensors copies kilobytes, so it is spared where there are no lengths to check.
+        if (problem.has(Extra::CuSeqlensQ) || problem.has_own_key_lengths() || problem.has(Extra::BlockMask))
+            && let [Some(q), Some(k), Some(v)] = inputs.each_ref().map(T::on_host)
         {
-            let extras = attention.extras.map(|tensor| tensor.on_host().expect("it is of the same type as q"));
+            let extras = extras.map(|tensor| tensor.on_host().expect("it is of the same type as q"));
             Attention { problem, inputs: [q, k, v], extras }.check_sequences()?;
         }
-        Ok(attention)
+        Ok(Self { problem, inputs, extras })
     }
 
     /// The sizes and options.

@@ -30,6 +30,7 @@ pub enum DType {
 
 impl DType {
     /// Bytes in one element.
+    #[inline]
     pub const fn size(self) -> usize {
         match self {
             Self::Bool | Self::E4M3 | Self::E5M2 => 1,

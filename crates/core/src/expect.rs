@@ -1,6 +1,6 @@
 //! Checks of one tensor's dtype, shape and place, whose errors name it.
 
-use crate::overlap::{overlaps, overlaps_itself};
+use crate::overlap::{bytes, meet, overlaps, overlaps_itself};
 use crate::{DType, DeviceView, Error, Float, Layout, MAX_HEAD_DIM, MAX_LENGTH, Result, Tensor};
 
 const AXES: [&str; 4] = ["batch size", "length", "head count", "head_dim"];
@@ -86,14 +86,21 @@ pub(crate) fn apart(
     outputs: impl Iterator<Item = Named> + Clone,
     inputs: impl Iterator<Item = Named> + Clone,
 ) -> Result<()> {
+    // Measuring a tensor is most of the work, so each is measured once unless an output's range meets another's.
+    let mut ranges = Vec::with_capacity(16);
+    inputs.clone().for_each(|(_, input)| ranges.push(bytes(&input)));
     for (index, (output, place)) in outputs.clone().enumerate() {
         if overlaps_itself(place.layout()) {
             return Err(Error::SelfOverlap { output, strides: place.layout().strides() });
         }
-        let mut others = inputs.clone().chain(outputs.clone().take(index));
-        if let Some((other, _)) = others.find(|(_, other)| overlaps(&place, other)) {
-            return Err(Error::Overlap { output, other });
+        let own = bytes(&place);
+        if ranges.iter().any(|range| meet(range, &own)) {
+            let mut others = inputs.clone().chain(outputs.clone().take(index));
+            if let Some((other, _)) = others.find(|(_, other)| overlaps(&place, other)) {
+                return Err(Error::Overlap { output, other });
+            }
         }
+        ranges.push(own);
     }
     Ok(())
 }

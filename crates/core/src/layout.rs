@@ -42,16 +42,19 @@ impl Layout {
     }
 
     /// The element type.
+    #[inline]
     pub fn dtype(&self) -> DType {
         self.dtype
     }
 
     /// `[batch, length, heads, head_dim]`.
+    #[inline]
     pub fn shape(&self) -> [usize; 4] {
         self.shape
     }
 
     /// The step along each axis, in elements.
+    #[inline]
     pub fn strides(&self) -> [isize; 4] {
         self.strides
     }

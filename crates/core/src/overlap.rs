@@ -21,10 +21,12 @@ struct Term {
 /// Whether two tensors share a byte.
 #[inline(always)]
 pub fn overlaps(a: &impl Tensor, b: &impl Tensor) -> bool {
-    let (a_bytes, b_bytes) = (bytes(a), bytes(b));
-    let are_apart =
-        a_bytes.is_empty() || b_bytes.is_empty() || a_bytes.end <= b_bytes.start || b_bytes.end <= a_bytes.start;
-    !are_apart && interleave(a.layout(), b.layout(), b_bytes.end - 1 - a_bytes.start)
+    meet(&bytes(a), &bytes(b)) && interleave(a.layout(), b.layout(), bytes(b).end - 1 - bytes(a).start)
+}
+
+#[inline(always)]
+pub(crate) fn meet(a: &Range<i128>, b: &Range<i128>) -> bool {
+    a.start.max(b.start) < a.end.min(b.end)
 }
 
 /// Likewise, for two whose ranges of bytes meet, with this distance from the first of `a` to the last of `b`.
@@ -51,11 +53,13 @@ pub(crate) fn overlaps_itself(layout: &Layout) -> bool {
         })
 }
 
+/// The smallest range of addresses that holds it.
 #[inline(always)]
-fn bytes(tensor: &impl Tensor) -> Range<i128> {
+pub(crate) fn bytes(tensor: &impl Tensor) -> Range<i128> {
     let layout = tensor.layout();
     let at = |offset: isize| i128::from(tensor.address()) + offset as i128 * layout.dtype().size() as i128;
-    at(layout.span().start)..at(layout.span().end)
+    let span = layout.span();
+    at(span.start)..at(span.end)
 }
 
 fn terms(layout: &Layout) -> [Term; 4] {

@@ -89,6 +89,7 @@ impl<'a> View<'a> {
     ///
     /// # Safety
     /// For `'a`, every element of `layout` must lie in one allocation, be readable, and not be written by others.
+    #[inline]
     pub unsafe fn from_raw_parts(first: *const u8, layout: Layout) -> Result<Self> {
         check_address(first.addr() as u64, &layout)?;
         Ok(Self { first, layout, borrow: PhantomData })
@@ -193,6 +194,7 @@ impl<'a> ViewMut<'a> {
     /// For `'a`, every element of `layout` must lie in one allocation, be readable and writable, and not be used by
     /// others. An overlap with the inputs of the call that receives this view is allowed: the call reports it and
     /// writes nothing.
+    #[inline]
     pub unsafe fn from_raw_parts(first: *mut u8, layout: Layout) -> Result<Self> {
         check_address(first.addr() as u64, &layout)?;
         Ok(Self { first, layout, borrow: PhantomData })
@@ -238,6 +240,7 @@ impl<'a> ViewMut<'a> {
 
 impl DeviceView {
     /// Describes the tensor whose element `[0, 0, 0, 0]` is at the device pointer `address`.
+    #[inline]
     pub fn new(address: u64, layout: Layout) -> Result<Self> {
         check_address(address, &layout)?;
         Ok(Self { address, layout })
@@ -300,6 +303,7 @@ fn layout_within(dtype: DType, shape: [usize; 4], strides: [isize; 4], offset: u
     }
 }
 
+#[inline]
 fn check_address(address: u64, layout: &Layout) -> Result<()> {
     if layout.is_empty() || address != 0 && address.is_multiple_of(layout.dtype().size() as u64) {
         Ok(())
