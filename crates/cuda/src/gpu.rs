@@ -166,7 +166,7 @@ impl Gpu {
         steps.iter().try_for_each(|step| unsafe {
             match *step {
                 Step::Fill { address, word, count } => self.driver().fill(address, word, count, stream),
-                Step::Launch { variant, ctas, cluster, ref arguments } => {
+                Step::Launch { variant, ctas, cluster, ref arguments, .. } => {
                     let function = self.function(variant)?;
                     self.driver().launch(&function, ctas, cluster, arguments, stream, self.stop.as_ref())
                 }

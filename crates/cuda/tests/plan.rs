@@ -226,6 +226,33 @@ fn persistent_kernels_leave_the_margin_in_both_passes() {
 }
 
 #[test]
+fn a_plan_given_another_seed_is_the_plan_for_that_seed() {
+    let cards = [((8, 0), Family::Ampere), ((9, 0), Family::Hopper), ((10, 0), Family::Blackwell)];
+    let calls = [(DType::BF16, 300, 64), (DType::F32, 300, 64), (DType::F16, 1, 128), (DType::BF16, 300, 512)];
+    for ((capability, family), (dtype, q_len, width)) in cards.into_iter().flat_map(|it| calls.map(|call| (it, call))) {
+        let card = card("GPU", capability, family);
+        let at = |nth: u64, length| {
+            DeviceView::new(nth << 50, Layout::contiguous(dtype, [2, length, 4, width]).unwrap()).unwrap()
+        };
+        let passes = |options| {
+            let attention = Attention::new(at(1, q_len), at(2, 4000), at(3, 4000), options).unwrap();
+            let lse = DeviceView::vector(5 << 50, DType::F32, attention.problem().rows()).unwrap();
+            let backward = Backward::new(attention, Output { out: at(4, q_len), lse }, at(6, q_len), None).unwrap();
+            let gradients = Gradients::new(at(7, q_len), at(8, 4000), at(9, 4000));
+            [Plan::new(&card, &attention, at(4, q_len), Some(5 << 50)), Plan::backward(&card, &backward, &gradients)]
+        };
+        for dropout in [0.0, 0.1] {
+            let [first, second] = [1, u64::MAX].map(|seed| passes(Options::new().dropout(dropout, seed)));
+            for (first, second) in first.into_iter().zip(second) {
+                let (first, second) = (first.unwrap(), second.unwrap());
+                assert_eq!(first.steps(WORKSPACE) == second.steps(WORKSPACE), dropout == 0.0);
+                assert_eq!(first.with_seed(u64::MAX).steps(WORKSPACE), second.steps(WORKSPACE));
+            }
+        }
+    }
+}
+
+#[test]
 fn a_group_is_cut_only_where_its_keys_cannot_fill_the_chip() {
     let is_cut = |sizes @ [batch, length, heads, kv_heads]: [usize; 4], options| {
         let plan = backward_plan(sizes, options);

@@ -14,7 +14,7 @@ pub use heedful_cuda::{Stream, Workspace};
 #[derive(Clone, Debug)]
 pub struct Gpu(heedful_cuda::Gpu);
 
-/// How one call on given tensors will run. It can be launched any number of times.
+/// How one call on given tensors will run. It is cheap to clone, and can be launched any number of times.
 #[derive(Clone, Debug)]
 pub struct Plan(heedful_cuda::Plan);
 
@@ -183,6 +183,13 @@ impl Plan {
     /// The scratch memory that a launch needs, as for the partial results of split-K; often none.
     pub fn workspace_bytes(&self) -> usize {
         self.0.workspace_bytes()
+    }
+
+    /// The plan of the same call with this [seed](crate::Options::seed) for dropout, so that each step of training need
+    /// not plan again.
+    #[must_use]
+    pub fn with_seed(self, seed: u64) -> Self {
+        Self(self.0.with_seed(seed))
     }
 }
 

@@ -90,7 +90,13 @@ pub(crate) fn plan(
             let (out, lse) = part.map_or((out, None), |Output { out, lse }| (out.into(), Some(lse)));
             Part { out, lse: Table::new(lse) }.encode(&mut arguments);
         }
-        builder.push(Step::Launch { variant: Variant::Merge(kernel), ctas: ctas as u32, cluster: 1, arguments });
+        builder.push(Step::Launch {
+            variant: Variant::Merge(kernel),
+            ctas: ctas as u32,
+            cluster: 1,
+            arguments,
+            seed_at: None,
+        });
     }
     Ok(())
 }

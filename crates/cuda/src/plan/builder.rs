@@ -96,7 +96,8 @@ impl<'a> PlanBuilder<'a> {
         self.steps.append(&mut self.last_steps);
         // The driver refuses a grid with no CTA, which an empty tensor gives.
         self.steps.retain(|step| !matches!(step, Step::Launch { ctas: 0, .. }));
-        Plan { steps: self.steps, workspace_bytes: if self.used == 0 { 0 } else { self.used + ALIGNMENT - 1 } }
+        let workspace_bytes = if self.used == 0 { 0 } else { self.used + ALIGNMENT - 1 };
+        Plan { steps: self.steps.into(), workspace_bytes, seed: None }
     }
 
     fn stand_in(&mut self, access: Access, given: &DeviceView) -> Result<Option<DeviceView>> {

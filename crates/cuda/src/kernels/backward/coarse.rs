@@ -112,7 +112,7 @@ impl CoarseKernel {
             .and(operands.ragged)
             .and_all(Scoring::plan(builder, attention)?)
             .and_all(Visibility::plan(builder, attention, self.features, BLOCKS)?)
-            .and(Dropout::of(attention));
+            .and_seeded(Dropout::of(attention));
         builder.push(launch);
         Ok(())
     }

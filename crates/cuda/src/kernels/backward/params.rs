@@ -149,7 +149,7 @@ impl<T: GradientTiling> Backward<T> {
             .and(operands.ragged)
             .and_all(Scoring::plan(builder, attention)?)
             .and_all(Visibility::plan(builder, attention, self.features, self.blocks())?)
-            .and(Dropout::of(attention))
+            .and_seeded(Dropout::of(attention))
             .and_all(
                 self.learned().map(|formula| TensorGradients::arguments(formula, &operands.sums)).unwrap_or_default(),
             )

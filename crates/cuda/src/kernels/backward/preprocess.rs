@@ -82,7 +82,7 @@ pub(crate) fn step(tiles: QueryTiles, backward: &Backward<DeviceView>, operands:
     Step::launch(Variant::BackwardPreprocess(tiles), params.dq_accum.records as u32, &params)
         .and(Some(Sequence::of(problem)))
         .and(operands.ragged)
-        .and(Dropout::of(attention))
+        .and_seeded(Dropout::of(attention))
 }
 
 pub(crate) fn module(tiles: QueryTiles) -> Module {

@@ -110,7 +110,7 @@ impl<T: ForwardTiling> Forward<T> {
             .and(Ragged::plan(builder, attention)?)
             .and_all(Scoring::plan(builder, attention)?)
             .and_all(Visibility::plan(builder, attention, self.features, self.blocks())?)
-            .and(Dropout::of(attention))
+            .and_seeded(Dropout::of(attention))
             .and(splits)
             .and(self.has_scales().then(|| Scales::of(attention)));
         builder.push(launch);
