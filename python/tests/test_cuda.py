@@ -1,6 +1,8 @@
 """Streams, graphs and memory on a GPU."""
 
 import contextlib
+import functools
+import itertools
 import os
 import subprocess
 import sys
@@ -12,6 +14,7 @@ from formula import assert_gradients, assert_near, formula, rotate
 from textbook import assert_attention, inputs
 
 import heedful
+from heedful import _native
 from heedful.compat.flash_attn import flash_attn_with_kvcache
 
 pytestmark = pytest.mark.cuda
@@ -263,6 +266,51 @@ def test_dropout_changes_on_each_replay_and_its_backward_pass_follows():
         assert_near(dv[0, :, :, 0], weights[0].double().unflatten(1, (2, 2)).sum((0, 2)).T, torch.bfloat16)
     assert not torch.equal(outs[0], outs[1])
     assert torch.equal(outs[0], outs[2])
+
+
+@pytest.mark.parametrize("is_captured", [False, True])
+def test_steps_with_dropout_share_their_plans_and_not_their_masks(is_captured, monkeypatch):
+    q, k, _ = BF16.tensors((1, 64), (1, 64)).values()
+    identity = torch.eye(64, device="cuda", dtype=q.dtype)[None, :, None].repeat(1, 1, 2, 1).requires_grad_()
+    dout, steps, results = torch.ones_like(q), 3, {}
+    weights, dvs = q.new_empty(steps, *q.shape), q.new_empty(steps, *identity.shape)
+
+    class Recycling(torch.Tensor):
+        """Gives each step the memory of the last, as PyTorch's allocator does, and the emulator's does not."""
+
+        __torch_function__ = torch._C._disabled_torch_function_impl
+
+        def new_empty_strided(self, shape, strides, dtype):
+            new = torch.empty_strided(shape, strides, dtype=dtype, device="cuda")
+            return results.setdefault(next(Recycling.turns), new).detach()
+
+    seed = torch.empty(2, dtype=torch.int32, device="cuda")
+    monkeypatch.setattr(torch, "randint", functools.partial(torch.randint, out=seed))
+
+    def step(nth):
+        """How many of its two passes found a plan."""
+        before, Recycling.turns = _native.plans_reused(), itertools.count()
+        out = heedful.attention(q.as_subclass(Recycling), k, identity, dropout=0.5)
+        weights[nth], dvs[nth] = out.detach(), torch.autograd.grad(out, identity, dout)[0]
+        return _native.plans_reused() - before
+
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        step(0)
+    torch.cuda.synchronize()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph) if is_captured else contextlib.nullcontext():
+        reused = [step(nth) for nth in range(steps)]
+    assert reused[1:] == [2, 2]
+
+    masks = []
+    for _ in range(1 + is_captured):
+        if is_captured:
+            graph.replay()
+        masks += [(each != 0).cpu() for each in weights]
+        for each, dv in zip(weights, dvs, strict=True):
+            assert_near(dv[0, :, :, 0], each[0].double().unflatten(1, (2, 2)).sum((0, 2)).T, torch.bfloat16)
+    assert all(0.45 < (one != other).float().mean() < 0.55 for one, other in itertools.combinations(masks, 2))
 
 
 @contextlib.contextmanager

@@ -1,7 +1,5 @@
 //! Work on tensors in a GPU's memory, queued on PyTorch's current stream.
 
-use std::sync::Arc;
-
 use heedful::DType;
 use heedful::cuda::{Gpu, Plan, Stream, Workspace};
 use pyo3::exceptions::PyValueError;
@@ -37,7 +35,7 @@ impl<'py> Queue<'py> {
     ///
     /// # Safety
     /// The plan's tensors must be memory of this GPU which stays valid for work queued now on the current stream.
-    pub(crate) unsafe fn launch(&self, plan: impl FnOnce(&Gpu) -> heedful::Result<Arc<Plan>>) -> PyResult<()> {
+    pub(crate) unsafe fn launch(&self, plan: impl FnOnce(&Gpu) -> heedful::Result<Plan>) -> PyResult<()> {
         let plan = plan(&self.gpu).or_raise()?;
         let bytes = plan.workspace_bytes();
         let floats = [bytes.div_ceil(DType::F32.size())];

@@ -10,20 +10,22 @@ pub(crate) trait OrRaise<T> {
 }
 
 impl<T> OrRaise<T> for heedful::Result<T> {
+    #[inline]
     fn or_raise(self) -> PyResult<T> {
-        self.map_err(|error| {
-            let message = error.to_string();
-            match error.kind() {
-                _ if matches!(error, Error::DTypeMismatch { .. } | Error::DType { .. }) => {
-                    PyTypeError::new_err(message)
-                }
-                _ if matches!(error, Error::NoGradient { .. }) => PyNotImplementedError::new_err(message),
-                ErrorKind::InvalidInput => PyValueError::new_err(message),
-                ErrorKind::OutOfMemory => PyMemoryError::new_err(message),
-                ErrorKind::Unsupported => PyNotImplementedError::new_err(message),
-                _ => PyRuntimeError::new_err(message),
-            }
-        })
+        self.map_err(|error| exception(&error))
+    }
+}
+
+#[cold]
+pub(crate) fn exception(error: &Error) -> PyErr {
+    let message = error.to_string();
+    match error.kind() {
+        _ if matches!(error, Error::DTypeMismatch { .. } | Error::DType { .. }) => PyTypeError::new_err(message),
+        _ if matches!(error, Error::NoGradient { .. }) => PyNotImplementedError::new_err(message),
+        ErrorKind::InvalidInput => PyValueError::new_err(message),
+        ErrorKind::OutOfMemory => PyMemoryError::new_err(message),
+        ErrorKind::Unsupported => PyNotImplementedError::new_err(message),
+        _ => PyRuntimeError::new_err(message),
     }
 }
 

@@ -1,7 +1,5 @@
 //! `heedful.indexer`, once the package has converted its optional tensors.
 
-use std::sync::Arc;
-
 use heedful::{DType, Extra, Indexer, IndexerOptions};
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
@@ -55,8 +53,9 @@ pub(crate) fn indexer<'py>(
                 Host::open(&operands, &target)?
                     .run(flops, |device, progress| device.indexer_with_progress(&indexer, out, progress))?;
             }
-            Place::Cuda(ordinal) => Queue::open(operands.py(), &target, ordinal)?
-                .launch(|gpu| gpu.plan_indexer(&indexer, out.at).map(Arc::new))?,
+            Place::Cuda(ordinal) => {
+                Queue::open(operands.py(), &target, ordinal)?.launch(|gpu| gpu.plan_indexer(&indexer, out.at))?
+            }
         }
     }
     operands.finish(out)

@@ -54,6 +54,9 @@ mod _native {
     use crate::options::plain_settings;
 
     #[pymodule_export]
+    use crate::plans::plans_reused;
+
+    #[pymodule_export]
     use crate::search::search;
 
     #[pymodule_export]

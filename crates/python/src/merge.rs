@@ -1,7 +1,5 @@
 //! `heedful.merge`.
 
-use std::sync::Arc;
-
 use heedful::{Error, Merge, Output, Tensor};
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
@@ -48,7 +46,7 @@ pub(crate) fn merge<'py>(
                 Host::open(&operands, &target)?.run_briefly(|device| device.merge(&Merge::new(&parts)?, out, lse))?;
             }
             Place::Cuda(ordinal) => Queue::open(operands.py(), &target, ordinal)?
-                .launch(|gpu| gpu.plan_merge(&merge, out.at, lse.as_ref().map(|lse| lse.at.address())).map(Arc::new))?,
+                .launch(|gpu| gpu.plan_merge(&merge, out.at, lse.as_ref().map(|lse| lse.at.address())))?,
         }
     }
     operands.finish_results(out, lse)

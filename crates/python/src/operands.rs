@@ -12,6 +12,9 @@ use crate::library::{self, AnyRank, Argument, Array, Library, Place};
 /// Where an array's elements are, be that on a GPU or on the host.
 pub(crate) type Located = DeviceView;
 
+/// Those of a backward pass with one optional tensor. glibc takes far longer to allocate room for one more.
+const USUAL_ARRAYS: usize = 7;
+
 /// Whether an array has a batch axis. Varlen (packed) sequences need none.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Batch {
@@ -47,7 +50,7 @@ impl<'py> Operands<'py> {
         let library = library::of(first)?;
         library.check_untraced(first.object.py())?;
         let may_have_tangents = library.may_have_tangents(first.object.py())?;
-        Ok(Self { library, first_name: first.name, arrays: Vec::with_capacity(8), axes, may_have_tangents })
+        Ok(Self { library, first_name: first.name, arrays: Vec::with_capacity(USUAL_ARRAYS), axes, may_have_tangents })
     }
 
     pub(crate) fn py(&self) -> Python<'py> {
@@ -193,7 +196,7 @@ impl<'py> Operands<'py> {
     fn borrow(&mut self, argument: Argument<'_, 'py>) -> PyResult<&Array<'py>> {
         let (first_name, name) = (self.first_name, argument.name);
         if let Some(first) = self.arrays.first()
-            && !first.object.get_type().is(argument.object.get_type())
+            && first.object.get_type_ptr() != argument.object.get_type_ptr()
             && !library::comes_from(self.library, argument)?
         {
             let (expected, given) = (type_name(&first.object), type_name(argument.object));
@@ -227,6 +230,7 @@ fn check_shape(argument: Argument<'_, '_>, given: &AnyRank, expected: &[usize]) 
     Err(Error::OutputShape { tensor: argument.name, given: given.shape.to_vec(), expected: expected.into() }).or_raise()
 }
 
+#[inline]
 fn last_axes(layout: &AnyRank) -> PyResult<Layout> {
     let shape = padded(&layout.shape, 1);
     let mut strides = padded(&layout.strides, 0);
@@ -238,7 +242,5 @@ fn last_axes(layout: &AnyRank) -> PyResult<Layout> {
 }
 
 fn padded<T: Copy>(last: &[T], filler: T) -> [T; 4] {
-    let mut all = [filler; 4];
-    all[4 - last.len()..].copy_from_slice(last);
-    all
+    std::array::from_fn(|axis| (axis + last.len()).checked_sub(4).map_or(filler, |axis| last[axis]))
 }

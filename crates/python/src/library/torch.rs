@@ -19,7 +19,7 @@ use pyo3::sync::PyOnceLock;
 use pyo3::types::{IntoPyDict, PyTuple};
 
 use self::allocator::{Allocator, ask_for_huge_pages, dense_strides, or_memory_error};
-use self::reading::{not_plain, read_at_once};
+use self::reading::{Reader, not_plain};
 use self::storage::Storages;
 use super::dtypes::{self, DTYPES};
 use super::{Argument, Array, Event, Library, Place, once_imported};
@@ -31,6 +31,7 @@ pub(crate) struct Torch {
     /// In the order of [`DTYPES`].
     dtypes: Vec<Py<PyAny>>,
     allocator: Allocator,
+    reader: Option<Reader>,
     storages: Storages,
     forward_ad: Py<PyAny>,
     profiler: Py<PyAny>,
@@ -61,6 +62,7 @@ impl Torch {
                 strided: keep("strided")?,
                 dtypes: DTYPES.iter().map(|known| keep(known.name)).collect::<PyResult<_>>()?,
                 allocator: Allocator::find(torch)?,
+                reader: Reader::find(&find("Tensor")?),
                 storages: Storages::find(torch)?,
                 forward_ad: keep("autograd.forward_ad")?,
                 profiler: keep("autograd.profiler")?,
@@ -110,7 +112,7 @@ impl Torch {
     ) -> PyResult<(Bound<'py, PyAny>, u64)> {
         let py = like.object.py();
         let torch_dtype = self.dtype_object(py, dtype);
-        let new = if like.object.get_type().is(&self.tensor) {
+        let new = if self.is_plain(&like.object) {
             self.allocator.empty(like.place, torch_dtype, shape, strides)
         } else {
             let options = [(intern!(py, "dtype"), torch_dtype)].into_py_dict(py)?;
@@ -124,6 +126,11 @@ impl Torch {
         Ok((new, address))
     }
 
+    /// Whether this is a `Tensor`, and of no subclass.
+    fn is_plain(&self, object: &Bound<'_, PyAny>) -> bool {
+        object.get_type_ptr().cast() == self.tensor.as_ptr()
+    }
+
     fn dtype_object<'py>(&self, py: Python<'py>, dtype: DType) -> &Bound<'py, PyAny> {
         self.dtypes[dtypes::row(dtype)].bind(py)
     }
@@ -131,7 +138,7 @@ impl Torch {
     fn with_address<'py>(&self, new: Bound<'py, PyAny>) -> PyResult<(Bound<'py, PyAny>, u64)> {
         // Under a mode such as FakeTensorMode, even a real tensor begets one with no memory.
         self.check_class(Argument::floats("the result", &new))?;
-        let address = new.call_method0(intern!(new.py(), "data_ptr"))?.extract()?;
+        let address = self.address(&new)?;
         Ok((new, address))
     }
 }
@@ -144,7 +151,7 @@ impl Library for Torch {
     fn locate<'py>(&self, argument: Argument<'_, 'py>) -> PyResult<Array<'py>> {
         let object = argument.object;
         self.check_class(argument)?;
-        let array = read_at_once(argument).map_or_else(|| self.read_attributes(argument), Ok)?;
+        let array = self.read_at_once(argument).map_or_else(|| self.read_attributes(argument), Ok)?;
         self.storages.check(argument, &array)?;
         if object.call_method0(intern!(object.py(), "is_neg"))?.is_truthy()? {
             return self.locate(Argument { object: &object.call_method0("resolve_neg")?, ..argument });

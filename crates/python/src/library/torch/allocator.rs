@@ -60,8 +60,9 @@ impl Allocator {
 /// The strides that PyTorch gives a contiguous tensor.
 pub(super) fn dense_strides(shape: &[usize]) -> PerAxis<isize> {
     let mut strides = PerAxis::from_elem(1_isize, shape.len());
-    for axis in (1..shape.len()).rev() {
-        strides[axis - 1] = strides[axis].saturating_mul(shape[axis].max(1) as isize);
+    let mut next = 1_isize;
+    for (stride, &size) in strides.iter_mut().zip(shape).rev() {
+        (*stride, next) = (next, next.saturating_mul(size.max(1) as isize));
     }
     strides
 }

@@ -4,7 +4,7 @@ use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 
-use super::{Torch, read_at_once};
+use super::Torch;
 use crate::library::{Argument, Elements, Library, Place};
 
 /// Where q, k, v and a mask are, if they are plain tensors that no one traces, with heads of 1 to `widest` channels.
@@ -17,7 +17,7 @@ pub(crate) fn usual_place(arrays: [Bound<'_, PyAny>; 4], widest: usize) -> PyRes
     let Some(torch) = Torch::get(q.py())?.filter(|torch| torch.check_untraced(q.py()).is_ok()) else { return Ok(None) };
     let read = |object, elements| {
         let argument = Argument { name: "", object, elements };
-        argument.object.get_type().is(&torch.tensor).then(|| read_at_once(argument)).flatten()
+        torch.is_plain(object).then(|| torch.read_at_once(argument)).flatten()
     };
     let is_narrow = |shape: &[usize]| shape.last().is_some_and(|width| (1..=widest).contains(width));
     let place = |object| read(object, Elements::Floats).filter(|it| is_narrow(&it.layout.shape)).map(|it| it.place);

@@ -9,7 +9,7 @@ use pyo3::prelude::*;
 use crate::library::{Argument, Array};
 
 /// Takes the address of an `at::Tensor`, writes a number, and returns 0 unless it failed.
-type Query = unsafe extern "C" fn(*const usize, *mut i64) -> i32;
+type Query = unsafe extern "C" fn(*const isize, *mut i64) -> i32;
 
 /// Two functions of PyTorch's stable C interface. Asking in Python makes an object for each new storage, and making
 /// and freeing that costs more than all the rest of reading a tensor.
@@ -51,7 +51,7 @@ impl Storages {
     fn offset_and_bytes(&self, tensor: &Bound<'_, PyAny>) -> PyResult<[u64; 2]> {
         let py = tensor.py();
         if let Some(queries) = self.offset_and_bytes {
-            let (implementation, mut numbers) = (tensor.getattr(intern!(py, "_cdata"))?.extract::<usize>()?, [0; 2]);
+            let (implementation, mut numbers) = (tensor.getattr(intern!(py, "_cdata"))?.extract::<isize>()?, [0; 2]);
             // SAFETY: an `at::Tensor` is one pointer, to the `TensorImpl` that `tensor` keeps alive. These only read it.
             if queries.iter().zip(&mut numbers).all(|(query, number)| unsafe { query(&implementation, number) } == 0) {
                 return Ok(numbers.map(i64::cast_unsigned));
