@@ -69,16 +69,15 @@ def store_mapped(append: Append, k: Any, v: Any, extras: Extras, settings: Setti
 
 
 def _write(append: Append, q: Any, k: Any, v: Any, extras: Extras, settings: Settings) -> tuple[Any, Any]:
-    named = {"q": q, "k": k, "v": v, "append.k": append.k, "append.v": append.v}
-    rotary = None
+    cos = sin = rotary = None
     if append.rotary is not None:
         cos, sin = convert(q, "cos", append.rotary.cos, "like q"), convert(q, "sin", append.rotary.sin, "like q")
-        named |= {"cos": cos, "sin": sin}
         rotary = (cos, sin, append.rotary.interleaved)
-    if not is_tracked(*named.values()):
+    if not is_tracked(q, k, v, append.k, append.v, cos, sin):
         return _native.append(q, (k, v), (append.k, append.v), extras, rotary, settings)
 
     from heedful import _operators
 
+    named = {"q": q, "k": k, "v": v, "append.k": append.k, "append.v": append.v, "cos": cos, "sin": sin}
     refuse_gradients("a call that appends has none", named)
     return _operators.append(q, (k, v), (append.k, append.v), extras, rotary, settings)

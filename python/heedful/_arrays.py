@@ -1,5 +1,6 @@
 """Arrays of any library."""
 
+import functools
 import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -32,7 +33,15 @@ def torch_of(array: object) -> Any:
 
 def dtype_name(array: Any) -> str:
     """Such as `"float32"`, in any library; `"None"` for what has no dtype."""
+    if type(array) is getattr(sys.modules.get("numpy"), "ndarray", None):
+        return _numpy_name(array.dtype)
     return str(getattr(array, "dtype", None)).rpartition(".")[2]
+
+
+@functools.lru_cache(maxsize=64)
+def _numpy_name(dtype: Any) -> str:
+    """NumPy takes as long to print a dtype as we do for a small call."""
+    return str(dtype).rpartition(".")[2]
 
 
 def is_fp8(array: Any) -> bool:

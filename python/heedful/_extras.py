@@ -1,6 +1,7 @@
 """The arrays of a call besides q, k and v, from what people pass to what the kernels read."""
 
 import numbers
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -21,16 +22,14 @@ def take_extras(q: Any, options: dict[str, Any]) -> Extras:
 
     Those that are not `None` become arrays of q's kind in the kernels' dtypes. What is right already is not copied.
     """
-    extras, torch = {}, torch_of(q)
+    extras = {}
     for name in [*options]:
         if name in GIVEN_SETTINGS:
             continue
-        if name not in _READY_DTYPES:
+        if name not in _GIVEN_EXTRAS:
             raise TypeError(f"got an unexpected keyword argument {name!r}; help(heedful.attention) lists the options")
         if (value := options.pop(name)) is not None:
-            # Each layer of a model passes the same few tensors, which should not pay for the rules.
-            is_ready = torch and type(value) is torch.Tensor and value.dtype is getattr(torch, _READY_DTYPES[name])
-            extras[name] = value if is_ready else convert(q, name, value)
+            extras[name] = convert(q, name, value)
             if name in SCALES:
                 _check_scale(name, extras[name])
     return extras
@@ -46,15 +45,20 @@ def _check_scale(name: str, scale: Any) -> None:
 
 
 def needs_missing_gradient(extras: Extras) -> bool:
-    for name in CONSTANT_EXTRAS:  # noqa: SIM110, since a generator costs several times as much
-        if name in extras and getattr(extras[name], "requires_grad", False):
+    for name in extras:  # noqa: SIM110, since a generator costs several times as much
+        if name in CONSTANT_EXTRAS and getattr(extras[name], "requires_grad", False):
             return True
     return False
 
 
 def convert(q: Any, name: str, value: Any, elements: Elements | None = None) -> Any:
     """`value` as an array of q's kind with these `elements`, which by default are those of the extra `name`."""
-    rule = _RULES[elements or EXTRAS[name].elements]
+    elements = elements or EXTRAS[name].elements
+    torch: Any = sys.modules.get("torch")
+    # Each layer of a model passes the same few tensors, which should not pay for the rules.
+    if type(value) is getattr(torch, "Tensor", None) and value.dtype is getattr(torch, _READY_DTYPES[elements]):
+        return value
+    rule = _RULES[elements]
     if name in SCALES and _is_number(value):
         # Filled on the device, so that a graph can capture it.
         torch = torch_of(q)
@@ -129,9 +133,6 @@ _RULES: dict[Elements, Callable[[Any, str, Any], Any]] = {
     "float32": _float32,
     "like q": _like_q,
 }
-# A dtype that each extra's rule leaves as it is.
-_READY_DTYPES = {
-    name: "float32" if extra.elements == "like q" else extra.elements
-    for name, extra in EXTRAS.items()
-    if name in Keywords.__annotations__
-}
+# A dtype that each rule leaves as it is.
+_READY_DTYPES = {"int32": "int32", "bool": "bool", "float32": "float32", "like q": "float32"}
+_GIVEN_EXTRAS = frozenset(EXTRAS.keys() & Keywords.__annotations__.keys())

@@ -16,6 +16,12 @@ Window: TypeAlias = tuple[int | None, int | None]
 # What an optional tensor is converted to. "like q" is the output's dtype if it has that, and otherwise float32.
 Elements: TypeAlias = Literal["int32", "bool", "float32", "like q", "any"]
 
+# For the drop-ins: "bhld", with the output and the gradients in memory as under "bhld->blhd". A transposed view of that
+# layout's output would cost a fifth of a tiny call, and a node of autograd.
+TRANSPOSED = "bhld in blhd"
+# The layouts whose output has heads before length.
+HEADS_FIRST = ("bhld", TRANSPOSED)
+
 # The optional tensors that a call was given, by name.
 Extras: TypeAlias = dict[str, Any]
 # Its other options, likewise. One that is left out has its default, and costs the call nothing. Rust checks them.

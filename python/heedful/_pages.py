@@ -11,7 +11,7 @@ from typing import Any
 from heedful import _native
 from heedful._arrays import cast, namespace, torch_of
 from heedful._functions import learned_names
-from heedful._options import EXTRAS, Extras, Settings, setting
+from heedful._options import EXTRAS, HEADS_FIRST, Extras, Settings, setting
 
 # The slots of one launch are no more than the pool's, or than hold this many elements, which keep a GPU busy.
 _LEAST_ELEMENTS = 1 << 22
@@ -119,7 +119,9 @@ def _of_rows(results: Sequence[Any], dlse: Any, starts: Any, span: slice, layout
     library = namespace(lse)
     rows = library.arange(lse.shape[-1], **({"device": lse.device} if torch_of(lse) else {}))
     is_own = (rows >= starts[span.start]) & ((rows < starts[span.stop]) | (span.stop + 1 == len(starts)))
-    dout = library.where(is_own[:, None] if layout == "bhld" else is_own[:, None, None], dout, library.zeros_like(dout))
+    dout = library.where(
+        is_own[:, None] if layout in HEADS_FIRST else is_own[:, None, None], dout, library.zeros_like(dout)
+    )
     return (out, lse, dout), dlse if dlse is None else library.where(is_own, dlse, library.zeros_like(dlse))
 
 

@@ -14,6 +14,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 
 import heedful
+from heedful._options import TRANSPOSED
 from heedful.compat.flash_attn import flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache
 from heedful.compat.mps_flash_attn import flash_attention
 from heedful.compat.sdpa import scaled_dot_product_attention as drop_in
@@ -59,8 +60,9 @@ def test_the_compiler_is_told_every_results_shape_and_strides(name):
 
 
 @pytest.mark.parametrize("name", ["narrow v", "packed", "pages of 16"])
-def test_the_compiler_is_told_them_where_only_the_inputs_have_heads_first(name):
-    call = CALLS[name](Maker("cpu", torch.bfloat16)) | {"layout": "bhld->blhd"}
+@pytest.mark.parametrize("layout", ["bhld->blhd", TRANSPOSED])
+def test_the_compiler_is_told_them_where_only_the_inputs_have_heads_first(name, layout):
+    call = CALLS[name](Maker("cpu", torch.bfloat16)) | {"layout": layout}
     call |= {name: call[name].transpose(-3, -2).contiguous() for name in "qkv"}
     opcheck(training_step(call), passes_of(call), test_utils="test_faketensor")
 

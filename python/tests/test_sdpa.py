@@ -1,5 +1,6 @@
 """The drop-in for PyTorch's attention, against the original in float64."""
 
+import contextlib
 import inspect
 import math
 
@@ -8,6 +9,7 @@ import pytest
 import torch
 from conftest import slow
 from formula import assert_gradients, assert_near
+from recorder import Recorder
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 from torch.nn.functional import scaled_dot_product_attention as original
@@ -176,3 +178,21 @@ def test_what_is_wrong_is_explained(call, error, message):
 def test_the_doctor_finds_nothing(device):
     report = heedful.doctor(drop_in, contract="sdpa", arrays="torch" if device == "cpu" else "torch:cuda", dtype="bf16")
     assert report.verdict == "correct", str(report)
+
+
+@pytest.mark.parametrize("is_watched", [False, True])
+def test_a_models_transposed_inputs_get_their_layout_back_and_two_derivatives(is_watched):
+    def derivatives(attend):
+        torch.manual_seed(0)
+        inputs = [torch.randn(2, length, 3, 16).transpose(1, 2).requires_grad_() for length in (5, 7, 7)]
+        dout = torch.randn(2, 3, 5, 16)
+        out = attend(*inputs, is_causal=True)
+        first = torch.autograd.grad(out, inputs, dout, retain_graph=True)
+        dq = torch.autograd.grad(out, inputs[0], dout, create_graph=True)[0]
+        return out, *first, *torch.autograd.grad(dq.square().sum(), inputs)
+
+    with Recorder() if is_watched else contextlib.nullcontext():
+        ours = derivatives(drop_in)
+    with sdpa_kernel(SDPBackend.MATH):
+        torch.testing.assert_close(ours, derivatives(original), atol=1e-4, rtol=1e-4)
+    assert all(each.transpose(1, 2).is_contiguous() for each in ours[:4])

@@ -5,8 +5,9 @@ use std::mem;
 use heedful::expr::MAX_TENSORS;
 use heedful::{Attention, Backward, DType, Extra, Extras, Gradients, Options, Output, Problem, Tensor};
 use pyo3::exceptions::PyValueError;
+use pyo3::intern;
 use pyo3::prelude::*;
-use pyo3::types::PyDict;
+use pyo3::types::{PyDict, PyString};
 
 use crate::cuda::Queue;
 use crate::error::{OrRaise, exception};
@@ -201,9 +202,11 @@ impl Inputs {
         [q, k, v]: [&Bound<'py, PyAny>; 3],
         given: &Bound<'py, PyDict>,
     ) -> PyResult<Self> {
-        let has = |extra: Extra| Ok::<_, PyErr>(!given.is_empty() && given.contains(extra.name())?);
-        let q = operands.tokens(Argument::input("q", q), has(Extra::CuSeqlensQ)?)?;
-        let are_keys_packed = has(Extra::CuSeqlensK)?;
+        let py = q.py();
+        let has = |name: &Bound<'_, PyString>| Ok::<_, PyErr>(!given.is_empty() && given.contains(name)?);
+        let are_queries_packed = has(intern!(py, "cu_seqlens_q"))?;
+        let q = operands.tokens(Argument::input("q", q), are_queries_packed)?;
+        let are_keys_packed = has(intern!(py, "cu_seqlens_k"))?;
         let k = operands.tokens(Argument::input("k", k), are_keys_packed)?;
         let v = operands.tokens(Argument::input("v", v), are_keys_packed)?;
 
@@ -215,7 +218,7 @@ impl Inputs {
         let inputs = Self { tensors: [q.0, k.0, v.0], batches: [q.1, k.1, v.1], extras };
         // Broadcasting would take the queries of FlashMLA's `[batch, q_len, top]` for KV heads.
         if let Some((_, rank @ (2 | 3))) = inputs.extra(Extra::Indices)
-            && (rank == 2 || !has(Extra::CuSeqlensQ)?)
+            && (rank == 2 || !are_queries_packed)
         {
             return Err(PyValueError::new_err(format!(
                 "indices has {rank} axes; give it 4 (batch, q_len, kv_heads, top), of which the first three may be 1, \

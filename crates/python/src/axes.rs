@@ -12,6 +12,8 @@ pub(crate) enum Axes {
     Bhld,
     /// The inputs have heads before length, and the output has length before heads.
     BhldToBlhd,
+    /// As `Bhld`, but new results have length before heads in memory. Only the drop-ins ask for it.
+    BhldInBlhd,
 }
 
 impl Axes {
@@ -19,7 +21,7 @@ impl Axes {
     pub(crate) fn of_output(self) -> Self {
         match self {
             Self::Blhd | Self::BhldToBlhd => Self::Blhd,
-            Self::Bhld => Self::Bhld,
+            Self::Bhld | Self::BhldInBlhd => self,
         }
     }
 
@@ -28,6 +30,7 @@ impl Axes {
             "blhd" => Ok(Self::Blhd),
             "bhld" => Ok(Self::Bhld),
             "bhld->blhd" => Ok(Self::BhldToBlhd),
+            "bhld in blhd" => Ok(Self::BhldInBlhd),
             _ => Err(Error::UnknownName { what: "layout", given: name.into(), known: "blhd or bhld, or bhld->blhd" })
                 .or_raise(),
         }
@@ -37,7 +40,7 @@ impl Axes {
     pub(crate) fn to_blhd(self, layout: Layout) -> Layout {
         match self {
             Self::Blhd => layout,
-            Self::Bhld | Self::BhldToBlhd => layout.transposed(),
+            Self::Bhld | Self::BhldToBlhd | Self::BhldInBlhd => layout.transposed(),
         }
     }
 
@@ -45,7 +48,7 @@ impl Axes {
     pub(crate) fn arrange(self, [batch, length, heads, head_dim]: [usize; 4]) -> [usize; 4] {
         match self {
             Self::Blhd => [batch, length, heads, head_dim],
-            Self::Bhld | Self::BhldToBlhd => [batch, heads, length, head_dim],
+            Self::Bhld | Self::BhldToBlhd | Self::BhldInBlhd => [batch, heads, length, head_dim],
         }
     }
 }

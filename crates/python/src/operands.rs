@@ -134,7 +134,7 @@ impl<'py> Operands<'py> {
                 self.library.begin_writing(argument, self.arrays.last().expect("it was just borrowed"))?;
                 Written { object: object.clone(), is_new: false, at }
             }
-            None => self.new_arranged(self.axes.of_output(), dtype, shape, batch)?,
+            None => self.new_in(self.axes.of_output(), dtype, shape, batch)?,
         };
         Ok((out, wants_lse.then(|| self.new_table(DType::F32, batch.shape(&lse_shape(shape)))).transpose()?))
     }
@@ -157,7 +157,12 @@ impl<'py> Operands<'py> {
     /// A new gradient of an input of this `blhd` shape. It lies in memory as the output does, so that autograd takes it
     /// through a model's transposition to its projection without a copy.
     pub(crate) fn new_gradient(&self, dtype: DType, shape: [usize; 4], batch: Batch) -> PyResult<Written<'py>> {
-        if matches!(self.axes, Axes::BhldToBlhd) && !shape.contains(&0) {
+        self.new_in(self.axes, dtype, shape, batch)
+    }
+
+    /// Its axes are those of an input under `axes`, and their order in memory is that of the output.
+    fn new_in(&self, axes: Axes, dtype: DType, shape: [usize; 4], batch: Batch) -> PyResult<Written<'py>> {
+        if matches!(axes, Axes::BhldToBlhd | Axes::BhldInBlhd) && !shape.contains(&0) {
             let layout = Layout::contiguous(dtype, shape).or_raise()?;
             let (shape, strides) = (layout.transposed().shape(), layout.transposed().strides());
             let new =
@@ -166,7 +171,7 @@ impl<'py> Operands<'py> {
                 return Ok(Written { object, is_new: true, at: Located::new(address, layout).or_raise()? });
             }
         }
-        self.new_tokens(dtype, shape, batch)
+        self.new_arranged(axes, dtype, shape, batch)
     }
 
     fn new_arranged(&self, axes: Axes, dtype: DType, shape: [usize; 4], batch: Batch) -> PyResult<Written<'py>> {

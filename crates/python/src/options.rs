@@ -39,7 +39,7 @@ const EXTRAS: [(Extra, Elements); Extra::NAMED.len()] = [
 /// The optional tensor of this name.
 pub(crate) fn extra(name: &str) -> PyResult<(Extra, Elements)> {
     let loaded = Extra::ALL[EXTRAS.len()..].iter().map(|&extra| (extra, Elements::Any));
-    EXTRAS.into_iter().chain(loaded).find(|(extra, _)| extra.name() == name).ok_or_else(|| unknown(name))
+    EXTRAS.iter().copied().chain(loaded).find(|(extra, _)| extra.name() == name).ok_or_else(|| unknown(name))
 }
 
 /// The options that are not tensors.

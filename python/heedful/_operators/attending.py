@@ -13,8 +13,8 @@ from heedful._extras import CONSTANT_EXTRAS
 from heedful._functions import score_tensors
 from heedful._operators.arguments import ATTENTION_SCHEMA, pack, plain, unpack, unpack_to_run
 from heedful._operators.node import HeedfulAttention
-from heedful._operators.registry import LIBRARY, define, lse_like
-from heedful._options import Extras, Settings, setting
+from heedful._operators.registry import LIBRARY, define, lse_like, new_transposed
+from heedful._options import TRANSPOSED, Extras, Settings, setting
 from heedful._records import as_fp8, v_head_dim
 from heedful._tracking import refuse_gradients
 
@@ -43,7 +43,8 @@ def _fake(*arguments: Any) -> tuple[Tensor, Tensor]:
     layout = setting(settings, "layout")
     rows = q.transpose(-3, -2) if layout == "bhld->blhd" else q
     dtype = torch.float32 if setting(settings, "unrounded") else torch.bfloat16 if is_fp8(q) else q.dtype
-    out = q.new_empty((*rows.shape[:-1], v_head_dim(v)), dtype=dtype)
+    shape = (*rows.shape[:-1], v_head_dim(v))
+    out = new_transposed(q, shape, dtype) if layout == TRANSPOSED else q.new_empty(shape, dtype=dtype)
     return out, lse_like(out, layout)
 
 

@@ -15,8 +15,8 @@ from heedful import _native, _pages
 from heedful._functions import learned_names
 from heedful._operators import unfused
 from heedful._operators.arguments import ATTENTION_SCHEMA, POSITIONS, pack, plain, unpack, unpack_to_run
-from heedful._operators.registry import define
-from heedful._options import Extras, Settings, setting
+from heedful._operators.registry import define, new_transposed
+from heedful._options import TRANSPOSED, Extras, Settings, setting
 
 _OWN_ARGUMENTS = "Tensor out, Tensor lse, Tensor dout, Tensor? dlse, bool dbias, bool dsinks"
 OWN = 6
@@ -92,10 +92,8 @@ def _fake_backward(
         for shape in shapes[1:]:
             shape[0] = sequences
             shape[1 if layout == "blhd" else 2] *= pages
-    if layout == "bhld->blhd":
-        gradients = [
-            out.new_empty((*rest, length, heads, width)).transpose(-3, -2) for *rest, heads, length, width in shapes
-        ]
+    if layout in ("bhld->blhd", TRANSPOSED):
+        gradients = [new_transposed(out, shape, out.dtype) for shape in shapes]
     else:
         gradients = [out.new_empty(shape) for shape in shapes]
     return gradients + _fake_of_extras(extras, settings, lse, dbias, dsinks)

@@ -10,7 +10,7 @@ from torch import Tensor
 from heedful import _native
 from heedful._operators.arguments import PLACEMENT_SCHEMA, pack_placement, unpack_placement
 from heedful._operators.registry import define, lse_like
-from heedful._options import Settings
+from heedful._options import HEADS_FIRST, Settings
 
 
 def merge(outs: list[Tensor], lses: list[Tensor], settings: Settings) -> tuple[Tensor, Tensor]:
@@ -39,7 +39,7 @@ def _differentiate(ctx: Any, dout: Tensor, dlse: Tensor) -> tuple[Any, ...]:
 
     def swap(rows: Tensor) -> Tensor:
         """Between the axis order of an LSE and that of an output."""
-        return rows if ctx.layout == "bhld" else rows.mT
+        return rows if ctx.layout in HEADS_FIRST else rows.mT
 
     # A part that saw no key may hold anything, and a row where none did has no softmax.
     is_empty = lses == -math.inf

@@ -61,26 +61,28 @@ class HeedfulAttention(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None = None) -> tuple[Tensor | None, ...]:
-        out, lse, q, k, v, *others = ctx.saved_tensors
+        saved, needs = ctx.saved_tensors, ctx.needs_input_grad
         names, settings, is_plain, seed = ctx.call
-        extras = dict(zip(names, others, strict=True)) if names else {}
-        if seed is not None:
-            # A selective checkpoint may keep the result and draw the seed again, from a generator in another state.
-            extras["seed"] = seed
-        needs = ctx.needs_input_grad
-        wanted, learns = needs[3:5], needs[6:]
+        out, lse, inputs, wanted, learns = saved[0], saved[1], saved[2:5], needs[3:5], needs[6:]
+        extras = {}
+        if names:
+            for nth, name in enumerate(names, 5):
+                extras[name] = saved[nth]
+            if seed is not None:
+                # A selective checkpoint may keep the result and draw the seed again, from a generator in another state.
+                extras["seed"] = seed
         if learns:
             settings = {**settings, "score_gradients": sum(1 << nth for nth, each in enumerate(learns) if each)}
         if "unrounded" in settings:
             # The backward pass is that of a call that rounds.
             settings = {name: value for name, value in settings.items() if name != "unrounded"}
-            out, dout = out.to(q.dtype), dout if dout is None else dout.to(q.dtype)
+            out, dout = out.to(inputs[0].dtype), dout if dout is None else dout.to(inputs[0].dtype)
         results = out, lse, torch.zeros_like(out) if dout is None else dout
 
         gradients = None
         if not (is_dynamo_compiling() or _len_torch_dispatch_stack() or is_grad_enabled() or "page_table" in extras):
             try:  # noqa: SIM105
-                gradients = _native.backward((q, k, v), extras, settings, results, dlse, wanted)
+                gradients = _native.backward(inputs, extras, settings, results, dlse, wanted)
             except (TypeError, ValueError):
                 # The dispatcher knows what to do with a gradient that is batched, or in some other way not memory.
                 pass
@@ -88,7 +90,7 @@ class HeedfulAttention(torch.autograd.Function):
             from heedful import _operators
 
             settings = settings if is_plain else _operators.plain(settings)
-            gradients = _operators.differentiate((q, k, v), extras, settings, results, dlse, wanted)
+            gradients = _operators.differentiate(inputs, extras, settings, results, dlse, wanted)
         if len(gradients) == 3 and not learns:
             return gradients[0], gradients[1], gradients[2], None, None, None
         others = iter(gradients[3:])

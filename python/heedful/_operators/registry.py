@@ -1,9 +1,11 @@
 """Defining an operator."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+
+from heedful._options import HEADS_FIRST
 
 # Its registrations last as long as it does.
 LIBRARY = torch.library.Library("heedful", "DEF")  # type: ignore[no-untyped-call]
@@ -30,4 +32,11 @@ def define(
 def lse_like(out: torch.Tensor, layout: str) -> torch.Tensor:
     """An empty LSE for this output."""
     *batch, first, second, _ = out.shape
-    return out.new_empty((*batch, first, second) if layout == "bhld" else (*batch, second, first), dtype=torch.float32)
+    shape = (*batch, first, second) if layout in HEADS_FIRST else (*batch, second, first)
+    return out.new_empty(shape, dtype=torch.float32)
+
+
+def new_transposed(like: torch.Tensor, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    """An empty tensor with heads before length, and in memory after it."""
+    *batch, heads, length, width = shape
+    return like.new_empty((*batch, length, heads, width), dtype=dtype).transpose(-3, -2)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from heedful._operators.attending import attention
-from heedful._options import LOADED, SETTINGS, Extras, Settings, setting
+from heedful._options import HEADS_FIRST, LOADED, SETTINGS, Extras, Settings, setting
 
 # The keys that one call asks the kernels about.
 _PROBE_WIDTH = 128
@@ -29,7 +29,7 @@ def gradients(
             raise NotImplementedError(f"Heedful has no second derivative with {name}; give a mask or a bias instead")
     scale, softcap, dropout, layout = (setting(settings, name) for name in ("scale", "softcap", "dropout", "layout"))
     q, k, v = (x.float().transpose(1, 2) if layout == "blhd" else x.float() for x in inputs)
-    dout = dout.float() if layout == "bhld" else dout.float().transpose(1, 2)
+    dout = dout.float() if layout in HEADS_FIRST else dout.float().transpose(1, 2)
     bias, sinks, heads, kv_heads = extras.get("bias"), extras.get("sinks"), q.shape[1], k.shape[1]
     scale = q.shape[3] ** -0.5 if scale is None else scale
 

@@ -17,7 +17,7 @@ def attempt(demanded: int, q: Any, k: Any, v: Any, extras: Extras, settings: Set
     try:
         if not demanded:
             return _native.attention(q, k, v, extras, settings, False, None)
-        if demanded == GRADIENT and q.shape[-1] <= WIDEST_VALUES_ON_GPU >= v.shape[-1]:
+        if demanded == GRADIENT and (q.is_cpu or q.shape[-1] <= WIDEST_VALUES_ON_GPU >= v.shape[-1]):
             return autograd().attend(q, k, v, extras, settings, False)
     except REFUSALS:
         pass

@@ -6,7 +6,7 @@ from typing import Any
 
 from heedful._arrays import namespace, torch_of, unbroadcast
 from heedful._dispatch import attend
-from heedful._options import Layout
+from heedful._options import TRANSPOSED
 
 
 def check_arrays(**arrays: Any) -> None:
@@ -21,16 +21,16 @@ def attend_broadcast(q: Any, k: Any, v: Any, is_grouped: bool, options: dict[str
     if rank == 4 and q.ndim == k.ndim == v.ndim:
         (batch, heads, _, _), (k_batch, k_heads, _, _), (v_batch, v_heads, _, _) = q.shape, k.shape, v.shape
         if batch == k_batch == v_batch and k_heads == v_heads and (is_grouped or k_heads == heads or k_heads == 1):
-            layout = layout_of(q) if torch_of(q) else "bhld"
-            out = attend(q, k, v, {**options, "layout": layout})
-            return out if layout == "bhld" else out.transpose(1, 2)
+            return attend(q, k, v, {**options, "layout": layout_of(q) if torch_of(q) else "bhld"})
 
     given = q, k, v
     if min(q.ndim, k.ndim, v.ndim) < 2:
         raise _misfit(given, "give each at least 2 axes (length, head_dim)")
-    q, k, v = (_with_rank(array, max(rank, 4)) for array in (q, k, v))
-    batch = [_common(sizes) for sizes in zip(q.shape[:-3], k.shape[:-3], v.shape[:-3], strict=True)]
-    q_heads, k_heads, v_heads = q.shape[-3], k.shape[-3], v.shape[-3]
+    q, k, v = [_with_rank(array, max(rank, 4)) for array in given]
+    (*q_batch, q_heads), (*k_batch, k_heads), (*v_batch, v_heads) = q.shape[:-2], k.shape[:-2], v.shape[:-2]
+    batch = q_batch
+    if not q_batch == k_batch == v_batch:
+        batch = [_common(sizes) for sizes in zip(q_batch, k_batch, v_batch, strict=True)]
     heads = q_heads if is_grouped else _common((q_heads, k_heads, v_heads))
     if any(size is None for size in batch):
         raise _misfit(given, "their batch axes must be equal, or 1")
@@ -38,20 +38,24 @@ def attend_broadcast(q: Any, k: Any, v: Any, is_grouped: bool, options: dict[str
         raise _misfit(given, "their heads must be equal or 1, or with enable_gqa divide the query's")
 
     kv_heads = k_heads if k_heads == v_heads else heads
-    q, k, v = (_repeat_heads(array, count) for array, count in ((q, heads), (k, kv_heads), (v, kv_heads)))
+    if (q_heads, k_heads, v_heads) != (heads, kv_heads, kv_heads):
+        q, k, v = _repeat_heads(q, heads), _repeat_heads(k, kv_heads), _repeat_heads(v, kv_heads)
     terms: dict[str, Any] = {name: _checked_term(options[name], batch) for name in ("mask", "bias") if name in options}
     out = _attend_folded((q, k, v), terms, batch, options)
-    return out.reshape(out.shape[-rank:])
+    return out if rank >= 4 else out.reshape(tuple(out.shape)[-rank:])
 
 
-def layout_of(q: Any) -> Layout:
+def layout_of(q: Any) -> str:
     """PyTorch's kernels order the output as q lies in memory, so that a model joins its heads without a copy."""
-    return "bhld->blhd" if not q.is_contiguous() and 0 < q.stride(1) < q.stride(2) else "bhld"
+    if q.is_contiguous():
+        return "bhld"
+    strides = q.stride()
+    return TRANSPOSED if 0 < strides[1] < strides[2] else "bhld"
 
 
 def _attend_folded(inputs: Sequence[Any], terms: dict[str, Any], batch: list[Any], options: dict[str, Any]) -> Any:
     """All the arrays have the batch's rank, and three more axes."""
-    q_size = math.prod(batch) * math.prod(inputs[0].shape[-3:])
+    q_size = math.prod(batch) * math.prod(inputs[0].shape[-3:]) if terms else 0
     if any(_copied_by_folding(term, batch) > q_size for term in terms.values()):
         # No stride steps through a term that only some batch axes share, and its copy could be as large as the scores.
         axis = min((axis for axis, size in enumerate(batch) if size > 1), key=lambda axis: batch[axis])
@@ -63,7 +67,7 @@ def _attend_folded(inputs: Sequence[Any], terms: dict[str, Any], batch: list[Any
     q, k, v = (_fold(array, batch) for array in inputs)
     folded = {name: _fold_term(term, batch) for name, term in terms.items()}
     out = attend(q, k, v, {**options, **folded, "layout": "bhld"})
-    return out.reshape((*batch, *out.shape[1:]))
+    return out if len(batch) == 1 else out.reshape((*batch, *out.shape[1:]))
 
 
 def _misfit(given: tuple[Any, ...], remedy: str) -> ValueError:
@@ -91,8 +95,10 @@ def _repeat_heads(array: Any, heads: int) -> Any:
 
 def _fold(array: Any, batch: list[Any]) -> Any:
     """With one batch axis. It is a copy only where no stride could step through them all."""
-    rest = array.shape[-3:]
-    return namespace(array).broadcast_to(array, (*batch, *rest)).reshape((math.prod(batch), *rest))
+    *own, heads, length, width = array.shape
+    if own != batch:
+        array = namespace(array).broadcast_to(array, (*batch, heads, length, width))
+    return array if len(batch) == 1 else array.reshape((math.prod(batch), heads, length, width))
 
 
 def _unstack(array: Any, axis: int, count: int) -> Sequence[Any]:

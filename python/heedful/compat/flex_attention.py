@@ -132,11 +132,10 @@ def attend_flexibly(q: Tensor, k: Tensor, v: Tensor, _: Any, score_mod: Any, blo
     if kv_batch != batch and kv_batch == v.shape[0] == 1:
         k, v = k.expand(batch, -1, -1, -1), v.expand(batch, -1, -1, -1)
 
-    layout, wants_lse = layout_of(q), bool(return_lse if return_aux is None else return_aux.lse)
-    options = {"score_mod": score_mod, "block_mask": block_mask, "scale": scale, "layout": layout}
+    wants_lse = bool(return_lse if return_aux is None else return_aux.lse)
+    options = {"score_mod": score_mod, "block_mask": block_mask, "scale": scale, "layout": layout_of(q)}
     results = attend(q, k, v, {**options}, wants_lse)
     out, lse = results if wants_lse else (results, None)
-    out = out if layout == "bhld" else out.transpose(1, 2)
     if return_aux is None:
         return (out, lse) if return_lse else out
     return out, AuxOutput(lse, _max_scores(q, k, v, options) if return_aux.max_scores else None)

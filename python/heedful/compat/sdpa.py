@@ -5,7 +5,7 @@ from typing import Any
 
 from heedful._arrays import dtype_name, torch_of
 from heedful._autocast import autocast_dtype, lower
-from heedful._options import Settings
+from heedful._options import HEADS_FIRST, Settings
 from heedful._tracking import GRADIENT, demands
 from heedful.compat import _heads_first
 from heedful.compat._direct import REFUSALS, attempt
@@ -13,7 +13,7 @@ from heedful.compat._direct import REFUSALS, attempt
 __all__ = ["scaled_dot_product_attention"]
 
 # The usual calls' settings for each layout, made once.
-_FULL: dict[str, Settings] = {layout: {"layout": layout} for layout in ("bhld", "bhld->blhd")}
+_FULL: dict[str, Settings] = {layout: {"layout": layout} for layout in HEADS_FIRST}
 _CAUSAL = {layout: {"causal": True, "anchor": "top-left", **settings} for layout, settings in _FULL.items()}
 
 
@@ -78,24 +78,26 @@ def attend_plainly(
 ) -> Any:
     """The output of a usual call, by the shortest way, or `None`."""
     torch: Any = sys.modules.get("torch")
-    is_plain = type(query) is type(key) is type(value) is getattr(torch, "Tensor", None)
-    has_no_dropout = type(dropout_p) in (float, int) and not dropout_p
-    if is_plain and has_no_dropout and (found := demands(query, key, value)) <= GRADIENT:
-        try:
-            if attn_mask is not None and attn_mask.requires_grad and torch.is_grad_enabled():
+    tensor = getattr(torch, "Tensor", None)
+    is_plain = type(query) is type(key) is type(value) is tensor and type(dropout_p) in (float, int) and not dropout_p
+    if not is_plain or (found := demands(query, key, value)) > GRADIENT:
+        return None
+    try:
+        if enable_gqa is not True and query.shape[1] != key.shape[1]:
+            return None
+        extras = {}
+        if attn_mask is not None:
+            if type(attn_mask) is not tensor:
+                return None
+            extras["mask" if attn_mask.dtype is torch.bool else "bias"] = attn_mask
+            if attn_mask.requires_grad and torch.is_grad_enabled():
                 found = GRADIENT
-            has_plain_mask = attn_mask is None or type(attn_mask) is torch.Tensor
-            if has_plain_mask and (enable_gqa is True or query.shape[1] == key.shape[1]):
-                extras = {} if attn_mask is None else {"mask" if attn_mask.dtype is torch.bool else "bias": attn_mask}
-                layout = _heads_first.layout_of(query)
-                settings = (_FULL if is_causal is False else _CAUSAL)[layout]
-                if scale is not None or type(is_causal) is not bool:
-                    settings = {**settings, "causal": is_causal, "scale": scale}
-                if (out := attempt(found, query, key, value, extras, settings)) is not None:
-                    return out if layout == "bhld" else out.transpose(1, 2)
-        except REFUSALS:
-            pass
-    return None
+        settings = (_FULL if is_causal is False else _CAUSAL)[_heads_first.layout_of(query)]
+    except REFUSALS:
+        return None
+    if scale is not None or type(is_causal) is not bool:
+        settings = {**settings, "causal": is_causal, "scale": scale}
+    return attempt(found, query, key, value, extras, settings)
 
 
 def attend(q: Any, k: Any, v: Any, attn_mask: Any, dropout: Any, causal: bool, scale: Any, enable_gqa: bool) -> Any:

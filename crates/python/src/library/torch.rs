@@ -38,6 +38,7 @@ pub(crate) struct Torch {
     event: Py<PyAny>,
     is_deterministic: Py<PyAny>,
     is_tracing: Py<PyAny>,
+    threads: Py<PyAny>,
     increment_version: Py<PyAny>,
     /// Private, and absent from builds without CUDA. It saves making a `torch.cuda.Stream`, which takes microseconds.
     raw_stream: Option<Py<PyAny>>,
@@ -69,6 +70,7 @@ impl Torch {
                 event: keep("_C._profiler._RecordFunctionFast")?,
                 is_deterministic: keep("_C._get_deterministic_algorithms")?,
                 is_tracing: keep("_C._is_tracing").or_else(|_| keep("jit.is_tracing"))?,
+                threads: keep("get_num_threads")?,
                 increment_version: keep("autograd.graph.increment_version")?,
                 raw_stream: keep("_C._cuda_getCurrentRawStream").ok(),
                 is_rocm: !find("version.hip")?.is_none(),
@@ -228,7 +230,7 @@ impl Library for Torch {
     }
 
     fn threads(&self, py: Python<'_>) -> PyResult<Option<NonZeroUsize>> {
-        self.module.bind(py).call_method0(intern!(py, "get_num_threads"))?.extract()
+        Ok(NonZeroUsize::new(self.threads.bind(py).call0()?.extract::<u32>()? as usize))
     }
 
     fn is_deterministic(&self, py: Python<'_>) -> PyResult<bool> {

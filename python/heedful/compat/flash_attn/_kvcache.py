@@ -109,10 +109,10 @@ def store_in_pools(new: Append, q: Any, caches: tuple[Any, Any], tables: Extras)
 
 def _check_arrays(**arrays: Any) -> None:
     for name, array in arrays.items():
-        if not hasattr(array, "shape"):
+        if (shape := getattr(array, "shape", None)) is None:
             raise TypeError(f"{name} has the type {type(array).__qualname__}; give an array")
-        if len(array.shape) != 4:
-            raise ValueError(f"{name} has {len(array.shape)} axes; give it 4 (batch, length, heads, head_dim)")
+        if len(shape) != 4:
+            raise ValueError(f"{name} has {len(shape)} axes; give it 4 (batch, length, heads, head_dim)")
         if array.dtype != arrays["q"].dtype and not is_fp8(array):
             raise TypeError(f"{name} is {array.dtype}; give a cache in q's dtype, {arrays['q'].dtype}, or in FP8")
 
