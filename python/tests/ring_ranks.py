@@ -66,6 +66,10 @@ def heads_first(q, k, v, **options):
     return out.transpose(1, 2), lse
 
 
+def heads_first_inputs(q, k, v, **options):
+    return ring_attention(*(x.transpose(1, 2) for x in (q, k, v)), layout="bhld->blhd", **options)
+
+
 def from_a_fused_projection(q, k, v, **options):
     return ring_attention(*torch.cat([q, k, v], 2).split([4, 2, 2], 2), **options)
 
@@ -236,6 +240,7 @@ CHECKS = {
     "loss of out": partial(equals_one_process, causal, used=["out"]),
     "loss of lse": partial(equals_one_process, causal, used=["lse"]),
     "heads first": partial(equals_one_process, causal, attend=heads_first),
+    "heads first in the inputs": partial(equals_one_process, causal, attend=heads_first_inputs),
     "strided": partial(equals_one_process, causal, attend=from_a_fused_projection),
     "checkpointed": partial(
         equals_one_process, causal, attend=partial(checkpoint, ring_attention, use_reentrant=False)

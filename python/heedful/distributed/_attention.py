@@ -13,7 +13,7 @@ from torch.distributed import ProcessGroup
 import heedful
 from heedful._arrays import is_fp8
 from heedful._autocast import autocast_inputs
-from heedful._options import Layout, Window
+from heedful._options import HEADS_FIRST, Layout, Window
 from heedful.distributed import _passes
 from heedful.distributed._ring import Facts, Ring
 from heedful.distributed._shards import facts_of, require_tensors, require_two_chunks
@@ -94,7 +94,7 @@ def ring_attention(
         inputs = (x if layout == "blhd" else x.transpose(1, 2) for x in (q, k, v))
         schedule = _passes.Schedule(ring, _band(causal, window), shared)
         out, lse = _RingAttention.apply(schedule, facts, *inputs, sinks)  # type: ignore[no-untyped-call]
-        return out if layout == "blhd" else out.transpose(1, 2).contiguous(), lse
+        return out.transpose(1, 2).contiguous() if layout in HEADS_FIRST else out, lse
 
     # The compiler must leave the order of transfers and kernels alone. A decorator would import it for everyone.
     out, lse = torch.compiler.disable(run)() if torch.compiler.is_compiling() else run()  # type: ignore[no-untyped-call]
@@ -117,7 +117,7 @@ def _describe(
         raise ValueError(f"q, k and v have {q.dim()}, {k.dim()} and {v.dim()} axes; give 4 each")
 
     # A call on no tokens finds what a kernel would refuse, while no transfer is under way.
-    axis = 2 if options["layout"] == "bhld" else 1
+    axis = 1 if options["layout"] == "blhd" else 2
     with torch.no_grad():
         heedful.attention(
             q.narrow(axis, 0, 0), k.narrow(axis, 0, 0), v.narrow(axis, 0, 0), return_lse=return_lse, **options
