@@ -104,13 +104,17 @@ pub(in crate::checks) fn has_own_keys(exam: &mut Exam<'_>, seen: &Seen, batch: u
 }
 
 /// If a row holds what no query gave, and is right when it has no neighbours.
-pub(super) fn overwritten(exam: &mut Exam<'_>, seen: &Seen, row @ [_, query, _]: [usize; 3]) -> Option<Cause> {
+pub(super) fn overwritten(exam: &mut Exam<'_>, seen: &Seen, row @ [batch, query, head]: [usize; 3]) -> Option<Cause> {
     let has_scores = [&seen.call.q, &seen.call.k].iter().all(|input| input.values().iter().any(|&value| value != 0.0));
-    let is_filled = seen.output.out.row(row).iter().any(|&value| value != 0.0);
-    if !has_scores || !is_filled || follows(exam, seen, (Part::Out, row), |input, _| input == Input::Queries)? {
+    let (shape, given) = (seen.call.shape(), seen.output.out.row(row));
+    let size = given.iter().map(|value| value * value).sum::<f32>().sqrt();
+    // A row that is left with one key, or none, follows no query either.
+    let is_value = |key| distance(given, seen.call.v.row([batch, key, head / shape.group_size()])) < size / 32.0;
+    let is_mixed = size != 0.0 && !(0..shape.kv_len).any(is_value);
+    if !has_scores || !is_mixed || follows(exam, seen, (Part::Out, row), |input, _| input == Input::Queries)? {
         return None;
     }
-    let whole = Crop::whole(seen.call.shape());
+    let whole = Crop::whole(shape);
     let is_partly_right =
         seen.wrong_rows(Part::Out).len() < whole.batch.len() * whole.heads.len() * whole.queries.len();
     let alone = Crop { queries: query..query + 1, ..whole }.of(&seen.call);
