@@ -240,7 +240,7 @@ def test_a_fault_at_the_users_shape_is_found_and_a_refusal_of_it_is_inconclusive
     def kernel(q, k, v):
         assert len(q) < 20 and q.shape[3] == v.shape[3] == 32, "that is not supported"
         out = planted.honest_1(q, k, v)
-        out[:, :, 40:] = 0
+        out[:, :, 40:] *= q.shape[2] != 48
         return out
 
     report = heedful.doctor(kernel, shapes=[{"heads": 48, "kv_heads": 8, "head_dim": 32, "q_len": 4, "kv_len": 90}])
@@ -355,7 +355,7 @@ def bent_row(q, k, v):
             (Tiled(slip=(-3, 0)), "mask-misread", "along another diagonal"),
             (lambda q, k, v, causal=False: planted.honest_1(q, k, v, causal=True), "mask-unasked", "causal"),
             (untiled(lambda scores: np.exp(scores - scores.max(3, keepdims=True))), "no-softmax", "not divided"),
-            (untiled(lambda scores: softmax(scores, 2, 2)), "unexplained", "elements of the output are wrong"),
+            (untiled(lambda scores: softmax(scores, 2, 2)), "normaliser-wrong", "has the right weights times"),
             (untiled(lambda scores: softmax(scores, (2, 3))), "max-shared", "The other queries"),
             (untiled(checked_softmax), "no-max-subtraction", "above about 8"),
         ],

@@ -23,6 +23,11 @@ impl Crop {
         Self { batch, heads, kv_heads, queries: 0..shape.q_len, keys: 0..shape.kv_len, channels: usize::MAX }
     }
 
+    pub(crate) fn of_head(shape: ProbeShape, head: usize) -> Self {
+        let kv_head = head / shape.group_size();
+        Self { heads: head..head + 1, kv_heads: kv_head..kv_head + 1, ..Self::whole(shape) }
+    }
+
     pub(crate) fn of(&self, call: &AttentionCall) -> AttentionCall {
         let rows = |tensor: &Tensor, positions: &Range<usize>, heads: &Range<usize>| {
             tensor.cropped([

@@ -94,7 +94,9 @@ pub(crate) enum Packing {
     Matched,
     /// They have unequal numbers of queries.
     Ragged,
-    /// Likewise, and the second has none.
+    /// Likewise, and every other one has a single query, as when a server decodes beside a prefill.
+    Mixed,
+    /// As `Ragged`, and the second has none.
     Gappy,
     /// As `Ragged`, with each one's unused slots left in place.
     Roomy,

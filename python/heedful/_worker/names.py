@@ -71,7 +71,7 @@ OFF = {"causal": False, "window": (-1, -1), "left": -1, "right": -1, "softcap": 
 OFF |= {"seed": 0, "lse": False, "groups": False, "records": False}
 
 # Parameters that should not change the result, with values to try.
-KNOBS: dict[str, tuple[object, ...]] = dict.fromkeys(["num_splits", "num_kv_splits"], (1, 3, 8))
+KNOBS: dict[str, tuple[object, ...]] = dict.fromkeys(["num_splits", "num_kv_splits"], (1, 3, 8, 40))
 KNOBS |= dict.fromkeys(["deterministic", "pack_gqa", "smooth_k", "warp_specialize"], (False, True))
 KNOBS |= dict.fromkeys([f"block_{axis}" for axis in ("m", "n", "q", "k", "kv")], (32, 128))
 

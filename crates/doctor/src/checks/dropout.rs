@@ -72,7 +72,52 @@ pub(super) fn replay(exam: &mut Exam<'_>) -> Step {
         }
     }
     repeats_in_a_large_call(exam, rate);
+    if rate >= 0.1 && !exam.has_just_failed() && exam.can_use(Feature::Backward) {
+        replays_on_long_sequences(exam, rate);
+    }
     Ok(())
+}
+
+/// Where the kept weights are too many to read, the output still decides the gradients. With q zero, k equal to v, and
+/// `dout` only in a channel where V is 1, dQ is a sum of two outputs, and `dVᵀ·V` is `doutᵀ·out`.
+fn replays_on_long_sequences(exam: &mut Exam<'_>, rate: f64) {
+    let cases =
+        [(530, 530, 64, [1, 2, 2]), (70, 1100, 128, [2, 2, 1]), (600, 300, 32, [3, 1, 1]), (260, 260, 256, [1; 3])];
+    for ((q_len, kv_len, width, stack), is_causal) in iproduct!(cases, [false, true]) {
+        let shape = exam.fit(exam.base.lengths(q_len, kv_len).channels(width).stacked(stack));
+        if shape.head_dim != shape.v_head_dim || is_causal && !exam.can_use(Feature::Causal) {
+            continue;
+        }
+        let (values, mut dout) = (exam.noise(shape.v()), exam.noise(shape.out()));
+        dout.update(|at, value| if at[3] == 0 { value } else { 0.0 });
+        let mut plain = exam.uniform(shape, |at| if at[3] == 0 { 1.0 } else { values[at] });
+        (plain.k, plain.dout, plain.options.causal) = (plain.v.clone(), Some(dout.clone()), is_causal);
+        let Some(control) = exam.tentatively(|exam| exam.observe(plain)).filter(Seen::is_right) else { continue };
+        let dropping = control.call.clone().with(|call| call.options = call.options.dropout(rate, 7));
+        let Some(seen) = exam.glance(dropping) else { continue };
+        let (out, Some([dq, _, dv])) = (&seen.output.out, &seen.output.gradients) else { continue };
+
+        let (scale, group) = (exam.known.scale(&seen.call) as f32, shape.group_size());
+        let due_dq = Tensor::from_fn(shape.q(), |at @ [b, i, h, _]| {
+            scale * dout[[b, i, h, 0]] * (out[at] - out[[b, i, h, 0]] * control.expected.output.out[at])
+        });
+        let of_keys = Tensor::from_fn([shape.batch, 1, shape.kv_heads, shape.head_dim - 1], |[b, _, h, c]| {
+            (0..shape.kv_len).map(|key| dv[[b, key, h, 0]] * seen.call.v[[b, key, h, c + 1]]).sum()
+        });
+        let of_queries = Tensor::from_fn(of_keys.shape(), |[b, _, kv_head, c]| {
+            let rows = iproduct!(0..shape.q_len, kv_head * group..(kv_head + 1) * group);
+            rows.map(|(i, h)| dout[[b, i, h, 0]] * out[[b, i, h, c + 1]]).sum()
+        });
+        let errors = [("dQ", relative_error(dq, &due_dq)), ("dV", relative_error(&of_keys, &of_queries))];
+        if let Some((name, error)) = errors.into_iter().find(|&(_, error)| error > GRADIENT_ERROR) {
+            let evidence = format!(
+                "For {}, {name} is off by {} of its size from what the output implies. Without dropout it is right.",
+                seen.call,
+                number(error.into())
+            );
+            return exam.find_as(Kind::DropoutNotReplayed, &[Kind::DropoutWrong], evidence, Symptom::Elusive, &seen);
+        }
+    }
 }
 
 /// What is wrong with the next draws. A seed decides them, and with none each call must draw afresh.

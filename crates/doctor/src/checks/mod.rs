@@ -121,6 +121,7 @@ pub(crate) const CHECKS: &[Check] = &[
     check("edges of tiles", crossing::edges),
     check("options in pairs", crossing::pairs).weight(Some(4)),
     check("code paths", crossing::paths).weight(Some(2)),
+    check("random settings", crossing::at_random),
     check("your shapes and options", crossing::of_the_user).weight(None),
     check(ORDINARY, ordinary::sweep).weight(Some(2)),
     check("repeated calls", history::repeats),

@@ -63,6 +63,8 @@ pub(super) fn measure(
     let halved = read(gap / 2.0)?.0;
     match ratio {
         _ if ratio < 1e-4 => Some((0.0, first)),
+        // A mask or a bias that was not asked for adds the same to both gaps, and leaves their difference right.
+        _ if is_about(2.0 * ratio - halved, 1.0) => None,
         _ => ((ratio - halved).abs() < 0.04 * ratio).then_some((ratio, first)),
     }
 }

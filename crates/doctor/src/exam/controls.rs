@@ -76,10 +76,7 @@ impl Setting {
             Self::UnequalLengths => {
                 changed(&|it| it.kv_lengths.iter_mut().for_each(|all| all.fill(call.kv_length(batch))))
             }
-            Self::Heads => {
-                let kv_head = head / shape.group_size();
-                vec![Crop { heads: head..head + 1, kv_heads: kv_head..kv_head + 1, ..whole }.of(call)]
-            }
+            Self::Heads => vec![Crop::of_head(shape, head).of(call)],
             Self::Gqa => changed(&|it| {
                 for rows in [&mut it.k, &mut it.v] {
                     let sizes = [shape.batch, shape.kv_len, shape.heads, rows.shape()[3]];

@@ -18,6 +18,7 @@ impl Rows {
             let count = match packing {
                 Packing::Even | Packing::Alone => all,
                 Packing::Matched => all.min(call.kv_length(batch)),
+                Packing::Mixed => [all.min(1), all][batch % 2],
                 Packing::Gappy if batch == 1 => 0,
                 Packing::Ragged | Packing::Gappy | Packing::Roomy => (all * [4, 7, 2][batch % 3]).div_ceil(7),
             };

@@ -91,7 +91,7 @@ fn name_by_symptom(exam: &mut Exam<'_>, levels: &[Level], seen: &Seen, sign: Sig
         return explanation::explain(exam, seen);
     }
     if sign != Sign::Sure && (call.is_banded() || call.mask.is_some()) {
-        let is_level = levels.iter().any(|level| matches!(level, Level::Edges | Level::Ends));
+        let is_level = levels.iter().any(|level| matches!(level, Level::Tally | Level::Edges | Level::Ends));
         let level = if is_level { call.clone() } else { call.levelled(exam.tallying(shape).v) };
         if let Some(level) = exam.observe(level).filter(|level| level.shares.out > 2.0) {
             support::report(exam, &level);
@@ -146,12 +146,16 @@ fn suspects(level: Level, is_backward: bool) -> Vec<(Sign, Kind)> {
         Backward(arrangement) if arrangement != Arrangement::Dense => (Sign::Sure, &[StridesIgnored]),
         Shift(shift) if shift > 0.0 => (Sign::Sure, &[NoMaxSubtraction]),
         Shift(_) => (Sign::Sure, &[MaxInitFinite, NoMaxSubtraction]),
+        LargeValues => (Sign::Sure, &[AccumulatorLowPrecision]),
+        Cliff(..) => (Sign::Weak, &[MaxNotRunning, NoRescale]),
+        HidingBias => (Sign::Weak, &[MaskedTileNan]),
         Fp8([false, false, false], _) => (Sign::Weak, &[WeightsUnderflow]),
         Fp8(..) | Records => (Sign::Strong, &[ScalesMisapplied]),
         Sinks if is_backward => (Sign::Strong, &[BwdOptionsDiffer, SinkWrong]),
         Cap(_) if is_backward => (Sign::Strong, &[BwdOptionsDiffer, CapWrong]),
         Alibi(_) if is_backward => (Sign::Strong, &[BwdOptionsDiffer, AlibiWrong]),
-        Causal | OtherAnchor | Window(..) | LongWindow | Scale(_) | OtherScale | Mask(_) | Bias(_) | Chunks
+        Causal | OtherAnchor | Window(..) | LongWindow | Scale(_) | OtherScale | UnitScale | Mask(_) | Bias(_)
+        | Chunks
             if is_backward =>
         {
             (Sign::Strong, &[BwdOptionsDiffer])
@@ -168,11 +172,11 @@ fn suspects(level: Level, is_backward: bool) -> Vec<(Sign, Kind)> {
         Packed(Packing::Gappy) => (Sign::Strong, &[VarlenMisread, ZeroLength]),
         Packed(_) => (Sign::Strong, &[VarlenMisread]),
         Mask(_) | Bias(_) | Chunks => (Sign::Weak, &[MaskMisread]),
-        Scale(_) | OtherScale => (Sign::Weak, &[ScaleFactor]),
+        Scale(_) | OtherScale | UnitScale => (Sign::Weak, &[ScaleFactor]),
         KeyLengths => (Sign::Weak, &[CacheMisread]),
         Knob(..) => (Sign::Weak, &[SplitMergeWrong]),
         Lengths(_) | Stack(_) | Widths(_) | Qv(_) | Causal | OtherAnchor | Window(..) | LongWindow | Lse | OtherFp8
-        | Edges | Ends | Backward(_) => (Sign::Weak, &[]),
+        | Tally | Edges | Ends | Backward(_) | TheseLengths(_) | NegativeSinks => (Sign::Weak, &[]),
     };
     kinds.iter().map(|&kind| (sign, kind)).collect()
 }

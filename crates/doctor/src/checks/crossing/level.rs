@@ -30,6 +30,8 @@ pub(super) enum Level {
     Scale(f64),
     /// Three quarters of the default.
     OtherScale,
+    /// A scale of 1, with a smaller q.
+    UnitScale,
     Cap(f64),
     /// With whether the slopes are as steep as a model's, or let every key count.
     Alibi(bool),
@@ -45,6 +47,8 @@ pub(super) enum Level {
     /// With the layout of dout.
     Backward(Arrangement),
     KeyLengths,
+    /// In place of the usual ones, for each sequence in turn.
+    TheseLengths([usize; 8]),
     Pages(Pages),
     Packed(Packing),
     LeftPadding,
@@ -65,6 +69,16 @@ pub(super) enum Level {
     Knob(usize, u8),
     /// Added to every score.
     Shift(f64),
+    /// Added to the scores of one eighth of the keys, with which one that is.
+    Cliff(f64, usize),
+    /// The sinks and the scores are lowered alike.
+    NegativeSinks,
+    /// The bias is −∞ at some keys.
+    HidingBias,
+    /// V is as large as f16 allows.
+    LargeValues,
+    /// Equal scores, and a V that shows any one key's absence.
+    Tally,
     /// Equal scores, and a V that shows each key near the edge of a tile.
     Edges,
     /// Likewise for each key near the end of its sequence, or near the start of the window.
@@ -91,12 +105,18 @@ impl Level {
         let (kin, index) = match self {
             Qv(_) => (Widths([0; 2]), 0),
             LongWindow => (Window(None, None), 0),
-            OtherScale => (Scale(0.0), 0),
+            OtherScale | UnitScale => (Scale(0.0), 0),
             Mask(_) | Indices(_) | Records => (Chunks, 0),
             Layout(index, _) | Knob(index, _) => (self, index),
             _ => (self, 0),
         };
         (discriminant(&kin), index)
+    }
+
+    /// The levels of each factor, in their order.
+    pub(super) fn by_factor(levels: &[Self]) -> Vec<Vec<Self>> {
+        let of = |factor| levels.iter().copied().filter(|level| level.factor() == factor).collect();
+        levels.iter().map(|level| level.factor()).unique().map(of).collect()
     }
 
     pub(super) fn is_size(self) -> bool {
@@ -124,6 +144,7 @@ impl Level {
                 [[batch, 1, 1], [1, heads, heads], [batch, heads, heads], [1, heads, kv_heads]].map(Stack).into()
             }
             Lengths([q_len, kv_len]) if kv_len >= 1100 => [300, 1100].map(|kv_len| Lengths([q_len, kv_len])).into(),
+            UnitScale => vec![OtherScale],
             Mask(_) => vec![Mask([true; 3])],
             Bias(_) => vec![Bias([true; 3])],
             Indices(_) => [Lists::Rising, Lists::Shuffled, Lists::Ragged].map(Indices).into(),
@@ -236,6 +257,7 @@ impl fmt::Display for Level {
             OtherAnchor => "the other anchor".into(),
             Window(..) | LongWindow => "the window".into(),
             Scale(_) | OtherScale => "a given scale".into(),
+            UnitScale => "a scale of 1".into(),
             Cap(_) => "the soft cap".into(),
             Alibi(_) => "ALiBi".into(),
             Sinks => "sinks".into(),
@@ -253,10 +275,12 @@ impl fmt::Display for Level {
             Backward(Arrangement::Dense) => "the backward pass".into(),
             Backward(arrangement) => format!("a dout that is {}", arrangement.meaning()),
             KeyLengths => "a cache that is part full".into(),
+            TheseLengths(_) => "these lengths".into(),
             Pages(pages) => format!("pages{}", if pages.shuffled { " out of order" } else { "" }),
             Packed(Packing::Even | Packing::Alone) => "packed sequences".into(),
             Packed(Packing::Matched) => "packed sequences of unequal lengths".into(),
             Packed(Packing::Ragged) => "packed sequences with other numbers of queries than of keys".into(),
+            Packed(Packing::Mixed) => "packed sequences of which some have one query".into(),
             Packed(Packing::Gappy) => "packed sequences with no query or no key".into(),
             Packed(Packing::Roomy) => "packed sequences with unused slots".into(),
             LeftPadding => "left padding".into(),
@@ -273,7 +297,7 @@ impl fmt::Display for Level {
                 }
             }
             OtherFp8 => "q in the other of FP8 and its wider dtype".into(),
-            Edges | Ends => "equal scores".into(),
+            Tally | Edges | Ends => "equal scores".into(),
             Tied => "a v that is a view of k".into(),
             Layout(input, arrangement) => format!("a {} that is {}", INPUTS[input], arrangement.meaning()),
             Tables(arrangement) => format!("a mask, bias or table that is {}", arrangement.meaning()),
@@ -281,6 +305,10 @@ impl fmt::Display for Level {
             Heap => "NaN in newly allocated memory".into(),
             Knob(..) => "a knob".into(),
             Shift(shift) => format!("scores near {shift}"),
+            Cliff(height, _) => format!("some keys that score {height} more than the rest"),
+            NegativeSinks => "sinks below zero".into(),
+            HidingBias => "−∞ in the bias".into(),
+            LargeValues => "values in the thousands".into(),
         };
         f.write_str(&text)
     }

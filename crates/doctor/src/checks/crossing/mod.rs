@@ -7,6 +7,7 @@ mod array;
 mod blame;
 mod level;
 mod paths;
+mod random;
 mod terms;
 mod trial;
 
@@ -15,6 +16,7 @@ use itertools::{Itertools, iproduct};
 use self::array::Array;
 use self::level::Level;
 pub(super) use self::paths::paths;
+pub(super) use self::random::at_random;
 pub(super) use self::terms::term_gradients;
 pub(super) use self::trial::top_k;
 use crate::Feature;
@@ -185,9 +187,9 @@ fn extremes(exam: &mut Exam<'_>, taken: &[Level]) -> Step {
 fn cross(exam: &mut Exam<'_>, taken: &[Level]) -> Step {
     // Each option may also be off, which is a level like any other.
     let (mut levels, mut factors) = (Vec::new(), Vec::new());
-    for factor in taken.iter().map(|level| level.factor()).unique() {
+    for factor in Level::by_factor(taken) {
         let first = levels.len();
-        levels.extend(taken.iter().copied().filter(|level| level.factor() == factor).map(Some));
+        levels.extend(factor.into_iter().map(Some));
         levels.extend(levels[first].is_some_and(|level| !level.is_size()).then_some(None));
         factors.push((first..levels.len()).collect());
     }

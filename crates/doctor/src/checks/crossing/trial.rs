@@ -1,5 +1,7 @@
 //! From some levels to a call on random numbers that has them all.
 
+use itertools::Itertools;
+
 use super::level::{Level, Lists};
 use crate::band::opposite;
 use crate::checks::sinks;
@@ -48,10 +50,13 @@ pub(super) fn call(exam: &mut Exam<'_>, levels: &[Level]) -> AttentionCall {
     exam.reseed(0);
     let mut call = exam.ordinary(shape(exam, levels));
     // These depend on what the others have set.
-    let (late, early): (Vec<_>, Vec<_>) = levels.iter().partition(|level| {
-        matches!(level, Level::Chunks | Level::Shift(_) | Level::Append(_) | Level::OtherFp8 | Level::Ends)
-    });
-    early.into_iter().chain(late).for_each(|level| apply(exam, &mut call, level));
+    let turn = |level: &&Level| match level {
+        Level::TheseLengths(_) | Level::HidingBias | Level::OtherFp8 => 1,
+        Level::Chunks | Level::Append(_) => 2,
+        Level::Shift(_) | Level::Cliff(..) | Level::NegativeSinks | Level::Tally | Level::Ends => 3,
+        _ => 0,
+    };
+    levels.iter().sorted_by_key(turn).for_each(|&level| apply(exam, &mut call, level));
     if levels.contains(&Level::Poison) {
         let lengths: Vec<_> = (0..call.shape().batch).map(|batch| call.kv_length(batch)).collect();
         for tensor in [&mut call.k, &mut call.v] {
@@ -70,6 +75,9 @@ fn apply(exam: &mut Exam<'_>, call: &mut AttentionCall, level: Level) {
     let sizes = |varies: [bool; 3]| {
         std::array::from_fn(|axis| if varies.get(axis) == Some(&false) { 1 } else { shape.scores()[axis] })
     };
+    // Whole tiles are hidden from some rows, and scattered keys from all.
+    let is_shown =
+        |[b, h, i, j]: [usize; 4], noise: f32| noise > -0.5 && ((b + h + i / 32) % 3 != 1 || j >= shape.kv_len / 2);
     exam.reseed(1 + u64::from(matches!(level, Level::Mask(_))) + 2 * u64::from(matches!(level, Level::Bias(_))));
     match level {
         Level::Lengths(_) | Level::Stack(_) | Level::Widths(_) | Level::Poison => {}
@@ -81,6 +89,11 @@ fn apply(exam: &mut Exam<'_>, call: &mut AttentionCall, level: Level) {
         Level::LongWindow => call.options.window = (Some(shape.kv_len / 3), None),
         Level::Scale(scale) => call.options.scale = Some(scale),
         Level::OtherScale => call.options.scale = Some(0.75 * shape.default_scale()),
+        Level::UnitScale => {
+            let factor = shape.default_scale().log2().floor().exp2() as f32;
+            call.q.update(|_, value| factor * value);
+            call.options.scale = Some(1.0);
+        }
         Level::Cap(cap) => call.options.softcap = Some(cap),
         Level::Alibi(is_steep) => {
             let steepest = if is_steep { 0.25 } else { 8.0 / shape.kv_len.max(shape.q_len).next_power_of_two() as f32 };
@@ -88,12 +101,18 @@ fn apply(exam: &mut Exam<'_>, call: &mut AttentionCall, level: Level) {
                 Some((0..shape.heads).map(|head| steepest * [1.0, 0.25, 0.625, 0.125, 1.5][head % 5]).collect());
         }
         Level::Sinks => call.sinks = Some(sinks::typical(shape)),
+        Level::NegativeSinks => {
+            call.sinks.iter_mut().flatten().for_each(|sink| *sink -= 12.0);
+            *call = exam.shifted(call.clone(), -12.0, |_| true);
+        }
         Level::Mask(varies) => {
-            // Whole tiles are hidden from some rows, and scattered keys from all.
-            let is_in_run = |[b, h, i, j]: [usize; 4]| (b + h + i / 32) % 3 == 1 && j < shape.kv_len / 2;
             let mut flags = exam.noise(sizes(varies));
-            flags.update(|at, value| f32::from(value > -0.5 && !is_in_run(at)));
+            flags.update(|at, value| f32::from(is_shown(at, value)));
             call.mask = Some(flags);
+        }
+        Level::HidingBias => {
+            let hide = |at, value| if is_shown(at, value) { value } else { f32::NEG_INFINITY };
+            call.bias.iter_mut().for_each(|bias| bias.update(hide));
         }
         Level::Bias(varies) => call.bias = Some(exam.noise(sizes(varies))),
         Level::Chunks => {
@@ -112,6 +131,11 @@ fn apply(exam: &mut Exam<'_>, call: &mut AttentionCall, level: Level) {
             call.memory.dout = arrangement;
         }
         Level::KeyLengths => call.kv_lengths = Some(unequal_lengths(exam, shape)),
+        Level::TheseLengths(lengths) => {
+            let multiple = exam.known.multiple(Axis::Keys);
+            let pairs = call.kv_lengths.iter_mut().flatten().zip(lengths.into_iter().cycle());
+            pairs.for_each(|(length, drawn)| *length = drawn.next_multiple_of(multiple).min(shape.kv_len));
+        }
         Level::Pages(pages) => call.memory.pages = Some(pages),
         Level::Packed(packing) => {
             call.memory.packing = Some(packing);
@@ -133,6 +157,8 @@ fn apply(exam: &mut Exam<'_>, call: &mut AttentionCall, level: Level) {
             let other = |fp8: Fp8| Fp8 { storage: if fp8.stores(0) { Storage::Cache } else { Storage::All }, ..fp8 };
             call.memory.fp8 = call.memory.fp8.or(exam.forms.fp8).map(other);
         }
+        Level::Tally => show(exam, call, |batch, key| Some((key + batch) % shape.v_head_dim)),
+        Level::LargeValues => call.v.update(|_, value| 4096.0 * value.abs()),
         Level::Edges => show(exam, call, |_, key| {
             ((key + 4) % 64 < 8).then_some(((key + 4) / 64 * 8 + (key + 4) % 64) % shape.v_head_dim)
         }),
@@ -153,6 +179,9 @@ fn apply(exam: &mut Exam<'_>, call: &mut AttentionCall, level: Level) {
         Level::Heap => call.memory.heap = 0xff,
         Level::Knob(knob, value) => call.memory.knobs[knob] = value,
         Level::Shift(shift) => *call = exam.shifted(call.clone(), shift, |_| true),
+        Level::Cliff(height, eighth) => {
+            *call = exam.shifted(call.clone(), height, |key| key * 8 / shape.kv_len == eighth);
+        }
     }
 }
 

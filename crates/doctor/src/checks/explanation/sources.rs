@@ -44,6 +44,9 @@ pub(super) fn of_the_output(exam: &mut Exam<'_>, seen: &Seen, row @ [batch, quer
     let by_own_query = moves(&|input, at| input == Input::Queries && at[..3] == row)?;
     let by_other_queries = moves(&|input, at| input == Input::Queries && at[..3] != row)?;
     let by_other_sequences = moves(&|input, at| input == Input::Keys && at[0] != batch)?;
+    let by_other_heads = moves(&|input, at| input == Input::Keys && at[2] != head / shape.group_size())?;
+    let is_last_channels = |at: [usize; 4]| at[..3] == row && at[3] + 8 >= shape.head_dim;
+    let by_last_channels = moves(&|input, at| input == Input::Queries && is_last_channels(at))?;
     let is_split = by_other_queries && may_be_split(&seen.call);
 
     if by_other_queries && !by_own_query {
@@ -61,19 +64,19 @@ pub(super) fn of_the_output(exam: &mut Exam<'_>, seen: &Seen, row @ [batch, quer
         let cause = Cause::new(BatchMisread, &[], said).or(SplitMergeWrong, is_split);
         return Some(cause.or(TailKeysUnmasked, is_added && !by_other_queries));
     }
-    if is_split {
+    let alone = Crop { batch: batch..batch + 1, queries: query..query + 1, ..Crop::of_head(shape, head) };
+    if is_split && exam.passes(alone.of(&seen.call)) {
         let said = format!("{place} follows other rows of q too, as when splits are merged by another row's LSE.");
         return Some(Cause::new(SplitMergeWrong, &[StridesIgnored, LseWrong], said));
     }
-    if moves(&|input, at| input == Input::Keys && at[2] != head / shape.group_size())? {
+    if by_other_heads {
         let [kind, other] =
             if shape.group_size() > 1 { [GqaHeadMap, StridesIgnored] } else { [StridesIgnored, GqaHeadMap] };
         let said = format!("{place} follows the K or V of another KV head than its own.");
         return Some(Cause::new(kind, &[other], said));
     }
-    let is_last_channels = |at: [usize; 4]| at[..3] == row && at[3] + 8 >= shape.head_dim;
     let is_dense = seen.call.q.row(row).iter().rev().take(8).filter(|&&value| value != 0.0).count() > 4;
-    if by_own_query && is_dense && !moves(&|input, at| input == Input::Queries && is_last_channels(at))? {
+    if by_own_query && is_dense && !by_last_channels {
         // They may also be too small to matter.
         let mut narrow = seen.call.clone();
         narrow.q.update(|at, value| if at[3] < 8 { value } else { 0.0 });
