@@ -5,7 +5,7 @@ use itertools::{Itertools, iproduct};
 use super::explanation;
 use crate::exam::{Exam, Seen, Step};
 use crate::expected::{GRADIENT_NAMES, LENIENT};
-use crate::words::{factor, list};
+use crate::words::{factor, list, number};
 use crate::{AttentionCall, Feature, Kind, ProbeShape, Tensor};
 
 fn probe(exam: &mut Exam<'_>, shape: ProbeShape) -> AttentionCall {
@@ -71,7 +71,7 @@ fn check(exam: &mut Exam<'_>) -> Step {
     {
         &[0.0][..]
     } else {
-        &[0.0, -120.0]
+        &[0.0, -120.0, 120.0]
     };
     for &shift in shifts {
         let lowered = |exam: &mut Exam<'_>, shape: ProbeShape| {
@@ -88,7 +88,7 @@ fn check(exam: &mut Exam<'_>) -> Step {
             explanation::explain(exam, seen);
             return Ok(());
         }
-        let scores = if shift == 0.0 { "" } else { " when every score is near −120" };
+        let scores = if shift == 0.0 { String::new() } else { format!(" when every score is near {}", number(shift)) };
         let keys = list(failed.iter().map(|seen| seen.call.shape().kv_len));
         let evidence = format!(
             "{} wrong at {keys} keys{scores}, but not at {}. {}",
@@ -100,7 +100,33 @@ fn check(exam: &mut Exam<'_>) -> Step {
         return Ok(());
     }
     with_options(exam, whole);
+    if !exam.has_just_failed() && exam.unless_spoilt().is_ok() && !exam.patient.is_latent() {
+        large_products(exam, whole);
+    }
     Ok(())
+}
+
+/// Under loss scaling, one product of dout and V can pass f16's largest number while every gradient fits in it.
+fn large_products(exam: &mut Exam<'_>, whole: ProbeShape) {
+    let plain = probe(exam, whole.lengths(whole.q_len.min(64), 256));
+    // Where V's signs alternate the output is zero, so that only dP is large.
+    let [alternating, constant] = [-1.0, 1.0].map(|sign| {
+        plain.clone().with(|call| {
+            call.q.update(|_, _| 0.0);
+            call.v.update(|[_, key, _, c], value| if c == 0 { 512.0 * [1.0, sign][key % 2] } else { value });
+            call.dout.iter_mut().for_each(|dout| dout.update(|at, value| if at[3] == 0 { 256.0 } else { value }));
+        })
+    });
+    let cases = [
+        (alternating, Kind::ScoreLowPrecision, "dP, the products of dout and V, is"),
+        (constant, Kind::BwdDeltaWrong, "dP is right, but the products in delta, the sum of dout · out, are"),
+    ];
+    for (call, kind, what) in cases {
+        if let Some(seen) = failure(exam, call).filter(|seen| seen.shares.worst().is_infinite()) {
+            let evidence = format!("{} With a dout of 256 and values of 512, {what} held in f16.", seen.describe());
+            return exam.find(kind, &[Kind::AccumulatorLowPrecision], evidence, &seen);
+        }
+    }
 }
 
 /// Reports the fault that the settings point to, with whatever the gradients themselves show.

@@ -255,6 +255,21 @@ pub(super) fn load(exam: &mut Exam<'_>) -> Step {
             exam.find(Kind::AccumulatorLowPrecision, &[], evidence, &large);
             break;
         }
+        // An f32 kernel may narrow its inputs, but bf16 is chosen for its range.
+        let huge = probe(exam, 64, 1048576.0);
+        if exam.dtype == DType::BF16
+            && !exam.is_quantised(&exam.conform(huge.clone()))
+            && !small.is_far_off()
+            && let Some(huge) = exam.observe(huge).filter(Seen::is_ruined)
+        {
+            let evidence = format!(
+                "For {}, a constant V of over a million comes out {}, as when bf16 is converted to f16.",
+                huge.call,
+                outcome(&huge)
+            );
+            exam.find(Kind::AccumulatorLowPrecision, &[], evidence, &huge);
+            break;
+        }
         // A factor that is the same in every channel comes of the weights.
         let (low, high) = drift(&small);
         if high - low > 0.02 && !small.has_nan() && exam.passes(probe(exam, 64, 1.0)) {

@@ -198,6 +198,8 @@ fn report_departures(exam: &mut Exam<'_>, seen: &Seen, support: &Support<'_>) ->
         end.into_iter().chain(weighted.first().filter(|&first| Some(first) != visible.first()).copied())
     });
     let edges = edges.unique().collect_vec();
+    // A loop's bound moves by whole tiles, and a diagonal from key to key.
+    let is_diagonal = edges.len() > 2 + departures.len() / 2 || edges.iter().filter(|&edge| edge % 4 != 0).count() > 4;
     let length = call.kv_length(support.place.0);
     let extra = |query: usize| {
         support.weighted(query).into_iter().filter(move |key| support.visible[query].binary_search(key).is_err())
@@ -218,7 +220,7 @@ fn report_departures(exam: &mut Exam<'_>, seen: &Seen, support: &Support<'_>) ->
         (true, false) if departures.iter().all(|&query| extra(query).all(|key| key >= length)) => {
             (Kind::TailKeysUnmasked, vec![Kind::MaskDropped], format!("slots beyond the {length} keys get weight"))
         }
-        _ if !is_dense && (has_extra && has_missing || edges.len() > 2 + departures.len() / 2) => {
+        _ if !is_dense && (has_extra && has_missing || is_diagonal) => {
             let effects = [(has_missing, Kind::TileRangeShort), (has_extra, Kind::MaskDropped)];
             let kinds = [(is_by_one, Kind::WindowOffByOne)].into_iter().chain(effects).filter(|it| it.0);
             (Kind::MaskMisread, kinds.map(|it| it.1).collect(), "the mask's edge runs along another diagonal".into())
@@ -242,7 +244,11 @@ fn report_departures(exam: &mut Exam<'_>, seen: &Seen, support: &Support<'_>) ->
                     format!("hidden keys get weight from {queries}, each of which has another query's mask"),
                 ),
                 _ => {
-                    let also_fits = if is_by_one && !is_dense { vec![Kind::WindowOffByOne] } else { vec![] };
+                    let also_fits = [
+                        (is_by_one && !is_dense, Kind::WindowOffByOne),
+                        (!support.weighs_all_keys(), Kind::MaskMisread),
+                    ];
+                    let also_fits = also_fits.into_iter().filter_map(|(is_so, kind)| is_so.then_some(kind)).collect();
                     (Kind::MaskDropped, also_fits, format!("hidden keys get weight from {queries}"))
                 }
             }
@@ -258,7 +264,8 @@ fn report_departures(exam: &mut Exam<'_>, seen: &Seen, support: &Support<'_>) ->
                 (Kind::TileRangeShort, vec![Kind::MaskMisread], format!("visible keys get no weight from {queries}"))
             }
             _ => {
-                (Kind::TileRangeShort, vec![Kind::WindowOffByOne], format!("visible keys get no weight from {queries}"))
+                let also_fits = vec![Kind::WindowOffByOne, Kind::MaskMisread];
+                (Kind::TileRangeShort, also_fits, format!("visible keys get no weight from {queries}"))
             }
         },
         _ => (

@@ -67,12 +67,13 @@ pub(super) fn explain(exam: &mut Exam<'_>, seen: &Seen) {
         findings.retain(|finding| !finding.kind.has_own_control());
     }
     // One call cannot tell a wrong default from a factor on any scale.
-    for finding in findings.iter_mut().filter(|finding| finding.kind == Kind::ScaleWrongDefault) {
+    let is_of_scale = |kind| matches!(kind, Kind::ScaleWrongDefault | Kind::ScaleFactor);
+    for finding in findings.iter_mut().filter(|it| is_of_scale(it.kind) && seen.call.options.scale.is_none()) {
         let told = seen.call.clone().with(|call| call.options.scale = Some(seen.call.scale()));
-        if exam.tentatively(|exam| exam.glance(told)).is_none_or(|told| !told.is_right()) {
-            finding.kind = Kind::ScaleFactor;
-            finding.also_fits.insert(0, Kind::ScaleWrongDefault);
-        }
+        let is_default = exam.tentatively(|exam| exam.glance(told)).is_some_and(|told| told.is_right());
+        finding.kind = if is_default { Kind::ScaleWrongDefault } else { Kind::ScaleFactor };
+        finding.also_fits.retain(|&kind| !is_of_scale(kind));
+        finding.also_fits.splice(..0, (!is_default).then_some(Kind::ScaleWrongDefault));
     }
     for finding in &findings {
         exam.find(finding.kind, &finding.also_fits, format!("For {}: {}", seen.call, finding.evidence), seen);
