@@ -25,7 +25,7 @@ pub struct Memory {
     pub(crate) pages: Option<Pages>,
     pub(crate) far: Option<Far>,
     pub(crate) dout: Arrangement,
-    /// Of the mask, the bias, the indices and the page table.
+    /// Of the mask, the bias, the slopes, the FP8 scales, the indices and the page table.
     pub(crate) tables: Arrangement,
     pub(crate) tie: Option<Tie>,
     pub(crate) packing: Option<Packing>,
@@ -94,7 +94,8 @@ pub(crate) enum Packing {
     Matched,
     /// They have unequal numbers of queries.
     Ragged,
-    /// Likewise, and every other one has a single query, as when a server decodes beside a prefill.
+    /// Likewise, and every other one has a single query, as when a server decodes beside a prefill. The longest
+    /// lengths are overstated.
     Mixed,
     /// As `Ragged`, and the second has none.
     Gappy,

@@ -2,6 +2,7 @@
 
 use half::{bf16, f16};
 use heedful_core::Float;
+use itertools::iproduct;
 
 use super::explanation;
 use super::masks;
@@ -144,6 +145,7 @@ pub(super) fn softcap(exam: &mut Exam<'_>) -> Step {
     let uncapped = exam.ordinary(exam.sized(16, 64));
     let seen = exam.need(uncapped.clone().with(|call| call.options.softcap = Some(1.5)))?;
     if seen.is_right() {
+        saturated_cap(exam, &seen.call);
         return Ok(());
     }
     let control = exam.observe(uncapped).filter(Seen::is_right).ok_or_else(|| exam.hidden())?;
@@ -153,6 +155,19 @@ pub(super) fn softcap(exam: &mut Exam<'_>) -> Step {
     let kind = if caps_after_masking(exam, &seen) { Kind::CapAfterMask } else { report_cap(exam, &seen) };
     exam.known.unusable.insert(Feature::Softcap, kind);
     Ok(())
+}
+
+/// A tanh that is made of exponentials, or of a polynomial, fails far from zero.
+fn saturated_cap(exam: &mut Exam<'_>, capped: &AttentionCall) {
+    for (q_len, score) in iproduct!([16, 1], [3000.0, -3000.0]) {
+        let plain = exam.tallying(exam.sized(q_len, 256)).with(|call| call.options = capped.options);
+        let call = exam.shifted(plain.clone(), score, |key| key % 3 == 0);
+        if let Some(seen) = exam.observe(call).filter(|seen| seen.is_far_off() && exam.passes(plain)) {
+            let evidence = format!("{} Some scores are {} before the cap.", seen.describe(), number(score));
+            exam.known.unusable.insert(Feature::Softcap, Kind::CapWrong);
+            return exam.find(Kind::CapWrong, &[], evidence, &seen);
+        }
+    }
 }
 
 /// Reports it if the cap changes scores of 0, which it can only do once they have been masked or added to.

@@ -1,6 +1,6 @@
 //! Whether every channel takes part, at each head_dim.
 
-use itertools::Itertools;
+use itertools::{Itertools, iproduct};
 
 use super::explanation;
 use super::{coverage, scale, values};
@@ -11,6 +11,8 @@ use crate::{Kind, ProbeShape};
 const HEAD_DIMS: [usize; 17] = [128, 32, 16, 96, 80, 48, 40, 72, 256, 192, 160, 112, 24, 8, 64, 20, 33];
 const WIDEST: usize = 576;
 const NARROW: [[usize; 2]; 5] = [[64, 32], [192, 128], [32, 64], [576, 512], [96, 64]];
+/// Each is tried for K with each other for V.
+const UNEQUAL: [usize; 6] = [32, 64, 96, 128, 160, 256];
 
 pub(super) fn of_the_base(exam: &mut Exam<'_>) -> Step {
     exam.known.live_channels = truncation(exam, exam.sized(16, exam.base.kv_len));
@@ -20,8 +22,9 @@ pub(super) fn of_the_base(exam: &mut Exam<'_>) -> Step {
 pub(super) fn other_widths(exam: &mut Exam<'_>) -> Step {
     let base = exam.sized(16, 64);
     exam.tally.widths.insert(base.widths());
-    let equal = HEAD_DIMS.into_iter().chain((8..=WIDEST).step_by(8)).map(|dim| [dim; 2]);
-    for widths in equal.chain(NARROW).unique().filter(|&widths| widths != base.widths()) {
+    let equal = HEAD_DIMS.into_iter().chain((8..=WIDEST).step_by(8)).chain([12, 100, 130]).map(|dim| [dim; 2]);
+    let unequal = NARROW.into_iter().chain(iproduct!(UNEQUAL, UNEQUAL).map(Into::into));
+    for widths in equal.chain(unequal).unique().filter(|&widths| widths != base.widths()) {
         let (shape, is_usual) = (base.with_widths(widths), widths[0] == widths[1] && HEAD_DIMS.contains(&widths[0]));
         // Past a fault of width, others are the same one again.
         if !is_usual && widths[0] == widths[1] && exam.has_just_failed() {

@@ -34,7 +34,9 @@ pub(super) fn replay(exam: &mut Exam<'_>) -> Step {
         (most / 2, most, Some(Feature::Window)),
         (most / 2, most - 7, Some(Feature::PackedKeys)),
     ];
-    for (q_len, kv_len, option) in cases {
+    // Above a half, a threshold that is compared as a signed number goes wrong.
+    let cases = cases.map(|case| (case, rate)).into_iter().chain([(cases[0], 0.75), (cases[0], 0.0625)]);
+    for ((q_len, kv_len, option), rate) in cases {
         let shape = exam.fit(exam.sized(q_len, kv_len).stacked([2, 4, 2]));
         if shape.kv_len > BITS * shape.v_head_dim {
             continue;

@@ -1,7 +1,8 @@
 //! Sizes of zero.
 
+use super::explanation::Cause;
 use super::lse;
-use crate::exam::{Exam, Part, Step};
+use crate::exam::{Exam, Part, Seen, Step};
 use crate::{AttentionCall, Feature, Kind};
 
 pub(super) fn sequences(exam: &mut Exam<'_>) -> Step {
@@ -23,8 +24,8 @@ pub(super) fn sequences(exam: &mut Exam<'_>) -> Step {
     }
     // Beside a long sequence, an empty one has only empty splits.
     if exam.can_use(Feature::Lengths) {
-        let mut call = exam.ordinary(exam.fit(exam.sized(1, 1100).stacked([2, 2, 1])));
-        call.kv_lengths = Some([call.shape().kv_len, 0][..call.shape().batch].into());
+        let mut call = exam.ordinary(exam.fit(exam.sized(1, 1100).stacked([3, 2, 1])));
+        call.kv_lengths = Some([1, 0, 1][..call.shape().batch].iter().map(|all| all * call.shape().kv_len).collect());
         calls.push(call.with(|call| call.wants_lse = exam.can_use(Feature::Lse)));
     }
     if exam.can_use(Feature::Backward) {
@@ -48,9 +49,29 @@ pub(super) fn sequences(exam: &mut Exam<'_>) -> Step {
             }
             match seen.culprit() {
                 Part::Lse => lse::report(exam, &seen),
-                _ => exam.find(Kind::ZeroLength, &[Kind::EmptyRowNan], seen.describe(), &seen),
+                _ => match spoils_another(exam, &seen) {
+                    Some(cause) => cause.report(exam, &seen),
+                    None => exam.find(Kind::ZeroLength, &[Kind::EmptyRowNan], seen.describe(), &seen),
+                },
             }
         }
     }
     Ok(())
+}
+
+/// If a sequence that has keys is wrong beside one that has none, and right once that has some too.
+pub(super) fn spoils_another(exam: &mut Exam<'_>, seen: &Seen) -> Option<Cause> {
+    let mut wrong = seen.wrong_rows(Part::Out).into_iter();
+    let row @ [batch, ..] = wrong.find(|&row| seen.expected.lse(row).is_finite())?;
+    let mut filled = seen.call.clone();
+    let mut empty = filled.kv_lengths.iter_mut().flatten().filter(|length| **length == 0).peekable();
+    empty.peek()?;
+    empty.for_each(|length| *length = seen.call.shape().kv_len);
+    exam.passes(filled).then(|| {
+        let said = format!("Sequence {batch} has keys, and is right once the others have some too.");
+        match seen.output.out.row(row).iter().all(|&value| value == 0.0) {
+            true => Cause::new(Kind::ZeroLength, &[Kind::OutputOverwritten, Kind::OutputUnwritten], said),
+            false => Cause::new(Kind::ZeroLength, &[Kind::SplitMergeWrong, Kind::BatchMisread], said),
+        }
+    })
 }

@@ -71,9 +71,35 @@ pub(super) fn measure(
 
 pub(super) fn default(exam: &mut Exam<'_>) -> Step {
     check_default(exam, exam.sized(16, exam.base.kv_len));
+    if exam.unless_spoilt().is_ok() {
+        in_the_last_tile(exam, exam.sized(16, exam.base.kv_len));
+    }
     match exam.patient.takes(Feature::NeedsScale) && !exam.found(Kind::ScaleFactor) {
         true => Err(crate::exam::Untestable("the kernel has no default scale".into())),
         false => Ok(()),
+    }
+}
+
+/// A scale that is changed in place, inside the loop over the keys, is right in the first tile alone.
+fn in_the_last_tile(exam: &mut Exam<'_>, shape: ProbeShape) {
+    let (first, mut seen) = (shape.kv_len - keys_read(shape), Vec::new());
+    for gap in [GAP / 8.0, GAP / 4.0] {
+        let mut call = two_levels(exam, shape, None, 0, gap);
+        if exam.patient.is_latent() || call.is_banded() || exam.is_quantised(&exam.conform(call.clone())) {
+            return;
+        }
+        call.v.update(|[_, key, _, channel], _| f32::from(key == first + channel));
+        seen.extend(exam.observe(call).filter(|seen| !seen.is_right()).map(|seen| (gap_seen(&seen) / gap, seen)));
+    }
+    if let [(ratio, _), (again, seen)] = &seen[..]
+        && is_about(*ratio, *again)
+        && (ratio - 1.0).abs() > 0.1
+        && *ratio > 0.0
+    {
+        let evidence =
+            format!("For {shape}, the first scores are right, and the last are {} times that.", factor(*ratio, &[]));
+        exam.find(Kind::ScaleFactor, &[], evidence, seen);
+        exam.give_up("its scale changes from key to key");
     }
 }
 

@@ -194,9 +194,10 @@ pub(super) fn suspects(symptom: Kind, call: &AttentionCall, needs: &[Setting], i
         (AlibiWrong, has(Setting::Alibi)),
         (CapWrong, has(Setting::Cap)),
     ];
-    let is_split = has(Setting::Knobs) || has(Setting::LongKeys) && shape.q_len <= FEW_QUERIES;
+    let is_split = has(Setting::Knobs) || has(Setting::LongKeys);
     let is_cache = !is_packed && (shape.q_len <= FEW_QUERIES || call.kv_lengths.is_some());
     let weak = [
+        (HeadDimTruncated, has(Setting::Width) && is(&[OutputUnwritten, Unexplained])),
         (CacheMisread, symptom == BatchMisread && is_cache),
         (StridesIgnored, symptom == BatchMisread),
         (

@@ -127,7 +127,7 @@ impl Builder<'_, '_> {
         let scales = Tensor::from_fn(scales, |[b, l, h, _]| fp8.scale(input, [b, l, h], 1));
         let (scales, absent) =
             if fp8.grain == Grain::Token { self.lay_out(input, scales, 1.0) } else { (scales, absent) };
-        self.add_strided(name, DType::F32, &scales, Arrangement::Dense, 0.0, &[absent, vec![3]].concat());
+        self.add_strided(name, DType::F32, &scales, self.call.memory.tables, 3.0, &[absent, vec![3]].concat());
     }
 
     /// Takes the newest keys out of the cache, which must have them afterwards.
@@ -182,7 +182,7 @@ impl Builder<'_, '_> {
         if let Some(slopes) = &call.alibi {
             let (heads, absent) = (call.shape().heads, if call.has_batch_slopes() { &[0, 1][..] } else { &[0, 1, 2] });
             let slopes = Tensor::from_fn([1, 1, slopes.len() / heads, heads], |[.., b, h]| slopes[b * heads + h]);
-            self.add_strided("alibi", DType::F32, &slopes, Arrangement::Dense, 0.0, absent);
+            self.add_strided("alibi", DType::F32, &slopes, memory.tables, 3.0, absent);
         }
         let none = || patient.takes(Feature::NeedsSinks).then(|| vec![NO_SINK; call.shape().heads]);
         if let Some(sinks) = call.sinks.clone().or_else(none) {
@@ -224,7 +224,9 @@ impl Builder<'_, '_> {
         if let Some(queries) = self.queries.take().filter(|_| memory.packing != Some(Packing::Alone)) {
             let keys = self.keys.take();
             let longest = keys.as_ref().map_or_else(|| each(cache::filled).max().unwrap_or(0), Rows::longest);
-            self.say("longest", format!("{},{longest}", queries.longest()));
+            // Under a CUDA graph these are only upper bounds.
+            let spare = if memory.packing == Some(Packing::Mixed) && keys.is_some() { 70 } else { 0 };
+            self.say("longest", format!("{},{}", queries.longest() + spare, longest + spare));
             self.add_integers("q_offsets", queries.offsets());
             keys.into_iter().for_each(|keys| self.add_integers("k_offsets", keys.offsets()));
         }

@@ -5,7 +5,7 @@ use itertools::Itertools;
 use super::failure;
 use super::level::{Level, Lists};
 use crate::Kind::{self, *};
-use crate::checks::{bias, coverage, explanation, lengths, likeness, lse, range, sinks, support, tiles};
+use crate::checks::{bias, coverage, empty, explanation, lengths, likeness, lse, range, sinks, support, tiles};
 use crate::crop::Crop;
 use crate::exam::{Exam, Seen};
 use crate::memory::{Arrangement, Packing};
@@ -76,6 +76,8 @@ fn has_signature(exam: &mut Exam<'_>, levels: &[Level], seen: &Seen) -> bool {
     } else if seen.shares.out <= 1.0 {
         lse::report(exam, seen);
     } else if let Some(cause) = explanation::empty_rows(seen) {
+        cause.report(exam, seen);
+    } else if let Some(cause) = empty::spoils_another(exam, seen) {
         cause.report(exam, seen);
     } else if seen.has_nan() && levels.contains(&Level::Indices(Lists::Late)) {
         exam.find(MaskedTileNan, &[], seen.describe(), seen);

@@ -215,8 +215,9 @@ impl Level {
             offer(Feature::Strides, &[Layout(2, Transposed), Layout(2, Padded)]);
             offer(Feature::AllStrides, &[Tied]);
         }
-        if [Feature::Mask, Feature::Bias, Feature::Indices, Feature::Pages].into_iter().any(|it| exam.can_use(it)) {
-            offer(Feature::AllStrides, &[Tables(Transposed), Tables(Padded)]);
+        let tables = [Feature::Mask, Feature::Bias, Feature::Alibi, Feature::Indices, Feature::Pages, Feature::KScale];
+        if tables.into_iter().any(|it| exam.can_use(it)) {
+            offer(Feature::AllStrides, &[Tables(Transposed), Tables(Padded), Tables(Spaced)]);
         }
         let [of_q, of_k, of_v] = exam.patient.scaled();
         levels.extend(exam.forms.fp8.map(|fp8| Fp8([of_q && fp8.quantises(0), of_k, of_v], false)));
@@ -300,7 +301,7 @@ impl fmt::Display for Level {
             Tally | Edges | Ends => "equal scores".into(),
             Tied => "a v that is a view of k".into(),
             Layout(input, arrangement) => format!("a {} that is {}", INPUTS[input], arrangement.meaning()),
-            Tables(arrangement) => format!("a mask, bias or table that is {}", arrangement.meaning()),
+            Tables(arrangement) => format!("a mask, bias, scale or table that is {}", arrangement.meaning()),
             Poison => "NaN where no key lies".into(),
             Heap => "NaN in newly allocated memory".into(),
             Knob(..) => "a knob".into(),

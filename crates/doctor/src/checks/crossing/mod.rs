@@ -40,6 +40,12 @@ fn cost(exam: &Exam<'_>, levels: &[Level]) -> usize {
     shape.queries(shape.q_len + 8).work()
 }
 
+/// The arithmetic of lengths is the same at any width, and this one is cheap.
+fn narrow(exam: &Exam<'_>) -> Option<Level> {
+    let is_taken = exam.tally.widths.contains(&[32; 2]) && exam.fit(exam.base.channels(32)).head_dim == 32;
+    is_taken.then_some(Level::Widths([32; 2]))
+}
+
 fn attempt(exam: &mut Exam<'_>, levels: &[Level]) -> Outcome {
     let call = (!trial::clash(levels)).then(|| trial::call(exam, levels));
     match call.and_then(|call| exam.tentatively(|exam| exam.observe(call))) {
@@ -151,9 +157,10 @@ fn extremes(exam: &mut Exam<'_>, taken: &[Level]) -> Step {
     let by_head_or_sequence = taken.iter().copied().filter(|level| {
         use Level::*;
         matches!(level, Causal | Alibi(_) | Sinks | Lse | Backward(_) | KeyLengths | Packed(_) | Fp8(..) | Knob(..))
+            || matches!(level, Indices(_) | Pages(_))
     });
     let options = by_head_or_sequence.unique_by(|level| level.factor()).map(Some).chain([None]);
-    for (stack, option) in iproduct!([[1, 136, 1], [2, 56, 8], [130, 1, 1]], options.collect_vec()) {
+    for (stack, option) in iproduct!([[1, 136, 1], [2, 56, 8], [2, 64, 1], [130, 1, 1]], options.collect_vec()) {
         let stack = exam.fit(short.stacked(stack));
         let sizes =
             [Level::Lengths([short.q_len, short.kv_len]), Level::Stack([stack.batch, stack.heads, stack.kv_heads])];

@@ -6,7 +6,7 @@
 use itertools::{Itertools, iproduct};
 
 use super::level::{Level, Lists};
-use super::{MOST_WORK, cost, run};
+use super::{MOST_WORK, cost, narrow, run};
 use crate::exam::{Exam, Step, Untestable};
 use crate::memory::{Arrangement, Packing};
 
@@ -16,7 +16,6 @@ struct Paths {
     offered: Vec<Level>,
     /// The ways to pass a batch of unequal lengths.
     batches: Vec<Vec<Level>>,
-    /// The arithmetic of lengths is the same at any width, and this one is cheap.
     narrow: Vec<Level>,
 }
 
@@ -33,8 +32,7 @@ pub(in crate::checks) fn paths(exam: &mut Exam<'_>) -> Step {
 
 impl Paths {
     fn new(exam: &Exam<'_>) -> Self {
-        let narrow = exam.tally.widths.contains(&[32; 2]) && exam.fit(exam.base.channels(32)).head_dim == 32;
-        let narrow = narrow.then_some(Level::Widths([32; 2])).into_iter().collect();
+        let narrow = narrow(exam).into_iter().collect();
         let mut paths = Self { offered: Level::offered(exam), batches: Vec::new(), narrow };
         let pages = paths.offered.iter().copied().find(|level| matches!(level, Level::Pages(_)));
         let cached = paths.taken(&[Level::KeyLengths, Level::Lse]);

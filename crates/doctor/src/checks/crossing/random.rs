@@ -2,11 +2,11 @@
 
 use itertools::Itertools;
 use rand::rngs::Xoshiro256PlusPlus;
-use rand::seq::IndexedRandom;
+use rand::seq::{IndexedRandom, SliceRandom};
 use rand::{RngExt, SeedableRng};
 
 use super::level::Level;
-use super::{MOST_WORK, can_be_passed, cost, run};
+use super::{MOST_WORK, can_be_passed, cost, narrow, run};
 use crate::exam::{Exam, Step};
 use crate::memory::{Packing, Pages};
 
@@ -17,13 +17,11 @@ pub(in crate::checks) fn at_random(exam: &mut Exam<'_>) -> Step {
     // A call costs far more on an emulator, and at MLA's widths.
     let trials = match (&exam.budget, exam.base.head_dim) {
         (Some(_), _) => 24,
-        (_, 512..) => 60,
-        _ => 360,
+        (_, 512..) => 80,
+        _ => 640,
     };
     for trial in 0..trials {
-        let most_work = if trial % 8 == 0 { MOST_WORK } else { MOST_WORK / 6 };
-        let sizes = std::iter::repeat_with(|| draw.sizes(exam, &factors)).take(50);
-        let sizes = sizes.find_or_last(|sizes| cost(exam, sizes) <= most_work).unwrap_or_default();
+        let sizes = draw.sizes(exam, &factors, if trial % 8 == 0 { MOST_WORK } else { MOST_WORK / 8 });
         let mut levels = sizes.clone();
         for option in draw.options(exam, &factors, &sizes) {
             if can_be_passed(exam, &[&levels[sizes.len()..], &[option]].concat()) {
@@ -54,23 +52,40 @@ impl Draw {
         self.one_of(&[length, near_an_edge]).max(1)
     }
 
-    fn sizes(&mut self, exam: &Exam<'_>, factors: &[Vec<Level>]) -> Vec<Level> {
-        let q_len = self.length(600);
-        let keys = [q_len, q_len + self.length(600), self.length(300), 32 * self.length(160), 16 + self.length(5000)];
-        let (kv_heads, group) = (
-            self.one_of(&[1, 1, 1, 2, 2, 3, 8]),
-            self.one_of(&[1, 1, 1, 1, 2, 2, 3, 4, 4, 5, 6, 7, 8, 12, 16, 20, 40]),
-        );
-        let stack = [self.one_of(&[1, 1, 2, 2, 3, 4, 5, 9, 35]), kv_heads * group, kv_heads];
+    /// Two sizes stay as they are drawn, and the others shrink until the call is cheap. So any two are large together.
+    fn sizes(&mut self, exam: &Exam<'_>, factors: &[Vec<Level>], most_work: usize) -> Vec<Level> {
+        let queries = [1, 1 + self.length(15), self.length(140), self.length(600)];
+        let q_len = self.one_of(&queries);
+        let keys = [q_len, q_len + self.length(600), self.length(300), 32 * self.length(160), 200 + self.length(5000)];
+        let groups = [self.one_of(&[1, 1, 2, 4]), self.length(16), self.one_of(&[1, 8, 20, 24, 32, 48, 64, 71, 128])];
+        let (batch, kv_heads) = (self.one_of(&[1, 2, 2, 3, 3, 4, 5, 9, 35]), self.one_of(&[1, 1, 1, 2, 2, 3, 8]));
+        let mut sizes = [q_len, self.one_of(&keys), batch, kv_heads, self.one_of(&groups)];
+
         // Each width may have to be compiled with each set of options, so most trials keep to a few.
         let crossed = factors.iter().flatten().copied().filter(|it| matches!(it, Level::Widths(_) | Level::Qv(_)));
-        let widths = match self.0.random_ratio(1, 6) {
-            true => exam.tally.widths.iter().copied().map(Level::Widths).collect_vec(),
-            false => crossed.collect(),
+        let widths = match self.0.random_range(0..6) {
+            0 => exam.tally.widths.iter().copied().map(Level::Widths).collect_vec(),
+            1 | 2 => crossed.collect(),
+            _ => narrow(exam).into_iter().collect(),
         };
-        let shape = exam.fit(exam.base.lengths(q_len, self.one_of(&keys)).stacked(stack));
-        let stack = Level::Stack([shape.batch, shape.heads, shape.kv_heads]);
-        [Level::Lengths([shape.q_len, shape.kv_len]), stack].iter().chain(widths.choose(&mut self.0)).copied().collect()
+        let widths = widths.choose(&mut self.0).copied();
+        let levels = |[q_len, kv_len, batch, kv_heads, group]: [usize; 5]| {
+            let shape = exam.fit(exam.base.lengths(q_len, kv_len).stacked([batch, kv_heads * group, kv_heads]));
+            let stack = Level::Stack([shape.batch, shape.heads, shape.kv_heads]);
+            [Level::Lengths([shape.q_len, shape.kv_len]), stack].into_iter().chain(widths).collect_vec()
+        };
+        let mut axes = [0, 1, 2, 3, 4];
+        axes.shuffle(&mut self.0);
+        // Most faults that take several of a thing show with two.
+        let least = [2, 20, 2, 1, 1];
+        for (axes, most_work) in [(&axes[2..], most_work), (&axes[..], 3 * most_work)] {
+            while cost(exam, &levels(sizes)) > most_work {
+                let open = axes.iter().filter(|&&axis| sizes[axis] > least[axis]);
+                let Some(&axis) = open.max_by_key(|&&axis| sizes[axis] / least[axis]) else { break };
+                sizes[axis] = (sizes[axis] / 2 + sizes[axis] % 2).max(least[axis]);
+            }
+        }
+        levels(sizes)
     }
 
     fn options(&mut self, exam: &Exam<'_>, factors: &[Vec<Level>], sizes: &[Level]) -> Vec<Level> {
@@ -94,9 +109,10 @@ impl Draw {
                 },
                 Mask(_) => Mask(self.0.random()),
                 Bias(_) => Bias(self.0.random()),
+                Cap(given) => Cap(self.one_of(&[given, 0.75, 2.5, 50.0])),
                 OtherScale => self.one_of(&[OtherScale, UnitScale]),
                 Pages(_) => {
-                    Pages(self::Pages { size: self.one_of(&[1, 16, 16, 32, 48, 64, 128, 256]), shuffled: true })
+                    Pages(self::Pages { size: self.one_of(&[1, 4, 16, 16, 32, 48, 64, 128, 256, 512]), shuffled: true })
                 }
                 Packed(Packing::Ragged) => Packed(self.one_of(&[Packing::Ragged, Packing::Mixed])),
                 level => level,
@@ -113,9 +129,10 @@ impl Draw {
         if has(|it| matches!(it, KeyLengths | Packed(_))) && self.0.random() {
             let takes_none = !exam.has_findings() && exam.forms.listed.is_none();
             let kv_len = super::trial::shape(exam, levels).kv_len;
-            numbers.push(TheseLengths(std::array::from_fn(|_| match self.0.random_range(0..8) {
+            numbers.push(TheseLengths(std::array::from_fn(|_| match self.0.random_range(0..6) {
                 0 if takes_none => 0,
-                0..4 => self.length(kv_len),
+                0..2 => self.length(kv_len),
+                2 => kv_len,
                 _ => self.0.random_range(1..=kv_len),
             })));
         }
