@@ -54,7 +54,8 @@ impl WithSimd for Forward<'_> {
             let v = Cache::new(attention.v(), problem.record(), problem.v_head_dim());
             let output = Output::new(attention, scoring, v.scale(), out, lse, partials.typed());
             let params = ForwardParams { simd, unit, attention, scoring, q, k, v, output };
-            let [for_tiled, for_streamed] = [Kernel::Tiled, Kernel::Streamed].map(|kernel| Queue::new(plan, kernel));
+            let for_tiled = Queue::new(plan, Kernel::Tiled);
+            let for_streamed = Queue::new(plan, Kernel::Streamed);
             threads.run(plan.threads, &|| {
                 meter.watch(|tally| {
                     tiled::run(&params, &for_tiled, tally)?;

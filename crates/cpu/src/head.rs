@@ -20,13 +20,15 @@ pub(crate) struct Head {
     /// The queries of the sequence that come before its own.
     pub first_query: usize,
     group_size: usize,
+    /// The KV heads, from `kv_head` on, whose query heads make its rows.
+    pub joined: usize,
     /// The slot of each key, if they are listed.
     list: Option<Arc<[u32]>>,
 }
 
 impl Head {
     pub(crate) fn new(problem: &Problem, sequence: Sequence, kv_head: usize) -> Self {
-        Self { sequence, kv_head, first_query: 0, group_size: problem.group_size(), list: None }
+        Self { sequence, kv_head, first_query: 0, group_size: problem.group_size(), joined: 1, list: None }
     }
 
     /// One query, as a sequence of its own whose keys are in these slots.
@@ -48,6 +50,17 @@ impl Head {
         Self { kv_head: self.kv_head + steps, ..self.clone() }
     }
 
+    /// This head and the next, `count` in all, with the rows that one group of all their query heads would have.
+    #[inline]
+    pub(crate) fn joined(self, count: usize) -> Self {
+        Self { joined: count, ..self }
+    }
+
+    #[inline]
+    fn rows_per_query(&self) -> usize {
+        self.group_size * self.joined
+    }
+
     #[inline]
     pub(crate) fn band(&self) -> Band {
         self.sequence.band
@@ -56,12 +69,12 @@ impl Head {
     /// The queries of some rows, of which there is at least one.
     #[inline]
     pub(crate) fn queries_of(&self, rows: &Range<usize>) -> Range<usize> {
-        rows.start / self.group_size..(rows.end - 1) / self.group_size + 1
+        rows.start / self.rows_per_query()..(rows.end - 1) / self.rows_per_query() + 1
     }
 
     #[inline]
     pub(crate) fn rows_of(&self, queries: &Range<usize>) -> Range<usize> {
-        queries.start * self.group_size..queries.end * self.group_size
+        queries.start * self.rows_per_query()..queries.end * self.rows_per_query()
     }
 
     /// The keys that any of these rows sees.
@@ -92,7 +105,8 @@ impl Head {
     /// Where some rows are in the queries and the output.
     #[inline]
     pub(crate) fn locate(&self, rows: Range<usize>) -> impl Iterator<Item = RowIndex> + use<> {
-        let (batch, group_size, first_head) = (self.sequence.batch, self.group_size, self.kv_head * self.group_size);
+        let (batch, group_size, first_head) =
+            (self.sequence.batch, self.rows_per_query(), self.kv_head * self.group_size);
         let (mut position, mut member) = (self.sequence.rows.start + rows.start / group_size, rows.start % group_size);
         rows.map(move |_| {
             let at = [batch, position, first_head + member];
@@ -124,7 +138,7 @@ impl Head {
 
     #[inline]
     fn query_heads(&self, count: usize) -> Range<usize> {
-        self.kv_head * self.group_size..(self.kv_head + count) * self.group_size
+        self.kv_head * self.group_size..(self.kv_head + count * self.joined) * self.group_size
     }
 
     /// The slots of some keys: their columns in the bias and the mask.

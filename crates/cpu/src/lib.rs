@@ -14,6 +14,7 @@
 mod append;
 mod backward;
 mod block_mask;
+mod folded;
 mod forward;
 mod head;
 mod indexer;
@@ -22,6 +23,8 @@ mod isa;
 mod list;
 mod merge;
 mod meter;
+#[cfg(all(target_os = "linux", target_env = "gnu"))]
+mod openmp;
 mod output;
 mod pairs;
 mod plan;
@@ -33,6 +36,7 @@ mod rows;
 mod scoring;
 mod scratch;
 mod shared;
+mod shares;
 mod simd;
 mod softmax;
 mod streamed;
@@ -116,6 +120,13 @@ impl Cpu {
         progress: Progress<'_>,
     ) -> Result<()> {
         attention.check_outputs(&out, lse.as_deref())?;
+        let in_heads;
+        let (attention, out) = if folded::is_worthwhile(attention) {
+            in_heads = folded::attention(attention)?;
+            (&in_heads, folded::out(out)?)
+        } else {
+            (attention, out)
+        };
         if attention.problem().rows() > 0 {
             let unit = self.unit(attention.problem().dtypes());
             self.dispatch(Forward { attention, out, lse, progress, threads: self.caller_threads(), unit })??;
@@ -131,6 +142,13 @@ impl Cpu {
         progress: Progress<'_>,
     ) -> Result<()> {
         backward.check_outputs(&gradients)?;
+        let in_heads;
+        let (backward, gradients) = if folded::is_worthwhile(backward.attention()) {
+            in_heads = folded::backward(backward)?;
+            (&in_heads, folded::gradients(gradients)?)
+        } else {
+            (backward, gradients)
+        };
         let unit = self.unit(backward.attention().problem().dtypes());
         self.dispatch(Differentiating { backward, gradients, progress, threads: self.caller_threads(), unit })??;
         progress.report(1, 1)

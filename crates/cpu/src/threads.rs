@@ -1,10 +1,11 @@
 //! Whose threads a call runs on.
 
+use std::iter;
 use std::num::NonZeroUsize;
 use std::ops::Range;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use crate::pool;
+use crate::shares::Shares;
 
 /// More than any machine has cores, so that an absurd thread count cannot exhaust the system's threads.
 pub(crate) const MAX_THREADS: usize = 1024;
@@ -16,7 +17,7 @@ const PART_ELEMENTS: usize = 16 << 10;
 pub(crate) enum Threads {
     /// The rayon pool that the caller is running in.
     Rayon,
-    /// The caller and our own workers: this many in all, or one for each core.
+    /// The caller and our own workers: this many in all, or one for each core. An OpenMP team of this many stands in.
     Own(Option<NonZeroUsize>),
 }
 
@@ -34,6 +35,12 @@ impl Threads {
 
     /// Calls `work` on this thread and on others, at most `count` times in all. Any one call must be able to do it all.
     pub(crate) fn run(self, count: usize, work: &(dyn Fn() + Sync)) {
+        #[cfg(all(target_os = "linux", target_env = "gnu"))]
+        if let (Self::Own(Some(limit)), 2..) = (self, count)
+            && let Some(team) = crate::openmp::Team::of_size(limit.get())
+        {
+            return team.run(count, work);
+        }
         match self {
             _ if count <= 1 => work(),
             Self::Rayon => rayon::in_place_scope(|scope| {
@@ -46,14 +53,14 @@ impl Threads {
 
     /// Calls `work` once on each part of `0..count`, where one item reads and writes about this many `elements`.
     pub(crate) fn share(self, count: usize, elements: usize, work: &(dyn Fn(Range<usize>) + Sync)) {
-        let (per_part, taken) = (PART_ELEMENTS.div_ceil(elements.max(1)), AtomicUsize::new(0));
-        let threads = if count > per_part { count.div_ceil(per_part).min(self.count()).min(MAX_THREADS) } else { 1 };
-        self.run(threads, &|| {
-            while let start = taken.fetch_add(per_part, Relaxed)
-                && start < count
-            {
-                work(start..count.min(start + per_part));
-            }
-        });
+        let per_part = PART_ELEMENTS.div_ceil(elements.max(1));
+        if count <= per_part {
+            return if count > 0 {
+                work(0..count)
+            };
+        }
+        let threads = count.div_ceil(per_part).min(self.count()).min(MAX_THREADS);
+        let shares = Shares::new(0..count, threads, true);
+        self.run(threads, &|| iter::from_fn(|| shares.take(|_, _| Some(per_part))).for_each(work));
     }
 }

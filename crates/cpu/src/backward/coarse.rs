@@ -1,6 +1,5 @@
 //! Finding the maximum and the sum of [coarse](heedful_core::coarse) rows again, in a pass that repeats two products.
 
-use std::ops::Range;
 use std::sync::{Mutex, PoisonError};
 
 use bytemuck::Pod;
@@ -9,13 +8,14 @@ use heedful_core::{Extra, Result};
 
 use super::BackwardParams;
 use super::job::Job;
+use super::operands::Operands;
 use super::preprocess::RowStats;
-use super::tile::{Block, Panel, Tile};
+use super::streamed::SUMMED_KEYS;
+use super::tile::Tile;
 use super::worker::{self, Worker};
-use crate::head::{Head, lse_index};
+use crate::head::lse_index;
+use crate::list::Lists;
 use crate::meter::{Meter, Tally};
-use crate::plan::intersect;
-use crate::prefetch::PrefetchQueue;
 use crate::rows::RowIndex;
 use crate::scratch::try_with_capacity;
 use crate::simd::{Simd, keep_lanes, lanes};
@@ -78,6 +78,9 @@ pub(super) fn refine<S: Simd>(
     threads: Threads,
     meter: &Meter<'_>,
 ) -> Result<Vec<(usize, RowStats)>> {
+    if params.plan.first_jobs().all(|job| params.refines_in_passing(&job)) && Lists::of(params.attention).is_none() {
+        return Ok(Vec::new());
+    }
     let found = Mutex::new(try_with_capacity("the rows with large scores", count)?);
     let blocks = |job: Job| (0..job.blocks.count()).map(move |block| (job.clone(), block));
     let tasks = Mutex::new(params.plan.jobs_by_rows().filter(|job| !params.refines_in_passing(job)).flat_map(blocks));
@@ -106,22 +109,17 @@ pub(super) fn refine<S: Simd>(
     meter.status().map(|()| found.into_inner().unwrap_or_else(PoisonError::into_inner))
 }
 
-/// Likewise for some `rows` of the loaded block, of which the tile has just scored all `keys`.
-pub(super) fn refine_in_passing<S: Simd>(
-    tile: &mut Tile<'_, S>,
-    head: &Head,
-    block: &mut Block<'_, S>,
-    [rows, keys]: [&Range<usize>; 2],
-) {
-    let (params, width) = (tile.params, keys.len().div_ceil(S::LANES));
-    let places = head.locate(rows.clone()).zip(&mut block.stats[rows.start - block.rows.start..]);
+/// Likewise for the rows of a tile that has just scored all their keys.
+pub(super) fn refine_in_passing<S: Simd>(tile: &mut Tile<'_, S>, operands: &mut Operands<'_, '_, '_, S>) {
+    let (first, Operands { params, head, block, rows, panel, .. }) = (operands.first(), operands);
+    let (places, width) = (head.locate(rows.clone()).zip(&mut block.stats[first..]), panel.width);
     for (row, (at, stats)) in places.enumerate().filter(|&(_, (at, _))| params.is_coarse(at)) {
         let [scores, dp] = [&mut *tile.p, &mut *tile.ds].map(|all| &mut all[row * width..][..width]);
         let running = params.simd.enter(
             #[inline(always)]
             || {
                 let mut running = [LaneSoftmax::blank(params.simd)];
-                add_panel(params.simd, params.scoring.softmax, &mut running, [scores, dp], keys);
+                add_panel(params.simd, params.scoring.softmax, &mut running, [scores, dp], panel.keys.len());
                 running[0]
             },
         );
@@ -138,7 +136,7 @@ fn sum_block<S: Simd>(
     tally: &mut Tally<'_, '_>,
 ) -> Result<f32> {
     let (params, rows, mut largest_key) = (worker.params, job.blocks.get(block), 0.0);
-    let (simd, prefetcher) = (params.simd, &mut PrefetchQueue::new(&mut []).spread_over(1));
+    let simd = params.simd;
     running.resize(rows.len(), LaneSoftmax::blank(simd));
     params.load_block(&job.head, rows.clone(), &mut worker.block);
     for keys in job.chunks_seen_by(block).map(|chunk| job.chunks.get(chunk)) {
@@ -146,21 +144,16 @@ fn sum_block<S: Simd>(
             continue;
         }
         worker.load_chunk(job, &keys);
-        for panel in Panel::all(params, &job.head, keys.clone(), worker.panels) {
-            let seeing = intersect(&job.rows_seeing(&panel.keys), &rows);
-            if seeing.is_empty() || !worker.tile.score(&job.head, &worker.block, &seeing, &panel, prefetcher) {
-                continue;
-            }
-            let own = &mut running[seeing.start - rows.start..seeing.end - rows.start];
-            let tile = [&mut *worker.tile.p, &mut *worker.tile.ds];
+        worker.for_tiles(&job.head, &keys, 0..0, |tile, operands| {
+            let (own, panel) = (&mut running[operands.first()..][..operands.rows.len()], &operands.panel);
             simd.enter(
                 #[inline(always)]
-                || add_panel(simd, params.scoring.softmax, own, tile, &panel.keys),
+                || add_panel(simd, params.scoring.softmax, own, [tile.p, tile.ds], panel.keys.len()),
             );
-            if params.is_reordered(&job.head) {
-                largest_key = params.largest_key(&panel).max(largest_key);
+            if !own.is_empty() && params.is_reordered(&job.head) {
+                largest_key = params.largest_key(panel).max(largest_key);
             }
-        }
+        });
         tally.add(job.pairs(&rows, &keys))?;
     }
     Ok(largest_key * params.scoring.product_factor)
@@ -172,23 +165,26 @@ fn add_panel<S: Simd>(
     softmax: Softmax,
     rows: &mut [LaneSoftmax<S::Vector>],
     [scores, dp]: [&mut [S::Vector]; 2],
-    keys: &Range<usize>,
+    keys: usize,
 ) {
-    let width = keys.len().div_ceil(S::LANES);
-    for (row, (scores, dp)) in rows.iter_mut().zip(scores.chunks_mut(width).zip(dp.chunks(width))) {
-        keep_lanes(simd, scores, 0..keys.len(), f32::NEG_INFINITY);
-        let mut max = row.max;
-        for &score in &*scores {
-            max = simd.max(max, score);
+    let (width, part) = (keys.div_ceil(S::LANES), SUMMED_KEYS / S::LANES);
+    for (index, row) in rows.iter_mut().enumerate() {
+        let (scores, dp) = (&mut scores[index * width..][..width], &dp[index * width..][..width]);
+        keep_lanes(simd, scores, 0..keys, f32::NEG_INFINITY);
+        for (scores, dp) in scores.chunks(part).zip(dp.chunks(part)) {
+            let mut max = row.max;
+            for &score in scores {
+                max = simd.max(max, score);
+            }
+            let rescale = softmax.rescale(simd, row.max, max);
+            let (mut sum, mut p_dot_dp) = (simd.zero(), simd.zero());
+            for (&score, &dp) in scores.iter().zip(dp) {
+                let p = softmax.probability(simd, score, max);
+                (sum, p_dot_dp) = (simd.add(sum, p), simd.mul_add(p, dp, p_dot_dp));
+            }
+            let sum = row.sum.rescale_and_add(simd, rescale, sum);
+            *row = LaneSoftmax { max, sum, p_dot_dp: row.p_dot_dp.rescale_and_add(simd, rescale, p_dot_dp) };
         }
-        let rescale = softmax.rescale(simd, row.max, max);
-        let (mut sum, mut p_dot_dp) = (simd.zero(), simd.zero());
-        for (&score, &dp) in scores.iter().zip(dp) {
-            let p = softmax.probability(simd, score, max);
-            (sum, p_dot_dp) = (simd.add(sum, p), simd.mul_add(p, dp, p_dot_dp));
-        }
-        let sum = row.sum.rescale_and_add(simd, rescale, sum);
-        *row = LaneSoftmax { max, sum, p_dot_dp: row.p_dot_dp.rescale_and_add(simd, rescale, p_dot_dp) };
     }
 }
 
@@ -215,14 +211,14 @@ fn close<S: Simd>(
     let (lse, normaliser) = (-given.offset, if sum == 0.0 { 0.0 } else { f64::from(own.keys) / sum });
 
     let gap = f64::from(lse) - f64::from(own.lse as f32);
-    let (log_share, delta) = if gap <= f64::from(coarse::slack(lse) + slack) {
+    let (share, delta) = if gap <= f64::from(coarse::slack(lse) + slack) {
         let dlse = params.backward.dlse().map_or(0.0, |dlse| dlse.get([0, 0, 0, index]));
-        (0.0, (p_dot_dp * normaliser) as f32 * params.scoring.gain - dlse)
+        (1.0, (p_dot_dp * normaliser) as f32 * params.scoring.gain - dlse)
     } else {
-        (own.lse - f64::from(lse), given.delta)
+        ((own.lse - f64::from(lse)).exp(), given.delta)
     };
     // A tiny factor stays in the exponent, where weights that it makes subnormal become zero.
-    let factor = normaliser * f64::from(P_SCALE) * log_share.exp();
+    let factor = normaliser * f64::from(P_SCALE) * share;
     let (offset, normaliser) = if factor < LEAST_NORMALISER { (factor.ln() as f32, 1.0) } else { (0.0, factor as f32) };
-    RowStats { base: max, offset, normaliser, delta, sink_p: own.sink * log_share.exp() as f32 }
+    RowStats { base: max, offset, normaliser, delta, sink_p: own.sink * share as f32 }
 }

@@ -10,8 +10,9 @@ use heedful_core::{Result, try_filled};
 
 use super::accumulator::Accumulator;
 use super::job::{Job, Plan, queries_seeing, seen_keys};
+use super::operands::Panel;
 use super::scheduler::Ordered;
-use super::tile::Panel;
+use super::streamed::unload_keys;
 use super::transfer::transpose_column;
 use super::worker::{Worker, add};
 use crate::head::Head;
@@ -116,12 +117,12 @@ impl<S: Simd> Worker<'_, S> {
                 for rows in (0..job.blocks.count()).map(|block| job.blocks.get(block)) {
                     params.load_block(&job.head, rows.clone(), &mut self.block);
                     if is_streamed {
-                        self.stream_block(&job, &keys, |own, rows| {
-                            let count = own.len() * pitch;
-                            gradients[(own.start - keys.start) * pitch..][..count].copy_from_slice(&rows[..count]);
+                        self.stream_block(&job.head, &keys, false, None, |operands, weights| {
+                            let to = &mut gradients[(operands.panel.keys.start - keys.start) * pitch..];
+                            unload_keys(operands, weights, to);
                         });
                     } else {
-                        self.run_block(&job, &keys, 0..0);
+                        self.run_block(&job.head, &keys, 0..0, None);
                     }
                     add(params.simd, &mut dq[rows.start * dq_pitch..rows.end * dq_pitch], self.block.dq.vectors);
                 }

@@ -5,6 +5,8 @@
 //! dV += Pᵀ·dO   dK += dSᵀ·Q     dQ += dS·K
 //! ```
 //!
+//! The products are [`streamed`] for few rows, and else [`paired`] or [`tiled`]. A [`tile`] has what lies between them.
+//!
 //! A [`Job`](job::Job) is one KV head of one sequence. A thread takes a *chunk* of its keys, keeps their gradients in
 //! its caches, and runs over the *blocks* of rows that see them. The chunks' shares of dq are added in the order of the
 //! chunks, whichever threads made them, so the bits never depend on timing. Under `indices`, [queries](listed) take turns.
@@ -13,23 +15,26 @@ mod accumulator;
 mod coarse;
 mod job;
 mod listed;
+mod operands;
 mod paired;
 mod preprocess;
 mod scheduler;
 mod streamed;
 mod tensors;
 mod tile;
+mod tiled;
 mod transfer;
 mod worker;
 
 use heedful_core::coarse::{is_coarse, limit_of};
-use heedful_core::{Attention, Backward, Extra, Gradients, Problem, Progress, Result, View, ViewMut};
+use heedful_core::{Attention, Backward, Extra, Gradients, Problem, Progress, Result, Tensor, View, ViewMut};
 
 use self::job::{Job, Plan};
 use self::listed::ListedJob;
 use self::preprocess::RowStats;
 use self::scheduler::Scheduler;
 use self::streamed::STREAMED_KEYS;
+use self::tensors::Tasks;
 use crate::head::{Head, lse_index};
 use crate::list::Lists;
 use crate::meter::Meter;
@@ -105,6 +110,24 @@ impl<S: Simd> BackwardParams<'_, S> {
         let has_few_rows = Kernel::fastest(self.problem(), head.sequence.rows.len(), S::LANES) == Kernel::Streamed;
         !self.is_streamed(head) && (self.unit.is_some() || has_few_rows)
     }
+
+    /// The main pass.
+    fn run_jobs(&self, threads: Threads, meter: &Meter<'_>) -> Result<()> {
+        let (plan, scheduler) = (self.plan, Scheduler::new(self.plan.shares()));
+        let of_lists = Lists::of(self.attention).map(|lists| Scheduler::new([ListedJob::all(plan, lists)]));
+        threads.run(if of_lists.is_none() { plan.busy_threads() } else { plan.threads }, &|| {
+            meter.watch(|tally| {
+                let mut pending = Vec::new();
+                worker::with(self, |worker| match &of_lists {
+                    Some(scheduler) => {
+                        scheduler.work(|job, turn, sums| worker.run_listed((job, turn), sums, &mut pending, tally))
+                    }
+                    None => scheduler.work(|job, chunk, sums| worker.run((job, chunk), sums, None, tally)),
+                })
+            });
+        });
+        meter.status()
+    }
 }
 
 impl WithSimd for Differentiating<'_> {
@@ -115,7 +138,7 @@ impl WithSimd for Differentiating<'_> {
         let (attention, problem) = (backward.attention(), backward.attention().problem());
         let rows = preprocess::rows(simd, backward, threads)?;
         preprocess::clear_unreached(attention, &mut gradients, threads);
-        let keeps_rows = gradients.of_extras().next().is_some();
+        let has_sinks = gradients.sinks.is_some();
         let write_dsinks = |rows: &[RowStats]| {
             gradients.sinks.map(|dsinks| preprocess::write_dsinks(attention, rows, dsinks, threads))
         };
@@ -128,7 +151,19 @@ impl WithSimd for Differentiating<'_> {
             (&Plan::new(attention, Machine::of::<S>(threads.count()).with(unit)), Scoring::new(attention));
         let [q, k, v, dout] = [attention.q(), attention.k(), attention.v(), backward.dout()].map(AnySource::new);
         let [dq, dk, dv] = [gradients.q, gradients.k, gradients.v].map(AnyTarget::new);
-        let limit = limit_of(problem);
+        let of_scores = (0..).map(Extra::ScoreTensor).zip(gradients.score_tensors);
+        let wanted = [(Extra::Bias, gradients.bias)]
+            .into_iter()
+            .chain(of_scores)
+            .filter_map(|(tensor, gradient)| scoring.gradients().iter().find(|(own, _)| *own == tensor).zip(gradient));
+        let wanted: Vec<_> = wanted.collect();
+        let is_only = wanted.len() == 1;
+        let wanted = wanted.into_iter().map(|(of_tensor @ (_, program), gradient)| {
+            (Tasks::new(plan, of_tensor, gradient.layout().shape(), is_only), program, gradient)
+        });
+        let wanted: Vec<_> = wanted.collect();
+        let further_passes = wanted.iter().filter(|(tasks, ..)| !tasks.is_main_pass).count();
+        let (limit, keeps_rows) = (limit_of(problem), has_sinks || further_passes > 0);
         let mut params = BackwardParams {
             simd,
             backward,
@@ -149,12 +184,7 @@ impl WithSimd for Differentiating<'_> {
         };
 
         let coarse_rows = params.rows.iter().filter(|row| is_coarse(-row.offset, limit)).count();
-        let of_scores = (0..).map(Extra::ScoreTensor).zip(gradients.score_tensors);
-        let wanted = [(Extra::Bias, gradients.bias)].into_iter().chain(of_scores).filter_map(|(tensor, gradient)| {
-            params.scoring.gradients().iter().find(|(own, _)| *own == tensor).zip(gradient)
-        });
-        let wanted: Vec<_> = wanted.collect();
-        let passes = (1 + wanted.len()) as f64 + coarse_rows as f64 / problem.rows() as f64;
+        let passes = (1 + further_passes) as f64 + coarse_rows as f64 / problem.rows() as f64;
         let meter = Meter::new(passes * plan.pairs, job::work_per_pair(problem), progress);
         if coarse_rows > 0 {
             for (index, row) in coarse::refine(&params, coarse_rows, threads, &meter)? {
@@ -163,20 +193,9 @@ impl WithSimd for Differentiating<'_> {
         }
         write_dsinks(&params.rows);
 
-        let scheduler = Scheduler::new(plan.jobs());
-        let of_lists = Lists::of(attention).map(|lists| Scheduler::new(ListedJob::all(plan, lists)));
-        threads.run(plan.threads, &|| {
-            meter.watch(|tally| {
-                let mut pending = Vec::new();
-                worker::with(&params, |worker| match &of_lists {
-                    Some(scheduler) => {
-                        scheduler.work(|job, turn, sums| worker.run_listed((job, turn), sums, &mut pending, tally))
-                    }
-                    None => scheduler.work(|job, chunk, sums| worker.run(job, chunk, sums, tally)),
-                })
-            });
-        });
-        meter.status()?;
-        wanted.into_iter().try_for_each(|(program, gradient)| tensors::run(&params, program, gradient, threads, &meter))
+        if further_passes == wanted.len() {
+            params.run_jobs(threads, &meter)?;
+        }
+        wanted.into_iter().try_for_each(|wanted| tensors::run(&params, wanted, threads, &meter))
     }
 }

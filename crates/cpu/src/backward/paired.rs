@@ -2,12 +2,10 @@
 //!
 //! Rows are the left operands, so S, dP, dK and dV lie as they do in f32. P and dS are rounded to bf16, as on a GPU.
 
-use std::ops::Range;
-
 use super::BackwardParams;
-use super::tile::{Block, Panel, Tile, groups_of};
+use super::operands::{Block, Operands, groups_of};
 use crate::pairs::{DotUnit, PANEL_VECTORS, lines, pair_count, pair_lines, round_line, transpose_in_pairs};
-use crate::prefetch::{Prefetcher, fetch};
+use crate::prefetch::fetch;
 use crate::product::with_width;
 use crate::scratch::Buffer;
 use crate::simd::{Simd, keep_lanes};
@@ -114,74 +112,66 @@ pub(super) fn pair_keys<S: Simd>(simd: S, keys: &[S::Vector], vectors: usize, to
     }
 }
 
-impl<S: Simd> Tile<'_, S> {
-    /// `S = Q·Kᵀ` and `dP = dO·Vᵀ`.
-    pub(super) fn score_in_pairs(
-        &mut self,
-        unit: DotUnit,
-        block: &Block<'_, S>,
-        rows: &Range<usize>,
-        panel: &Panel<'_, S>,
-        prefetcher: &mut Prefetcher<'_>,
-    ) {
-        let (unit, first, count) = (unit.claim(), rows.start - block.rows.start, rows.len().next_multiple_of(S::LANES));
-        let products =
-            [(&*panel.k, self.problem.head_dim(), &mut *self.p), (&*panel.v, self.problem.v_head_dim(), &mut *self.ds)];
-        for (left, (right, channels, to)) in block.paired.by_row.iter().zip(products) {
-            prefetcher.share(usize::MAX).iter().for_each(|&entry| fetch(self.simd, entry));
-            let line = channels.div_ceil(2 * S::LANES);
-            with_width!(S, panel.width, N => {
-                let (right, to) = (&right.as_chunks().0[..pair_count::<S>(channels)], &mut to.as_chunks_mut().0[..count]);
-                unit.multiply::<S, N>(lines::<S>(&left[first * line..], line, 0), right, to, false);
-            }, 1 2);
-        }
+/// `S = Q·Kᵀ` and `dP = dO·Vᵀ`.
+pub(super) fn score<S: Simd>(unit: DotUnit, operands: &mut Operands<'_, '_, '_, S>, [s, dp]: [&mut [S::Vector]; 2]) {
+    let (first, Operands { params, block, rows, panel, prefetcher, .. }) = (operands.first(), operands);
+    let (unit, problem, count) = (unit.claim(), params.problem(), rows.len().next_multiple_of(S::LANES));
+    let products = [(&*panel.k, problem.head_dim(), s), (&*panel.v, problem.v_head_dim(), dp)];
+    for (left, (right, channels, to)) in block.paired.by_row.iter().zip(products) {
+        prefetcher.share(usize::MAX).iter().for_each(|&entry| fetch(params.simd, entry));
+        let line = channels.div_ceil(2 * S::LANES);
+        with_width!(S, panel.width, N => {
+            let (right, to) = (&right.as_chunks().0[..pair_count::<S>(channels)], &mut to.as_chunks_mut().0[..count]);
+            unit.multiply::<S, N>(lines::<S>(&left[first * line..], line, 0), right, to, false);
+        }, 1 2);
     }
+}
 
-    /// `dQ += dS·K`, `dK += dSᵀ·Q` and `dV += Pᵀ·dO`.
-    pub(super) fn accumulate_in_pairs(
-        &mut self,
-        unit: DotUnit,
-        block: &mut Block<'_, S>,
-        rows: &Range<usize>,
-        panel: &mut Panel<'_, S>,
-        prefetcher: &mut Prefetcher<'_>,
-    ) {
-        let (simd, unit, paired) = (self.simd, unit.claim(), &mut block.paired);
-        let (first, count) = (rows.start - block.rows.start, rows.len().next_multiple_of(S::LANES));
-        with_width!(S, panel.width, N => simd.enter(
-            #[inline(always)]
-            || self.round_weights::<N>(rows.len(), panel.keys.len(), &mut paired.ds[..count]),
-        ), 1 2);
-        for group in groups_of(block.dq.pitch, PANEL_VECTORS) {
-            let k = &panel.k_rows[group.start * S::LANES..group.end * S::LANES];
-            let dq = &mut paired.dq[group.start * paired.room..];
-            with_width!(S, group.len(), N => {
-                let dq = &mut dq.as_chunks_mut().0[first..first + count];
-                unit.multiply::<S, N>(lines::<S>(paired.ds, 1, 0), k.as_chunks().0, dq, true);
-            }, 1 2);
-        }
-        for (left, (right, to)) in
-            paired.by_channel.iter().zip([(&*self.ds, &mut *panel.dk), (&*self.p, &mut *panel.dv)])
-        {
-            prefetcher.share(usize::MAX).iter().for_each(|&entry| fetch(simd, entry));
-            with_width!(S, panel.width, N => {
-                let (left, right) = (lines::<S>(left, paired.channel_pitch(), first), right.as_chunks().0);
-                unit.multiply::<S, N>(left, &right[..pair_count::<S>(rows.len())], to.as_chunks_mut().0, true);
-            }, 1 2);
-        }
+/// `dQ += dS·K`, `dK += dSᵀ·Q` and `dV += Pᵀ·dO`.
+pub(super) fn accumulate<S: Simd>(
+    unit: DotUnit,
+    operands: &mut Operands<'_, '_, '_, S>,
+    [p, ds]: [&mut [S::Vector]; 2],
+) {
+    let (first, Operands { params, block, rows, panel, prefetcher, .. }) = (operands.first(), operands);
+    let (simd, unit, paired) = (params.simd, unit.claim(), &mut block.paired);
+    let count = rows.len().next_multiple_of(S::LANES);
+    with_width!(S, panel.width, N => simd.enter(
+        #[inline(always)]
+        || round_weights::<S, N>(simd, [rows.len(), panel.keys.len()], [p, ds], &mut paired.ds[..count]),
+    ), 1 2);
+    for group in groups_of(block.dq.pitch, PANEL_VECTORS) {
+        let k = &panel.k_rows[group.start * S::LANES..group.end * S::LANES];
+        let dq = &mut paired.dq[group.start * paired.room..];
+        with_width!(S, group.len(), N => {
+            let dq = &mut dq.as_chunks_mut().0[first..first + count];
+            unit.multiply::<S, N>(lines::<S>(paired.ds, 1, 0), k.as_chunks().0, dq, true);
+        }, 1 2);
     }
+    for (left, (right, to)) in paired.by_channel.iter().zip([(&*ds, &mut *panel.dk), (&*p, &mut *panel.dv)]) {
+        prefetcher.share(usize::MAX).iter().for_each(|&entry| fetch(simd, entry));
+        with_width!(S, panel.width, N => {
+            let (left, right) = (lines::<S>(left, paired.channel_pitch(), first), right.as_chunks().0);
+            unit.multiply::<S, N>(left, &right[..pair_count::<S>(rows.len())], to.as_chunks_mut().0, true);
+        }, 1 2);
+    }
+}
 
-    /// Pairs the keys of dS into `by_row`, and then the rows of P and dS in place.
-    #[inline(always)]
-    fn round_weights<const N: usize>(&mut self, rows: usize, keys: usize, by_row: &mut [S::Vector]) {
-        let (simd, [p, ds]) = (self.simd, [&mut *self.p, &mut *self.ds].map(|all| all.as_chunks_mut::<N>().0));
-        for (to, ds) in by_row.iter_mut().zip(&mut ds[..rows]) {
-            // A weight past the last key may be infinite, and would meet a zero.
-            keep_lanes(simd, ds, 0..keys, 0.0);
-            *to = simd.pair(ds[0], ds.get(1).copied().unwrap_or(simd.zero()));
-        }
-        by_row[rows..].fill(simd.zero());
-        pair_lines(simd, p, rows);
-        pair_lines(simd, ds, rows);
+/// Pairs the keys of dS into `by_row`, and then the rows of P and dS in place.
+#[inline(always)]
+fn round_weights<S: Simd, const N: usize>(
+    simd: S,
+    [rows, keys]: [usize; 2],
+    weights: [&mut [S::Vector]; 2],
+    by_row: &mut [S::Vector],
+) {
+    let [p, ds] = weights.map(|all| all.as_chunks_mut::<N>().0);
+    for (to, ds) in by_row.iter_mut().zip(&mut ds[..rows]) {
+        // A weight past the last key may be infinite, and would meet a zero.
+        keep_lanes(simd, ds, 0..keys, 0.0);
+        *to = simd.pair(ds[0], ds.get(1).copied().unwrap_or(simd.zero()));
     }
+    by_row[rows..].fill(simd.zero());
+    pair_lines(simd, p, rows);
+    pair_lines(simd, ds, rows);
 }

@@ -33,14 +33,25 @@ pub(super) fn rows<S: Simd>(simd: S, backward: &Backward<View<'_>>, threads: Thr
     let [_, q_len, heads, width] = problem.out_shape();
     let mut all = try_filled("a few numbers for each row", RowStats::zeroed(), problem.rows())?;
     let (shared, [out, dout]) = (Shared::new(&mut all), [&backward.output().out, backward.dout()].map(AnySource::new));
+    // Rows are taken in the order in which they lie.
+    let [_, per_query, per_head, _] = backward.dout().layout().strides();
+    let by_head = per_head.unsigned_abs() > per_query.unsigned_abs();
+    let [outer, inner] = if by_head { [heads, q_len] } else { [q_len, heads] };
     threads.share(problem.rows(), 2 * width, &|rows| {
         let [mut out_row, mut dout_row] = [const { RowBuffer::new() }; 2];
         let (out_row, dout_row) = (out_row.vectors::<S>(width), dout_row.vectors::<S>(width));
         simd.enter(
             #[inline(always)]
             || {
-                for row in rows {
-                    let at = [row / heads / q_len, row / heads % q_len, row % heads];
+                let mut next = [rows.start / inner / outer, rows.start / inner % outer, rows.start % inner];
+                for _ in rows {
+                    let [batch, slow, fast] = next;
+                    next = match (slow + 1 == outer, fast + 1 == inner) {
+                        (_, false) => [batch, slow, fast + 1],
+                        (false, true) => [batch, slow + 1, 0],
+                        (true, true) => [batch + 1, 0, 0],
+                    };
+                    let at = if by_head { [batch, fast, slow] } else { [batch, slow, fast] };
                     out.widen(simd, at, out_row);
                     dout.widen(simd, at, dout_row);
                     let mut sum = simd.zero();
@@ -118,12 +129,14 @@ fn clear_between(tensor: &mut ViewMut<'_>, kept: &mut dyn Iterator<Item = Range<
         AnyTarget::new(unsafe { ViewMut::from_raw_parts(tensor.as_mut_ptr(), layout) }.expect("it is aligned"));
     let mut start = 0;
     for kept in kept.chain(std::iter::once(batches * length..batches * length)) {
-        threads.share((kept.start - start) * heads, width, &|rows| {
-            for (position, head) in rows.map(|row| (start + row / heads, row % heads)) {
-                // SAFETY: each row goes to one thread.
-                unsafe { target.clear([position / length, position % length, head]) };
-            }
-        });
+        if kept.start > start {
+            threads.share((kept.start - start) * heads, width, &|rows| {
+                for (position, head) in rows.map(|row| (start + row / heads, row % heads)) {
+                    // SAFETY: each row goes to one thread.
+                    unsafe { target.clear([position / length, position % length, head]) };
+                }
+            });
+        }
         start = kept.end;
     }
 }

@@ -7,6 +7,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use heedful_core::Result;
 
 use super::accumulator::Accumulator;
+use crate::shares::{Padded, own_first};
 
 thread_local! {
     /// Whether a turn is under way on this thread. Its watcher may wait in rayon, and be given more work meanwhile,
@@ -28,11 +29,10 @@ pub(super) trait Ordered {
     fn work_per_turn(&self) -> usize;
 }
 
-pub(super) struct Scheduler<Jobs, Job, V>(Mutex<State<Jobs, Job, V>>);
-
-struct State<Jobs, Job, V> {
-    waiting: Jobs,
-    started: Vec<Arc<Started<Job, V>>>,
+pub(super) struct Scheduler<Jobs, Job, V> {
+    /// In [shares](crate::shares).
+    waiting: Vec<Padded<Mutex<Jobs>>>,
+    started: Mutex<Vec<Arc<Started<Job, V>>>>,
 }
 
 struct Started<Job, V> {
@@ -41,15 +41,25 @@ struct Started<Job, V> {
     accumulator: Accumulator<V>,
 }
 
+enum Next<Job, V> {
+    /// With one turn, no other thread can join it.
+    Alone(Started<Job, V>),
+    Shared(Arc<Started<Job, V>>),
+}
+
 impl<Jobs: Iterator<Item = Job>, Job: Ordered, V> Scheduler<Jobs, Job, V> {
-    pub(super) fn new(jobs: Jobs) -> Self {
-        Self(Mutex::new(State { waiting: jobs, started: Vec::new() }))
+    pub(super) fn new(shares: impl IntoIterator<Item = Jobs>) -> Self {
+        let waiting = shares.into_iter().map(|jobs| Padded(Mutex::new(jobs))).collect();
+        Self { waiting, started: Mutex::new(Vec::new()) }
     }
 
     /// Runs turns until none is left. They are taken in order, so any that one waits for is already running.
     pub(super) fn work(&self, mut run: impl FnMut(&Job, usize, &Accumulator<V>) -> Result<()>) -> Result<()> {
-        while let Some(started) = self.next_job()? {
-            let Started { job, taken, accumulator } = &*started;
+        while let Some(next) = self.next_job()? {
+            let Started { job, taken, accumulator } = match &next {
+                Next::Alone(started) => started,
+                Next::Shared(started) => &**started,
+            };
             while let turn = taken.fetch_add(1, Relaxed)
                 && turn < job.turns()
             {
@@ -61,17 +71,27 @@ impl<Jobs: Iterator<Item = Job>, Job: Ordered, V> Scheduler<Jobs, Job, V> {
         Ok(())
     }
 
-    fn next_job(&self) -> Result<Option<Arc<Started<Job, V>>>> {
-        let State { waiting, started } = &mut *self.0.lock().unwrap_or_else(PoisonError::into_inner);
+    fn next_job(&self) -> Result<Option<Next<Job, V>>> {
         let left = |started: &Started<Job, V>| started.job.turns().saturating_sub(started.taken.load(Relaxed));
-        started.retain(|started| left(started) > 0);
-        let Some(job) = waiting.next() else {
-            let keys_left = |started: &&Arc<Started<Job, V>>| left(started) * started.job.work_per_turn();
-            return Ok(started.iter().max_by_key(keys_left).filter(|_| !IS_IN_TURN.get()).cloned());
+        let unfinished = || {
+            let mut started = self.started.lock().unwrap_or_else(PoisonError::into_inner);
+            started.retain(|started| left(started) > 0);
+            started
         };
-        let accumulator = Accumulator::new(&job)?;
-        started.push(Arc::new(Started { job, taken: AtomicUsize::new(0), accumulator }));
-        Ok(started.last().cloned())
+        for share in own_first(self.waiting.len()) {
+            // It stays locked until the job is listed, or another thread could find nothing to join.
+            let mut waiting = self.waiting[share].0.lock().unwrap_or_else(PoisonError::into_inner);
+            let Some(job) = waiting.next() else { continue };
+            let next = Started { accumulator: Accumulator::new(&job)?, job, taken: AtomicUsize::new(0) };
+            if next.job.turns() == 1 {
+                return Ok(Some(Next::Alone(next)));
+            }
+            let next = Arc::new(next);
+            unfinished().push(Arc::clone(&next));
+            return Ok(Some(Next::Shared(next)));
+        }
+        let keys_left = |started: &&Arc<Started<Job, V>>| left(started) * started.job.work_per_turn();
+        Ok(unfinished().iter().max_by_key(keys_left).filter(|_| !IS_IN_TURN.get()).cloned().map(Next::Shared))
     }
 }
 

@@ -1,135 +1,148 @@
-//! The products for a few rows, where transposing the keys would take longer than multiplying them.
+//! A tile's five products for a few rows, where transposing the keys would take longer than multiplying them.
 //!
 //! Keys and values are read in place by the forward pass's [streamed kernel](crate::streamed), so both passes have the
 //! same scores. All rows are one block, so a key's gradients are whole as soon as they are computed.
 
 use std::ops::Range;
 
-use super::coarse::refine_in_passing;
-use super::job::Job;
-use super::tile::{Block, Panel, Tile};
-use super::worker::{Worker, add};
-use crate::head::Head;
-use crate::plan::intersect;
-use crate::prefetch::PrefetchQueue;
-use crate::rows::Cache;
-use crate::simd::{MAX_LANES, Simd, keep_lanes, lanes, lanes_mut};
-use crate::streamed::{MultiplyPv, MultiplyQk, Sweep};
+use super::operands::{Matrix, Operands};
+use super::worker::add;
+use crate::plan::Parts;
+use crate::rows::{AnyTarget, Cache, with_typed};
+use crate::simd::{Simd, keep_lanes, lanes, lanes_mut};
+use crate::streamed::{MultiplyPv, MultiplyQk, Rows, Sweep};
 
-/// The keys of a panel, which stay in L2 from the first product to the last. No other size has been timed.
-pub(super) const STREAMED_KEYS: usize = 256;
+/// The most keys in a panel, which are as many as the score options take at once.
+pub(super) const STREAMED_KEYS: usize = 1024;
 
-impl<S: Simd> Worker<'_, S> {
-    /// Runs the loaded block against `keys`. Hands `take` a few keys at a time, with a row of dk and dv for each.
-    pub(super) fn stream_block(
-        &mut self,
-        job: &Job,
-        keys: &Range<usize>,
-        mut take: impl FnMut(Range<usize>, &[S::Vector]),
-    ) {
-        let (Self { params, block, tile, staging, .. }, head) = (self, &job.head);
-        let prefetcher = &mut PrefetchQueue::new(&mut []).spread_over(1);
-        for panel in Panel::all(params, head, keys.clone(), &mut []) {
-            let mut rows = intersect(&job.rows_seeing(&panel.keys), &block.rows);
-            if !rows.is_empty() && tile.score(head, block, &rows, &panel, prefetcher) {
-                if params.refines_in_passing(job) {
-                    refine_in_passing(tile, head, block, [&rows, &panel.keys]);
-                }
-                tile.weigh(block, &rows, &panel);
-                tile.apply_slopes(head, &rows, &panel);
-                tile.stream_dq(head, block, &rows, &panel);
-            } else {
-                rows.end = rows.start;
-            }
-            for first in panel.keys.clone().step_by(S::LANES) {
-                let keys = first..panel.keys.end.min(first + S::LANES);
-                params.simd.enter(
-                    #[inline(always)]
-                    || tile.key_gradients(block, &rows, &panel, &keys, staging),
-                );
-                take(keys, staging);
-            }
-        }
+/// The sums over so many keys are taken apart, so that rounding errors do not pile up.
+pub(super) const SUMMED_KEYS: usize = 256;
+
+/// The most keys whose gradients are in the registers together.
+const STRIP: usize = 8;
+
+/// `S = Q·Kᵀ` and `dP = dO·Vᵀ`.
+pub(super) fn score<S: Simd>(operands: &mut Operands<'_, '_, '_, S>, [s, dp]: [&mut [S::Vector]; 2]) {
+    let (first, Operands { params, head, block, rows, panel, staging, .. }) = (operands.first(), operands);
+    let sweep = Sweep { attention: params.attention, head, rows: Rows::of(head, rows.len()), keys: &panel.keys };
+    // K comes last, to be in L2 for dQ.
+    let products =
+        [(&*block.dout.vectors, block.dout.pitch, params.v, dp), (&*block.scaled_q, block.q.pitch, params.k, s)];
+    for (left, pitch, right, to) in products {
+        // The lanes past the last key take part in what follows.
+        (1..=rows.len()).for_each(|row| to[row * panel.width - 1] = params.simd.zero());
+        let scores = (lanes_mut(to), panel.width * S::LANES);
+        sweep.run(params.simd, Cache::Rows(right), staging, MultiplyQk { q: (&left[first * pitch..], pitch), scores });
     }
 }
 
-impl<S: Simd> Tile<'_, S> {
-    /// `S = Q·Kᵀ` and `dP = dO·Vᵀ`.
-    pub(super) fn stream_scores(
-        &mut self,
-        head: &Head,
-        block: &Block<'_, S>,
-        rows: &Range<usize>,
-        panel: &Panel<'_, S>,
-    ) {
-        let (params, first, width) = (self.params, rows.start - block.rows.start, panel.width);
-        let sweep = Sweep { attention: params.attention, head, heads: 1, rows: rows.len(), keys: &panel.keys };
-        let products = [
-            (&*block.scaled_q, block.q.pitch, params.k, &mut *self.p),
-            (&*block.dout.vectors, block.dout.pitch, params.v, &mut *self.ds),
-        ];
-        for (left, pitch, right, to) in products {
-            // The lanes past the last key take part in what follows.
-            to.chunks_exact_mut(width).take(rows.len()).for_each(|row| row[width - 1] = self.simd.zero());
-            let product = MultiplyQk { q: (&left[first * pitch..], pitch), scores: (lanes_mut(to), width * S::LANES) };
-            sweep.run(self.simd, Cache::Rows(right), self.staging, product);
-        }
+/// `dQ += dS·K`.
+pub(super) fn accumulate_dq<S: Simd>(operands: &mut Operands<'_, '_, '_, S>, ds: &mut [S::Vector]) {
+    let (first, Operands { params, head, block, rows, panel, staging, .. }) = (operands.first(), operands);
+    let (simd, pitch, parts) = (params.simd, block.dq.pitch, Parts::of(panel.keys.clone(), SUMMED_KEYS));
+    // A weight past the last key may be infinite, and would meet a zero.
+    simd.enter(
+        #[inline(always)]
+        || {
+            for row in 0..rows.len() {
+                keep_lanes(simd, &mut ds[row * panel.width..][..panel.width], 0..panel.keys.len(), 0.0);
+            }
+        },
+    );
+    let (total, share) = block.dq.vectors.split_at_mut(block.rows.len() * pitch);
+    let share = &mut share[..rows.len() * pitch];
+    for part in 0..parts.count() {
+        bytemuck::fill_zeroes(share);
+        let sweep =
+            Sweep { attention: params.attention, head, rows: Rows::of(head, rows.len()), keys: &parts.get(part) };
+        let p = (&lanes(ds)[part * SUMMED_KEYS..], panel.width * S::LANES);
+        sweep.run(simd, Cache::Rows(params.k), staging, MultiplyPv { o: (share, pitch), p });
+        add(simd, &mut total[first * pitch..], share);
     }
+}
 
-    /// `dQ += dS·K`, of which a panel's share is summed apart so that rounding errors do not pile up.
-    fn stream_dq(&mut self, head: &Head, block: &mut Block<'_, S>, rows: &Range<usize>, panel: &Panel<'_, S>) {
-        let (params, pitch, line) = (self.params, block.dq.pitch, panel.width * S::LANES);
-        // A weight past the last key may be infinite, and would meet a zero.
-        self.simd.enter(
+/// Writes `dK = dSᵀ·Q` and `dV = Pᵀ·dO`.
+///
+/// # Safety
+/// No other thread may be writing these keys of this head.
+pub(super) unsafe fn write_keys<S: Simd>(operands: &Operands<'_, '_, '_, S>, [p, ds]: [&[S::Vector]; 2]) {
+    let Operands { params, head, block, panel, .. } = operands;
+    let (simd, first_slot) = (params.simd, head.slots_of(&panel.keys).start);
+    for ((target, factor), (weights, right)) in params.key_targets().into_iter().zip([(ds, &block.q), (p, &block.dout)])
+    {
+        with_typed!(target, AnyTarget(target) => simd.enter(
+            #[inline(always)]
+            || for index in 0..head.joined {
+                let rows = target.patch([head.sequence.kv_batch, first_slot, head.kv_head + index], panel.keys.len());
+                key_gradients(
+                    operands,
+                    index,
+                    (weights, right, rows.width().div_ceil(S::LANES)),
+                    #[inline(always)]
+                    // SAFETY: the caller's promise, and the outputs were checked to overlap nothing.
+                    |keys, vector, sums| unsafe { rows.narrow_column(simd, keys, vector, sums, factor) },
+                );
+            },
+        ));
+    }
+}
+
+/// Likewise into a row for each key of the panel, which holds its dk and then its dv.
+pub(super) fn unload_keys<S: Simd>(
+    operands: &Operands<'_, '_, '_, S>,
+    [p, ds]: [&[S::Vector]; 2],
+    to: &mut [S::Vector],
+) {
+    let (Operands { params, block, .. }, [k_vectors, v_vectors]) = (operands, operands.params.gradient_vectors());
+    for (first, side) in [(0, (ds, &block.q, k_vectors)), (k_vectors, (p, &block.dout, v_vectors))] {
+        params.simd.enter(
             #[inline(always)]
             || {
-                for ds in self.ds.chunks_exact_mut(panel.width).take(rows.len()) {
-                    keep_lanes(self.simd, ds, 0..panel.keys.len(), 0.0);
-                }
+                key_gradients(
+                    operands,
+                    0,
+                    side,
+                    #[inline(always)]
+                    |keys, vector, sums| {
+                        for (key, sum) in keys.zip(sums) {
+                            to[key * (k_vectors + v_vectors) + first + vector] = sum;
+                        }
+                    },
+                );
             },
         );
-        let (total, share) = block.dq.vectors.split_at_mut(block.rows.len() * pitch);
-        let share = &mut share[..rows.len() * pitch];
-        bytemuck::fill_zeroes(share);
-        let sweep = Sweep { attention: params.attention, head, heads: 1, rows: rows.len(), keys: &panel.keys };
-        sweep.run(
-            self.simd,
-            Cache::Rows(params.k),
-            self.staging,
-            MultiplyPv { o: (share, pitch), p: (lanes(self.ds), line) },
-        );
-        add(self.simd, &mut total[(rows.start - block.rows.start) * pitch..], share);
     }
+}
 
-    /// `dK = dSᵀ·Q` and `dV = Pᵀ·dO` for up to a vector of keys.
-    #[inline(always)]
-    fn key_gradients(
-        &self,
-        block: &Block<'_, S>,
-        rows: &Range<usize>,
-        panel: &Panel<'_, S>,
-        keys: &Range<usize>,
-        to: &mut [S::Vector],
-    ) {
-        let (simd, [k_vectors, v_vectors]) = (self.simd, self.params.gradient_vectors());
-        let (pitch, column) = (k_vectors + v_vectors, (keys.start - panel.keys.start) / S::LANES);
-        let sides = [(&*self.ds, &block.q, 0..k_vectors), (&*self.p, &block.dout, k_vectors..pitch)];
-        for (weights, right, places) in sides {
-            let right_rows = &right.vectors[(rows.start - block.rows.start) * right.pitch..];
-            for (vector, place) in places.enumerate() {
-                let mut sums = [simd.zero(); MAX_LANES];
-                for row in 0..rows.len() {
-                    let at = row * panel.width + column;
-                    let (weights, channels) = (lanes(&weights[at..=at]), right_rows[row * right.pitch + vector]);
-                    for key in 0..S::LANES {
-                        sums[key] = simd.mul_add(simd.splat(weights[key]), channels, sums[key]);
-                    }
-                }
-                let to = &mut to[place..][..=(S::LANES - 1) * pitch];
-                for key in 0..S::LANES {
-                    to[key * pitch] = sums[key];
+/// `weightsᵀ·right` for one of the joined heads. Hands `take` a strip of keys and one of their `vectors` at a time.
+#[inline(always)]
+fn key_gradients<S: Simd>(
+    operands: &Operands<'_, '_, '_, S>,
+    head: usize,
+    (weights, right, vectors): (&[S::Vector], &Matrix<'_, S::Vector>, usize),
+    mut take: impl FnMut(Range<usize>, usize, [S::Vector; STRIP]),
+) {
+    let (simd, rows, keys) = (operands.params.simd, operands.rows.len(), operands.panel.keys.len());
+    let (strip, line, pitch) = (STRIP.min(S::LANES), keys.next_multiple_of(S::LANES), right.pitch);
+    let (weights, right) = (&lanes(weights)[..rows * line], &right.vectors[operands.first() * pitch..][..rows * pitch]);
+    let own = Rows::of(operands.head, rows);
+    assert!(vectors <= pitch && head < own.heads);
+    for first in (0..keys).step_by(strip) {
+        for vector in 0..vectors {
+            let mut sums = [simd.zero(); STRIP];
+            for row in (0..own.count).map(|nth| own.first(head) + nth * own.step) {
+                // SAFETY: both were cut to whole rows, and a strip divides the lanes.
+                let (weights, channels) = unsafe {
+                    (
+                        weights.get_unchecked(row * line + first..).get_unchecked(..strip),
+                        *right.get_unchecked(row * pitch + vector),
+                    )
+                };
+                for key in 0..strip {
+                    sums[key] = simd.mul_add(simd.splat(weights[key]), channels, sums[key]);
                 }
             }
+            take(first..keys.min(first + strip), vector, sums);
         }
     }
 }

@@ -1,25 +1,26 @@
-//! The gradient of the bias or of a score tensor, in a pass of its own.
+//! The gradient of the bias or of a score tensor.
 //!
-//! One element collects from many jobs. So here a task owns some elements, and visits all that adds to them in order.
-//! That repeats two of the five products, and needs no atomics.
+//! One element collects from many jobs. So here a task owns some elements, and visits all that adds to them in order,
+//! which needs no atomics. Where enough tasks own whole jobs, they compute the other gradients too. Otherwise they are
+//! a pass of their own, which repeats two of the five products.
 //!
 //! Sequences, heads and keys can be owned where they index an axis of the tensor. If keys cannot, each part of them
 //! gets a copy of the gradient, as long as that is small.
 
 use std::ops::Range;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use heedful_core::expr::{Input, Node};
 use heedful_core::{Extra, Problem, Result, Tensor, ViewMut, try_filled};
 
 use super::BackwardParams;
-use super::job::{CHUNKS_PER_THREAD, Job, seen_keys};
-use super::tile::Panel;
+use super::job::{CHUNKS_PER_THREAD, Job, Plan, SHORT_HEADS_FLOATS, seen_keys};
+use super::scheduler::Scheduler;
+use super::tile::TensorSums;
 use super::worker::{self, Worker};
 use crate::interpreter::{Program, Sums};
 use crate::meter::{Meter, Tally};
 use crate::plan::{Parts, intersect};
-use crate::prefetch::PrefetchQueue;
+use crate::shares::Shares;
 use crate::simd::Simd;
 use crate::threads::Threads;
 
@@ -30,7 +31,7 @@ const COPIED_ELEMENTS: usize = 1 << 20;
 const DETERMINISTIC_TASKS: usize = 64;
 
 /// A task is one part of each.
-struct Tasks {
+pub(super) struct Tasks {
     sequences: Parts,
     kv_heads: Parts,
     /// Of the slots, unless `counts_keys`.
@@ -38,11 +39,14 @@ struct Tasks {
     counts_keys: bool,
     /// One for each part of the slots, or none.
     copies: usize,
+    /// Whether they are the main pass too.
+    pub is_main_pass: bool,
 }
 
 impl Tasks {
-    fn new<S: Simd>(params: &BackwardParams<'_, S>, tensor: Extra, shape: [usize; 4]) -> Self {
-        let (problem, plan) = (params.problem(), params.plan);
+    /// `is_only` says that no other tensor wants a gradient.
+    pub(super) fn new(plan: &Plan<'_>, (tensor, program): &(Extra, Program), shape: [usize; 4], is_only: bool) -> Self {
+        let (problem, tensor) = (plan.attention.problem(), *tensor);
         let owned = |input, count| indexes_an_axis(problem, tensor, shape, input, count);
         let in_parts = |is_owned, count| Parts::of(0..count, if is_owned { 1 } else { count });
         // Packed sequences are all in one batch entry, so then its axis is too short.
@@ -51,13 +55,26 @@ impl Tasks {
         let kv_heads = in_parts(owned(Input::Head, problem.heads()), problem.kv_heads());
 
         let [by_slot, counts_keys] = [Input::Slot, Input::Key].map(|input| owned(input, problem.kv_len()));
+        let owners = sequences.count() * kv_heads.count();
+        // A second pass takes half as long as the first. For few rows it brings a third, for the coarse ones.
+        let tolerated = if plan.streamed_rows > 0 { 2.0 } else { 1.5 };
+        let are_enough = owners.next_multiple_of(plan.threads) as f64 <= tolerated * owners as f64;
+        if is_only && by_slot && are_enough && !program.reads_first_tile() && !problem.options().deterministic {
+            let slots = Parts::of(0..problem.kv_len(), problem.kv_len());
+            // Short heads go together, so a thread takes all of its own at once.
+            let per_thread = problem.kv_heads().div_ceil(plan.threads.div_ceil(sequences.count()));
+            let are_short = plan.streamed_rows > 0 && plan.longest * problem.head_dim() <= SHORT_HEADS_FLOATS / 2;
+            let kv_heads =
+                if are_short { Parts::of(kv_heads.whole, kv_heads.length.max(per_thread)) } else { kv_heads };
+            return Self { sequences, kv_heads, slots, counts_keys: false, copies: 0, is_main_pass: true };
+        }
         let affordable = if by_slot || counts_keys { 0 } else { COPIED_ELEMENTS / shape.iter().product::<usize>() };
         let wanted =
             if problem.options().deterministic { DETERMINISTIC_TASKS } else { plan.threads * CHUNKS_PER_THREAD };
-        let cuts = wanted.div_ceil(sequences.count() * kv_heads.count());
+        let cuts = wanted.div_ceil(owners);
         let cuts = if by_slot || counts_keys { cuts } else { cuts.min(affordable).max(1) };
         let slots = Parts::of(0..problem.kv_len(), problem.kv_len().div_ceil(cuts).next_multiple_of(plan.key_step()));
-        Self { copies: slots.count().min(affordable), sequences, kv_heads, slots, counts_keys }
+        Self { copies: slots.count().min(affordable), sequences, kv_heads, slots, counts_keys, is_main_pass: false }
     }
 
     fn count(&self) -> usize {
@@ -76,13 +93,11 @@ fn indexes_an_axis(problem: &Problem, tensor: Extra, shape: [usize; 4], input: I
 /// Adds to `gradient`, which holds zeros, with the `program` of that tensor.
 pub(super) fn run<S: Simd>(
     params: &BackwardParams<'_, S>,
-    (tensor, program): &(Extra, Program),
-    mut gradient: ViewMut<'_>,
+    (tasks, program, mut gradient): (Tasks, &Program, ViewMut<'_>),
     threads: Threads,
     meter: &Meter<'_>,
 ) -> Result<()> {
     let (problem, shape, elements) = (params.problem(), gradient.layout().shape(), gradient.layout().len());
-    let tasks = Tasks::new(params, *tensor, shape);
     let mut copies = try_filled("the sums for a tensor's gradient", 0.0, tasks.copies * elements)?;
     // SAFETY: two tasks differ along an axis of the tensor, or have different copies.
     let sums: Vec<_> = unsafe {
@@ -92,27 +107,33 @@ pub(super) fn run<S: Simd>(
         }
     };
 
-    let (Tasks { sequences, kv_heads, slots, counts_keys, .. }, taken) = (&tasks, AtomicUsize::new(0));
+    let (Tasks { sequences, kv_heads, slots, counts_keys, .. }, count) =
+        (&tasks, params.plan.threads.min(tasks.count()));
+    let shares = Shares::new(0..tasks.count(), count, tasks.is_main_pass);
     let work = |worker: &mut Worker<'_, S>, tally: &mut Tally<'_, '_>| {
         worker.tile.keeps_products = program.reads_first_tile();
-        while let task = taken.fetch_add(1, Relaxed)
-            && task < tasks.count()
-        {
+        while let Some(Range { start: task, .. }) = shares.take(|_, _| Some(1)) {
             let (group, part) = (task / slots.count(), task % slots.count());
             for index in intersect(&sequences.get(group / kv_heads.count()), &(0..problem.sequences())) {
                 let sequence = params.attention.sequence(index);
                 let first = if *counts_keys { 0 } else { sequence.slots.start };
                 let own = intersect(&slots.get(part), &(first..first + sequence.slots.len()));
                 let keys = intersect(&(own.start - first..own.end - first), &seen_keys(&sequence));
-                let job = params.plan.job(keys, sequence);
-                for kv_head in kv_heads.get(group % kv_heads.count()) {
-                    add_job(worker, &job.of_head(kv_head), (program, &sums[part % sums.len()]), tally)?;
+                if keys.is_empty() {
+                    continue;
+                }
+                let (job, heads) = (params.plan.job(keys, sequence), kv_heads.get(group % kv_heads.count()));
+                let to = (program, &sums[part % sums.len()]);
+                if tasks.is_main_pass {
+                    let scheduler = Scheduler::new([params.plan.jobs_of(job, heads)]);
+                    scheduler.work(|job, chunk, dq| worker.run((job, chunk), dq, Some(to), tally))?;
+                } else {
+                    heads.into_iter().try_for_each(|head| add_job(worker, &job.of_heads(head..head + 1), to, tally))?;
                 }
             }
         }
         Ok(())
     };
-    let count = params.plan.threads.min(tasks.count());
     threads.run(count, &|| meter.watch(|tally| worker::with(params, |worker| work(worker, tally))));
     meter.status()?;
 
@@ -127,7 +148,7 @@ pub(super) fn run<S: Simd>(
 fn add_job<S: Simd>(
     worker: &mut Worker<'_, S>,
     job: &Job,
-    to: (&Program, &Sums<'_>),
+    to: TensorSums<'_>,
     tally: &mut Tally<'_, '_>,
 ) -> Result<()> {
     for chunk in 0..job.chunks.count() {
@@ -136,27 +157,14 @@ fn add_job<S: Simd>(
         while let Some(block) = worker.last_shown(job, &keys, blocks.clone()) {
             let rows = job.blocks.get(block);
             worker.params.load_block(&job.head, rows.clone(), &mut worker.block);
-            add_block(worker, job, &keys, to);
+            worker.for_tiles(&job.head, &keys, 0..0, |tile, operands| {
+                if !operands.rows.is_empty() {
+                    tile.weigh(operands, Some(to));
+                }
+            });
             tally.add(job.pairs(&rows, &keys))?;
             blocks.end = block;
         }
     }
     Ok(())
-}
-
-fn add_block<S: Simd>(
-    worker: &mut Worker<'_, S>,
-    job: &Job,
-    keys: &Range<usize>,
-    (program, sums): (&Program, &Sums<'_>),
-) {
-    let (Worker { params, panels, block, tile, .. }, head) = (worker, &job.head);
-    let prefetcher = &mut PrefetchQueue::new(&mut []).spread_over(1);
-    for panel in Panel::all(params, head, keys.clone(), panels) {
-        let rows = intersect(&job.rows_seeing(&panel.keys), &block.rows);
-        if !rows.is_empty() && tile.differentiate(head, block, &rows, &panel, prefetcher) {
-            let site = head.site([&rows, &panel.keys]);
-            tile.scorer.interpreter.run(program, &site, &mut [tile.kept, tile.ds], panel.width, Some(sums));
-        }
-    }
 }

@@ -1,120 +1,27 @@
-//! One block of rows against one panel of keys.
+//! What lies between a tile's products, whichever kernel makes those: from S and dP to P and dS.
 //!
-//! Keys lie along the lanes and rows are broadcast, so four of the five products need only the keys transposed, once
-//! for each chunk. The fifth, for dq, has channels along the lanes. Every gradient here is [`P_SCALE`] times too
-//! large, and lacks the scale or dropout's gain, until it is written.
+//! Keys lie along the lanes. Every gradient is [`P_SCALE`] times too large, and lacks the scale or dropout's gain,
+//! until it is written.
 
 use std::ops::Range;
 
-use heedful_core::Problem;
-
-use super::BackwardParams;
-use super::paired::PairedBlock;
+use super::operands::Operands;
 use super::preprocess::RowStats;
-use super::streamed::STREAMED_KEYS;
 use crate::head::Head;
-use crate::prefetch::Prefetcher;
-use crate::product::{Scalars, product, strip, with_width};
+use crate::interpreter::{Program, Sums};
 use crate::scoring::{Inside, Scorer, Scoring, offset_by, unhidden};
-use crate::simd::{Simd, lanes};
+use crate::simd::Simd;
 use crate::softmax::{P_SCALE, Softmax};
 
 /// A larger exponent would wrap round, where this one gives infinity. Only a false LSE leads there.
 const LARGEST_EXPONENT: f32 = 88.0;
 
-/// Rows in f32, `pitch` vectors apart, followed by room for a strip.
-pub(super) struct Matrix<'a, V> {
-    pub vectors: &'a mut [V],
-    pub pitch: usize,
-}
+/// The program for the gradient of a tensor, and what it adds to.
+pub(super) type TensorSums<'a> = (&'a Program, &'a Sums<'a>);
 
-/// A block's rows.
-pub(super) struct Block<'a, S: Simd> {
-    pub rows: Range<usize>,
-    pub q: Matrix<'a, S::Vector>,
-    pub dout: Matrix<'a, S::Vector>,
-    /// The chunk's share.
-    pub dq: Matrix<'a, S::Vector>,
-    pub stats: &'a mut [RowStats],
-    /// For [few rows](super::streamed), q times its part of the scale, with the same pitch.
-    pub scaled_q: &'a mut [S::Vector],
-    pub paired: PairedBlock<'a, S>,
-}
-
-/// The state of `width` vectors of keys. That of [streamed](super::streamed) ones is only their place.
-pub(super) struct Panel<'a, S: Simd> {
-    pub keys: Range<usize>,
-    pub width: usize,
-    /// These four are `[channel][width]`, rounded up to whole vectors of channels.
-    pub k: &'a mut [S::Vector],
-    pub v: &'a mut [S::Vector],
-    pub dk: &'a mut [S::Vector],
-    pub dv: &'a mut [S::Vector],
-    /// For each of the [`groups`] of vectors of channels, `[key][vector]`.
-    /// With a unit, this and the first two are in [pairs](super::paired).
-    pub k_rows: &'a mut [S::Vector],
-}
-
-impl<'a, S: Simd> Panel<'a, S> {
-    /// The vectors that one vector of keys takes.
-    pub(super) fn room(problem: &Problem) -> usize {
-        Self::lines(problem).iter().sum()
-    }
-
-    fn lines(problem: &Problem) -> [usize; 5] {
-        let [k, v] = [problem.head_dim(), problem.v_head_dim()].map(|width| width.next_multiple_of(S::LANES));
-        [k, v, k, v, k]
-    }
-
-    /// Sees a chunk's panels in `memory`, whatever that holds.
-    pub(super) fn all(
-        params: &BackwardParams<'_, S>,
-        head: &Head,
-        chunk: Range<usize>,
-        mut memory: &'a mut [S::Vector],
-    ) -> impl Iterator<Item = Self> + use<'a, S> {
-        let (lines, widest) = if params.is_streamed(head) {
-            ([0; 5], STREAMED_KEYS)
-        } else {
-            (Self::lines(params.problem()), params.plan.panel_keys)
-        };
-        groups_of(chunk.len().div_ceil(S::LANES), widest / S::LANES).map(move |vectors| {
-            let keys = chunk.start + vectors.start * S::LANES..chunk.end.min(chunk.start + vectors.end * S::LANES);
-            let width = vectors.len();
-            let [k, v, dk, dv, k_rows] =
-                lines.map(|lines| memory.split_off_mut(..lines * width).expect("there is room for the longest chunk"));
-            Self { keys, width, k, v, dk, dv, k_rows }
-        })
-    }
-}
-
-/// Cuts the vectors that hold `elements` into the fewest groups that fit the registers.
-#[inline(always)]
-pub(super) fn groups<S: Simd>(elements: usize) -> impl Iterator<Item = Range<usize>> + Clone + use<S> {
-    groups_of(elements.div_ceil(S::LANES), S::PANEL_VECTORS)
-}
-
-/// The last two share what is left evenly, since a narrow group makes a slow product.
-#[inline(always)]
-pub(super) fn groups_of(vectors: usize, widest: usize) -> impl Iterator<Item = Range<usize>> + Clone {
-    let mut rest = 0..vectors;
-    std::iter::from_fn(move || {
-        let width = match rest.len() {
-            0 => return None,
-            left if left <= widest => left,
-            left if left <= 2 * widest => left.div_ceil(2),
-            _ => widest,
-        };
-        rest.start += width;
-        Some(rest.start - width..rest.start)
-    })
-}
-
-/// What lies between the products. Each buffer is `[row][width]`.
+/// Each buffer is `[row][width]`.
 pub(super) struct Tile<'a, S: Simd> {
     pub simd: S,
-    pub params: &'a BackwardParams<'a, S>,
-    pub problem: &'a Problem,
     pub scoring: &'a Scoring<'a>,
     pub scorer: Scorer<'a, S>,
     /// S, and then P.
@@ -125,79 +32,24 @@ pub(super) struct Tile<'a, S: Simd> {
     /// The transform's slopes, or the products, if it `keeps_products` for the gradient of a tensor.
     pub kept: &'a mut [S::Vector],
     pub keeps_products: bool,
-    /// Room for a quad of streamed keys.
-    pub staging: &'a mut [S::Vector],
 }
 
 impl<S: Simd> Tile<'_, S> {
-    /// Computes P and dS for some of a block's rows, unless every key is hidden from them.
-    pub(super) fn differentiate(
-        &mut self,
-        head: &Head,
-        block: &Block<'_, S>,
-        rows: &Range<usize>,
-        panel: &Panel<'_, S>,
-        prefetcher: &mut Prefetcher<'_>,
-    ) -> bool {
-        let is_seen = self.score(head, block, rows, panel, prefetcher);
-        if is_seen {
-            self.weigh(block, rows, panel);
+    /// Writes the offsets of some rows and keys, and says whether there are any, unless every key is hidden.
+    pub(super) fn prepare(&mut self, head: &Head, place @ [rows, keys]: [&Range<usize>; 2]) -> Option<bool> {
+        let Inside::Shown(program) = self.scorer.inside(head, 1, place) else { return None };
+        if program.is_none() && head.sees_all(rows, keys) {
+            return Some(false);
         }
-        is_seen
+        let width = keys.len().div_ceil(S::LANES);
+        let offsets = &mut self.offsets[..rows.len() * width];
+        self.scorer.write_offsets(program, head, place, offsets, width);
+        (!unhidden(self.simd, offsets, width, keys).is_empty()).then_some(true)
     }
 
-    /// The part of that which follows [`score`](Self::score).
-    pub(super) fn weigh(&mut self, block: &Block<'_, S>, rows: &Range<usize>, panel: &Panel<'_, S>) {
-        self.simd.enter(
-            #[inline(always)]
-            || self.compute_p_and_ds(&block.stats[rows.start - block.rows.start..][..rows.len()], panel.width),
-        );
-    }
-
-    /// The part before, which gives S, as the [softmax](Scoring::softmax) takes it, and dP, which lacks dropout's gain.
-    pub(super) fn score(
-        &mut self,
-        head: &Head,
-        block: &Block<'_, S>,
-        rows: &Range<usize>,
-        panel: &Panel<'_, S>,
-        prefetcher: &mut Prefetcher<'_>,
-    ) -> bool {
-        let Self { simd, problem, scoring, .. } = *self;
-        let (width, place) = (panel.width, [rows, &panel.keys]);
-        let Inside::Shown(program) = self.scorer.inside(head, 1, place) else { return false };
-        let has_offsets = program.is_some() || !head.sees_all(rows, &panel.keys);
-        if has_offsets {
-            let offsets = &mut self.offsets[..rows.len() * width];
-            self.scorer.write_offsets(program, head, place, offsets, width);
-            if unhidden(simd, offsets, width, &panel.keys).is_empty() {
-                return false;
-            }
-        }
-        let first = rows.start - block.rows.start;
-        // S = Q·Kᵀ and dP = dO·Vᵀ
-        if self.params.is_streamed(head) {
-            self.stream_scores(head, block, rows, panel);
-        } else if let Some(unit) = self.params.unit {
-            self.score_in_pairs(unit, block, rows, panel, prefetcher);
-        } else {
-            let products = [
-                (&block.q, &panel.k[..problem.head_dim() * width], &mut *self.p),
-                (&block.dout, &panel.v[..problem.v_head_dim() * width], &mut *self.ds),
-            ];
-            for (left, right, to) in products {
-                let to = Destination { vectors: to, lines: rows.len(), pitch: width, adds: false };
-                multiply::<S, false>(
-                    simd,
-                    &left.vectors[first * left.pitch..],
-                    left.pitch,
-                    right,
-                    width,
-                    to,
-                    prefetcher,
-                );
-            }
-        }
+    /// From the products, S as the [softmax](Scoring::softmax) takes it, and dP, which lacks dropout's gain.
+    pub(super) fn finish_scores(&mut self, head: &Head, place @ [rows, keys]: [&Range<usize>; 2], has_offsets: bool) {
+        let (simd, scoring, width) = (self.simd, self.scoring, keys.len().div_ceil(S::LANES));
         if let Some(dropper) = &scoring.dropper {
             dropper.drop_in_rows(simd, head, place, self.ds, width);
         }
@@ -215,7 +67,19 @@ impl<S: Simd> Tile<'_, S> {
                 || self.add_offsets(count),
             );
         }
-        true
+    }
+
+    /// From those, P and dS, which it adds to the gradient of any `tensor`.
+    pub(super) fn weigh(&mut self, operands: &Operands<'_, '_, '_, S>, tensor: Option<TensorSums<'_>>) {
+        let (stats, width) = (&operands.block.stats[operands.first()..][..operands.rows.len()], operands.panel.width);
+        self.simd.enter(
+            #[inline(always)]
+            || self.compute_p_and_ds(stats, width),
+        );
+        if let Some((program, sums)) = tensor {
+            let site = operands.head.site(operands.place());
+            self.scorer.interpreter.run(program, &site, &mut [self.kept, self.ds], width, Some(sums));
+        }
     }
 
     /// To the first `count` vectors.
@@ -264,11 +128,11 @@ impl<S: Simd> Tile<'_, S> {
         }
     }
 
-    /// Takes what [`differentiate`](Self::differentiate) has found back through dropout and the transform.
-    pub(super) fn apply_slopes(&mut self, head: &Head, rows: &Range<usize>, panel: &Panel<'_, S>) {
-        let (simd, count) = (self.simd, rows.len() * panel.width);
+    /// Takes P and dS back through dropout and the transform.
+    pub(super) fn apply_slopes(&mut self, operands: &Operands<'_, '_, '_, S>) {
+        let (simd, width, count) = (self.simd, operands.panel.width, operands.rows.len() * operands.panel.width);
         if let Some(dropper) = &self.scoring.dropper {
-            dropper.drop_in_rows(simd, head, [rows, &panel.keys], self.p, panel.width);
+            dropper.drop_in_rows(simd, operands.head, operands.place(), self.p, width);
         }
         if self.scoring.transform().is_some_and(|transform| transform.with_slope.is_some()) {
             simd.enter(
@@ -280,92 +144,6 @@ impl<S: Simd> Tile<'_, S> {
                     }
                 },
             );
-        }
-    }
-
-    /// Then adds it to the panel's dk and dv, and the block's dq.
-    pub(super) fn accumulate(
-        &mut self,
-        block: &mut Block<'_, S>,
-        rows: &Range<usize>,
-        panel: &mut Panel<'_, S>,
-        prefetcher: &mut Prefetcher<'_>,
-    ) {
-        if let Some(unit) = self.params.unit {
-            return self.accumulate_in_pairs(unit, block, rows, panel, prefetcher);
-        }
-        let (simd, width, first) = (self.simd, panel.width, rows.start - block.rows.start);
-        let count = rows.len() * width;
-        // dV += Pᵀ·dO and dK += dSᵀ·Q
-        let products = [
-            (&block.dout, &self.p[..count], &mut *panel.dv, self.problem.v_head_dim()),
-            (&block.q, &self.ds[..count], &mut *panel.dk, self.problem.head_dim()),
-        ];
-        for (left, right, to, lines) in products {
-            let to = Destination { vectors: to, lines, pitch: width, adds: true };
-            multiply::<S, true>(simd, &left.vectors[first * left.pitch..], left.pitch, right, width, to, prefetcher);
-        }
-        // dQ += dS·K
-        for group in groups::<S>(self.problem.head_dim()) {
-            let k = &panel.k_rows[group.start * panel.keys.len()..group.end * panel.keys.len()];
-            let Matrix { vectors, pitch } = &mut block.dq;
-            let to = Destination {
-                vectors: &mut vectors[first * *pitch + group.start..],
-                lines: rows.len(),
-                pitch: *pitch,
-                adds: true,
-            };
-            multiply::<S, false>(simd, self.ds, width, k, group.len(), to, prefetcher);
-        }
-    }
-}
-
-/// Where a product goes: `lines` lines that lie `pitch` vectors apart.
-struct Destination<'a, V> {
-    vectors: &'a mut [V],
-    lines: usize,
-    pitch: usize,
-    /// Whether it is added to what they hold.
-    adds: bool,
-}
-
-/// Multiplies `left`, whose rows lie `pitch` vectors apart, or else its transpose, with the `[step][width]` of `right`.
-fn multiply<S: Simd, const TRANSPOSED: bool>(
-    simd: S,
-    left: &[S::Vector],
-    pitch: usize,
-    right: &[S::Vector],
-    width: usize,
-    to: Destination<'_, S::Vector>,
-    prefetcher: &mut Prefetcher<'_>,
-) {
-    with_width!(S, width, N => simd.enter(
-        #[inline(always)]
-        || multiply_at_width::<S, TRANSPOSED, N>(simd, lanes(left), pitch * S::LANES, right.as_chunks().0, to, prefetcher),
-    ));
-}
-
-#[inline(always)]
-fn multiply_at_width<S: Simd, const TRANSPOSED: bool, const N: usize>(
-    simd: S,
-    left: &[f32],
-    pitch: usize,
-    right: &[[S::Vector; N]],
-    to: Destination<'_, S::Vector>,
-    prefetcher: &mut Prefetcher<'_>,
-) {
-    let (per_line, per_step) = if TRANSPOSED { (1, pitch) } else { (pitch, 1) };
-    for first in (0..to.lines).step_by(strip::<S>(N)) {
-        let products =
-            product(simd, Scalars { data: &left[first * per_line..], per_line, per_step }, right, prefetcher);
-        for line in 0..strip::<S>(N) {
-            if first + line < to.lines {
-                let sums = &mut to.vectors[(first + line) * to.pitch..][..N];
-                for index in 0..N {
-                    sums[index] =
-                        if to.adds { simd.add(sums[index], products[line][index]) } else { products[line][index] };
-                }
-            }
         }
     }
 }

@@ -5,8 +5,8 @@ use std::ops::Range;
 use heedful_core::bf16;
 
 use super::BackwardParams;
+use super::operands::{Block, Matrix, Panel, groups};
 use super::paired::pair_keys;
-use super::tile::{Block, Matrix, Panel, groups};
 use crate::head::{Head, lse_index};
 use crate::pairs::{pair_count, pair_lines};
 use crate::prefetch::fetch_now;
@@ -87,11 +87,11 @@ impl<S: Simd> BackwardParams<'_, S> {
     /// No other thread may be writing these keys of this head.
     pub(super) unsafe fn write_panel(&self, head: &Head, panel: &Panel<'_, S>, staging: &mut [S::Vector]) {
         let (simd, width) = (self.simd, panel.width);
-        let sides = [(&self.dk, &*panel.dk, self.scale()), (&self.dv, &*panel.dv, self.scoring.gain / P_SCALE)];
+        let sides = self.key_targets().into_iter().zip([&*panel.dk, &*panel.dv]);
         simd.enter(
             #[inline(always)]
             || {
-                for (target, from, factor) in sides {
+                for ((target, factor), from) in sides {
                     let (vectors, mut slots) = (from.len() / width / S::LANES, head.slots_of(&panel.keys));
                     for column in 0..width {
                         transpose_column(simd, from, [width, column], staging, vectors);
@@ -112,9 +112,8 @@ impl<S: Simd> BackwardParams<'_, S> {
     pub(super) unsafe fn write_keys(&self, head: &Head, slots: Range<usize>, rows: &[S::Vector]) {
         let (simd, [k_vectors, v_vectors]) = (self.simd, self.gradient_vectors());
         let pitch = k_vectors + v_vectors;
-        let sides = [(&self.dk, self.scale(), 0..k_vectors), (&self.dv, self.scoring.gain / P_SCALE, k_vectors..pitch)];
         let places = slots.map(|slot| [head.sequence.kv_batch, slot, head.kv_head]);
-        for (target, factor, part) in sides {
+        for ((target, factor), part) in self.key_targets().into_iter().zip([0..k_vectors, k_vectors..pitch]) {
             if rows.is_empty() {
                 // SAFETY: the caller's promise, and the outputs were checked to overlap nothing.
                 places.clone().for_each(|at| unsafe { target.clear(at) });
@@ -183,6 +182,12 @@ impl<S: Simd> BackwardParams<'_, S> {
                 }
             },
         );
+    }
+
+    /// dk and dv, each with the factor that its sums lack.
+    #[inline(always)]
+    pub(super) fn key_targets(&self) -> [(&AnyTarget<'_>, f32); 2] {
+        [(&self.dk, self.scale()), (&self.dv, self.scoring.gain / P_SCALE)]
     }
 
     /// What the accumulated dQ and dK lack.

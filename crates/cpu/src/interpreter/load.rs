@@ -3,6 +3,7 @@
 use std::marker::PhantomData;
 use std::slice;
 
+use bytemuck::Pod;
 use heedful_core::{DType, Float, Tensor, View, bf16, f16};
 
 use super::indexer::{Elements, Indexer};
@@ -40,7 +41,7 @@ pub(super) fn load<S: Simd>(
 
 /// How elements get into lanes.
 trait Widening<S: Simd>: Copy {
-    type Element: Copy;
+    type Element: Pod;
 
     fn widen(simd: S, from: &[Self::Element]) -> S::Vector;
 
@@ -135,7 +136,11 @@ unsafe fn load_as<S: Simd, W: Widening<S>>(
                     }
                     Elements::Spaced(first, stride) => {
                         let first = tensor.offset(first);
-                        for key in load_adjacent(simd, widening, (first, stride), [row, keys], vectors)..keys {
+                        let loaded = load_adjacent(simd, widening, (first, stride), [row, keys], vectors);
+                        if loaded == keys {
+                            continue;
+                        }
+                        for key in loaded..keys {
                             *lanes.add(key) = widening.lane(*first.offset(key as isize * stride), [row, key]);
                         }
                     }
@@ -154,7 +159,7 @@ unsafe fn load_as<S: Simd, W: Widening<S>>(
     );
 }
 
-/// Loads the whole vectors of a row of so many keys, if its elements are adjacent. Returns the keys that it has loaded.
+/// Loads a row of so many keys if its elements are adjacent, or its whole vectors if they fall. Returns how many.
 ///
 /// # Safety
 /// The step must have this row, which `to` points at, and the tensor must have these elements.
@@ -172,9 +177,16 @@ unsafe fn load_adjacent<S: Simd, W: Widening<S>>(
             // Rows lie far apart, which hardware does not follow, and the next tile of these rows has the next keys.
             let (start, bytes) = (first.addr(), keys * size_of::<W::Element>());
             fetch_now(simd, std::iter::once(start + bytes..start + 2 * bytes));
-            for (column, from) in slice::from_raw_parts(first, keys).chunks_exact(S::LANES).enumerate() {
+            let whole = slice::from_raw_parts(first, keys).chunks_exact(S::LANES);
+            let (last, tail) = (whole.len(), whole.remainder());
+            for (column, from) in whole.enumerate() {
                 *to.add(column) = widening.vector(simd, W::widen(simd, from), [row, column]);
             }
+            if !tail.is_empty() {
+                let padded = [simd.read_first(bytemuck::cast_slice(tail))];
+                *to.add(last) = widening.vector(simd, W::widen(simd, bytemuck::cast_slice(&padded)), [row, last]);
+            }
+            return keys;
         } else if stride == -1 {
             for (column, from) in slice::from_raw_parts(first.sub(keys - 1), keys).rchunks_exact(S::LANES).enumerate() {
                 *to.add(column) = widening.vector(simd, simd.reverse(W::widen(simd, from)), [row, column]);

@@ -27,6 +27,9 @@ const BLOCK_FLOATS: usize = 24 << 10;
 const TASK_FLOATS: usize = 64 << 10;
 /// Fetching a key costs as much as using it for this many rows.
 const ROWS_PER_FETCH: f64 = 8.0;
+/// The multiply-adds that take as long as starting and finishing a head, and a row, on Zen 5.
+const WORK_PER_HEAD: f64 = 5e3;
+const WORK_PER_ROW: f64 = 1e3;
 /// Keys are split until each thread has this many panels, so that all finish at about the same time.
 const PANELS_PER_THREAD: usize = 4;
 /// The most f32 numbers in the partial results of all splits.
@@ -34,12 +37,16 @@ const PARTIAL_FLOATS: usize = 2 << 20;
 /// The streamed kernel takes adjacent heads together up to this many bytes for each key, and this many rows.
 const STREAM_BYTES: usize = 16 << 10;
 const STREAM_ROWS: usize = 64;
+/// It takes any short heads together up to this many bytes of keys, so that they share the cost of a task.
+const SHORT_HEADS_BYTES: usize = 32 << 10;
 /// Its blocks of keys are long, since each starts new streams that the hardware must first detect.
 const STREAM_BLOCK: usize = 512;
 
 /// The fewest keys that repay a split's partial result, in the tiled and in the streamed kernel.
 const TILED_SPLIT: usize = 256;
 const STREAMED_SPLIT: usize = 32;
+/// Nor is a panel split that has fewer multiply-adds than this.
+const SPLIT_WORK: f64 = 2e5;
 
 impl Kernel {
     /// That for a sequence with so many queries. A deterministic row meets the same one in every call.
@@ -126,6 +133,8 @@ impl Cut {
         let channels = problem.head_dim() + problem.v_head_dim();
         let fetches = ((keys.len() as f64).min(pairs as f64) + rows as f64) * jobs_per_head as f64;
         let work_per_channel = pairs as f64 * problem.group_size() as f64 + fetches * ROWS_PER_FETCH;
+        let work_per_head = work_per_channel * machine.padded_widths(problem).iter().sum::<usize>() as f64
+            + (WORK_PER_HEAD + rows as f64 * WORK_PER_ROW) * jobs_per_head as f64;
 
         let kernel = Kernel::for_queries(problem, queries, machine.lanes);
         // A deterministic row meets the same blocks in every call.
@@ -149,7 +158,7 @@ impl Cut {
             }
             Kernel::Streamed => {
                 let are_alike = listed.is_none() && table.is_none_or(|table| !table.differs_by_head());
-                let heads = if are_alike { adjacent_heads(attention.k().layout(), rows) } else { 1 };
+                let heads = if are_alike { streamed_heads(attention.k().layout(), rows, keys.len()) } else { 1 };
                 (
                     heads,
                     Period { vectors, panels: 1 },
@@ -179,7 +188,7 @@ impl Cut {
             panels: 0..count * problem.kv_heads().div_ceil(heads_per_job) * jobs_per_head * panels_per_job,
             panels_worth_after: 0,
             first_partial: 0,
-            work: work_per_channel * channels as f64 * (count * problem.kv_heads()) as f64,
+            work: work_per_head * (count * problem.kv_heads()) as f64,
             pairs,
             lanes: machine.lanes,
             period,
@@ -198,7 +207,8 @@ impl Cut {
             (its_share(threads * PANELS_PER_THREAD), (self.pairs / self.q_len as u64) as usize);
         let shortest = if self.kernel == Kernel::Tiled { TILED_SPLIT } else { STREAMED_SPLIT };
         let affordable = its_share(PARTIAL_FLOATS) / self.all_rows(problem) / (problem.v_head_dim() + 2 * self.lanes);
-        self.splits = panels.div_ceil(self.panels.len()).min(keys_per_row / shortest).min(affordable).max(1);
+        let repaid = (keys_per_row / shortest).min((self.work_per_panel() / SPLIT_WORK).ceil() as usize);
+        self.splits = panels.div_ceil(self.panels.len()).min(repaid).min(affordable).max(1);
         self.panels.end *= self.splits;
     }
 
@@ -244,11 +254,10 @@ impl Cut {
     }
 }
 
-/// How many KV heads to stream together so that memory is read in long runs.
-fn adjacent_heads(k: &Layout, rows: usize) -> usize {
+/// How many KV heads to stream together: adjacent ones so that memory is read in long runs, or else short ones.
+fn streamed_heads(k: &Layout, rows: usize, keys: usize) -> usize {
     let ([_, _, kv_heads, head_dim], [_, per_key, per_head, _]) = (k.shape(), k.strides());
-    if per_head.unsigned_abs() >= per_key.unsigned_abs() {
-        return 1;
-    }
-    even_part(kv_heads, (STREAM_BYTES / (head_dim * k.dtype().size())).min(STREAM_ROWS / rows))
+    let bytes =
+        if per_head.unsigned_abs() < per_key.unsigned_abs() { STREAM_BYTES } else { SHORT_HEADS_BYTES / keys.max(1) };
+    even_part(kv_heads, (bytes / (head_dim * k.dtype().size())).clamp(1, STREAM_ROWS / rows))
 }

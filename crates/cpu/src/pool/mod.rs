@@ -14,6 +14,7 @@ use std::{iter, process, ptr, thread};
 use heedful_affinity::Affinity;
 
 use self::handoff::{Mailbox, Worker};
+use crate::shares::SEAT;
 
 /// The cores that this process may use.
 pub(crate) fn cores() -> usize {
@@ -59,12 +60,13 @@ impl Pool {
 
     /// The workers, then new ones for as long as the system grants threads.
     fn workers(&self) -> impl Iterator<Item = &Worker> + Clone {
-        let mut place = &self.first;
+        let (mut place, mut seat) = (&self.first, 0);
         iter::from_fn(move || {
+            seat += 1;
             if place.get().is_none() {
                 let _growing = self.growing.lock();
                 if place.get().is_none() {
-                    place.set(Box::new(Link { worker: spawn()?, next: OnceLock::new() })).ok()?;
+                    place.set(Box::new(Link { worker: spawn(seat)?, next: OnceLock::new() })).ok()?;
                 }
             }
             let link = place.get()?;
@@ -74,11 +76,12 @@ impl Pool {
     }
 }
 
-fn spawn() -> Option<Worker> {
+fn spawn(seat: usize) -> Option<Worker> {
     let (mailbox, affinity) = (Arc::new(Mailbox::new()), Affinity::for_new_threads());
     let served = Arc::clone(&mailbox);
     let serve = move || {
         affinity.apply();
+        SEAT.set(seat);
         loop {
             sync::wait_until(|| served.has_offer());
             served.take_offer();

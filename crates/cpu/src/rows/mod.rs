@@ -45,6 +45,13 @@ impl<T: Scalar> Grid<T> {
         self
     }
 
+    /// So many positions and heads from `first` on, as a tensor of one batch entry.
+    #[inline(always)]
+    fn patch(self, first @ [_, position, head]: RowIndex, positions: usize, heads: usize) -> Self {
+        assert!(position + positions <= self.shape[1] && head + heads <= self.shape[2]);
+        Self { first: self.row(first), shape: [1, positions, heads, self.shape[3]], ..self }
+    }
+
     #[inline(always)]
     fn row(&self, [batch, position, head]: RowIndex) -> *const T {
         assert!(batch < self.shape[0] && position < self.shape[1] && head < self.shape[2]);
@@ -82,11 +89,10 @@ impl<'a, T: Stored> Source<'a, T> {
         Self(self.0.part(channels), PhantomData)
     }
 
-    /// So many positions and heads from `first` on, as a tensor of one batch entry.
+    /// As [`Grid::patch`].
     #[inline(always)]
-    pub(crate) fn patch(&self, first @ [_, position, head]: RowIndex, positions: usize, heads: usize) -> Self {
-        assert!(position + positions <= self.0.shape[1] && head + heads <= self.0.shape[2]);
-        Self(Grid { first: self.0.row(first), shape: [1, positions, heads, self.width()], ..self.0 }, PhantomData)
+    pub(crate) fn patch(&self, first: RowIndex, positions: usize, heads: usize) -> Self {
+        Self(self.0.patch(first, positions, heads), PhantomData)
     }
 
     /// Where its first row starts.
@@ -221,6 +227,17 @@ impl<'a, T: Stored> Target<'a, T> {
         Self(self.0.part(channels), PhantomData)
     }
 
+    /// So many positions of one head from `first` on, as a tensor of their own.
+    #[inline(always)]
+    pub(crate) fn patch(&self, first: RowIndex, positions: usize) -> Self {
+        Self(self.0.patch(first, positions, 1), PhantomData)
+    }
+
+    #[inline(always)]
+    pub(crate) fn width(&self) -> usize {
+        self.0.shape[3]
+    }
+
     /// Fills a row with zeros.
     ///
     /// # Safety
@@ -256,12 +273,63 @@ impl<'a, T: Stored> Target<'a, T> {
             return;
         }
         for (index, &vector) in row.iter().enumerate() {
-            let mut rounded = [T::zeroed(); MAX_LANES];
-            T::store(simd, &mut rounded, simd.mul(vector, factor));
-            for (&element, channel) in rounded[..S::LANES].iter().zip(index * S::LANES..self.0.shape[3]) {
-                // SAFETY: the channel is below the width, so this is an element of that row.
-                unsafe { first.offset(channel as isize * self.0.strides[3]).write(element) };
+            // SAFETY: the caller's promise.
+            unsafe { self.scatter(simd, first, index, simd.mul(vector, factor)) };
+        }
+    }
+
+    /// Rounds `column * factor` into one vector of channels at some `positions` of its first head.
+    ///
+    /// # Safety
+    /// No other thread may be using those elements.
+    #[inline(always)]
+    pub(crate) unsafe fn narrow_column<S: Simd, const N: usize>(
+        &self,
+        simd: S,
+        positions: Range<usize>,
+        index: usize,
+        column: [S::Vector; N],
+        factor: f32,
+    ) {
+        let (count, factor, left) =
+            (positions.len(), simd.splat(factor), self.width().saturating_sub(index * S::LANES));
+        let first = self.0.patch([0, positions.start, 0], count, 1).first.cast_mut();
+        let row = |nth: usize| first.wrapping_offset(nth as isize * self.0.strides[1]);
+        assert!(left > 0);
+        // SAFETY: `patch` checks the positions, and `left` channels of each start at this vector.
+        unsafe {
+            let channels = |nth, length| slice::from_raw_parts_mut(row(nth).add(index * S::LANES), length);
+            if !self.0.is_dense() {
+                for (nth, vector) in (0..count).zip(column) {
+                    self.scatter(simd, row(nth), index, simd.mul(vector, factor));
+                }
+            } else if left >= S::LANES {
+                for nth in 0..N {
+                    if nth < count {
+                        T::store(simd, channels(nth, S::LANES), simd.mul(column[nth], factor));
+                    }
+                }
+            } else {
+                for nth in 0..N {
+                    if nth < count {
+                        T::store_first(simd, channels(nth, left), simd.mul(column[nth], factor));
+                    }
+                }
             }
+        }
+    }
+
+    /// Rounds the vector number `index` of a row whose channels lie apart.
+    ///
+    /// # Safety
+    /// `row` must be the start of a row that no other thread is using.
+    #[inline(always)]
+    unsafe fn scatter<S: Simd>(&self, simd: S, row: *mut T, index: usize, vector: S::Vector) {
+        let mut rounded = [T::zeroed(); MAX_LANES];
+        T::store(simd, &mut rounded, vector);
+        for (&element, channel) in rounded[..S::LANES].iter().zip(index * S::LANES..self.width()) {
+            // SAFETY: the channel is below the width, so this is an element of that row.
+            unsafe { row.offset(channel as isize * self.0.strides[3]).write(element) };
         }
     }
 }

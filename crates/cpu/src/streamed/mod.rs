@@ -9,7 +9,7 @@ use std::ops::Range;
 use heedful_core::Result;
 
 pub(crate) use self::products::{MultiplyPv, MultiplyQk, QUAD};
-pub(crate) use self::sweep::Sweep;
+pub(crate) use self::sweep::{Rows, Sweep};
 use crate::forward::ForwardParams;
 use crate::interpreter::Program;
 use crate::meter::{PAIRS_PER_ROW, Tally};
@@ -145,7 +145,7 @@ impl<S: Simd> Worker<'_, S> {
             return;
         }
         // S = Q·Kᵀ
-        let sweep = Sweep { attention, head: &task.head, heads: task.heads, rows: rows.len(), keys: &keys };
+        let sweep = Sweep { attention, head: &task.head, rows: Rows::by_head(task.heads, rows.len()), keys: &keys };
         sweep.run(
             simd,
             k,
@@ -186,10 +186,13 @@ impl<S: Simd> Worker<'_, S> {
     /// Fills `offsets`, and returns the part of the block that has to be read.
     #[inline(always)]
     fn write_offsets(&mut self, program: &Program, task: &Task<'_>, block: &Range<usize>) -> Range<usize> {
-        let (rows, per_head) = (0..task.cut.rows, task.cut.rows * self.pitch);
+        let per_head = task.cut.rows * self.pitch;
         let offsets = &mut self.offsets[..task.heads * per_head];
-        for (index, offsets) in offsets.chunks_mut(per_head).enumerate() {
-            self.scorer.write_offsets(Some(program), &task.head.after(index), [&rows, block], offsets, self.pitch);
+        // The rows of one query are in the same order by head as in joined heads.
+        let together = if task.head.sequence.rows.len() == 1 { task.heads } else { 1 };
+        for (index, offsets) in offsets.chunks_mut(together * per_head).enumerate() {
+            let (head, rows) = (task.head.after(index).joined(together), 0..together * task.cut.rows);
+            self.scorer.write_offsets(Some(program), &head, [&rows, block], offsets, self.pitch);
         }
         unhidden(self.params.simd, offsets, self.pitch, block)
     }

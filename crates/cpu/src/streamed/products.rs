@@ -1,7 +1,8 @@
 //! The two products of the streamed kernel, each on four keys or values at a time.
 
-use std::ops::Range;
+use std::slice;
 
+use super::Rows;
 use crate::simd::{Simd, Stored};
 
 /// Keys that are read side by side.
@@ -46,9 +47,12 @@ impl<'a, T: Stored> Quad<'a, T> {
     }
 
     /// Shows `each` one vector of channels from every key at a time, with its number.
+    ///
+    /// # Safety
+    /// So many vectors of a key must be `whole`.
     #[inline(always)]
-    fn for_vectors<S: Simd>(&self, simd: S, mut each: impl FnMut(usize, [S::Vector; QUAD])) {
-        let (whole, mut loaded) = (self.width() / S::LANES, [simd.zero(); QUAD]);
+    unsafe fn for_vectors<S: Simd>(&self, simd: S, whole: usize, mut each: impl FnMut(usize, [S::Vector; QUAD])) {
+        let mut loaded = [simd.zero(); QUAD];
         for vector in 0..whole {
             for key in 0..QUAD {
                 // SAFETY: all keys are as wide as the first. Checking each would spill the loop's pointers.
@@ -68,38 +72,90 @@ impl<'a, T: Stored> Quad<'a, T> {
     }
 }
 
+/// Quads of one head that follow each other.
+#[derive(Clone, Copy)]
+pub(crate) struct Run<'a, T> {
+    first: Quad<'a, T>,
+    count: usize,
+    stride: isize,
+}
+
+impl<'a, T: Stored> Run<'a, T> {
+    /// # Safety
+    /// Each key must be followed by others as wide, `count` in all and `stride` bytes apart.
+    #[inline(always)]
+    pub(super) unsafe fn new(first: Quad<'a, T>, count: usize, stride: isize) -> Self {
+        Self { first, count, stride }
+    }
+
+    #[inline(always)]
+    pub(super) fn of(first: Quad<'a, T>) -> Self {
+        Self { first, count: 1, stride: 0 }
+    }
+
+    #[inline(always)]
+    fn for_quads(self, mut each: impl FnMut(Quad<'a, T>)) {
+        for step in 0..self.count {
+            let mut quad = Quad { column: self.first.column + step, ..self.first };
+            for key in &mut quad.keys {
+                // SAFETY: it was promised to be there.
+                *key =
+                    unsafe { slice::from_raw_parts(key.as_ptr().byte_offset(step as isize * self.stride), key.len()) };
+            }
+            each(quad);
+        }
+    }
+}
+
 /// One of the two products. With narrow heads, checking each index would take longer than the arithmetic.
 pub(crate) trait Pass<S: Simd> {
     /// Panics unless it has so many rows, with so many vectors of channels and so many scores.
     fn check(&self, rows: usize, vectors: usize, columns: usize);
 
-    /// Multiplies a quad with `ROWS` rows from `first_row` on.
+    /// Multiplies some quads with these rows.
     ///
     /// # Safety
-    /// [`check`](Self::check) must have covered those rows, and the quad's channels and columns.
-    unsafe fn apply<T: Stored, const ROWS: usize>(&mut self, simd: S, quad: Quad<'_, T>, first_row: usize);
+    /// [`check`](Self::check) must have covered the rows, and the quads' channels and columns.
+    unsafe fn apply<T: Stored, const ROWS: usize>(&mut self, simd: S, run: Run<'_, T>, rows: [usize; ROWS]);
 
+    /// Likewise with all rows of a head, which start at `first`.
+    ///
     /// # Safety
     /// Likewise.
     #[inline(always)]
-    unsafe fn apply_to_all<T: Stored>(&mut self, simd: S, quad: Quad<'_, T>, rows: Range<usize>) {
-        let mut row = rows.start;
+    unsafe fn apply_to_all<T: Stored>(&mut self, simd: S, run: Run<'_, T>, (mut first, rows): (usize, Rows)) {
+        let Rows { count: mut left, step, .. } = rows;
         // SAFETY: the caller's promise.
         unsafe {
-            while S::REGISTERS >= 32 && row + 4 <= rows.end {
-                self.apply::<T, 4>(simd, quad, row);
-                row += 4;
+            while S::REGISTERS >= 32 && left >= 4 {
+                self.apply(simd, run, [first, first + step, first + 2 * step, first + 3 * step]);
+                (first, left) = (first + 4 * step, left - 4);
             }
-            while row + 2 <= rows.end {
-                self.apply::<T, 2>(simd, quad, row);
-                row += 2;
+            while left >= 2 {
+                self.apply(simd, run, [first, first + step]);
+                (first, left) = (first + 2 * step, left - 2);
             }
-            if row < rows.end {
-                self.apply::<T, 1>(simd, quad, row);
+            // With a number of vectors that the compiler knows, a narrow row stays in registers for the whole run.
+            match (left, run.first.width() / S::LANES) {
+                (0, _) => {}
+                _ if run.count == 1 => self.apply(simd, run, [first]),
+                (_, 0) => self.apply_narrow::<T, 0>(simd, run, first),
+                (_, 1) => self.apply_narrow::<T, 1>(simd, run, first),
+                (_, 2) => self.apply_narrow::<T, 2>(simd, run, first),
+                _ => self.apply(simd, run, [first]),
             }
         }
     }
+
+    /// Likewise with one row, which has so many `WHOLE` vectors of channels, and perhaps a part of one.
+    ///
+    /// # Safety
+    /// Likewise.
+    unsafe fn apply_narrow<T: Stored, const WHOLE: usize>(&mut self, simd: S, run: Run<'_, T>, row: usize);
 }
+
+/// The most vectors in a narrow row.
+const NARROW: usize = 3;
 
 fn has_rows<T>(all: &[T], pitch: usize, rows: usize, width: usize) -> bool {
     rows == 0 || (rows - 1) * pitch + width <= all.len()
@@ -117,29 +173,56 @@ impl<S: Simd> Pass<S> for MultiplyQk<'_, S::Vector> {
     }
 
     #[inline(always)]
-    unsafe fn apply<T: Stored, const ROWS: usize>(&mut self, simd: S, quad: Quad<'_, T>, first_row: usize) {
+    unsafe fn apply<T: Stored, const ROWS: usize>(&mut self, simd: S, run: Run<'_, T>, rows: [usize; ROWS]) {
+        // SAFETY: the caller's promise.
+        unsafe { self.multiply(simd, run, run.first.width() / S::LANES, rows) };
+    }
+
+    #[inline(always)]
+    unsafe fn apply_narrow<T: Stored, const WHOLE: usize>(&mut self, simd: S, run: Run<'_, T>, row: usize) {
+        // SAFETY: the caller's promise.
+        unsafe { self.multiply(simd, run, WHOLE, [row]) };
+    }
+}
+
+impl<V: Copy> MultiplyQk<'_, V> {
+    /// # Safety
+    /// As for [`Pass::apply`] and [`Quad::for_vectors`].
+    #[inline(always)]
+    unsafe fn multiply<S: Simd<Vector = V>, T: Stored, const ROWS: usize>(
+        &mut self,
+        simd: S,
+        run: Run<'_, T>,
+        whole: usize,
+        rows: [usize; ROWS],
+    ) {
         let ((q, q_pitch), (scores, pitch)) = (self.q, (&mut *self.scores.0, self.scores.1));
-        let mut sums = [[simd.zero(); QUAD]; ROWS];
-        quad.for_vectors(
-            simd,
+        run.for_quads(
             #[inline(always)]
-            |vector, keys| {
+            // SAFETY: the caller's promises.
+            |quad| unsafe {
+                let mut sums = [[simd.zero(); QUAD]; ROWS];
+                quad.for_vectors(
+                    simd,
+                    whole,
+                    #[inline(always)]
+                    |vector, keys| {
+                        for row in 0..ROWS {
+                            let channels = *q.get_unchecked(rows[row] * q_pitch + vector);
+                            for key in 0..QUAD {
+                                sums[row][key] = simd.mul_add(channels, keys[key], sums[row][key]);
+                            }
+                        }
+                    },
+                );
                 for row in 0..ROWS {
-                    // SAFETY: the caller's promise.
-                    let channels = unsafe { *q.get_unchecked((first_row + row) * q_pitch + vector) };
+                    let sums = simd.sum_each(sums[row]);
                     for key in 0..QUAD {
-                        sums[row][key] = simd.mul_add(channels, keys[key], sums[row][key]);
+                        *scores.get_unchecked_mut(rows[row] * pitch + quad.column(key)) = sums[key];
                     }
                 }
             },
         );
-        for row in 0..ROWS {
-            let sums = simd.sum_each(sums[row]);
-            for key in 0..QUAD {
-                // SAFETY: the caller's promise.
-                unsafe { *scores.get_unchecked_mut((first_row + row) * pitch + quad.column(key)) = sums[key] };
-            }
-        }
     }
 }
 
@@ -155,29 +238,67 @@ impl<S: Simd> Pass<S> for MultiplyPv<'_, S::Vector> {
     }
 
     #[inline(always)]
-    unsafe fn apply<T: Stored, const ROWS: usize>(&mut self, simd: S, quad: Quad<'_, T>, first_row: usize) {
-        let ((o, o_pitch), (weights, pitch)) = ((&mut *self.o.0, self.o.1), self.p);
-        let mut p = [[simd.zero(); QUAD]; ROWS];
-        for row in 0..ROWS {
-            for key in 0..QUAD {
-                // SAFETY: the caller's promise.
-                p[row][key] =
-                    simd.splat(unsafe { *weights.get_unchecked((first_row + row) * pitch + quad.column(key)) });
+    unsafe fn apply<T: Stored, const ROWS: usize>(&mut self, simd: S, run: Run<'_, T>, rows: [usize; ROWS]) {
+        // SAFETY: the caller's promise.
+        unsafe { self.multiply(simd, run, run.first.width() / S::LANES, rows) };
+    }
+
+    #[inline(always)]
+    unsafe fn apply_narrow<T: Stored, const WHOLE: usize>(&mut self, simd: S, run: Run<'_, T>, row: usize) {
+        let mut sums = [simd.zero(); NARROW];
+        // SAFETY: the caller's promise.
+        unsafe {
+            let mut apart = MultiplyPv { o: (&mut sums, 0), p: (self.p.0.get_unchecked(row * self.p.1..), 0) };
+            apart.multiply(simd, run, WHOLE, [0]);
+            for vector in 0..WHOLE + 1 {
+                if vector * S::LANES < run.first.width() {
+                    let total = self.o.0.get_unchecked_mut(row * self.o.1 + vector);
+                    *total = simd.add(*total, sums[vector]);
+                }
             }
         }
-        quad.for_vectors(
-            simd,
+    }
+}
+
+impl<V: Copy> MultiplyPv<'_, V> {
+    /// # Safety
+    /// As for [`Pass::apply`] and [`Quad::for_vectors`].
+    #[inline(always)]
+    unsafe fn multiply<S: Simd<Vector = V>, T: Stored, const ROWS: usize>(
+        &mut self,
+        simd: S,
+        run: Run<'_, T>,
+        whole: usize,
+        rows: [usize; ROWS],
+    ) {
+        let ((o, o_pitch), (weights, pitch)) = ((&mut *self.o.0, self.o.1), self.p);
+        // A lone row has too little else to do while it waits for the sum of the quad before.
+        let adds_last = ROWS == 1 && run.count != 1;
+        run.for_quads(
             #[inline(always)]
-            |vector, values| {
+            // SAFETY: the caller's promises.
+            |quad| unsafe {
+                let mut p = [[simd.zero(); QUAD]; ROWS];
                 for row in 0..ROWS {
-                    // SAFETY: the caller's promise.
-                    let sum = unsafe { o.get_unchecked_mut((first_row + row) * o_pitch + vector) };
-                    let mut total = *sum;
                     for key in 0..QUAD {
-                        total = simd.mul_add(p[row][key], values[key], total);
+                        p[row][key] = simd.splat(*weights.get_unchecked(rows[row] * pitch + quad.column(key)));
                     }
-                    *sum = total;
                 }
+                quad.for_vectors(
+                    simd,
+                    whole,
+                    #[inline(always)]
+                    |vector, values| {
+                        for row in 0..ROWS {
+                            let sum = o.get_unchecked_mut(rows[row] * o_pitch + vector);
+                            let mut total = if adds_last { simd.zero() } else { *sum };
+                            for key in 0..QUAD {
+                                total = simd.mul_add(p[row][key], values[key], total);
+                            }
+                            *sum = if adds_last { simd.add(*sum, total) } else { total };
+                        }
+                    },
+                );
             },
         );
     }

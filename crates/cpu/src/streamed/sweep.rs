@@ -9,7 +9,7 @@ use std::slice;
 
 use heedful_core::{Attention, DType, MAX_HEAD_DIM, View, f16};
 
-use super::products::{Pass, QUAD, Quad};
+use super::products::{Pass, QUAD, Quad, Run};
 use crate::head::{Head, Places};
 use crate::prefetch::{lead_stream, stream_lead_bytes};
 use crate::rows::{AnySource, Cache, Source, with_typed};
@@ -18,13 +18,43 @@ use crate::simd::{Simd, Stored, lanes};
 /// Stands in for the keys and values past the end of a block, in any dtype.
 static ZEROS: [f32; MAX_HEAD_DIM] = [0.0; MAX_HEAD_DIM];
 
-/// A block of keys of some adjacent KV heads, each with so many rows.
+/// The channels of a stream that all rows take before the next ones, while they are in L1.
+const RUN_CHANNELS: usize = 256;
+
+/// Where the rows of some adjacent KV heads lie among those of all.
+#[derive(Clone, Copy)]
+pub(crate) struct Rows {
+    pub heads: usize,
+    /// Those of each head.
+    pub count: usize,
+    /// From one head's first row to the next head's, and from one of a head's rows to the next.
+    per_head: usize,
+    pub step: usize,
+}
+
+impl Rows {
+    pub(crate) fn by_head(heads: usize, count: usize) -> Self {
+        Self { heads, count, per_head: count, step: 1 }
+    }
+
+    /// So many rows of [joined](Head::joined) heads, which have one query or no groups.
+    pub(crate) fn of(head: &Head, rows: usize) -> Self {
+        let by_head = Self::by_head(head.joined, rows / head.joined);
+        if head.sequence.rows.len() == 1 { by_head } else { Self { per_head: 1, step: head.joined, ..by_head } }
+    }
+
+    #[inline(always)]
+    pub(crate) fn first(self, head: usize) -> usize {
+        head * self.per_head
+    }
+}
+
+/// A block of keys of some adjacent KV heads.
 #[derive(Clone, Copy)]
 pub(crate) struct Sweep<'a> {
     pub attention: &'a Attention<View<'a>>,
     pub head: &'a Head,
-    pub heads: usize,
-    pub rows: usize,
+    pub rows: Rows,
     pub keys: &'a Range<usize>,
 }
 
@@ -65,12 +95,29 @@ impl Sweep<'_> {
         staging: &mut [S::Vector],
         mut pass: impl Pass<S>,
     ) {
-        let (Self { heads, rows, .. }, quarter, width) = (self, self.keys.len().div_ceil(QUAD), source.width());
-        let lead = stream_lead_bytes().map(|bytes| Lead::new(source, heads, bytes));
-        pass.check(heads * rows, width.div_ceil(S::LANES), QUAD * quarter);
+        let (rows @ Rows { heads, .. }, quarter, width) = (self.rows, self.keys.len().div_ceil(QUAD), source.width());
+        let stride = source.distance(1, 0);
+        let are_adjacent = heads > 1 && source.distance(0, 1).unsigned_abs() < stride.unsigned_abs();
+        let lead = stream_lead_bytes().map(|bytes| Lead::new(source, if are_adjacent { heads } else { 1 }, bytes));
+        let longest_run = match rows.count {
+            _ if are_adjacent || const { goes_by_f16::<S, T>() } => 1,
+            1 if lead.is_none() => quarter,
+            _ => RUN_CHANNELS.div_ceil(width),
+        };
+        pass.check(heads * rows.count, width.div_ceil(S::LANES), QUAD * quarter);
         // Each stream's next key, how many lie side by side from it on, and a mask that keeps the zeros where they are.
         let (mut firsts, mut left, mut moves) = ([ZEROS.as_ptr().cast::<T>(); QUAD], [0; QUAD], [0; QUAD]);
         let mut done = 0;
+        // Most blocks lie in one page, and a short one takes less time to multiply than to look up four times.
+        if let Some((at, run)) = self.places(0, 0).peek_run().filter(|&(_, run)| run == self.keys.len()) {
+            let first = source.patch(at, run, heads).as_ptr();
+            for key in 0..QUAD {
+                if key * quarter < run {
+                    let own = first.wrapping_byte_offset(source.distance(key * quarter, 0));
+                    (firsts[key], left[key], moves[key]) = (own, run - key * quarter, -1);
+                }
+            }
+        }
         // Each turn lasts until a stream comes to the end of a page, or of the block.
         while done < quarter {
             let mut steps = quarter - done;
@@ -83,7 +130,9 @@ impl Sweep<'_> {
                 }
                 steps = steps.min(left[key]);
             }
-            for step in 0..steps {
+            let (run, mut step) = (if moves[QUAD - 1] == 0 { 1 } else { longest_run }, 0);
+            while step < steps {
+                let quads = run.min(steps - step);
                 for head in 0..heads {
                     let distance = source.distance(step, head as isize);
                     let mut keys = [&[][..]; QUAD];
@@ -93,20 +142,31 @@ impl Sweep<'_> {
                             unsafe { slice::from_raw_parts(firsts[key].byte_offset(distance & moves[key]), width) };
                     }
                     if let Some(lead) = &lead {
-                        for Range { start, end } in keys.iter().map(|key| key.as_ptr_range()) {
-                            lead_stream(simd, start.addr()..end.addr(), lead.distance_from(head));
+                        let first = lead.distance_from(if are_adjacent { head } else { 0 });
+                        for distance in (0..quads).map(|nth| first.wrapping_add(source.distance(nth, 0))) {
+                            for Range { start, end } in keys.iter().map(|key| key.as_ptr_range()) {
+                                lead_stream(simd, start.addr()..end.addr(), distance);
+                            }
                         }
                     }
-                    let (quad, rows) = (Quad::new(keys, done + step, quarter), head * rows..(head + 1) * rows);
-                    // SAFETY: the pass has been checked.
+                    let (quad, rows) = (Quad::new(keys, done + step, quarter), (rows.first(head), rows));
+                    // SAFETY: the pass has been checked. A run has no zeros, since the last stream ends first.
                     unsafe {
                         if const { goes_by_f16::<S, T>() } {
-                            pass.apply_to_all(simd, in_f16(simd, quad, bytemuck::cast_slice_mut(staging)), rows);
+                            pass.apply_to_all(
+                                simd,
+                                Run::of(in_f16(simd, quad, bytemuck::cast_slice_mut(staging))),
+                                rows,
+                            );
+                        } else if quads == 1 {
+                            // Compiled apart, with no loop to set up for each head.
+                            pass.apply_to_all(simd, Run::of(quad), rows);
                         } else {
-                            pass.apply_to_all(simd, quad, rows);
+                            pass.apply_to_all(simd, Run::new(quad, quads, stride), rows);
                         }
                     }
                 }
+                step += quads;
             }
             for key in 0..QUAD {
                 firsts[key] = firsts[key].wrapping_byte_offset(source.distance(steps, 0) & moves[key]);
@@ -120,8 +180,8 @@ impl Sweep<'_> {
     #[inline(always)]
     fn by_copies<S: Simd>(self, simd: S, cache: Cache<'_>, staging: &mut [S::Vector], pass: &mut impl Pass<S>) {
         let (vectors, quarter) = (cache.width().div_ceil(S::LANES), self.keys.len().div_ceil(QUAD));
-        pass.check(self.heads * self.rows, vectors, QUAD * quarter);
-        for head in 0..self.heads {
+        pass.check(self.rows.heads * self.rows.count, vectors, QUAD * quarter);
+        for head in 0..self.rows.heads {
             let mut streams: [_; QUAD] = from_fn(|quarter| self.places(quarter, 0));
             for step in 0..quarter {
                 for (stream, copy) in streams.iter_mut().zip(staging.chunks_exact_mut(vectors)) {
@@ -132,7 +192,7 @@ impl Sweep<'_> {
                 }
                 let quad = Quad::new(from_fn(|key| lanes(&staging[key * vectors..][..vectors])), step, quarter);
                 // SAFETY: the pass has been checked.
-                unsafe { pass.apply_to_all(simd, quad, head * self.rows..(head + 1) * self.rows) };
+                unsafe { pass.apply_to_all(simd, Run::of(quad), (self.rows.first(head), self.rows)) };
             }
         }
     }

@@ -36,7 +36,9 @@ pub(super) fn pack<S: Simd>(
 ) {
     let ForwardParams { simd, attention, k, v, .. } = *params;
     let mut places = task.head.places(attention, keys.clone());
-    for (at, to) in places.clone().zip(block.k.chunks_exact_mut(block.k_pitch)) {
+    let mut of_k = places.clone();
+    for to in block.k.chunks_exact_mut(block.k_pitch) {
+        let Some(at) = of_k.next() else { break };
         if let Cache::Rows(AnySource::BF16(k)) = k {
             k.copy::<S>(at, bytemuck::cast_slice_mut(to));
         } else {

@@ -21,7 +21,8 @@ tests!("backward":
     dlse_alone, dbias_of_every_broadcast, the_lowest_bias, dsinks_sum_over_rows, a_share_of_longer_rows, empty_rows,
     zero_length, nan_stays_in_its_sequence, many_tiles, calls_at_once, wrong_gradient_is_refused, limits_are_exact,
     pages_outside_the_window, few_keys_for_many_heads, wide_heads, wide_heads_with_options, wide_heads_with_many_blocks,
-    wide_heads_in_patches, many_keys, narrow_window_in_groups, one_tile_for_many_queries;
+    wide_heads_in_patches, many_keys, narrow_window_in_groups, one_tile_for_many_queries, short_heads,
+    short_sequences_of_one_head, few_rows_for_many_keys, dbias_from_many_sequences;
     full: wide_sequences_in_patches
 );
 
@@ -333,6 +334,53 @@ fn many_keys(subject: &dyn Subject) -> Verdict {
 /// Hopper cuts it into pieces.
 fn one_tile_for_many_queries(subject: &dyn Subject) -> Verdict {
     Case::new(DType::BF16, 1200, 100).heads(1, 1, 1).widths(128, 128).backward().run(subject).map(drop)
+}
+
+/// A CPU joins them in one tile, and keeps a lone row of up to three vectors in registers.
+fn short_heads(subject: &dyn Subject) -> Verdict {
+    let sizes = [(1, 5, 1, 8), (1, 21, 3, 24), (3, 2, 1, 40), (7, 37, 1, 64), (2, 9, 2, 16)];
+    for ((q_len, kv_len, group, width), case) in sizes.into_iter().zip(usual(subject).cycle()) {
+        let case = case.lengths(q_len, kv_len).heads(2, 7, group).causal();
+        let case = case.place(&[Q, K, V, DK, DV], Placement::HeadsFirst);
+        for (case, pass) in iproduct!([case.width(width), with_every_option(case)], [Pass::Forward, Pass::Backward]) {
+            case.pass(pass).run(subject)?;
+        }
+    }
+    Ok(())
+}
+
+/// A CPU takes them as the heads of one sequence.
+fn short_sequences_of_one_head(subject: &dyn Subject) -> Verdict {
+    for ((q_len, is_shared), case) in iproduct!([1, 3], [false, true]).zip(usual(subject).cycle()) {
+        let mask = Mask { broadcast: [is_shared, false, false, false], hidden: Hidden::Scattered(0.2) };
+        let case = Case { dlse: true, ..case }.lengths(q_len, 19).heads(5, 1, 1).causal();
+        let cases =
+            [case.with(|it| it.dropout(0.2, case.seed)), case.mask(mask), case.bias(Bias { mask, ..Bias::NOISE })];
+        for (case, pass) in iproduct!(cases, [Pass::Forward, Pass::Backward]) {
+            case.pass(pass).run(subject)?;
+        }
+    }
+    Ok(())
+}
+
+/// On a CPU up to 1,024 keys are one tile, whose sums have parts of 256.
+fn few_rows_for_many_keys(subject: &dyn Subject) -> Verdict {
+    for ((q_len, kv_len), case) in [(1, 257), (3, 1024), (2, 1025)].into_iter().zip(usual(subject).cycle()) {
+        let case = case.lengths(q_len, kv_len).heads(1, 2, 1).backward();
+        case.run(subject)?;
+        case.data(Data::Large).bias(Bias::NOISE).run(subject)?;
+    }
+    Ok(())
+}
+
+/// A CPU sums it in the main pass where it has heads enough for its threads, and else in a pass of its own.
+fn dbias_from_many_sequences(subject: &dyn Subject) -> Verdict {
+    let mask = Mask { broadcast: [true, false, false, false], hidden: Hidden::Scattered(0.2) };
+    for ((q_len, kv_heads), case) in iproduct!([2, 40], [1, 5]).zip(usual(subject).cycle()) {
+        let case = case.lengths(q_len, 100).heads(3, kv_heads, 1).backward();
+        case.bias(Bias { mask, ..Bias::NOISE }).run(subject)?;
+    }
+    Ok(())
 }
 
 /// A GPU then takes a group's heads one after another.
