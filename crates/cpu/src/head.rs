@@ -11,7 +11,8 @@ use heedful_core::expr::Region;
 use heedful_core::{Attention, Band, Extra, Problem, Sequence, Tensor, View};
 
 use crate::interpreter::Site;
-use crate::rows::RowIndex;
+use crate::rows::{Cache, RowIndex, with_cache};
+use crate::simd::Simd;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Head {
@@ -202,6 +203,30 @@ impl Places<'_> {
     #[inline(always)]
     pub(crate) fn advance(&mut self, keys: usize) {
         self.run.start += keys;
+    }
+
+    /// Converts their rows of `cache` into `to`, which has these distances between keys and between a key's vectors.
+    #[inline(always)]
+    pub(crate) fn widen<S: Simd>(
+        mut self,
+        simd: S,
+        cache: Cache<'_>,
+        to: &mut [S::Vector],
+        [per_key, step]: [usize; 2],
+    ) {
+        let mut done = 0;
+        while let Some((first @ [batch, position, head], keys)) = self.peek_run() {
+            let to = &mut to[done * per_key..];
+            with_cache!(
+                cache,
+                source => source.patch(first, keys, 1).widen_all(simd, to, [per_key, step]),
+                for key in 0..keys {
+                    source.widen(simd, [batch, position + key, head], &mut to[key * per_key..], step);
+                }
+            );
+            self.advance(keys);
+            done += keys;
+        }
     }
 }
 

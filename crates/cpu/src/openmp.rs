@@ -1,12 +1,16 @@
 //! Running on the threads of the program's own OpenMP runtime, such as PyTorch's.
 //!
 //! Those spin for milliseconds after each parallel region, so workers of ours would have to fight them for the cores.
+//! But a region waits for all of its threads, and spins even while one of them needs its core. So after one has come
+//! late, calls go to our own workers for a while, which give way and are not waited for.
 
+use std::cell::Cell;
 use std::ffi::{CStr, c_int, c_uint, c_void};
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicPtr, AtomicU64};
 use std::sync::{Mutex, PoisonError};
+use std::time::{Duration, Instant};
 use std::{fs, mem, process, ptr};
 
 use crate::shares::SEAT;
@@ -14,6 +18,17 @@ use crate::shares::SEAT;
 /// `GOMP_parallel`, which Intel's and LLVM's runtimes have too.
 type Parallel = unsafe extern "C" fn(unsafe extern "C" fn(*mut c_void), *mut c_void, c_uint, c_uint);
 type Query = unsafe extern "C" fn() -> c_int;
+
+/// A thread that starts later than this had no core. Waking one takes a tenth as long.
+const LATE: Duration = Duration::from_millis(1);
+/// Its team then rests so many times as long, which keeps the loss to a few percent, but no longer than this.
+const REST_FACTOR: u32 = 50;
+const LONGEST_REST: Duration = Duration::from_secs(1);
+
+thread_local! {
+    /// Each caller has a team of its own.
+    static RESTS_UNTIL: Cell<Option<Instant>> = const { Cell::new(None) };
+}
 
 /// The threads that a parallel region of the caller would have.
 #[derive(Clone, Copy)]
@@ -23,7 +38,7 @@ pub(crate) struct Team {
 }
 
 impl Team {
-    /// The caller's team, if it has exactly so many threads.
+    /// The caller's team, if it has exactly so many threads and is not resting.
     pub(crate) fn of_size(threads: usize) -> Option<Self> {
         static FOUND: [AtomicPtr<c_void>; 3] = [const { AtomicPtr::new(ptr::null_mut()) }; 3];
         let parallel = find(c"GOMP_parallel", &FOUND[0])?;
@@ -33,7 +48,8 @@ impl Team {
             let [size, own_number] = queries.map(|query| mem::transmute::<*mut c_void, Query>(query));
             (Self { parallel: mem::transmute::<*mut c_void, Parallel>(parallel), own_number }, size())
         };
-        (usize::try_from(size) == Ok(threads) && !may_be_forked()).then_some(team)
+        let is_rested = RESTS_UNTIL.get().is_none_or(|end| end <= Instant::now());
+        (usize::try_from(size) == Ok(threads) && is_rested && !may_be_forked()).then_some(team)
     }
 
     /// Calls `work` on at most `count` of its threads.
@@ -42,8 +58,12 @@ impl Team {
             // SAFETY: it is the `body` below, which outlives the region.
             unsafe { (*body.cast::<&(dyn Fn() + Sync)>())() }
         }
-        let panics = Mutex::new(Vec::new());
+        let (panics, start, latest) = (Mutex::new(Vec::new()), Instant::now(), Mutex::new(Duration::ZERO));
         let mut body: &(dyn Fn() + Sync) = &|| {
+            let delay = start.elapsed();
+            if delay > LATE {
+                *latest.lock().unwrap_or_else(PoisonError::into_inner) = delay;
+            }
             // SAFETY: it only reads the thread's number.
             SEAT.set(unsafe { (self.own_number)() } as usize);
             if SEAT.get() < count
@@ -55,6 +75,8 @@ impl Team {
         // The region has the whole team, since GNU's runtime ends the threads that a smaller one leaves out.
         // SAFETY: `body` never unwinds, and the call returns once every thread has left it.
         unsafe { (self.parallel)(enter, (&raw mut body).cast(), 0, 0) };
+        let delay = latest.into_inner().unwrap_or_else(PoisonError::into_inner);
+        RESTS_UNTIL.set((delay > LATE).then(|| Instant::now() + (delay * REST_FACTOR).min(LONGEST_REST)));
         if let Some(payload) = panics.into_inner().unwrap_or_else(PoisonError::into_inner).into_iter().next() {
             panic::resume_unwind(payload);
         }

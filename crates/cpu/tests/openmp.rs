@@ -13,15 +13,16 @@ fn a_call_of_the_teams_size_runs_on_it() -> Completion {
     use std::ops::ControlFlow::Continue;
     use std::panic::{self, AssertUnwindSafe};
     use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+    use std::thread;
+    use std::time::Duration;
 
     use heedful_core::Progress;
     use heedful_cpu::Cpu;
 
     use crate::common::{Case, threads};
 
-    let (cases, long) = (Case::one_of_each_kind(), Case::new(1000, 1000, 4, 64));
-    let bits = || cases.each_ref().map(|case| case.bits(&threads(3)));
-    let on_own_workers = bits();
+    let case = Case::new(1000, 1000, 4, 64);
+    let on_own_workers = case.bits(&threads(3));
     // SAFETY: the library's initialiser reads the environment, which nothing changes, and these are OpenMP's types.
     let level = unsafe {
         let library = libc::dlopen(c"libgomp.so.1".as_ptr(), libc::RTLD_NOW | libc::RTLD_GLOBAL);
@@ -38,15 +39,20 @@ fn a_call_of_the_teams_size_runs_on_it() -> Completion {
             was_inside.fetch_or(level() > 0, Relaxed);
             Continue(())
         };
-        long.forward(cpu, &mut long.q.clone(), Progress::new(&watcher)).unwrap();
+        let mut out = case.q.clone();
+        case.forward(cpu, &mut out, Progress::new(&watcher)).unwrap();
+        assert!(cpu.threads() != 3 || out.iter().map(|it| it.to_bits()).eq(on_own_workers.iter().copied()));
         was_inside.into_inner()
     };
-    assert_eq!([threads(3), threads(2), Cpu::new()].each_ref().map(runs_on_team), [true, false, false]);
+    assert_eq!([threads(2), Cpu::new(), threads(3)].each_ref().map(runs_on_team), [false, false, true]);
 
-    let watcher = |_| panic::resume_unwind(Box::new("from the watcher"));
-    let call = AssertUnwindSafe(|| long.forward(&threads(3), &mut long.q.clone(), Progress::new(&watcher)));
-    assert_eq!(panic::catch_unwind(call).unwrap_err().downcast_ref(), Some(&"from the watcher"));
-    assert!(bits() == on_own_workers);
+    // A team that came late is left alone for up to a second.
+    let rest = || thread::sleep(Duration::from_millis(1100));
+    rest();
+    let watcher = |_| panic::resume_unwind(Box::new(level()));
+    let call = AssertUnwindSafe(|| case.forward(&threads(3), &mut case.q.clone(), Progress::new(&watcher)));
+    assert_eq!(panic::catch_unwind(call).unwrap_err().downcast_ref(), Some(&1));
+    rest();
 
     let mut status = -1;
     // SAFETY: the child never returns into the test harness, and its alarm ends it if it waits for its parent's team.
@@ -54,7 +60,7 @@ fn a_call_of_the_teams_size_runs_on_it() -> Completion {
         let child = libc::fork();
         if child == 0 {
             libc::alarm(120);
-            libc::_exit((runs_on_team(&threads(3)) || bits() != on_own_workers).into());
+            libc::_exit(panic::catch_unwind(AssertUnwindSafe(|| runs_on_team(&threads(3)))).unwrap_or(true).into());
         }
         assert!(child > 0 && libc::waitpid(child, &raw mut status, 0) == child);
     }

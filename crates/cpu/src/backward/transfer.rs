@@ -11,7 +11,7 @@ use crate::head::{Head, lse_index};
 use crate::pairs::{pair_count, pair_lines};
 use crate::prefetch::fetch_now;
 use crate::product::{MAX_STRIP, with_width};
-use crate::rows::{AnyTarget, with_typed};
+use crate::rows::{AnyTarget, Cache, with_typed};
 use crate::simd::{MAX_LANES, Simd, lanes};
 use crate::softmax::P_SCALE;
 
@@ -30,11 +30,8 @@ impl<S: Simd> BackwardParams<'_, S> {
                         fetch_now(simd, head.places(self.attention, panel.keys.clone()).map(|at| source.addresses(at)));
                     }
                     let staging = &mut staging[..width * S::LANES * vectors];
-                    for (at, row) in
-                        head.places(self.attention, panel.keys.clone()).zip(staging.chunks_exact_mut(vectors))
-                    {
-                        source.widen(simd, at, row);
-                    }
+                    let places = head.places(self.attention, panel.keys.clone());
+                    places.widen(simd, Cache::Rows(source), staging, [vectors, 1]);
                     staging[keys * vectors..].fill(simd.zero());
                     if is_key && self.unit.is_some() {
                         pair_keys(simd, staging, vectors, panel.k_rows);
@@ -85,24 +82,25 @@ impl<S: Simd> BackwardParams<'_, S> {
     ///
     /// # Safety
     /// No other thread may be writing these keys of this head.
-    pub(super) unsafe fn write_panel(&self, head: &Head, panel: &Panel<'_, S>, staging: &mut [S::Vector]) {
-        let (simd, width) = (self.simd, panel.width);
-        let sides = self.key_targets().into_iter().zip([&*panel.dk, &*panel.dv]);
-        simd.enter(
-            #[inline(always)]
-            || {
-                for ((target, factor), from) in sides {
-                    let (vectors, mut slots) = (from.len() / width / S::LANES, head.slots_of(&panel.keys));
-                    for column in 0..width {
-                        transpose_column(simd, from, [width, column], staging, vectors);
-                        for (row, slot) in staging[..S::LANES * vectors].chunks_exact(vectors).zip(&mut slots) {
+    pub(super) unsafe fn write_panel(&self, head: &Head, panel: &Panel<'_, S>) {
+        let (simd, keys) = (self.simd, panel.keys.len());
+        let first = [head.sequence.kv_batch, head.slots_of(&panel.keys).start, head.kv_head];
+        for ((target, factor), from) in self.key_targets().into_iter().zip([&*panel.dk, &*panel.dv]) {
+            with_typed!(target, AnyTarget(target) => simd.enter(
+                #[inline(always)]
+                || {
+                    let rows = target.patch(first, keys);
+                    for column in 0..panel.width {
+                        let own = column * S::LANES..keys.min((column + 1) * S::LANES);
+                        for (vector, from) in from.chunks_exact(S::LANES * panel.width).enumerate() {
+                            let square = transposed(simd, from, [panel.width, column]);
                             // SAFETY: the caller's promise, and the outputs were checked to overlap nothing.
-                            unsafe { target.narrow(simd, [head.sequence.kv_batch, slot, head.kv_head], row, factor) };
+                            unsafe { rows.narrow_column(simd, own.clone(), vector, square, factor) };
                         }
                     }
-                }
-            },
-        );
+                },
+            ));
+        }
     }
 
     /// Writes the dk and dv of some slots from a row for each, which holds one and then the other, or else zeros.
@@ -206,13 +204,20 @@ pub(super) fn transpose_column<S: Simd>(
     pitch: usize,
 ) {
     for (vector, from) in from.chunks_exact(S::LANES * width).enumerate() {
-        let mut square = [simd.zero(); MAX_LANES];
-        for lane in 0..S::LANES {
-            square[lane] = from[lane * width + column];
-        }
-        simd.transpose(&mut square);
+        let square = transposed(simd, from, [width, column]);
         for lane in 0..S::LANES {
             to[lane * pitch + vector] = square[lane];
         }
     }
+}
+
+/// The first vector of channels of each key in that column.
+#[inline(always)]
+fn transposed<S: Simd>(simd: S, from: &[S::Vector], [width, column]: [usize; 2]) -> [S::Vector; MAX_LANES] {
+    let mut square = [simd.zero(); MAX_LANES];
+    for lane in 0..S::LANES {
+        square[lane] = from[lane * width + column];
+    }
+    simd.transpose(&mut square);
+    square
 }

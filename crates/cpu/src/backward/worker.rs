@@ -156,7 +156,7 @@ impl<'a, S: Simd> Worker<'a, S> {
         }
         for panel in Panel::all(params, &job.head, keys, self.panels) {
             // SAFETY: each chunk goes to one thread.
-            unsafe { params.write_panel(&job.head, &panel, self.staging) };
+            unsafe { params.write_panel(&job.head, &panel) };
         }
         Ok(())
     }

@@ -15,6 +15,9 @@ pub(crate) use self::cache::{Cache, with_cache};
 pub(crate) use self::records::{RecordSource, RecordTarget};
 use crate::simd::{MAX_LANES, Simd, Stored};
 
+/// How far ahead of a column of stores their lines are fetched. It was measured on Zen 5.
+const ROWS_AHEAD: usize = 32;
+
 /// `[batch, position, head]`.
 pub(crate) type RowIndex = [usize; 3];
 
@@ -173,7 +176,34 @@ impl<'a, T: Stored> Source<'a, T> {
         }
     }
 
-    /// Likewise, for channels that lie apart.
+    /// Likewise with each position of a [patch](Self::patch), whose rows go `per_row` vectors apart. The loop is short
+    /// enough for the misses of many rows to overlap.
+    #[inline(always)]
+    pub(crate) fn widen_all<S: Simd>(&self, simd: S, to: &mut [S::Vector], [per_row, step]: [usize; 2]) {
+        let ([_, rows, _, width], whole) = (self.0.shape, self.width() / S::LANES);
+        if !self.is_dense() {
+            for row in 0..rows {
+                self.gather(simd, [0, row, 0], &mut to[row * per_row..], step);
+            }
+            return;
+        }
+        let first = self.0.row([0; 3]);
+        assert!((rows - 1) * per_row + (width.div_ceil(S::LANES) - 1) * step < to.len());
+        for row in 0..rows {
+            // SAFETY: it is a row of the patch, whose channels are adjacent, and the assertion covers its vectors.
+            unsafe {
+                let from = slice::from_raw_parts(first.offset(row as isize * self.0.strides[1]), width);
+                for (index, channels) in from.chunks_exact(S::LANES).enumerate() {
+                    *to.get_unchecked_mut(row * per_row + index * step) = T::load(simd, channels);
+                }
+                if let tail @ [_, ..] = &from[whole * S::LANES..] {
+                    *to.get_unchecked_mut(row * per_row + whole * step) = T::load_first(simd, tail);
+                }
+            }
+        }
+    }
+
+    /// Converts a row whose channels lie apart.
     #[inline(always)]
     fn gather<S: Simd>(self, simd: S, at: RowIndex, to: &mut [S::Vector], step: usize) {
         simd.enter(
@@ -296,6 +326,10 @@ impl<'a, T: Stored> Target<'a, T> {
         let first = self.0.patch([0, positions.start, 0], count, 1).first.cast_mut();
         let row = |nth: usize| first.wrapping_offset(nth as isize * self.0.strides[1]);
         assert!(left > 0);
+        // A store that misses holds up those behind it.
+        for nth in 0..N.min(S::LANES) {
+            simd.prefetch(row(nth + ROWS_AHEAD).wrapping_add(index * S::LANES).addr());
+        }
         // SAFETY: `patch` checks the positions, and `left` channels of each start at this vector.
         unsafe {
             let channels = |nth, length| slice::from_raw_parts_mut(row(nth).add(index * S::LANES), length);

@@ -1,12 +1,21 @@
 //! The two products of the streamed kernel, each on four keys or values at a time.
 
+use std::array::from_fn;
 use std::slice;
 
+use heedful_core::DType;
+
 use super::Rows;
+use crate::scratch::CACHE_LINE;
 use crate::simd::{Simd, Stored};
 
 /// Keys that are read side by side.
 pub(crate) const QUAD: usize = 4;
+
+/// A key with fewer whole vectors is mostly masked loads, which come from memory at half the speed on Zen 5, unless
+/// they are asked for this many bytes ahead.
+pub(super) const FETCHED_VECTORS: usize = 2;
+const FETCH_AHEAD: usize = 4 << 10;
 
 /// Four keys or values of one head.
 #[derive(Clone, Copy)]
@@ -15,20 +24,20 @@ pub(crate) struct Quad<'a, T> {
     keys: [&'a [T]; QUAD],
     /// The first one's place in the block, and the distance to the next one's.
     column: usize,
-    quarter: usize,
+    per_key: usize,
 }
 
 impl<'a, T: Stored> Quad<'a, T> {
     #[inline(always)]
-    pub(super) fn new(keys: [&'a [T]; QUAD], column: usize, quarter: usize) -> Self {
+    pub(super) fn new(keys: [&'a [T]; QUAD], column: usize, per_key: usize) -> Self {
         assert!(keys.iter().all(|key| key.len() == keys[0].len()));
-        Self { keys, column, quarter }
+        Self { keys, column, per_key }
     }
 
     /// Other keys in the same places.
     #[inline(always)]
     pub(super) fn with<'b, U: Stored>(self, keys: [&'b [U]; QUAD]) -> Quad<'b, U> {
-        Quad::new(keys, self.column, self.quarter)
+        Quad::new(keys, self.column, self.per_key)
     }
 
     #[inline(always)]
@@ -43,7 +52,7 @@ impl<'a, T: Stored> Quad<'a, T> {
 
     #[inline(always)]
     fn column(&self, key: usize) -> usize {
-        self.column + key * self.quarter
+        self.column + key * self.per_key
     }
 
     /// Shows `each` one vector of channels from every key at a time, with its number.
@@ -77,30 +86,38 @@ impl<'a, T: Stored> Quad<'a, T> {
 pub(crate) struct Run<'a, T> {
     first: Quad<'a, T>,
     count: usize,
+    /// The keys and the bytes from one to the next.
+    per_step: usize,
     stride: isize,
 }
 
 impl<'a, T: Stored> Run<'a, T> {
     /// # Safety
-    /// Each key must be followed by others as wide, `count` in all and `stride` bytes apart.
+    /// Keys must lie `stride` bytes apart, and those of all `count` quads be there.
     #[inline(always)]
-    pub(super) unsafe fn new(first: Quad<'a, T>, count: usize, stride: isize) -> Self {
-        Self { first, count, stride }
+    pub(super) unsafe fn new(first: Quad<'a, T>, count: usize, per_step: usize, stride: isize) -> Self {
+        Self { first, count, per_step, stride: stride.wrapping_mul(per_step as isize) }
     }
 
     #[inline(always)]
     pub(super) fn of(first: Quad<'a, T>) -> Self {
-        Self { first, count: 1, stride: 0 }
+        Self { first, count: 1, per_step: 0, stride: 0 }
     }
 
+    /// So many vectors of each key are `whole`.
     #[inline(always)]
-    fn for_quads(self, mut each: impl FnMut(Quad<'a, T>)) {
+    fn for_quads<S: Simd>(self, simd: S, whole: usize, mut each: impl FnMut(Quad<'a, T>)) {
         for step in 0..self.count {
-            let mut quad = Quad { column: self.first.column + step, ..self.first };
+            let mut quad = Quad { column: self.first.column + step * self.per_step, ..self.first };
             for key in &mut quad.keys {
                 // SAFETY: it was promised to be there.
                 *key =
                     unsafe { slice::from_raw_parts(key.as_ptr().byte_offset(step as isize * self.stride), key.len()) };
+            }
+            if whole < FETCHED_VECTORS && self.per_step == QUAD {
+                for line in 0..(whole + 1) * QUAD * size_of::<S::Vector>() / CACHE_LINE {
+                    simd.prefetch(quad.keys[0].as_ptr().addr().wrapping_add(FETCH_AHEAD + line * CACHE_LINE));
+                }
             }
             each(quad);
         }
@@ -128,30 +145,47 @@ pub(crate) trait Pass<S: Simd> {
         // SAFETY: the caller's promise.
         unsafe {
             while S::REGISTERS >= 32 && left >= 4 {
-                self.apply(simd, run, [first, first + step, first + 2 * step, first + 3 * step]);
+                self.apply_at_width(simd, run, [first, first + step, first + 2 * step, first + 3 * step]);
                 (first, left) = (first + 4 * step, left - 4);
             }
             while left >= 2 {
-                self.apply(simd, run, [first, first + step]);
+                self.apply_at_width(simd, run, [first, first + step]);
                 (first, left) = (first + 2 * step, left - 2);
             }
-            // With a number of vectors that the compiler knows, a narrow row stays in registers for the whole run.
-            match (left, run.first.width() / S::LANES) {
-                (0, _) => {}
-                _ if run.count == 1 => self.apply(simd, run, [first]),
-                (_, 0) => self.apply_narrow::<T, 0>(simd, run, first),
-                (_, 1) => self.apply_narrow::<T, 1>(simd, run, first),
-                (_, 2) => self.apply_narrow::<T, 2>(simd, run, first),
-                _ => self.apply(simd, run, [first]),
+            if left == 1 {
+                self.apply_at_width(simd, run, [first]);
             }
         }
     }
 
-    /// Likewise with one row, which has so many `WHOLE` vectors of channels, and perhaps a part of one.
+    /// With a number of vectors that the compiler knows, narrow rows stay in registers for a whole run.
     ///
     /// # Safety
-    /// Likewise.
-    unsafe fn apply_narrow<T: Stored, const WHOLE: usize>(&mut self, simd: S, run: Run<'_, T>, row: usize);
+    /// As for [`apply`](Self::apply).
+    #[inline(always)]
+    unsafe fn apply_at_width<T: Stored, const ROWS: usize>(&mut self, simd: S, run: Run<'_, T>, rows: [usize; ROWS]) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            if const { matches!(T::DTYPE, DType::F32) } && run.count != 1 {
+                match run.first.width() / S::LANES {
+                    0 => return self.apply_narrow::<T, ROWS, 0>(simd, run, rows),
+                    1 => return self.apply_narrow::<T, ROWS, 1>(simd, run, rows),
+                    2 if ROWS == 1 || S::REGISTERS >= 32 => return self.apply_narrow::<T, ROWS, 2>(simd, run, rows),
+                    _ => {}
+                }
+            }
+            self.apply(simd, run, rows);
+        }
+    }
+
+    /// # Safety
+    /// Likewise, and a row must have so many `WHOLE` vectors of channels, and perhaps a part of one.
+    unsafe fn apply_narrow<T: Stored, const ROWS: usize, const WHOLE: usize>(
+        &mut self,
+        simd: S,
+        run: Run<'_, T>,
+        rows: [usize; ROWS],
+    );
 }
 
 /// The most vectors in a narrow row.
@@ -179,9 +213,14 @@ impl<S: Simd> Pass<S> for MultiplyQk<'_, S::Vector> {
     }
 
     #[inline(always)]
-    unsafe fn apply_narrow<T: Stored, const WHOLE: usize>(&mut self, simd: S, run: Run<'_, T>, row: usize) {
+    unsafe fn apply_narrow<T: Stored, const ROWS: usize, const WHOLE: usize>(
+        &mut self,
+        simd: S,
+        run: Run<'_, T>,
+        rows: [usize; ROWS],
+    ) {
         // SAFETY: the caller's promise.
-        unsafe { self.multiply(simd, run, WHOLE, [row]) };
+        unsafe { self.multiply(simd, run, WHOLE, rows) };
     }
 }
 
@@ -198,6 +237,8 @@ impl<V: Copy> MultiplyQk<'_, V> {
     ) {
         let ((q, q_pitch), (scores, pitch)) = (self.q, (&mut *self.scores.0, self.scores.1));
         run.for_quads(
+            simd,
+            whole,
             #[inline(always)]
             // SAFETY: the caller's promises.
             |quad| unsafe {
@@ -239,67 +280,76 @@ impl<S: Simd> Pass<S> for MultiplyPv<'_, S::Vector> {
 
     #[inline(always)]
     unsafe fn apply<T: Stored, const ROWS: usize>(&mut self, simd: S, run: Run<'_, T>, rows: [usize; ROWS]) {
+        let (o, pitch) = (&mut *self.o.0, self.o.1);
         // SAFETY: the caller's promise.
-        unsafe { self.multiply(simd, run, run.first.width() / S::LANES, rows) };
+        unsafe { multiply_pv(simd, run, run.first.width() / S::LANES, (self.p, rows), o, rows.map(|row| row * pitch)) };
     }
 
     #[inline(always)]
-    unsafe fn apply_narrow<T: Stored, const WHOLE: usize>(&mut self, simd: S, run: Run<'_, T>, row: usize) {
-        let mut sums = [simd.zero(); NARROW];
+    unsafe fn apply_narrow<T: Stored, const ROWS: usize, const WHOLE: usize>(
+        &mut self,
+        simd: S,
+        run: Run<'_, T>,
+        rows: [usize; ROWS],
+    ) {
+        let mut sums = [[simd.zero(); NARROW]; ROWS];
         // SAFETY: the caller's promise.
         unsafe {
-            let mut apart = MultiplyPv { o: (&mut sums, 0), p: (self.p.0.get_unchecked(row * self.p.1..), 0) };
-            apart.multiply(simd, run, WHOLE, [0]);
+            multiply_pv(simd, run, WHOLE, (self.p, rows), sums.as_flattened_mut(), from_fn(|row| row * NARROW));
             for vector in 0..WHOLE + 1 {
                 if vector * S::LANES < run.first.width() {
-                    let total = self.o.0.get_unchecked_mut(row * self.o.1 + vector);
-                    *total = simd.add(*total, sums[vector]);
+                    for row in 0..ROWS {
+                        let total = self.o.0.get_unchecked_mut(rows[row] * self.o.1 + vector);
+                        *total = simd.add(*total, sums[row][vector]);
+                    }
                 }
             }
         }
     }
 }
 
-impl<V: Copy> MultiplyPv<'_, V> {
-    /// # Safety
-    /// As for [`Pass::apply`] and [`Quad::for_vectors`].
-    #[inline(always)]
-    unsafe fn multiply<S: Simd<Vector = V>, T: Stored, const ROWS: usize>(
-        &mut self,
-        simd: S,
-        run: Run<'_, T>,
-        whole: usize,
-        rows: [usize; ROWS],
-    ) {
-        let ((o, o_pitch), (weights, pitch)) = ((&mut *self.o.0, self.o.1), self.p);
-        // A lone row has too little else to do while it waits for the sum of the quad before.
-        let adds_last = ROWS == 1 && run.count != 1;
-        run.for_quads(
-            #[inline(always)]
-            // SAFETY: the caller's promises.
-            |quad| unsafe {
-                let mut p = [[simd.zero(); QUAD]; ROWS];
-                for row in 0..ROWS {
-                    for key in 0..QUAD {
-                        p[row][key] = simd.splat(*weights.get_unchecked(rows[row] * pitch + quad.column(key)));
-                    }
+/// Adds the products of some `rows` of P to those of `o` that start at `firsts`.
+///
+/// # Safety
+/// As for [`Pass::apply`] and [`Quad::for_vectors`].
+#[inline(always)]
+unsafe fn multiply_pv<S: Simd, T: Stored, const ROWS: usize>(
+    simd: S,
+    run: Run<'_, T>,
+    whole: usize,
+    ((weights, pitch), rows): ((&[f32], usize), [usize; ROWS]),
+    o: &mut [S::Vector],
+    firsts: [usize; ROWS],
+) {
+    // Few rows have too little else to do while they wait for the sum of the quad before.
+    let adds_last = (ROWS == 1 || (ROWS == 2 && whole < NARROW)) && run.count != 1;
+    run.for_quads(
+        simd,
+        whole,
+        #[inline(always)]
+        // SAFETY: the caller's promises.
+        |quad| unsafe {
+            let mut p = [[simd.zero(); QUAD]; ROWS];
+            for row in 0..ROWS {
+                for key in 0..QUAD {
+                    p[row][key] = simd.splat(*weights.get_unchecked(rows[row] * pitch + quad.column(key)));
                 }
-                quad.for_vectors(
-                    simd,
-                    whole,
-                    #[inline(always)]
-                    |vector, values| {
-                        for row in 0..ROWS {
-                            let sum = o.get_unchecked_mut(rows[row] * o_pitch + vector);
-                            let mut total = if adds_last { simd.zero() } else { *sum };
-                            for key in 0..QUAD {
-                                total = simd.mul_add(p[row][key], values[key], total);
-                            }
-                            *sum = if adds_last { simd.add(*sum, total) } else { total };
+            }
+            quad.for_vectors(
+                simd,
+                whole,
+                #[inline(always)]
+                |vector, values| {
+                    for row in 0..ROWS {
+                        let sum = o.get_unchecked_mut(firsts[row] + vector);
+                        let mut total = if adds_last { simd.zero() } else { *sum };
+                        for key in 0..QUAD {
+                            total = simd.mul_add(p[row][key], values[key], total);
                         }
-                    },
-                );
-            },
-        );
-    }
+                        *sum = if adds_last { simd.add(*sum, total) } else { total };
+                    }
+                },
+            );
+        },
+    );
 }

@@ -1,7 +1,8 @@
 //! Walking over a block of keys or values where they lie.
 //!
 //! A block of keys is read as four quarters side by side, each in the order of its addresses: one key of each head,
-//! then the next key. Hardware prefetchers follow such streams.
+//! then the next key. Hardware prefetchers follow such streams. Narrow keys that lie end to end are read in order
+//! instead, and prefetched, as one stream that the next head carries on.
 
 use std::array::from_fn;
 use std::ops::Range;
@@ -9,7 +10,7 @@ use std::slice;
 
 use heedful_core::{Attention, DType, MAX_HEAD_DIM, View, f16};
 
-use super::products::{Pass, QUAD, Quad, Run};
+use super::products::{FETCHED_VECTORS, Pass, QUAD, Quad, Run};
 use crate::head::{Head, Places};
 use crate::prefetch::{lead_stream, stream_lead_bytes};
 use crate::rows::{AnySource, Cache, Source, with_typed};
@@ -80,11 +81,10 @@ impl Sweep<'_> {
         );
     }
 
-    /// Where a quarter's keys are, after so many.
+    /// Where its keys are, after so many.
     #[inline(always)]
-    fn places(&self, quarter: usize, done: usize) -> Places<'_> {
-        let first = self.keys.start + quarter * self.keys.len().div_ceil(QUAD) + done;
-        self.head.places(self.attention, first.min(self.keys.end)..self.keys.end)
+    fn places(&self, skipped: usize) -> Places<'_> {
+        self.head.places(self.attention, (self.keys.start + skipped).min(self.keys.end)..self.keys.end)
     }
 
     #[inline(always)]
@@ -108,13 +108,22 @@ impl Sweep<'_> {
         // Each stream's next key, how many lie side by side from it on, and a mask that keeps the zeros where they are.
         let (mut firsts, mut left, mut moves) = ([ZEROS.as_ptr().cast::<T>(); QUAD], [0; QUAD], [0; QUAD]);
         let mut done = 0;
+        // From one key of a quad to the next, and from one quad to the next.
+        let (mut per_key, mut per_step) = (quarter, 1);
         // Most blocks lie in one page, and a short one takes less time to multiply than to look up four times.
-        if let Some((at, run)) = self.places(0, 0).peek_run().filter(|&(_, run)| run == self.keys.len()) {
+        if let Some((at, run)) = self.places(0).peek_run().filter(|&(_, run)| run == self.keys.len()) {
             let first = source.patch(at, run, heads).as_ptr();
+            if width < FETCHED_VECTORS * S::LANES
+                && stride == (width * size_of::<T>()) as isize
+                && T::DTYPE == DType::F32
+            {
+                (per_key, per_step) = (1, QUAD);
+            }
             for key in 0..QUAD {
-                if key * quarter < run {
-                    let own = first.wrapping_byte_offset(source.distance(key * quarter, 0));
-                    (firsts[key], left[key], moves[key]) = (own, run - key * quarter, -1);
+                if let rest @ 1.. = run.saturating_sub(key * per_key) {
+                    let own = first.wrapping_byte_offset(source.distance(key * per_key, 0));
+                    (firsts[key], left[key], moves[key]) =
+                        (own, if per_step == 1 { rest } else { rest.div_ceil(QUAD) }, -1);
                 }
             }
         }
@@ -123,7 +132,8 @@ impl Sweep<'_> {
             let mut steps = quarter - done;
             for key in 0..QUAD {
                 if left[key] == 0 {
-                    (firsts[key], left[key], moves[key]) = match self.places(key, done).peek_run() {
+                    (firsts[key], left[key], moves[key]) = match self.places(key * per_key + done * per_step).peek_run()
+                    {
                         Some((at, run)) => (source.patch(at, run, heads).as_ptr(), run, -1),
                         None => (ZEROS.as_ptr().cast(), quarter, 0),
                     };
@@ -134,7 +144,7 @@ impl Sweep<'_> {
             while step < steps {
                 let quads = run.min(steps - step);
                 for head in 0..heads {
-                    let distance = source.distance(step, head as isize);
+                    let distance = source.distance(step * per_step, head as isize);
                     let mut keys = [&[][..]; QUAD];
                     for key in 0..QUAD {
                         // SAFETY: it is a row of its stream's patch, whose channels are adjacent, or else the zeros.
@@ -143,13 +153,13 @@ impl Sweep<'_> {
                     }
                     if let Some(lead) = &lead {
                         let first = lead.distance_from(if are_adjacent { head } else { 0 });
-                        for distance in (0..quads).map(|nth| first.wrapping_add(source.distance(nth, 0))) {
+                        for distance in (0..quads).map(|nth| first.wrapping_add(source.distance(nth * per_step, 0))) {
                             for Range { start, end } in keys.iter().map(|key| key.as_ptr_range()) {
                                 lead_stream(simd, start.addr()..end.addr(), distance);
                             }
                         }
                     }
-                    let (quad, rows) = (Quad::new(keys, done + step, quarter), (rows.first(head), rows));
+                    let (quad, rows) = (Quad::new(keys, (done + step) * per_step, per_key), (rows.first(head), rows));
                     // SAFETY: the pass has been checked. A run has no zeros, since the last stream ends first.
                     unsafe {
                         if const { goes_by_f16::<S, T>() } {
@@ -162,14 +172,14 @@ impl Sweep<'_> {
                             // Compiled apart, with no loop to set up for each head.
                             pass.apply_to_all(simd, Run::of(quad), rows);
                         } else {
-                            pass.apply_to_all(simd, Run::new(quad, quads, stride), rows);
+                            pass.apply_to_all(simd, Run::new(quad, quads, per_step, stride), rows);
                         }
                     }
                 }
                 step += quads;
             }
             for key in 0..QUAD {
-                firsts[key] = firsts[key].wrapping_byte_offset(source.distance(steps, 0) & moves[key]);
+                firsts[key] = firsts[key].wrapping_byte_offset(source.distance(steps * per_step, 0) & moves[key]);
                 left[key] -= steps;
             }
             done += steps;
@@ -182,7 +192,7 @@ impl Sweep<'_> {
         let (vectors, quarter) = (cache.width().div_ceil(S::LANES), self.keys.len().div_ceil(QUAD));
         pass.check(self.rows.heads * self.rows.count, vectors, QUAD * quarter);
         for head in 0..self.rows.heads {
-            let mut streams: [_; QUAD] = from_fn(|quarter| self.places(quarter, 0));
+            let mut streams: [_; QUAD] = from_fn(|nth| self.places(nth * quarter));
             for step in 0..quarter {
                 for (stream, copy) in streams.iter_mut().zip(staging.chunks_exact_mut(vectors)) {
                     match stream.next() {

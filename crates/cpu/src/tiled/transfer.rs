@@ -7,7 +7,6 @@ use crate::forward::ForwardParams;
 use crate::pairs::pair_lines;
 use crate::plan::Task;
 use crate::product::{MAX_STRIP, with_width};
-use crate::rows::with_cache;
 use crate::simd::{MAX_LANES, Simd, lanes, lanes_mut};
 use crate::softmax::SoftmaxState;
 
@@ -19,19 +18,11 @@ pub(super) fn pack<S: Simd>(
     block: &mut Block<'_, S>,
 ) {
     let ForwardParams { simd, attention, k, v, .. } = *params;
-    // An adapter around these would not be inlined.
-    let [mut of_k, mut of_v] = [(); 2].map(|()| task.head.places(attention, keys.clone()));
-    with_cache!(k, k => for to in block.k.chunks_exact_mut(block.k_pitch) {
-        let Some(at) = of_k.next() else { break };
-        k.widen(simd, at, to, 1);
-    });
+    let places = task.head.places(attention, keys.clone());
+    places.clone().widen(simd, k, block.k, [block.k_pitch, 1]);
     // A strip may run past the last key. Its scores there are ignored, but stale subnormals would make it slow.
     block.k[keys.len() * block.k_pitch..][..MAX_STRIP * block.k_pitch].fill(simd.zero());
-    let (packed, pitch) = (&mut *block.v, block.v_pitch);
-    with_cache!(v, v => for index in 0..keys.len() {
-        let Some(at) = of_v.next() else { break };
-        v.widen(simd, at, &mut packed[index..], pitch);
-    });
+    places.widen(simd, v, block.v, [1, block.v_pitch]);
     block.keys = keys;
 }
 

@@ -22,7 +22,7 @@ tests!("backward":
     zero_length, nan_stays_in_its_sequence, many_tiles, calls_at_once, wrong_gradient_is_refused, limits_are_exact,
     pages_outside_the_window, few_keys_for_many_heads, wide_heads, wide_heads_with_options, wide_heads_with_many_blocks,
     wide_heads_in_patches, many_keys, narrow_window_in_groups, one_tile_for_many_queries, short_heads,
-    short_sequences_of_one_head, few_rows_for_many_keys, dbias_from_many_sequences;
+    narrow_heads, short_sequences_of_one_head, few_rows_for_many_keys, dbias_from_many_sequences;
     full: wide_sequences_in_patches
 );
 
@@ -336,7 +336,18 @@ fn one_tile_for_many_queries(subject: &dyn Subject) -> Verdict {
     Case::new(DType::BF16, 1200, 100).heads(1, 1, 1).widths(128, 128).backward().run(subject).map(drop)
 }
 
-/// A CPU joins them in one tile, and keeps a lone row of up to three vectors in registers.
+/// In f32 a CPU keeps few rows of up to three vectors in registers, and reads keys of up to two in order.
+fn narrow_heads(subject: &dyn Subject) -> Verdict {
+    let sizes = [(7, 70, 3), (1, 531, 8), (7, 69, 16), (3, 3, 27), (7, 71, 40)];
+    for (dtype, (q_len, kv_len, width)) in iproduct!(dtypes(subject).filter(|&dtype| dtype == DType::F32), sizes) {
+        let case = Case::new(dtype, q_len, kv_len).heads(1, 2, 1).width(width).place(&[K, V], Placement::HeadsFirst);
+        case.run(subject)?;
+        case.backward().run(subject)?;
+    }
+    Ok(())
+}
+
+/// A CPU joins them in one tile.
 fn short_heads(subject: &dyn Subject) -> Verdict {
     let sizes = [(1, 5, 1, 8), (1, 21, 3, 24), (3, 2, 1, 40), (7, 37, 1, 64), (2, 9, 2, 16)];
     for ((q_len, kv_len, group, width), case) in sizes.into_iter().zip(usual(subject).cycle()) {
