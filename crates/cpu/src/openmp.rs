@@ -1,8 +1,9 @@
 //! Running on the threads of the program's own OpenMP runtime, such as PyTorch's.
 //!
 //! Those spin for milliseconds after each parallel region, so workers of ours would have to fight them for the cores.
-//! But a region waits for all of its threads, and spins even while one of them needs its core. So after one has come
-//! late, calls go to our own workers for a while, which give way and are not waited for.
+//! But a region waits for all of its threads, and spins even while one of them needs its core. So after two regions
+//! in a row have had a late thread, calls go to our own workers for a while, which give way and are not
+//! waited for.
 
 use std::cell::Cell;
 use std::ffi::{CStr, c_int, c_uint, c_void};
@@ -26,7 +27,7 @@ const REST_FACTOR: u32 = 50;
 const LONGEST_REST: Duration = Duration::from_secs(1);
 
 thread_local! {
-    /// Each caller has a team of its own.
+    /// Each caller has a team of its own. This is set if its last region had a late thread.
     static RESTS_UNTIL: Cell<Option<Instant>> = const { Cell::new(None) };
 }
 
@@ -76,7 +77,8 @@ impl Team {
         // SAFETY: `body` never unwinds, and the call returns once every thread has left it.
         unsafe { (self.parallel)(enter, (&raw mut body).cast(), 0, 0) };
         let delay = latest.into_inner().unwrap_or_else(PoisonError::into_inner);
-        RESTS_UNTIL.set((delay > LATE).then(|| Instant::now() + (delay * REST_FACTOR).min(LONGEST_REST)));
+        let rest = RESTS_UNTIL.get().map_or(Duration::ZERO, |_| (delay * REST_FACTOR).min(LONGEST_REST));
+        RESTS_UNTIL.set((delay > LATE).then(|| Instant::now() + rest));
         if let Some(payload) = panics.into_inner().unwrap_or_else(PoisonError::into_inner).into_iter().next() {
             panic::resume_unwind(payload);
         }

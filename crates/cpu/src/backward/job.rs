@@ -30,7 +30,7 @@ const UNCUT_FLOATS: usize = 128 << 10;
 /// Streamed heads share a job up to so many numbers in their keys.
 pub(super) const SHORT_HEADS_FLOATS: usize = 16 << 10;
 /// The multiply-adds that take as long as starting and finishing a head, on Zen 5.
-const WORK_PER_HEAD: f64 = 2e4;
+const WORK_PER_HEAD: f64 = 3e4;
 
 /// The multiply-adds of the five products.
 pub(super) fn work_per_pair(problem: &Problem) -> usize {

@@ -28,7 +28,7 @@ const TASK_FLOATS: usize = 64 << 10;
 /// Fetching a key costs as much as using it for this many rows.
 const ROWS_PER_FETCH: f64 = 8.0;
 /// The multiply-adds that take as long as starting and finishing a head, and a row, on Zen 5.
-const WORK_PER_HEAD: f64 = 5e3;
+const WORK_PER_HEAD: f64 = 2e4;
 const WORK_PER_ROW: f64 = 1e3;
 /// Keys are split until each thread has this many panels, so that all finish at about the same time.
 const PANELS_PER_THREAD: usize = 4;

@@ -27,7 +27,7 @@ use crate::threads::MAX_THREADS;
 /// The multiply-adds, about 20 µs of them on Zen 3, that are worth another thread.
 const WORK_PER_THREAD: f64 = 1e6;
 /// The first few repay sooner: `n` threads take `n²` times this, which for two is about 10 µs on Zen 5.
-const WORK_OF_FEW_THREADS: f64 = 2.5e5;
+const WORK_OF_FEW_THREADS: f64 = 2e5;
 
 /// In the order in which they run, so that the short tasks of the second fill the gaps that the first leaves.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
