@@ -5,10 +5,10 @@ use std::f64::consts::{LN_2, LOG2_E};
 use itertools::Itertools;
 
 use super::explanation::Cause;
-use crate::exam::{Exam, Part, Seen, Step, Untestable};
+use crate::exam::{Exam, Part, Seen, Step, Symptom, Untestable};
 use crate::expected::region;
 use crate::words::{factor, is_about, number};
-use crate::{AttentionCall, Feature, Kind, Tensor};
+use crate::{AttentionCall, Feature, Kind, Output, Tensor};
 
 fn asking(call: AttentionCall) -> AttentionCall {
     call.with(|call| call.wants_lse = true)
@@ -83,7 +83,35 @@ pub(super) fn log_sum_exp(exam: &mut Exam<'_>) -> Step {
             report(exam, &seen);
         }
     }
+    if !exam.has_findings() {
+        precision(exam);
+    }
     Ok(())
+}
+
+/// Twice the keys add ln 2 at any level of the scores. A merge by an LSE that has lost this takes the wrong weights.
+fn precision(exam: &mut Exam<'_>) -> Option<()> {
+    const SCORE: f64 = 1536.0;
+    let [few, many] = [128, 256].map(|keys| {
+        let call = exam.shifted(asking(exam.constant(exam.sized(16, keys), 1.0)), SCORE, |_| true);
+        exam.observe(call).filter(Seen::is_right)
+    });
+    let (few, many) = (few?, many?);
+    let last =
+        |seen: &Seen, output: &Output| output.lse.as_ref().map(|lse| lse[[0, 0, seen.call.shape().q_len - 1, 0]]);
+    let given = last(&many, &many.output)? - last(&few, &few.output)?;
+    let due = last(&many, &many.expected.output)? - last(&few, &few.expected.output)?;
+    ((given - due).abs() > 0.2).then(|| {
+        let evidence = format!(
+            "For {} and scores near {SCORE}, the log-sum-exp is {} above that of {} keys, where {} is due, as when it \
+             is held in 16 bits.",
+            many.call,
+            number(given.into()),
+            few.call.shape().kv_len,
+            number(due.into())
+        );
+        exam.find_as(Kind::LseWrong, &[Kind::ScoreLowPrecision], evidence, Symptom::Elusive, &many);
+    })
 }
 
 /// Says so if each given LSE is the exact one beside it plus one constant, and those differ enough to rule out a factor.

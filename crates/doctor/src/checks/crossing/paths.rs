@@ -111,8 +111,9 @@ impl Paths {
                 self.run(exam, &levels, 0)?;
             }
         }
-        let longest = Self::sized(exam, [1, 33000], &[[1, 1, 1]], &[&self.narrow[..], &[Level::Ends]].concat());
-        if cost(exam, &longest) <= 2 * MOST_WORK {
+        let more = [&self.narrow[..], &[Level::Ends]].concat();
+        let longest = [66000, 33000].map(|keys| Self::sized(exam, [1, keys], &[[1, 1, 1]], &more));
+        if let Some(longest) = longest.into_iter().find(|levels| cost(exam, levels) <= 2 * MOST_WORK) {
             run(exam, &longest)?;
         }
         for &widths in self.offered.iter().filter(|level| matches!(level, Level::Widths(_))) {

@@ -16,22 +16,19 @@ pub(in crate::checks) fn at_random(exam: &mut Exam<'_>) -> Step {
     let factors = Level::by_factor(&Level::offered(exam));
     // A call costs far more on an emulator, and at MLA's widths.
     let trials = match (&exam.budget, exam.base.head_dim) {
-        (Some(_), _) => 24,
-        (_, 512..) => 80,
-        _ => 640,
+        (Some(_), _) => 20,
+        (_, 512..) => 64,
+        _ => 560,
     };
     for trial in 0..trials {
         let sizes = draw.sizes(exam, &factors, if trial % 8 == 0 { MOST_WORK } else { MOST_WORK / 8 });
-        let mut levels = sizes.clone();
-        for option in draw.options(exam, &factors, &sizes) {
-            if can_be_passed(exam, &[&levels[sizes.len()..], &[option]].concat()) {
-                levels.push(option);
-            }
-        }
-        levels.extend(draw.numbers(exam, &levels));
-        // What a kernel refuses together, it may take in part.
-        while !run(exam, &levels)? && levels.len() > sizes.len() {
-            levels.remove(draw.0.random_range(sizes.len()..levels.len()));
+        let mut options = draw.options(exam, &factors, &sizes);
+        // The second call differs in little, which shows a plan that is kept from the first.
+        for _ in 0..1 + usize::from(trial % 4 == 1) {
+            draw.try_with(exam, &sizes, &options)?;
+            let redrawn = draw.options(exam, &factors, &sizes).choose(&mut draw.0).copied();
+            options.retain(|option| redrawn.is_none_or(|other| other.factor() != option.factor()));
+            options.extend(redrawn);
         }
     }
     Ok(())
@@ -40,6 +37,21 @@ pub(in crate::checks) fn at_random(exam: &mut Exam<'_>) -> Step {
 struct Draw(Xoshiro256PlusPlus);
 
 impl Draw {
+    /// With as many of the `options` as the kernel takes together.
+    fn try_with(&mut self, exam: &mut Exam<'_>, sizes: &[Level], options: &[Level]) -> Step {
+        let mut levels = sizes.to_vec();
+        for &option in options {
+            if can_be_passed(exam, &[&levels[sizes.len()..], &[option]].concat()) {
+                levels.push(option);
+            }
+        }
+        levels.extend(self.numbers(exam, &levels));
+        while !run(exam, &levels)? && levels.len() > sizes.len() {
+            levels.remove(self.0.random_range(sizes.len()..levels.len()));
+        }
+        Ok(())
+    }
+
     fn one_of<T: Copy>(&mut self, choices: &[T]) -> T {
         *choices.choose(&mut self.0).expect("there is a choice")
     }
@@ -54,11 +66,12 @@ impl Draw {
 
     /// Two sizes stay as they are drawn, and the others shrink until the call is cheap. So any two are large together.
     fn sizes(&mut self, exam: &Exam<'_>, factors: &[Vec<Level>], most_work: usize) -> Vec<Level> {
-        let queries = [1, 1 + self.length(15), self.length(140), self.length(600)];
+        let queries = [1, 1 + self.length(15), self.length(140), self.length(600), 1, 64 * self.length(70)];
         let q_len = self.one_of(&queries);
         let keys = [q_len, q_len + self.length(600), self.length(300), 32 * self.length(160), 200 + self.length(5000)];
         let groups = [self.one_of(&[1, 1, 2, 4]), self.length(16), self.one_of(&[1, 8, 20, 24, 32, 48, 64, 71, 128])];
-        let (batch, kv_heads) = (self.one_of(&[1, 2, 2, 3, 3, 4, 5, 9, 35]), self.one_of(&[1, 1, 1, 2, 2, 3, 8]));
+        let (batch, kv_heads) =
+            (self.one_of(&[1, 1, 2, 2, 2, 3, 3, 3, 4, 5, 9, 17, 35, 270]), self.one_of(&[1, 1, 1, 2, 2, 3, 8]));
         let mut sizes = [q_len, self.one_of(&keys), batch, kv_heads, self.one_of(&groups)];
 
         // Each width may have to be compiled with each set of options, so most trials keep to a few.
