@@ -65,6 +65,10 @@ pub(super) fn replay(exam: &mut Exam<'_>) -> Step {
         if let Some((kind, what)) = fault.or_else(of_lse) {
             let also_fits = match kind {
                 Kind::BwdScale => vec![Kind::DropoutNotReplayed, Kind::DropoutWrong],
+                // Another mask gives other numbers, and NaN comes of memory that holds none.
+                Kind::DropoutNotReplayed if seen.shares.worst().is_infinite() => {
+                    vec![Kind::BwdTailUnmasked, Kind::UninitialisedRead]
+                }
                 Kind::DropoutNotReplayed => vec![Kind::BwdOptionsDiffer, Kind::DropoutWrong],
                 Kind::LseWrong => vec![Kind::DropoutWrong],
                 _ => vec![],

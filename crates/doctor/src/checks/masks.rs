@@ -148,8 +148,17 @@ pub(super) fn dense(exam: &mut Exam<'_>, attach: impl Fn(&mut AttentionCall, Ten
         let sizes = std::array::from_fn(|axis| if axis == 3 || kept[axis] { shape.scores()[axis] } else { 1 });
         exam.tallying(shape).with(|call| attach(call, Tensor::from_fn(sizes, |at| f32::from(pattern(at)))))
     };
-    let lengths =
-        [(0, 64, 64), (0, 37, 133), (1, 128, 128), (2, 64, 300), (3, 64, 300), (0, 1, 300), (2, 1, 600), (4, 64, 64)];
+    let lengths = [
+        (0, 64, 64),
+        (0, 37, 133),
+        (1, 128, 128),
+        (1, 384, 384),
+        (2, 64, 300),
+        (3, 64, 300),
+        (0, 1, 300),
+        (2, 1, 600),
+        (4, 64, 64),
+    ];
     let mut calls = lengths
         .map(|(pattern, q_len, kv_len)| call(exam, exam.sized(q_len, kv_len), [true; 3], patterns[pattern]))
         .to_vec();

@@ -303,7 +303,7 @@ fn report_empty_rows(exam: &mut Exam<'_>, seen: &Seen, support: &Support<'_>, un
     let Some(&first) = wrong.iter().find(|&&query| unslipped.visible[query].is_empty()) else {
         return !wrong.is_empty();
     };
-    let (gives, also_fits) = match support.weighted(first) {
+    let (gives, mut also_fits) = match support.weighted(first) {
         _ if support.is_nan(first) => {
             let could_tell = exam.patient.takes(Feature::Window) || exam.patient.takes(Feature::Mask);
             ("NaN".into(), if could_tell { vec![] } else { vec![Kind::MaskedTileNan] })
@@ -312,6 +312,8 @@ fn report_empty_rows(exam: &mut Exam<'_>, seen: &Seen, support: &Support<'_>, un
             (format!("the mean of {}", span("key", &keys, support.row(first).len())), vec![Kind::MaskFiniteSentinel])
         }
     };
+    // Where other empty rows are right, a tile with no work may have left without storing these.
+    also_fits.extend((wrong.len() < support.queries(is_empty).len()).then_some(Kind::OutputUnwritten));
     let queries = span("query", &wrong, seen.call.shape().q_len);
     let evidence = format!(
         "For {}, no key is visible to {queries}, and the output there is {gives} where zeros are due.",

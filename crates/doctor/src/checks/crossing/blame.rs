@@ -150,7 +150,7 @@ fn suspects(level: Level, is_backward: bool) -> Vec<(Sign, Kind)> {
         Shift(_) => (Sign::Sure, &[MaxInitFinite, NoMaxSubtraction]),
         LargeValues => (Sign::Sure, &[AccumulatorLowPrecision]),
         Cliff(..) => (Sign::Weak, &[MaxNotRunning, NoRescale]),
-        HidingBias => (Sign::Weak, &[MaskedTileNan]),
+        Blocks => (Sign::Weak, &[TileRangeShort, MaskedTileNan]),
         Fp8([false, false, false], _) => (Sign::Weak, &[WeightsUnderflow]),
         Fp8(..) | Records => (Sign::Strong, &[ScalesMisapplied]),
         Sinks if is_backward => (Sign::Strong, &[BwdOptionsDiffer, SinkWrong]),

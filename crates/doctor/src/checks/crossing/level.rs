@@ -73,8 +73,8 @@ pub(super) enum Level {
     Cliff(f64, usize),
     /// The sinks and the scores are lowered alike.
     NegativeSinks,
-    /// The bias is −∞ at some keys.
-    HidingBias,
+    /// The mask or the bias leaves some whole tiles as they are, and hides others.
+    Blocks,
     /// V is as large as f16 allows.
     LargeValues,
     /// Equal scores, and a V that shows any one key's absence.
@@ -306,9 +306,9 @@ impl fmt::Display for Level {
             Heap => "NaN in newly allocated memory".into(),
             Knob(..) => "a knob".into(),
             Shift(shift) => format!("scores near {shift}"),
-            Cliff(height, _) => format!("some keys that score {height} more than the rest"),
-            NegativeSinks => "sinks below zero".into(),
-            HidingBias => "−∞ in the bias".into(),
+            Cliff(height, _) => format!("some keys whose scores are moved by {height}"),
+            NegativeSinks => "sinks of zero or less".into(),
+            Blocks => "whole tiles that a mask or a bias shows or hides".into(),
             LargeValues => "values in the thousands".into(),
         };
         f.write_str(&text)

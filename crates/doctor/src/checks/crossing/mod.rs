@@ -5,6 +5,7 @@
 
 mod array;
 mod blame;
+mod draw;
 mod level;
 mod paths;
 mod random;

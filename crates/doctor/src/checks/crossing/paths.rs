@@ -111,6 +111,14 @@ impl Paths {
                 self.run(exam, &levels, 0)?;
             }
         }
+        // Long on both sides, where an index into a mask or a bias is largest.
+        let terms = self.taken(&[Level::Mask([true; 3]), Level::Bias([true; 3]), Level::Alibi(false)]);
+        for (term, lengths) in iproduct!(terms, [[40, 4200], [1100, 300]]) {
+            let levels = Self::sized(exam, lengths, &[[1; 3]], &[&self.narrow[..], &[term]].concat());
+            if cost(exam, &levels) <= 2 * MOST_WORK {
+                run(exam, &levels)?;
+            }
+        }
         let more = [&self.narrow[..], &[Level::Ends]].concat();
         let longest = [66000, 33000].map(|keys| Self::sized(exam, [1, keys], &[[1, 1, 1]], &more));
         if let Some(longest) = longest.into_iter().find(|levels| cost(exam, levels) <= 2 * MOST_WORK) {

@@ -1,172 +1,145 @@
 //! Trials whose sizes and settings are all drawn at random, for the faults that no list of cases has foreseen.
+//!
+//! A fault often takes three things at once, such as a bias on many queries and many keys. So each trial is the one
+//! among several draws that has the most triples of traits that no trial before it had.
+
+use std::collections::HashMap;
 
 use itertools::Itertools;
-use rand::rngs::Xoshiro256PlusPlus;
-use rand::seq::{IndexedRandom, SliceRandom};
-use rand::{RngExt, SeedableRng};
 
+use super::draw::Draw;
 use super::level::Level;
-use super::{MOST_WORK, can_be_passed, cost, narrow, run};
+use super::{MOST_WORK, answers, can_be_passed, run, trial};
 use crate::exam::{Exam, Step};
-use crate::memory::{Packing, Pages};
+
+const DRAWS_FOR_A_TRIAL: usize = 12;
+/// More than any kernel's levels and sizes have.
+const MOST_TRAITS: usize = 128;
 
 pub(in crate::checks) fn at_random(exam: &mut Exam<'_>) -> Step {
     exam.unless_spoilt()?;
-    let mut draw = Draw(SeedableRng::seed_from_u64(0));
-    let factors = Level::by_factor(&Level::offered(exam));
     // A call costs far more on an emulator, and at MLA's widths.
     let trials = match (&exam.budget, exam.base.head_dim) {
         (Some(_), _) => 20,
         (_, 512..) => 64,
-        _ => 560,
+        _ => 400,
     };
-    for trial in 0..trials {
-        let sizes = draw.sizes(exam, &factors, if trial % 8 == 0 { MOST_WORK } else { MOST_WORK / 8 });
-        let mut options = draw.options(exam, &factors, &sizes);
-        // The second call differs in little, which shows a plan that is kept from the first.
-        for _ in 0..1 + usize::from(trial % 4 == 1) {
-            draw.try_with(exam, &sizes, &options)?;
-            let redrawn = draw.options(exam, &factors, &sizes).choose(&mut draw.0).copied();
-            options.retain(|option| redrawn.is_none_or(|other| other.factor() != option.factor()));
-            options.extend(redrawn);
+    let (mut draw, mut triples, mut rules) = (Draw::new(exam), Triples::new(), Rules::default());
+    for index in 0..trials {
+        let most_work = if index % 8 == 0 { MOST_WORK } else { MOST_WORK / 8 };
+        let drawn = (0..DRAWS_FOR_A_TRIAL).map(|_| {
+            let sizes = draw.sizes(exam, most_work);
+            let options = draw.options(exam, &sizes);
+            let levels = rules.allow(exam, sizes, options);
+            let levels = [&levels[..], &draw.numbers(exam, &levels)].concat();
+            (triples.of(exam, &levels), levels)
+        });
+        let drawn = drawn.collect_vec();
+        let Some((new, levels)) = drawn.into_iter().max_by_key(|(its, _)| triples.count_new(its)) else { continue };
+        triples.cover(&new);
+        rules.run(exam, &mut draw, levels.clone())?;
+
+        // A second call that differs in little shows a plan that is kept from the first.
+        if index % 4 == 1 {
+            let (sizes, others): (Vec<_>, Vec<_>) = levels.iter().partition(|level| level.is_size());
+            let changed = [draw.options(exam, &sizes).into_iter().take(1).collect(), draw.lengths(exam, &levels)];
+            let others = changed.concat().into_iter().chain(others).unique_by(|level| level.factor());
+            let levels = rules.allow(exam, sizes, others.collect());
+            rules.run(exam, &mut draw, levels)?;
         }
     }
     Ok(())
 }
 
-struct Draw(Xoshiro256PlusPlus);
+/// Which options go together, as far as that has been asked.
+#[derive(Default)]
+struct Rules {
+    /// By what two levels are said to be, since their numbers make no difference.
+    can_meet: HashMap<[String; 2], bool>,
+    refused: Vec<Level>,
+}
 
-impl Draw {
-    /// With as many of the `options` as the kernel takes together.
-    fn try_with(&mut self, exam: &mut Exam<'_>, sizes: &[Level], options: &[Level]) -> Step {
-        let mut levels = sizes.to_vec();
-        for &option in options {
-            if can_be_passed(exam, &[&levels[sizes.len()..], &[option]].concat()) {
-                levels.push(option);
+impl Rules {
+    /// The `sizes`, and each option that goes with those before it.
+    fn allow(&mut self, exam: &mut Exam<'_>, sizes: Vec<Level>, options: Vec<Level>) -> Vec<Level> {
+        let mut allowed = Vec::<Level>::new();
+        for option in options.into_iter().filter(|option| !self.refused.contains(option)) {
+            let mut meets = |other: Level| {
+                let pair = [other, option];
+                *self.can_meet.entry(pair.map(|it| it.to_string())).or_insert_with(|| can_be_passed(exam, &pair))
+            };
+            if allowed.iter().all(|&other| meets(other)) {
+                allowed.push(option);
             }
         }
-        levels.extend(self.numbers(exam, &levels));
-        while !run(exam, &levels)? && levels.len() > sizes.len() {
-            levels.remove(self.0.random_range(sizes.len()..levels.len()));
+        [sizes, allowed].concat()
+    }
+
+    /// With as many of the options as the kernel takes.
+    fn run(&mut self, exam: &mut Exam<'_>, draw: &mut Draw, mut levels: Vec<Level>) -> Step {
+        if run(exam, &levels)? {
+            return Ok(());
+        }
+        let (sizes, all) = (levels.iter().filter(|level| level.is_size()).count(), levels.len());
+        if exam.budget.is_none() {
+            self.refused.extend(levels.extract_if(sizes.., |&mut level| !answers(exam, &[level])));
+        }
+        let mut is_untried = levels.len() < all;
+        while !(is_untried && run(exam, &levels)?) && levels.len() > sizes {
+            levels.remove(sizes + draw.below(levels.len() - sizes));
+            is_untried = true;
         }
         Ok(())
     }
+}
 
-    fn one_of<T: Copy>(&mut self, choices: &[T]) -> T {
-        *choices.choose(&mut self.0).expect("there is a choice")
+/// A trait is a range of some size, or an option in some form, or the absence of one.
+struct Triples {
+    traits: Vec<String>,
+    is_covered: Vec<bool>,
+}
+
+impl Triples {
+    fn new() -> Self {
+        Self { traits: Vec::new(), is_covered: vec![false; MOST_TRAITS.pow(3)] }
     }
 
-    /// Each doubling is as likely as the next, and half of the draws lie on the edge of a tile or beside it.
-    fn length(&mut self, most: usize) -> usize {
-        let length = (most as f64 + 1.0).powf(self.0.random()) as usize;
-        let tile = self.one_of(&[8, 16, 32, 64, 128, 256]).min(length.next_power_of_two());
-        let near_an_edge = length.next_multiple_of(tile) + self.one_of(&[0, 1, 1, 2]) - 1;
-        self.one_of(&[length, near_an_edge]).max(1)
+    /// The indices of a trial's triples.
+    fn of(&mut self, exam: &Exam<'_>, levels: &[Level]) -> Vec<usize> {
+        let shape = trial::shape(exam, levels);
+        let ranges: [(_, _, &[usize]); 8] = [
+            ("queries", shape.q_len, &[1, 8, 64, 256]),
+            ("keys", shape.kv_len, &[16, 128, 512, 1024, 4096]),
+            ("keys for each query", (shape.kv_len + 1).saturating_sub(shape.q_len), &[0, 1]),
+            ("sequences", shape.batch, &[1, 2, 16]),
+            ("KV heads", shape.kv_heads, &[1]),
+            ("group", shape.group_size(), &[1, 8, 24]),
+            ("head_dim", shape.head_dim, &[32, 64, 128]),
+            ("unequal widths", shape.head_dim.abs_diff(shape.v_head_dim), &[0]),
+        ];
+        let sizes = ranges.map(|(name, size, ends)| format!("{name} {}", ends.partition_point(|&end| end < size)));
+        let options = levels.iter().filter(|level| !level.is_size()).map(|level| match level {
+            Level::Knob(..) => format!("{level:?}"),
+            _ => level.to_string(),
+        });
+        let usual = [Level::Causal, Level::LongWindow, Level::Lse, Level::KeyLengths].into_iter();
+        let absent = usual.filter(|it| levels.iter().all(|level| level.factor() != it.factor()));
+        let traits = sizes.into_iter().chain(options).chain(absent.map(|level| format!("without {level}")));
+        let indices = traits.map(|name| {
+            let known = self.traits.iter().position(|other| *other == name);
+            let index = known.unwrap_or(self.traits.len());
+            self.traits.extend(known.is_none().then_some(name));
+            index % MOST_TRAITS
+        });
+        let triples = indices.sorted().tuple_combinations();
+        triples.map(|(a, b, c)| (a * MOST_TRAITS + b) * MOST_TRAITS + c).collect()
     }
 
-    /// Two sizes stay as they are drawn, and the others shrink until the call is cheap. So any two are large together.
-    fn sizes(&mut self, exam: &Exam<'_>, factors: &[Vec<Level>], most_work: usize) -> Vec<Level> {
-        let queries = [1, 1 + self.length(15), self.length(140), self.length(600), 1, 64 * self.length(70)];
-        let q_len = self.one_of(&queries);
-        let keys = [q_len, q_len + self.length(600), self.length(300), 32 * self.length(160), 200 + self.length(5000)];
-        let groups = [self.one_of(&[1, 1, 2, 4]), self.length(16), self.one_of(&[1, 8, 20, 24, 32, 48, 64, 71, 128])];
-        let (batch, kv_heads) =
-            (self.one_of(&[1, 1, 2, 2, 2, 3, 3, 3, 4, 5, 9, 17, 35, 270]), self.one_of(&[1, 1, 1, 2, 2, 3, 8]));
-        let mut sizes = [q_len, self.one_of(&keys), batch, kv_heads, self.one_of(&groups)];
-
-        // Each width may have to be compiled with each set of options, so most trials keep to a few.
-        let crossed = factors.iter().flatten().copied().filter(|it| matches!(it, Level::Widths(_) | Level::Qv(_)));
-        let widths = match self.0.random_range(0..6) {
-            0 => exam.tally.widths.iter().copied().map(Level::Widths).collect_vec(),
-            1 | 2 => crossed.collect(),
-            _ => narrow(exam).into_iter().collect(),
-        };
-        let widths = widths.choose(&mut self.0).copied();
-        let levels = |[q_len, kv_len, batch, kv_heads, group]: [usize; 5]| {
-            let shape = exam.fit(exam.base.lengths(q_len, kv_len).stacked([batch, kv_heads * group, kv_heads]));
-            let stack = Level::Stack([shape.batch, shape.heads, shape.kv_heads]);
-            [Level::Lengths([shape.q_len, shape.kv_len]), stack].into_iter().chain(widths).collect_vec()
-        };
-        let mut axes = [0, 1, 2, 3, 4];
-        axes.shuffle(&mut self.0);
-        // Most faults that take several of a thing show with two.
-        let least = [2, 20, 2, 1, 1];
-        for (axes, most_work) in [(&axes[2..], most_work), (&axes[..], 3 * most_work)] {
-            while cost(exam, &levels(sizes)) > most_work {
-                let open = axes.iter().filter(|&&axis| sizes[axis] > least[axis]);
-                let Some(&axis) = open.max_by_key(|&&axis| sizes[axis] / least[axis]) else { break };
-                sizes[axis] = (sizes[axis] / 2 + sizes[axis] % 2).max(least[axis]);
-            }
-        }
-        levels(sizes)
+    fn count_new(&self, triples: &[usize]) -> usize {
+        triples.iter().filter(|&&triple| !self.is_covered[triple]).count()
     }
 
-    fn options(&mut self, exam: &Exam<'_>, factors: &[Vec<Level>], sizes: &[Level]) -> Vec<Level> {
-        use Level::*;
-        let kv_len = super::trial::shape(exam, sizes).kv_len;
-        let mut options = Vec::new();
-        for levels in factors.iter().filter(|levels| !levels[0].is_size()) {
-            let odds = match levels[0] {
-                Causal | Lse | KeyLengths => 0.6,
-                Layout(..) | Tables(_) | Tied | Heap | Poison | OtherFp8 | OtherAnchor => 0.12,
-                _ => 0.35,
-            };
-            if !self.0.random_bool(odds) {
-                continue;
-            }
-            let sides = [None, Some(0), Some(self.length(kv_len + 8)), Some(self.length(kv_len + 8) - 1)];
-            options.push(match self.one_of(levels) {
-                Window(..) | LongWindow => match self.0.random_ratio(1, 8) {
-                    true => Window(None, self.one_of(&sides[1..])),
-                    false => Window(self.one_of(&sides[2..]), self.one_of(&sides)),
-                },
-                Mask(_) => Mask(self.0.random()),
-                Bias(_) => Bias(self.0.random()),
-                Cap(given) => Cap(self.one_of(&[given, 0.75, 2.5, 50.0])),
-                OtherScale => self.one_of(&[OtherScale, UnitScale]),
-                Pages(_) => {
-                    Pages(self::Pages { size: self.one_of(&[1, 4, 16, 16, 32, 48, 64, 128, 256, 512]), shuffled: true })
-                }
-                Packed(Packing::Ragged) => Packed(self.one_of(&[Packing::Ragged, Packing::Mixed])),
-                level => level,
-            });
-        }
-        options
-    }
-
-    /// Numbers that show more than random ones do, or that take another branch.
-    fn numbers(&mut self, exam: &Exam<'_>, levels: &[Level]) -> Vec<Level> {
-        use Level::*;
-        let has = |test: fn(&Level) -> bool| levels.iter().any(test);
-        let mut numbers = Vec::new();
-        if has(|it| matches!(it, KeyLengths | Packed(_))) && self.0.random() {
-            let takes_none = !exam.has_findings() && exam.forms.listed.is_none();
-            let kv_len = super::trial::shape(exam, levels).kv_len;
-            numbers.push(TheseLengths(std::array::from_fn(|_| match self.0.random_range(0..6) {
-                0 if takes_none => 0,
-                0..2 => self.length(kv_len),
-                2 => kv_len,
-                _ => self.0.random_range(1..=kv_len),
-            })));
-        }
-        numbers.extend((has(|it| matches!(it, Bias(_))) && self.0.random()).then_some(HidingBias));
-        if !has(|it| matches!(it, Backward(_))) {
-            let cliff = Cliff(self.one_of(&[6.0, 100.0, -100.0]), self.0.random_range(0..8));
-            let shift = if has(|it| *it == Sinks) { NegativeSinks } else { Shift(self.one_of(&[120.0, -120.0])) };
-            let large = (!exam.patient.is_latent() && !has(|it| matches!(it, Tied | Qv(_) | Fp8(..) | OtherFp8)))
-                .then_some(LargeValues)
-                .filter(|_| exam.patient.habit.fp8.is_none() && !exam.known.quantises_inputs);
-            numbers.extend(self.one_of(&[
-                None,
-                None,
-                Some(Tally),
-                Some(Tally),
-                Some(cliff),
-                Some(cliff),
-                Some(shift),
-                large,
-            ]));
-        }
-        numbers
+    fn cover(&mut self, triples: &[usize]) {
+        triples.iter().for_each(|&triple| self.is_covered[triple] = true);
     }
 }

@@ -51,7 +51,7 @@ pub(super) fn call(exam: &mut Exam<'_>, levels: &[Level]) -> AttentionCall {
     let mut call = exam.ordinary(shape(exam, levels));
     // These depend on what the others have set.
     let turn = |level: &&Level| match level {
-        Level::TheseLengths(_) | Level::HidingBias | Level::OtherFp8 => 1,
+        Level::TheseLengths(_) | Level::Blocks | Level::OtherFp8 => 1,
         Level::Chunks | Level::Append(_) => 2,
         Level::Shift(_) | Level::Cliff(..) | Level::NegativeSinks | Level::Tally | Level::Ends => 3,
         _ => 0,
@@ -75,9 +75,6 @@ fn apply(exam: &mut Exam<'_>, call: &mut AttentionCall, level: Level) {
     let sizes = |varies: [bool; 3]| {
         std::array::from_fn(|axis| if varies.get(axis) == Some(&false) { 1 } else { shape.scores()[axis] })
     };
-    // Whole tiles are hidden from some rows, and scattered keys from all.
-    let is_shown =
-        |[b, h, i, j]: [usize; 4], noise: f32| noise > -0.5 && ((b + h + i / 32) % 3 != 1 || j >= shape.kv_len / 2);
     exam.reseed(1 + u64::from(matches!(level, Level::Mask(_))) + 2 * u64::from(matches!(level, Level::Bias(_))));
     match level {
         Level::Lengths(_) | Level::Stack(_) | Level::Widths(_) | Level::Poison => {}
@@ -102,17 +99,24 @@ fn apply(exam: &mut Exam<'_>, call: &mut AttentionCall, level: Level) {
         }
         Level::Sinks => call.sinks = Some(sinks::typical(shape)),
         Level::NegativeSinks => {
-            call.sinks.iter_mut().flatten().for_each(|sink| *sink -= 12.0);
-            *call = exam.shifted(call.clone(), -12.0, |_| true);
+            let highest = call.sinks.iter().flatten().copied().fold(1.0, f32::max);
+            call.sinks.iter_mut().flatten().for_each(|sink| *sink -= highest);
+            *call = exam.shifted(call.clone(), f64::from(-highest), |_| true);
         }
         Level::Mask(varies) => {
+            // Whole tiles are hidden from some rows, and scattered keys from all.
+            let is_in_run = |[b, h, i, j]: [usize; 4]| (b + h + i / 32) % 3 == 1 && j < shape.kv_len / 2;
             let mut flags = exam.noise(sizes(varies));
-            flags.update(|at, value| f32::from(is_shown(at, value)));
+            flags.update(|at, value| f32::from(value > -0.5 && !is_in_run(at)));
             call.mask = Some(flags);
         }
-        Level::HidingBias => {
-            let hide = |at, value| if is_shown(at, value) { value } else { f32::NEG_INFINITY };
-            call.bias.iter_mut().for_each(|bias| bias.update(hide));
+        Level::Blocks => {
+            let is_dense = call.memory.listing.is_none();
+            let terms =
+                [(call.mask.as_mut().filter(|_| is_dense), [1.0, 0.0]), (call.bias.as_mut(), [0.0, f32::NEG_INFINITY])];
+            for (term, [shown, hidden]) in terms.into_iter().filter_map(|(term, values)| Some((term?, values))) {
+                term.update(|[b, h, i, j], value| [shown, value, hidden, shown][(b + h + i / 128 + 3 * (j / 128)) % 4]);
+            }
         }
         Level::Bias(varies) => call.bias = Some(exam.noise(sizes(varies))),
         Level::Chunks => {

@@ -55,7 +55,8 @@ impl Cause {
 /// Reports a wrong result that its check does not recognise.
 pub(super) fn explain(exam: &mut Exam<'_>, seen: &Seen) {
     // Nearly any model fits a few keys, and none fits a kernel that changes its inputs as it reads them.
-    let is_telling = seen.call.shape().kv_len >= 16 && seen.shares.out > 4.0 && !exam.found(Kind::WritesOutOfBounds);
+    let keys = seen.call.kv_length(seen.worst_row(Part::Out)[0]);
+    let is_telling = keys >= 16 && seen.shares.out > 4.0 && !exam.found(Kind::WritesOutOfBounds);
     // Any model that loses all the weights fits an output that has only faded away.
     let size = |out: &Tensor| out.values().iter().map(|value| value * value).sum::<f32>();
     let has_faded = size(&seen.output.out) < 0.01 * size(&seen.expected.output.out);

@@ -57,7 +57,16 @@ impl Reading {
         let errors = self.errors();
         let runs = errors.chunk_by(|a, b| (a - b).abs() < self.noise).collect_vec();
         let is_flat = runs.iter().all(|run| run.iter().all(|error| (error - run[0]).abs() < 2.0 * self.noise));
-        (is_flat && runs.len() > 1 && (runs.len() - 1) * SHORTEST_PIECE <= errors.len()).then_some(runs.len())
+        let is_long = (runs.len() - 1) * SHORTEST_PIECE <= errors.len();
+        let is_scattered = runs.len() > 8 && runs.iter().filter(|run| run.len() == 1).count() > runs.len() / 2;
+        (is_flat && runs.len() > 1 && is_long && !is_scattered).then_some(runs.len())
+    }
+
+    /// Whether the weights are in the right proportions up to a large power of two, and from there on are not.
+    fn departs_at_a_power_of_two(&self) -> bool {
+        let error = |key: &&usize| (self.given[**key] / self.exact[**key]).ln();
+        let first = self.keys.iter().find(|key| (error(key) - error(&&self.keys[0])).abs() > self.noise);
+        first.is_some_and(|&key| key >= 512 && key - (1 << key.ilog2()) < SHORTEST_PIECE)
     }
 
     /// Whether the error only ever grows, or only ever shrinks, along the keys.
@@ -90,6 +99,9 @@ pub(super) fn cause(exam: &mut Exam<'_>, seen: &Seen, row @ [batch, query, head]
     let level = Reading::new(exam, &call.levelled(call.v.clone()), row)?;
     let (scores, cause) = match of_equal_products(&call, &level, batch) {
         Some(cause) => ("With every q·k zero", cause),
+        None if level.spread() > level.noise && call.bias.is_some() => {
+            ("With every q·k zero", Cause::new(MaskMisread, &[], "has another bias than it was given"))
+        }
         None if level.spread() > level.noise => return None,
         None => {
             let own = Reading::new(exam, &call, row)?;
@@ -97,7 +109,7 @@ pub(super) fn cause(exam: &mut Exam<'_>, seen: &Seen, row @ [batch, query, head]
         }
     };
     let said = format!("{scores}, query {query} of head {head} of sequence {batch} {}.", cause.said);
-    Some(Cause { said, ..cause })
+    Some(Cause { said, ..cause }.or(IndexOverflow, level.departs_at_a_power_of_two()))
 }
 
 /// Which keys are taken, and how often.
