@@ -329,7 +329,8 @@ fn allowance(head: &Head, forward: &Forward, unit: f64, lightest: Option<f64>) -
     }
     let magnitudes = head.v.map(f64::abs);
     // Weights under 2^-14 are subnormal in f16.
-    let floor = unit / 1024.0 * magnitudes.values().iter().copied().filter(|v| v.is_finite()).fold(1e-30, f64::max);
+    let larger = |most: f64, &v: &f64| if v > most && v.is_finite() { v } else { most };
+    let floor = unit / 1024.0 * magnitudes.values().iter().fold(1e-30, larger);
     let mut allowed = product(&errors, &magnitudes);
     for query in 0..allowed.rows() {
         let total: f64 = errors.row(query).iter().sum();

@@ -213,7 +213,8 @@ impl Arrangement {
         match self {
             Self::Transposed => parent.swap(1, 2),
             Self::Padded => parent[3] += 16,
-            Self::Sliced => parent[length] += SPARE_ROWS,
+            // A pool of short pages would grow a hundredfold.
+            Self::Sliced => parent[length] += if shape[0] > 8 { 2 } else { SPARE_ROWS },
             Self::Spaced => parent[3] *= 2,
             Self::Dense | Self::Broadcast | Self::Fenced | Self::Expanded => {}
         }
@@ -257,8 +258,8 @@ impl Pages {
         let table = self.table(batch, kv_len);
         let pages = table.iter().flatten().max().map_or(1, |last| last + 1);
         let mut pool = Tensor::filled([pages, self.size, heads, dim], outside);
-        for ([sequence, key, head, channel], value) in cache.elements() {
-            pool[[table[sequence][key / self.size], key % self.size, head, channel]] = value;
+        for ([sequence, key, head], row) in cache.rows() {
+            pool.row_mut([table[sequence][key / self.size], key % self.size, head]).copy_from_slice(row);
         }
         pool
     }

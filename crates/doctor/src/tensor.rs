@@ -20,8 +20,10 @@ impl Tensor {
     }
 
     /// The tensor whose elements `element` gives.
-    pub fn from_fn(shape: [usize; 4], element: impl FnMut([usize; 4]) -> f32) -> Self {
-        Self { shape, values: indices(shape).map(element).collect() }
+    pub fn from_fn(shape: [usize; 4], mut element: impl FnMut([usize; 4]) -> f32) -> Self {
+        let mut tensor = Self::filled(shape, 0.0);
+        tensor.update(|at, _| element(at));
+        tensor
     }
 
     /// A copy of `view`.
@@ -55,12 +57,26 @@ impl Tensor {
         indices(self.shape).zip(self.values.iter().copied())
     }
 
+    /// Each run along the last axis.
+    pub(crate) fn rows(&self) -> impl Iterator<Item = ([usize; 3], &[f32])> {
+        let [a, b, c, channels] = self.shape;
+        indices([a, b, c, 1]).map(|[a, b, c, _]| [a, b, c]).zip(self.values.chunks(channels.max(1)))
+    }
+
     pub(crate) fn update(&mut self, mut change: impl FnMut([usize; 4], f32) -> f32) {
-        indices(self.shape).zip(&mut self.values).for_each(|(at, value)| *value = change(at, *value));
+        let [a, b, c, channels] = self.shape;
+        for ([a, b, c, _], row) in indices([a, b, c, 1]).zip(self.values.chunks_mut(channels.max(1))) {
+            row.iter_mut().enumerate().for_each(|(channel, value)| *value = change([a, b, c, channel], *value));
+        }
     }
 
     pub(crate) fn row(&self, [batch, position, head]: [usize; 3]) -> &[f32] {
         &self.values[self.offset([batch, position, head, 0])..][..self.shape[3]]
+    }
+
+    pub(crate) fn row_mut(&mut self, [batch, position, head]: [usize; 3]) -> &mut [f32] {
+        let start = self.offset([batch, position, head, 0]);
+        &mut self.values[start..][..self.shape[3]]
     }
 
     /// The element at `at`, where an axis of size 1 stands for every index.

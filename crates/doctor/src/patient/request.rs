@@ -281,9 +281,10 @@ impl Builder<'_, '_> {
     ) -> &mut Buffer {
         let Placement { strides: strides @ [a, b, c, d], offset, len } = arrangement.place(tensor.shape(), self.order);
         let mut values = vec![outside; len];
-        tensor
-            .elements()
-            .for_each(|(at, value)| values[offset + at[0] * a + at[1] * b + at[2] * c + at[3] * d] = value);
+        for (at, row) in tensor.rows() {
+            let start = offset + at[0] * a + at[1] * b + at[2] * c;
+            row.iter().enumerate().for_each(|(channel, &value)| values[start + channel * d] = value);
+        }
         let kept = |sizes: [usize; 4]| (0..4).filter(|axis| !absent.contains(axis)).map(|axis| sizes[axis]).collect();
         let view = Strided { buffer: name, shape: kept(tensor.shape()), strides: kept(strides), offset };
         self.request.tensors.insert(name, view);

@@ -7,6 +7,7 @@ use rand::{RngExt, SeedableRng};
 
 use super::level::Level;
 use super::{cost, narrow, trial};
+use crate::ProbeShape;
 use crate::exam::Exam;
 use crate::memory::{Packing, Pages};
 
@@ -76,7 +77,9 @@ impl Draw {
 
     pub(super) fn options(&mut self, exam: &Exam<'_>, sizes: &[Level]) -> Vec<Level> {
         use Level::*;
-        let kv_len = trial::shape(exam, sizes).kv_len;
+        let shape @ ProbeShape { kv_len, .. } = trial::shape(exam, sizes);
+        // Large pages and left padding add hundreds of slots to each sequence and head.
+        let has_room = shape.batch * shape.heads * shape.head_dim <= 4096;
         let mut options = Vec::new();
         for levels in self.factors.clone().iter().filter(|levels| !levels[0].is_size()) {
             let odds = match levels[0] {
@@ -97,8 +100,11 @@ impl Draw {
                 Bias(_) => Bias(self.random.random()),
                 Cap(given) => Cap(self.one_of(&[given, 0.75, 2.5, 50.0])),
                 OtherScale => self.one_of(&[OtherScale, UnitScale]),
+                LeftPadding if !has_room => continue,
                 Pages(_) => {
-                    Pages(self::Pages { size: self.one_of(&[1, 4, 16, 16, 32, 48, 64, 128, 256, 512]), shuffled: true })
+                    let sizes = [1, 4, 16, 16, 32, 48, 64, 128, 256, 512];
+                    let sizes = sizes.into_iter().filter(|&size| has_room || size <= 2 * kv_len).collect_vec();
+                    Pages(self::Pages { size: self.one_of(&sizes), shuffled: true })
                 }
                 Packed(Packing::Ragged) => Packed(self.one_of(&[Packing::Ragged, Packing::Mixed])),
                 level => level,
