@@ -8,6 +8,7 @@ use crate::exam::{Axis, Exam, Seen, Step, Symptom, Untestable};
 use crate::memory::Listing;
 use crate::{Contract, Feature, Greeting, Kind, Memory, ProbeShape};
 
+const DTYPES: [DType; 3] = [DType::F32, DType::BF16, DType::F16];
 /// The commonest first. The long ones let a permutation of whole tiles show.
 const SHAPES: [ProbeShape; 10] = [
     ProbeShape::one_head(256, 256, 64),
@@ -27,7 +28,7 @@ pub(super) const TILES: [usize; 9] = [8, 16, 32, 48, 64, 96, 128, 192, 256];
 
 /// Tries one thing after another until the kernel answers.
 pub(crate) fn make_contact(exam: &mut Exam<'_>, greeting: &Greeting) -> Step {
-    let dtypes = exam.settings.dtype.map_or(vec![DType::F32, DType::BF16, DType::F16], |dtype| vec![dtype]);
+    let dtypes = exam.settings.dtype.map_or(DTYPES.into(), |dtype| vec![dtype]);
     let orders = [exam.patient.order, exam.patient.order.other()];
     exam.patient.features.clone_from(&greeting.features);
     let (habits, own) = (forms::habits(exam), built_in(exam));
@@ -168,7 +169,16 @@ pub(super) fn shapes_taken(exam: &mut Exam<'_>) -> Step {
     }
     exam.known.prefers_squares = exam.has_built_in_band() && base.q_len == base.kv_len;
     forms::settle_options(exam);
+    note_other_dtypes(exam);
     Ok(())
+}
+
+/// Each dtype has kernels of its own, and a reader may take the verdict to be about them all.
+fn note_other_dtypes(exam: &mut Exam<'_>) {
+    let others = DTYPES.into_iter().skip_while(|&dtype| dtype != exam.dtype).skip(1).join(" or ");
+    if exam.settings.dtype.is_none() && !others.is_empty() {
+        exam.notes.push(format!("Only {} was examined. If it takes {others} too, give each with --dtype.", exam.dtype));
+    }
 }
 
 /// Reports a kernel that has one length for queries and keys, and does not refuse two. Only equal ones are tried then.

@@ -14,6 +14,7 @@ mod formats;
 mod forms;
 mod heads;
 mod history;
+mod leftovers;
 mod lengths;
 mod likeness;
 mod linearity;
@@ -26,6 +27,7 @@ mod races;
 mod range;
 mod scale;
 mod sinks;
+mod sparseness;
 mod support;
 mod tiles;
 mod values;
@@ -71,6 +73,7 @@ pub(crate) const CHECKS: &[Check] = &[
     check("output stored", coverage::of_the_base),
     check("FP8 numbers", formats::decoding),
     check("8-bit formats", formats::find_out),
+    check("zeros and small outputs", sparseness::zeros_and_small_outputs),
     check("linear in V", linearity::in_v),
     check("V layout", values::layout),
     check("rows of their own", explanation::own_queries),
@@ -124,6 +127,7 @@ pub(crate) const CHECKS: &[Check] = &[
     check("random settings", crossing::at_random),
     check("your shapes and options", crossing::of_the_user).weight(None),
     check(ORDINARY, ordinary::sweep).weight(Some(2)),
+    check("results passed over", leftovers::wrong_results),
     check("repeated calls", history::repeats),
     check("inputs unchanged", memory::inputs_unchanged),
 ];

@@ -272,6 +272,15 @@ pub(super) fn load(exam: &mut Exam<'_>) -> Step {
         }
         // A factor that is the same in every channel comes of the weights.
         let (low, high) = drift(&small);
+        if low > 0.1 && high - low < 0.02 && !exam.has_findings() && exam.passes(probe(exam, 1024, 1.0)) {
+            let evidence = format!(
+                "For {shape}, a constant V comes out {:.0}% too large, as when the sum of the weights is held in 16 \
+                 bits and stops growing. On 1024 keys it is right.",
+                100.0 * low
+            );
+            exam.find(Kind::AccumulatorLowPrecision, &[Kind::NormaliserWrong, Kind::SplitMergeWrong], evidence, &small);
+            break;
+        }
         if high - low > 0.02 && !small.has_nan() && exam.passes(probe(exam, 64, 1.0)) {
             let longer = small.is_right().then(|| exam.observe(probe(exam, 4 * shape.kv_len, 1.0 / 64.0))).flatten();
             let seen = longer.unwrap_or(small);

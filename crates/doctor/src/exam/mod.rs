@@ -78,6 +78,8 @@ pub(crate) struct Exam<'a> {
     pub sightings: Sightings,
     /// The gradient of the sinks or the bias that the last call gave.
     pub dterm: Option<Vec<f32>>,
+    /// The first calls that were far off while there was no finding.
+    pub passed_over: Vec<AttentionCall>,
     /// The options that the kernel applies to every call.
     built_in: Options,
     random: Xoshiro256PlusPlus,
@@ -115,6 +117,7 @@ impl<'a> Exam<'a> {
             budget: settings.budget.map(Budget::new),
             sightings: Sightings::default(),
             dterm: None,
+            passed_over: Vec::new(),
             built_in: Options::new(),
             random: Xoshiro256PlusPlus::seed_from_u64(0),
             current: CheckState::default(),

@@ -10,6 +10,8 @@ use crate::{AttentionCall, Failure, Feature, Kind, Output, ProbeShape, Reproduce
 /// A check gives up after so many crashes: each costs a new process, and they soon say nothing new.
 const MOST_CRASHES_IN_A_CHECK: usize = 4;
 
+const MOST_PASSED_OVER: usize = 16;
+
 const ERROR_AS_NAN: &str = "On some numbers it gives an error that it does not on others, which counts as NaN";
 
 impl Exam<'_> {
@@ -19,8 +21,16 @@ impl Exam<'_> {
         let seen = self.glance(call)?;
         // Honest kernels lose digits to enormous scores, and need not lose the same ones each time.
         let mut sums = seen.expected.output.lse.iter().flat_map(Tensor::values);
-        let is_excused =
-            !seen.is_ruined() && !self.is_unsteady() && sums.any(|lse| lse.is_finite() && lse.abs() > 32768.0);
+        let is_enormous = sums.any(|lse| lse.is_finite() && lse.abs() > 32768.0);
+        let is_excused = is_enormous && !seen.is_ruined() && !self.is_unsteady();
+        if seen.is_far_off()
+            && seen.call.dout.is_none()
+            && !is_enormous
+            && !self.has_findings()
+            && self.passed_over.len() < MOST_PASSED_OVER
+        {
+            self.passed_over.push(seen.call.clone());
+        }
         // An emulator leaves nothing to chance.
         if seen.is_right() || is_excused || self.budget.is_some() { Some(seen) } else { self.steady(seen, previous) }
     }

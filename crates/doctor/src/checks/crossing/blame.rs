@@ -7,7 +7,7 @@ use super::level::{Level, Lists};
 use crate::Kind::{self, *};
 use crate::checks::{bias, coverage, empty, explanation, lengths, likeness, lse, range, sinks, support, tiles};
 use crate::crop::Crop;
-use crate::exam::{Exam, Seen};
+use crate::exam::{Exam, Part, Seen};
 use crate::memory::{Arrangement, Packing};
 use crate::patient::RECORDS;
 use crate::words::list;
@@ -116,7 +116,21 @@ fn name_by_symptom(exam: &mut Exam<'_>, levels: &[Level], seen: &Seen, sign: Sig
     }
     if let Some(said) = overflow(exam, levels, seen) {
         exam.suspect(&[IndexOverflow], &[StridesIgnored], true, &said);
+    } else if let Some(said) = overflow_in_scores(seen) {
+        exam.suspect(&[IndexOverflow], &[], false, &said);
     }
+}
+
+/// Says so if the queries are wrong from the tile on at which their rows of a mask or a bias pass a power of two.
+fn overflow_in_scores(seen: &Seen) -> Option<String> {
+    const TILE: usize = 128;
+    let [.., queries, keys] = seen.call.bias.as_ref().or(seen.call.mask.as_ref())?.shape();
+    let wrong = seen.wrong_rows(Part::Out).into_iter().map(|[_, query, _]| query).unique().collect_vec();
+    let first =
+        *wrong.iter().min().filter(|&&first| first > TILE && 2 * wrong.len() > queries.saturating_sub(first))?;
+    let log = (first * keys).ilog2();
+    (log >= 15 && (first - TILE) * keys < 1 << log)
+        .then(|| format!("Row {first} of its scores starts past element 2^{log}."))
 }
 
 /// Says so if it takes sheer size to show, and spoils the sequences from the one that spans a power of two onwards.
@@ -146,6 +160,8 @@ fn suspects(level: Level, is_backward: bool) -> Vec<(Sign, Kind)> {
         Poison => (Sign::Sure, &[ReadsPastLength]),
         Layout(..) | Tables(_) | Tied => (Sign::Sure, &[StridesIgnored]),
         Backward(arrangement) if arrangement != Arrangement::Dense => (Sign::Sure, &[StridesIgnored]),
+        Shift(shift) if is_backward && shift < 0.0 => (Sign::Strong, &[BwdTailUnmasked]),
+        Shift(_) if is_backward => (Sign::Weak, &[NoMaxSubtraction]),
         Shift(shift) if shift > 0.0 => (Sign::Sure, &[NoMaxSubtraction]),
         Shift(_) => (Sign::Sure, &[MaxInitFinite, NoMaxSubtraction]),
         LargeValues => (Sign::Sure, &[AccumulatorLowPrecision]),

@@ -135,14 +135,16 @@ impl Draw {
         let has = |test: fn(&Level) -> bool| levels.iter().any(test);
         let mut numbers = if self.random.random() { self.lengths(exam, levels) } else { Vec::new() };
         numbers.extend((has(|it| matches!(it, Mask(_) | Bias(_))) && self.random.random()).then_some(Blocks));
-        if !has(|it| matches!(it, Backward(_))) {
-            let cliff = Cliff(self.one_of(&[6.0, 100.0, -100.0]), self.random.random_range(0..8));
-            let shift = if has(|it| *it == Sinks) { NegativeSinks } else { Shift(self.one_of(&[120.0, -120.0])) };
-            let is_own = !exam.patient.is_latent() && !has(|it| matches!(it, Tied | Qv(_)));
-            let is_wide = exam.patient.habit.fp8.is_none() && !has(|it| matches!(it, Fp8(..) | OtherFp8 | Records));
-            let large = if is_own && is_wide && !exam.known.quantises_inputs { LargeValues } else { Tally };
-            numbers.extend([Tally, Tally, cliff, cliff, shift, large].get(self.below(9)));
-        }
+        let cliff = Cliff(self.one_of(&[6.0, 100.0, -100.0]), self.below(8));
+        let shift = if has(|it| *it == Sinks) { NegativeSinks } else { Shift(self.one_of(&[120.0, -120.0])) };
+        let is_own = !exam.patient.is_latent() && !has(|it| matches!(it, Tied | Qv(_)));
+        let is_wide = exam.patient.habit.fp8.is_none() && !has(|it| matches!(it, Fp8(..) | OtherFp8 | Records));
+        let large = if is_own && is_wide && !exam.known.quantises_inputs { LargeValues } else { Tally };
+        let choices: &[Level] = match has(|it| matches!(it, Backward(_))) {
+            true => &[cliff, shift],
+            false => &[cliff, cliff, shift, large, Tally, Tally],
+        };
+        numbers.extend(choices.get(self.below(9)));
         numbers
     }
 }

@@ -29,6 +29,8 @@ const MOST_WORK: usize = 12 << 20;
 /// Far more than any kernel's settings have needed. It ends the search among refusals that follow no rule.
 const MOST_TRIALS: usize = 1000;
 
+const BACKWARD: Level = Level::Backward(Arrangement::Dense);
+
 enum Outcome {
     Right,
     Wrong(Box<Seen>),
@@ -51,8 +53,16 @@ fn attempt(exam: &mut Exam<'_>, levels: &[Level]) -> Outcome {
     let call = (!trial::clash(levels)).then(|| trial::call(exam, levels));
     match call.and_then(|call| exam.tentatively(|exam| exam.observe(call))) {
         None => Outcome::Unanswered,
-        Some(seen) if seen.is_wrong_beyond_doubt() => Outcome::Wrong(seen.into()),
+        Some(seen) if is_wrong(levels, &seen) => Outcome::Wrong(seen.into()),
         Some(_) => Outcome::Right,
+    }
+}
+
+/// Far from zero, the rounding of a gradient's terms has no useful bound, but it must still be a number.
+fn is_wrong(levels: &[Level], seen: &Seen) -> bool {
+    match levels.iter().any(|level| matches!(level, Level::Shift(_) | Level::Cliff(..) | Level::NegativeSinks)) {
+        true => seen.shares.out.max(seen.shares.lse) > 1.0 || seen.shares.worst().is_infinite(),
+        false => seen.is_wrong_beyond_doubt(),
     }
 }
 
@@ -177,14 +187,18 @@ fn extremes(exam: &mut Exam<'_>, taken: &[Level]) -> Step {
         run(exam, &[Level::Lengths([shape.q_len, shape.kv_len]), stack, level])?;
     }
     // A path of its own has a maximum of its own.
-    let long = exam.sized(2, 700);
+    let (long, ragged) = (exam.sized(2, 700), exam.sized(50, 37));
     for (&level, shift) in iproduct!(taken.iter().filter(|level| !level.is_size()), [120.0, -120.0]) {
         if !matches!(level, Level::Backward(_) | Level::Layout(..) | Level::Tables(_) | Level::Poison | Level::Heap) {
             run(exam, &[Level::Lengths([long.q_len, long.kv_len]), level, Level::Shift(shift)])?;
+            // Padding scores 0, and a row with no keys has some stand-in for its LSE.
+            if taken.contains(&BACKWARD) {
+                run(exam, &[Level::Lengths([ragged.q_len, ragged.kv_len]), level, BACKWARD, Level::Shift(shift)])?;
+            }
         }
     }
     // Each width has kernels of its own.
-    let options = [Level::Causal, Level::Backward(Arrangement::Dense)].into_iter().filter(|it| taken.contains(it));
+    let options = [Level::Causal, BACKWARD].into_iter().filter(|it| taken.contains(it));
     let (options, short) = (options.collect_vec(), exam.sized(20, 70));
     for widths in exam.tally.widths.clone().into_iter().filter(|_| !options.is_empty()) {
         run(exam, &[&options[..], &[Level::Lengths([short.q_len, short.kv_len]), Level::Widths(widths)]].concat())?;

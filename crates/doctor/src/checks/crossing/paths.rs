@@ -6,11 +6,9 @@
 use itertools::{Itertools, iproduct};
 
 use super::level::{Level, Lists};
-use super::{MOST_WORK, cost, narrow, run};
+use super::{BACKWARD, MOST_WORK, cost, narrow, run};
 use crate::exam::{Exam, Step, Untestable};
-use crate::memory::{Arrangement, Packing};
-
-const BACKWARD: Level = Level::Backward(Arrangement::Dense);
+use crate::memory::Packing;
 
 struct Paths {
     offered: Vec<Level>,

@@ -144,6 +144,8 @@ fn of_equal_products(call: &AttentionCall, weights: &Reading, batch: usize) -> O
             let padded = length as f64 / gain;
             let is_padded = gain < 1.0 && (padded - 16.0 * (padded / 16.0).round()).abs() < 0.002 * padded + 0.25;
             let cause = Cause::new(NormaliserWrong, &[], format!("has the right weights times {sum}"));
+            // A sum in 16 bits stops growing.
+            let cause = cause.or(AccumulatorLowPrecision, gain > 1.0 && length >= 2048);
             let cause = cause.or(TailKeysUnmasked, is_padded).or(ScalesMisapplied, call.memory.fp8.is_some());
             cause.or(MaskDropped, gain < 1.0 && weights.keys.len() < length)
         }
