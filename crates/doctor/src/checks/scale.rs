@@ -148,6 +148,10 @@ pub(super) fn argument(exam: &mut Exam<'_>) -> Step {
         }
         let [(first, first_used, _), (second, second_used, _)] = &used[..] else { continue };
         let Some((_, _, seen)) = used.iter().find(|(given, used, _)| given != used) else { continue };
+        // Weights that cannot be read at the default scale either are another fault's.
+        if *first_used == 0.0 && measure(exam, shape, None, 0).is_none_or(|(ratio, _)| ratio == 0.0) {
+            return Err(exam.hidden());
+        }
         let scales = [*first, *first_used, *second, *second_used].map(number);
         let evidence =
             format!("Given {}, it scales by {}; given {}, by {}.", scales[0], scales[1], scales[2], scales[3]);

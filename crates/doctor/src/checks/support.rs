@@ -123,7 +123,8 @@ pub(super) fn report(exam: &mut Exam<'_>, seen: &Seen) -> bool {
             "For {call}, the output is NaN though keys are visible, at {}.{cause}",
             span("query", &spoilt, call.shape().q_len)
         );
-        exam.find(Kind::MaskedTileNan, &[], evidence, seen);
+        let also_fits = if explanation::may_be_split(call) { vec![Kind::SplitMergeWrong] } else { vec![] };
+        exam.find(Kind::MaskedTileNan, &also_fits, evidence, seen);
         is_named = true;
     }
     if reading.is_some() {

@@ -146,10 +146,13 @@ fn overflow(exam: &mut Exam<'_>, levels: &[Level], seen: &Seen) -> Option<String
         })?;
     let alone = Crop { batch: first..first + 1, ..Crop::whole(shape) }.of(&seen.call);
     let is_of_size = levels.len() > 1 && levels.iter().all(|level| level.is_size());
+    let smaller = Crop { keys: 0..shape.kv_len.div_ceil(4), ..Crop::whole(shape) }.of(&seen.call);
     // What lies before the limit is still its own.
-    (is_of_size && exam.passes(alone) && explanation::has_own_keys(exam, seen, first)).then(|| {
-        format!("Sequence {first} is right alone, and here its {name} reaches past element 2^{}.", limit.ilog2())
-    })
+    (is_of_size
+        && exam.passes(alone)
+        && (name == "q" || exam.passes(smaller))
+        && explanation::has_own_keys(exam, seen, first))
+    .then(|| format!("Sequence {first} is right alone, and here its {name} reaches past element 2^{}.", limit.ilog2()))
 }
 
 /// The faults that it is a sign of, if a call is wrong with `level` and right without.

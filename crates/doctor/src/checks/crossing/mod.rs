@@ -158,25 +158,29 @@ pub(super) fn pairs(exam: &mut Exam<'_>) -> Step {
             taken.push(level);
         }
     }
+    // On one shape and in both orders, for a plan that is kept from the last call.
+    for &level in taken.iter().rev().filter(|level| !level.is_size()) {
+        run(exam, &[level])?;
+    }
     cross(exam, &taken)?;
     extremes(exam, &taken)
 }
 
 /// Settings that cost too much to be crossed, or would hide the others' faults, each with one option at a time.
 fn extremes(exam: &mut Exam<'_>, taken: &[Level]) -> Step {
-    let short = exam.sized(3, 32);
     let by_head_or_sequence = taken.iter().copied().filter(|level| {
         use Level::*;
         matches!(level, Causal | Alibi(_) | Sinks | Lse | Backward(_) | KeyLengths | Packed(_) | Fp8(..) | Knob(..))
-            || matches!(level, Indices(_) | Pages(_))
+            || matches!(level, Indices(_) | Pages(_) | Mask(_) | Bias(_))
     });
-    let options = by_head_or_sequence.unique_by(|level| level.factor()).map(Some).chain([None]);
-    for (stack, option) in iproduct!([[1, 136, 1], [2, 56, 8], [2, 64, 1], [130, 1, 1]], options.collect_vec()) {
-        let stack = exam.fit(short.stacked(stack));
-        let sizes =
-            [Level::Lengths([short.q_len, short.kv_len]), Level::Stack([stack.batch, stack.heads, stack.kv_heads])];
-        if stack.work() <= MOST_WORK {
-            run(exam, &sizes.into_iter().chain(option).collect_vec())?;
+    let options = by_head_or_sequence.unique_by(|level| level.factor()).map(Some).chain([None]).collect_vec();
+    let stacks = [[1, 136, 1], [2, 56, 8], [2, 64, 1], [130, 1, 1]].map(|stack| exam.sized(3, 32).stacked(stack));
+    let decode = [[1, 48, 1], [2, 40, 10]].map(|stack| exam.sized(1, 270).stacked(stack));
+    for (shape, option) in iproduct!(stacks.into_iter().chain(decode), options) {
+        let shape = exam.fit(shape);
+        let stack = Level::Stack([shape.batch, shape.heads, shape.kv_heads]);
+        if shape.work() <= MOST_WORK {
+            run(exam, &[Level::Lengths([shape.q_len, shape.kv_len]), stack].into_iter().chain(option).collect_vec())?;
         }
     }
     // On a few keys, one more or less is a large error.

@@ -113,10 +113,21 @@ fn of_the_output(exam: &mut Exam<'_>, seen: &Seen) -> Option<Cause> {
     let ones = exam.glance(seen.call.levelled(Tensor::filled(seen.call.shape().v(), 1.0)))?;
     values::misplaced_channels(exam, &seen.call, row)
         .map(|(cause, _)| cause)
-        .or_else(|| blank(&ones, &[Part::Out]))
+        .or_else(|| blank(&ones, &[Part::Out]).map(|cause| unless_raw_scores(seen, row, cause)))
         .or_else(|| sources::of_the_output(exam, seen, row))
         .or_else(|| weights::cause(exam, seen, row))
         .or_else(|| sources::beyond_its_channels(exam, seen, row))
+}
+
+/// A `row` that is zero for scores of zero, and large for others, has the scores themselves for weights.
+fn unless_raw_scores(seen: &Seen, row: [usize; 3], blank: Cause) -> Cause {
+    let size = |out: &Tensor| out.row(row).iter().map(|value| value * value).sum::<f32>();
+    match size(&seen.output.out) > 16.0 * size(&seen.expected.output.out) {
+        true => {
+            Cause::new(Kind::NoSoftmax, &[blank.kind], "Those rows are zero where every score is, whatever V holds.")
+        }
+        false => blank,
+    }
 }
 
 /// The checks of scales and weights take all rows to be computed alike.
@@ -158,7 +169,7 @@ fn lost_in_hidden_keys(exam: &mut Exam<'_>, seen: &Seen, [batch, query, head]: [
 }
 
 /// Whether a kernel would be likely to split this call's keys.
-fn may_be_split(call: &AttentionCall) -> bool {
+pub(super) fn may_be_split(call: &AttentionCall) -> bool {
     let shape = call.shape();
     shape.q_len <= crate::exam::FEW_QUERIES && shape.kv_len > 128 || call.memory.knobs.iter().any(|&knob| knob > 0)
 }

@@ -55,6 +55,12 @@ pub(super) fn of_the_output(exam: &mut Exam<'_>, seen: &Seen, row @ [batch, quer
             Cause::new(OutputPermuted, &[], said).or(BatchMisread, by_other_sequences).or(StridesIgnored, true),
         );
     }
+    let errors = seen.errors(Part::Out);
+    let right_channels = errors.row(row).iter().rev().take_while(|&&share| share <= 1.0).count();
+    if by_other_queries && right_channels >= 16.max(shape.v_head_dim / 4) {
+        let said = format!("{place} follows other rows of q, though its last {right_channels} channels are right.");
+        return Some(Cause::new(OutputOverwritten, &[OutputPermuted, StridesIgnored], said));
+    }
     if by_other_sequences {
         let is_added = has_own_keys(exam, seen, batch);
         let said = format!(

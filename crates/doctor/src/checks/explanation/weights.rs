@@ -147,6 +147,8 @@ fn of_equal_products(call: &AttentionCall, weights: &Reading, batch: usize) -> O
             // A sum in 16 bits stops growing.
             let cause = cause.or(AccumulatorLowPrecision, gain > 1.0 && length >= 2048);
             let cause = cause.or(TailKeysUnmasked, is_padded).or(ScalesMisapplied, call.memory.fp8.is_some());
+            // Equal weights that are subnormal in e4m3 are all rounded alike.
+            let cause = cause.or(WeightsUnderflow, call.memory.fp8.is_some() && weights.keys.len() > 64);
             cause.or(MaskDropped, gain < 1.0 && weights.keys.len() < length)
         }
         _ => return None,
