@@ -51,8 +51,13 @@ impl Forward {
         k.finish()
     }
 
-    /// Rows of five panels take more.
     fn producer_registers(&self) -> u32 {
-        if self.width > 512 { 48 } else { cta::fewest_producer_registers(self.widened().features) }
+        match self.width {
+            // Rows of five panels take more.
+            513.. => 48,
+            // Four stages of short blocks can spill with fewer, and these consumers have some to spare.
+            193.. if self.tiling.keys == 32 && self.features.scores.is_some() && self.features.are_light() => 32,
+            _ => cta::fewest_producer_registers(self.widened().features),
+        }
     }
 }
