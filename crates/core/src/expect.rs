@@ -1,5 +1,7 @@
 //! Checks of one tensor's dtype, shape and place, whose errors name it.
 
+use std::ops::Range;
+
 use crate::overlap::{bytes, meet, overlaps, overlaps_itself};
 use crate::{DType, DeviceView, Error, Float, Layout, MAX_HEAD_DIM, MAX_LENGTH, Result, Tensor};
 
@@ -86,21 +88,33 @@ pub(crate) fn apart(
     outputs: impl Iterator<Item = Named> + Clone,
     inputs: impl Iterator<Item = Named> + Clone,
 ) -> Result<()> {
-    // Measuring a tensor is most of the work, so each is measured once unless an output's range meets another's.
-    let mut ranges = Vec::with_capacity(16);
-    inputs.clone().for_each(|(_, input)| ranges.push(bytes(&input)));
+    // Measuring a tensor is most of the work, so each is measured once unless an output's range meets another's. They are
+    // on the stack, since a call allocates nothing.
+    let mut ranges = [const { 0..0 }; 24];
+    let mut count = 0;
+    inputs.clone().for_each(|(_, input)| note(&mut ranges, &mut count, bytes(&input)));
     for (index, (output, place)) in outputs.clone().enumerate() {
         if overlaps_itself(place.layout()) {
             return Err(Error::SelfOverlap { output, strides: place.layout().strides() });
         }
         let own = bytes(&place);
-        if ranges.iter().any(|range| meet(range, &own)) {
+        if ranges.iter().take(count).any(|range| meet(range, &own)) {
             let mut others = inputs.clone().chain(outputs.clone().take(index));
             if let Some((other, _)) = others.find(|(_, other)| overlaps(&place, other)) {
                 return Err(Error::Overlap { output, other });
             }
         }
-        ranges.push(own);
+        note(&mut ranges, &mut count, own);
     }
     Ok(())
+}
+
+/// Adds a range to the first `count`. Once they are full, the last grows to cover it.
+fn note(ranges: &mut [Range<i128>], count: &mut usize, new: Range<i128>) {
+    match ranges.get_mut(*count) {
+        Some(free) => (*free, *count) = (new, *count + 1),
+        None => {
+            ranges.iter_mut().rev().take(1).for_each(|last| *last = last.start.min(new.start)..last.end.max(new.end))
+        }
+    }
 }
