@@ -1,8 +1,9 @@
 """Show that each buggy kernel is wrong on its trigger, and that each twin is right there and on random inputs.
 
-Usage: python check.py [name ...]
+Usage: python check.py [--roster FILE ...] [name ...]
 """
 
+import argparse
 import importlib.util
 import inspect
 import itertools
@@ -72,6 +73,71 @@ def poison_past_length(x):
 
 def scores_near_minus_150(x):
     x["q"][..., 0], x["k"][..., 0] = 40, -30
+
+
+def padding_bias(x):
+    x["bias"] = torch.zeros_like(x["bias"])
+    x["bias"][..., -10:] = -math.inf
+
+
+def widen_indices(x):
+    x["indices"] = torch.nn.functional.pad(x["indices"], (16, 0), value=-1)
+
+
+def transposed(t):
+    return t.transpose(-3, -2).contiguous().transpose(-3, -2)
+
+
+def sliced(t):
+    return torch.cat([t, torch.zeros_like(t)], -1)[..., : t.shape[-1]]
+
+
+def spaced(t):
+    return t.repeat_interleave(2, -1)[..., ::2]
+
+
+def poison_unused_slots(x):
+    for b, length in enumerate(x["cache_seqlens"].tolist() if "cache_seqlens" in x else ()):
+        for name in {"k", "v", "kv"} & x.keys():
+            x[name][b, length:] = math.nan
+
+
+def mask_some_rows(x):
+    if "bias" in x:
+        mask_rows(x)
+
+
+def shift_scores_far_down(x):
+    x["q"][..., 0], x["k" if "k" in x else "kv"][..., 0] = 40, -30
+
+
+def share_bias_among_rows(x):
+    if "bias" in x:
+        x["bias"] = x["bias"][:, :, :1]
+
+
+def huge_equal_scores(x):
+    x["q"], x["k"] = torch.full_like(x["q"], 33280), torch.full_like(x["k"], 33280)
+
+
+def zero_one_value_channel(x):
+    x["v" if "v" in x else "kv"][..., 3] = 0
+
+
+def equal_values(x):
+    x["v"] = torch.ones_like(x["v"])
+
+
+def cancelling(dout):
+    return torch.tensor([192.0, -64, -64, -64]).repeat(dout.shape[-1] // 4).expand(dout.shape).to(dout.dtype)
+
+
+def empty_row_with_large_score(x):
+    x["indices"][:, 0], x["q"][:, 0], x["kv"][:, 0] = -1, 2, 2
+
+
+def small_value_scale(x):
+    x["v_descale"] /= 100
 
 
 TRIGGERS = {
@@ -197,14 +263,153 @@ TRIGGERS = {
     "window_split_span": {"q_lens": [400, 20], "k_lens": [400, 60], "window_size": (50, -1)},
     "fixed_softmax_shift": {"q_len": 1, "gain": 7.0},
     "sink_first_token_only": {"q_len": 4, "causal": True, "sinks": True},
+    "dkv_slot_beyond_length": {"q_len": 4, "k_len": 32, "edit": widen_indices, "dim": 576, "dim_v": 512, "kv_heads": 1},
+    "first_boundary_only": {},
+    "values_use_key_strides": {"q_len": 1, "transposed": ("v",)},
+    "sink_merge_lacks_descale": {"k_len": 40, "sinks": True, "k_descale": True, "v_descale": True},
+    "delta_products_in_half": {"dtype": "float16", "edit": large_values, "dout_gain": 100.0},
+    "mla_scale_counts_values": {"q_len": 1, "dim": 576, "dim_v": 512, "kv_heads": 1},
+    "page_number_truncated": {"q_len": 1, "k_len": 2400},
+    "head_block_crosses_group": {"q_len": 1, "heads": 48},
+    "head_shuffle_one_short": {"heads": 12},
+    "causal_only_with_bias": {"causal": True},
+    "alibi_over_query_length": {"q_len": 1, "alibi_slopes": True, "causal": True},
+    "group_shares_first_bias": {"q_len": 1, "bias": True},
+    "lse_padding_unwritten": {"q_len": 40},
+    "causal_row_divided": {"causal": True},
+    "bias_row_stride_assumed": {"bias": True, "layouts": {"bias": sliced}},
+    "channel_stride_ignored": {"layouts": {"k": spaced}},
+    "fp8_accumulator_truncates": {"q_len": 2, "k_len": 8192, "gain": 0.5, "edit": large_values},
+    "bias_not_broadcast": {"bias": True, "edit": share_bias_among_heads},
+    "lone_kv_head_stride": {"q_len": 1, "kv_heads": 1},
+    "lse_of_centred_keys": {},
+    "softcap_exponentials_overflow": {"softcap": 2.0, "gain": 8.0},
+    "scale_compounds_per_tile": {},
+    "bias_batch_meets_kv_heads": {"bias": True, "edit": share_bias_among_heads},
+    "decode_chunk_limit": {"q_len": 1, "k_len": 2200},
+    "dkv_updates_lost": {"q_len": 8, "dim": 576, "dim_v": 512, "kv_heads": 1},
+    "keyless_tile_zeroes_neighbour": {"k_lens": [45, 0, 140], "causal": True},
+    "merge_rotates_heads": {"heads": 7, "kv_heads": 1, "q_len": 100, "k_len": 300, "causal": True},
+    "empty_cache_shifts_splits": {"q_len": 1, "k_len": 600, "lengths": [0, 600]},
+    "dk_stored_in_key_layout": {"transposed": ("k",)},
+    "head_blocks_rounded_down": {"q_len": 1, "heads": 71, "kv_heads": 1, "page": 64},
+    "dout_assumed_contiguous": {"transposed": ("dout",)},
+    "row_sum_takes_neighbour": {"q_descale": True, "k_descale": True, "v_descale": True},
+    "folded_heads_next_token": {"q_len": 4, "heads": 32, "dim": 576, "dim_v": 512, "kv_heads": 1},
+    "head_offset_floored": {},
+    "dkv_grid_from_queries": {},
+    "sink_not_exponentiated": {"sinks": True},
+    "key_loop_from_queries": {},
+    "sink_meets_unwritten_max": {"sinks": True},
+    "dropout_also_on_output": {"dropout_p": 0.3},
+    "dv_uses_key_chunks": {"dim": 128, "dim_v": 96},
+    "right_window_copies_left": {"window_size": (40, 9)},
+    "decode_forgets_window": {"q_len": 1, "causal": True, "window_size": (32, 0)},
+    "first_token_exits_early": {"q_len": 1, "k_len": 300, "lengths": [300, 1]},
+    "scale_argument_ignored": {"softmax_scale": 0.2},
+    "splits_overlap": {"q_len": 1},
+    "causal_bound_lacks_prefix": {"causal": True},
+    "sink_in_every_tile": {"sinks": True},
+    "dropout_tile_unfilled": {"q_len": 40, "dropout_p": 0.3},
+    "split_lse_unmerged": {"q_len": 1, "k_len": 600},
+    "keyless_tiles_unwritten": {"q_len": 150, "k_len": 40, "causal": True},
+    "last_sequence_unscheduled": {},
+    "zero_bias_tile_skipped": {"q_len": 128, "bias": True, "edit": padding_bias},
+    "full_page_reads_one_more": {"q_len": 1, "lengths": [150, 64]},
+    "merge_not_normalised": {"q_len": 1, "k_len": 600},
+    "causal_discards_mask": {"causal": True, "bias": True},
+    "page_pairs_adjacent": {"q_len": 1},
+    "causal_last_tile_only": {"q_len": 70, "k_len": 560, "causal": True},
+    "capped_sink_scaled": {"sinks": True, "softcap": 20.0},
+    "alibi_padding_rows_overflow": {"q_len": 70, "k_len": 600, "causal": True, "alibi_slopes": True},
+    "bias_column_wraps": {"q_len": 16, "k_len": 1300, "bias": True},
+    "output_through_e4m3": {"k_descale": True, "v_descale": True, "edit": small_value_scale},
+    "lse_strides_ignored": {},
+    "zero_value_channel": {"edit": zero_one_value_channel},
+    "prefix_merge_base_two": {"k_len": 300, "causal": True},
+    "topk_tail_unmasked_backward": {
+        "q_len": 4,
+        "dtype": "float16",
+        "edit": shift_scores_far_down,
+        "dim": 576,
+        "dim_v": 512,
+        "kv_heads": 1,
+    },
+    "mla_always_causal": {"q_len": 2, "k_len": 10, "dim": 576, "dim_v": 512, "kv_heads": 1},
+    "sinks_read_as_halves": {"sinks": True},
+    "sink_meets_empty_tile": {"q_len": 4, "causal": True, "window_size": (20, 0), "sinks": True},
+    "sink_gradient_rounded": {"sinks": True, "dtype": "bfloat16", "edit": equal_values, "edit_dout": cancelling},
+    "last_page_unmasked": {"q_len": 1, "k_len": 64, "page": 128},
+    "lse_in_base_two": {},
+    "float32_runs_in_half": {"gain": 2.0},
+    "split_lse_lacks_head_stride": {"q_len": 1, "k_len": 600},
+    "softcap_gradient_tail": {"softcap": 2.0},
+    "padded_group_wrong_head": {"heads": 6},
+    "window_looks_only_ahead": {"window_size": (16, 16)},
+    "empty_row_stand_in_overflows": {
+        "q_len": 4,
+        "edit": empty_row_with_large_score,
+        "dim": 576,
+        "dim_v": 512,
+        "kv_heads": 1,
+    },
+    "varlen_merge_folds_on_first": {"k_lens": [45, 300, 140]},
+    "bias_row_offset_wraps": {"q_len": 600, "k_len": 600, "bias": True},
+    "running_sum_in_bfloat16": {"q_len": 2, "k_len": 16384, "gain": 0.1, "dtype": "bfloat16"},
+    "topk_stale_plan": {
+        "q_len": 4,
+        "earlier": {"indices": torch.arange(1, 33).repeat(4, 1).tril().sub(1)[:, None].expand(2, 4, 1, 32).numpy()},
+        "dim": 576,
+        "dim_v": 512,
+        "kv_heads": 1,
+    },
+    "narrow_values_skipped": {"q_len": 1, "dim": 32},
+    "bias_row_not_broadcast": {"bias": True, "edit": share_bias_among_rows},
+    "softmax_rows_left_over": {"dim": 80},
+    "fp8_cache_drops_sinks": {"q_len": 1, "k_len": 40, "sinks": True, "k_descale": True, "v_descale": True},
+    "masked_row_poisons_gradients": {"bias": True, "edit": mask_rows},
+    "mla_masked_split_nan": {"q_len": 8, "k_len": 260, "causal": True, "dim": 576, "dim_v": 512, "kv_heads": 1},
+    "window_by_whole_pages": {"q_len": 1, "causal": True, "window_size": (32, 0)},
+    "early_exit_stays_set": {"q_len": 330, "causal": True},
+    "split_statistics_overlap": {"q_len": 1, "k_len": 1100, "dtype": "float16"},
+    "bias_chunk_overstepped": {"q_len": 1, "heads": 64, "bias": True},
+    "window_start_fills_face": {"q_len": 1, "causal": True, "window_size": (38, 0)},
+    "window_only_skips_tiles": {"causal": True, "window_size": (32, 0)},
+    "store_by_key_width": {"q_len": 1, "dim": 192, "dim_v": 128},
+    "alibi_inside_cap": {"alibi_slopes": True, "softcap": 5.0, "causal": True},
+    "gqa_backward_ungrouped": {},
+    "dropout_row_offset_wraps": {"q_len": 600, "k_len": 600, "dim": 16, "dropout_p": 0.3},
+    "page_of_one_packed": {"page": 1, "dtype": "float16"},
+    "normalised_weights_subnormal": {"q_len": 1, "k_len": 512, "k_descale": True, "v_descale": True},
+    "fused_exponent_residue": {"edit": huge_equal_scores},
 }
-# Empty sequences and rows with no keys, on which the fifth set's twins are checked too.
+# Empty sequences and rows with no keys, on which the twins of the fifth and later sets are checked too.
 EDGES = [
     {"q_len": 0, "q_lens": [0, 0, 0], "sinks": True},
     {"k_len": 0, "k_lens": [0, 0, 0], "sinks": True},
     {"q_len": 1, "k_len": 0, "q_lens": [1, 1, 0], "k_lens": [0, 3, 2]},
     {"k_len": 3, "k_lens": [3, 0, 9], "lengths": [3, 0], "causal": True, "window_size": (1, 0)},
 ]
+# Awkward but valid calls, for the twins of the sixth and later sets.
+STRAINS = [
+    {"edit": poison_unused_slots, "q_len": 1, "k_len": 600, "lengths": [257, 0]},
+    {"edit": poison_unused_slots, "q_len": 70, "lengths": [33, 150], "causal": True},
+    {"edit": mask_some_rows, "bias": True, "causal": True},
+    {"edit": shift_scores_far_down, "q_len": 9, "k_len": 300, "causal": True},
+    {"gain": 5.0, "softcap": 0.5, "sinks": True, "k_len": 300},
+    {"softmax_scale": 0.0, "causal": True, "sinks": True, "alibi_slopes": True},
+    {"softmax_scale": -0.2, "causal": True, "softcap": 5.0},
+    {"q_len": 200, "k_len": 20, "window_size": (2**31 - 1, 2**31 - 1), "heads": 34},
+    {"bias": True, "layouts": {"q": spaced, "k": sliced, "v": spaced, "kv": spaced, "bias": sliced, "dout": spaced}},
+]
+EXTRA_CASES = {"fifth": EDGES, **dict.fromkeys(("sixth", "seventh", "eighth"), EDGES + STRAINS)}
+# Long rows, broadcast biases and zero channels, for the twins of the ninth and later sets.
+REACHES = [
+    {"q_len": 3, "k_len": 1100, "dtype": "float16", "causal": True, "sinks": True, "window_size": (74, 0)},
+    {"edit": share_bias_among_rows, "bias": True},
+    {"edit": zero_one_value_channel, "page": 1},
+]
+EXTRA_CASES |= dict.fromkeys(("ninth", "tenth"), EDGES + STRAINS + REACHES)
 
 
 def load(path):
@@ -253,8 +458,8 @@ def build(entry, names, case, seed):
         if name in x:
             x[name] = x[name].to(getattr(torch, dtype if name == "q" else entry.get("kv_dtype", dtype)))
     training = entry["backward"] and not case.get("inference")
-    dout = torch.randn(*rows, heads, dim_v).to(x["q"].dtype) if training else None
-    return x, dout, dtype
+    dout = torch.randn(*rows, heads, dim_v).mul(case.get("dout_gain", 1.0)).to(x["q"].dtype) if training else None
+    return x, case["edit_dout"](dout) if "edit_dout" in case else dout, dtype
 
 
 def differentiable(x):
@@ -330,9 +535,9 @@ def run(entry, kernel, x, dout, case, seed):
     x = {name: t.clone() if torch.is_tensor(t) else t for name, t in x.items()} | {"dout": dout}
     if "block_table" in inspect.signature(kernel).parameters:
         paginate(x, case.get("page", 16))
-    for name in case.get("transposed", ()):
+    for name, layout in (dict.fromkeys(case.get("transposed", ()), transposed) | case.get("layouts", {})).items():
         if x.get(name) is not None:
-            x[name] = x[name].transpose(-3, -2).contiguous().transpose(-3, -2)
+            x[name] = layout(x[name])
     dout = x.pop("dout")
     if entry["framework"] == "numpy":
         x = {name: t.numpy() if torch.is_tensor(t) else t for name, t in x.items()}
@@ -420,9 +625,14 @@ def random_case(entry, rng):
     return case
 
 
-def main(names):
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--roster", action="append", type=Path, help="read this in place of roster.json; repeatable")
+    parser.add_argument("names", nargs="*")
+    args = parser.parse_args()
     torch.set_num_threads(1)
-    roster = [entry for entry in json.loads((HERE / "roster.json").read_text()) if not names or entry["name"] in names]
+    entries = (entry for path in args.roster or [HERE / "roster.json"] for entry in json.loads(path.read_text()))
+    roster = [entry for entry in entries if not args.names or entry["name"] in args.names]
     failures = 0
     for entry in roster:
         name, buggy, twin = entry["name"], load(entry["buggy"]), load(entry["twin"])
@@ -430,8 +640,8 @@ def main(names):
         mended, _ = miss(entry, twin, TRIGGERS[name], 0)
         rng = random.Random(name)
         worst = max(miss(entry, twin, random_case(entry, rng), seed) for seed in range(RANDOM_CASES))
-        if entry["twin"].startswith("fifth"):
-            worst = max(worst, *(miss(entry, twin, case, 0) for case in EDGES))
+        for case in EXTRA_CASES.get(entry["twin"].split("_")[0], ()):
+            worst = max(worst, miss(entry, twin, case, 0))
         ok = wrong > MARGIN and mended <= 1 and worst[0] <= 1
         failures += not ok
         print(
@@ -443,4 +653,4 @@ def main(names):
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:]))
+    sys.exit(main())

@@ -2,7 +2,7 @@
 
 import numpy as np
 from numpy_parts import _pv, _qk, _scale, _softmax, _visible, _with_logit
-from third_parts import _check, _pair
+from pairing import _check, _pair
 
 
 def _scores(q, k, v, softmax_scale):

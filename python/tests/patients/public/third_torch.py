@@ -4,7 +4,7 @@ import itertools
 import math
 
 import torch
-from third_parts import _check, _pair
+from pairing import _check, _pair
 from torch_parts import _Attention, _grads, _mask, _pv, _qk, _scale, _softmax
 
 

@@ -1,4 +1,4 @@
-"""What the third, fourth and fifth sets' kernels share, in either framework."""
+"""Making a faulty kernel and its twin from one function, and checking their arguments, in either framework."""
 
 import inspect
 
