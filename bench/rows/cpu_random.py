@@ -52,6 +52,11 @@ def mask_of(shape: Shape) -> Tensor | None:
             return None
 
 
+def distance(got: Tensor, expected: Tensor) -> float:
+    """Where each query sees one key, dQ and dK are zero but for rounding."""
+    return float((got - expected).norm() / max(float(expected.norm()), 1e-3 * math.sqrt(expected.numel())))
+
+
 def row(shape: Shape) -> Row:
     """With gradients, a step is both passes."""
     q, k, v, dout = (
@@ -68,7 +73,7 @@ def row(shape: Shape) -> Row:
     calls = {name: partial(it, q, k, v, mask, is_causal=shape.mask == "causal") for name, it in functions.items()}
     work = flops(shape.batch * shape.heads * shape.q_len * shape.kv_len, shape.head_dim)
     makers = {name: partial(step, call) for name, call in calls.items()}
-    return Row(makers, work * (3.5 if shape.has_gradients else 1), unit="GFLOP/s", method=timing.CPU)
+    return Row(makers, work * (3.5 if shape.has_gradients else 1), unit="GFLOP/s", distance=distance, method=timing.CPU)
 
 
 ROWS: Rows = {f"cpu-random/{shape}": partial(row, shape) for shape in map(drawn, range(60))}
