@@ -66,7 +66,8 @@ impl Draw {
         // Most faults that take several of a thing show with two.
         let least = [3, 20, 2, 1, 1];
         for (axes, most_work) in [(&axes[2..], most_work), (&axes[..], 3 * most_work)] {
-            while cost(exam, &levels(sizes)) > most_work {
+            // A kernel pads its keys to a tile.
+            while cost(exam, &levels([sizes[0], sizes[1] + 64, sizes[2], sizes[3], sizes[4]])) > most_work {
                 let open = axes.iter().filter(|&&axis| sizes[axis] > least[axis]);
                 let Some(&axis) = open.max_by_key(|&&axis| sizes[axis] / least[axis]) else { break };
                 sizes[axis] = (sizes[axis] / 2 + sizes[axis] % 2).max(least[axis]);
