@@ -159,6 +159,42 @@ def test_a_forked_child_computes_though_its_threads_are_gone(name):
     assert run_python(PRELUDE + source) == "0"
 
 
+@linux_only
+def test_a_call_leaves_pytorch_working_in_a_forked_child():
+    source = """
+        import os, signal, numpy as np, torch, heedful
+        torch.set_num_threads(2)
+        x = torch.from_numpy(np.ones((1, 256, 8, 64), np.float32))
+        for _ in range(2):
+            heedful.attention(x, x, x)
+            if os.fork() == 0:
+                signal.alarm(60)
+                os._exit(int(x.exp().sum() < 0))
+            print(os.wait()[1])
+    """
+    assert run_python(source).split() == ["0", "0"]
+
+
+@pytest.mark.parametrize("threads", [2, 3])
+def test_every_thread_flushes_subnormal_numbers_while_the_caller_does(threads):
+    source = f"""
+        import torch, heedful
+        torch.set_num_threads(2)
+        q, k, v = torch.randn(3, 4, 256, 8, 64)
+        v = v.abs() * 1e-39
+
+        def has_numbers():
+            return {{bool(heedful.attention(q, k, v, threads={threads}).view(torch.int32).any()) for _ in range(10)}}
+
+        before = has_numbers()
+        torch.set_flush_denormal(True)
+        flushed = has_numbers()
+        torch.set_flush_denormal(False)
+        print(before, flushed, bool((v * 1.5).view(torch.int32).count_nonzero() > 0.99 * v.numel()))
+    """
+    assert run_python(source) == "{True} {False} True"
+
+
 @pytest.mark.parametrize("options", ["", "threads=1", "device='reference'"])
 def test_ctrl_c_ends_a_long_call_while_other_threads_run(options):
     source = f"""

@@ -14,6 +14,7 @@
 mod append;
 mod backward;
 mod block_mask;
+mod float_mode;
 mod folded;
 mod forward;
 mod head;

@@ -4,13 +4,15 @@
 //! But a region waits for all of its threads, and spins even while one of them needs its core. So after two regions
 //! in a row have had a late thread, calls go to our own workers for a while, which give way and are not
 //! waited for.
+//!
+//! Only the main thread uses its team. Any other would start one of its own, and be no better off.
 
 use std::cell::Cell;
 use std::ffi::{CStr, c_int, c_uint, c_void};
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicPtr, AtomicU64};
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Mutex, Once, PoisonError};
 use std::time::{Duration, Instant};
 use std::{fs, mem, process, ptr};
 
@@ -27,7 +29,11 @@ const REST_FACTOR: u32 = 50;
 const LONGEST_REST: Duration = Duration::from_secs(1);
 
 thread_local! {
-    /// Each caller has a team of its own. This is set if its last region had a late thread.
+    // SAFETY: it takes no argument.
+    static IS_MAIN: bool = unsafe { libc::syscall(libc::SYS_gettid) } == libc::c_long::from(process::id() as i32);
+    /// Whether we have had the team run since the last fork.
+    static HAS_RUN: Cell<bool> = const { Cell::new(false) };
+    /// Set if the last region had a late thread.
     static RESTS_UNTIL: Cell<Option<Instant>> = const { Cell::new(None) };
 }
 
@@ -42,6 +48,7 @@ impl Team {
     /// The caller's team, if it has exactly so many threads and is not resting.
     pub(crate) fn of_size(threads: usize) -> Option<Self> {
         static FOUND: [AtomicPtr<c_void>; 3] = [const { AtomicPtr::new(ptr::null_mut()) }; 3];
+        IS_MAIN.with(|&is_main| is_main).then(pause_function)??;
         let parallel = find(c"GOMP_parallel", &FOUND[0])?;
         let queries = [find(c"omp_get_max_threads", &FOUND[1])?, find(c"omp_get_thread_num", &FOUND[2])?];
         // SAFETY: these are the functions' types in every runtime, and a query only reads a setting.
@@ -73,6 +80,10 @@ impl Team {
                 panics.lock().unwrap_or_else(PoisonError::into_inner).push(payload);
             }
         };
+        static AT_FORK: Once = Once::new();
+        // SAFETY: glibc forgets the handler if this library is unloaded.
+        AT_FORK.call_once(|| _ = unsafe { libc::pthread_atfork(Some(end_team), None, None) });
+        HAS_RUN.set(true);
         // The region has the whole team, since GNU's runtime ends the threads that a smaller one leaves out.
         // SAFETY: `body` never unwinds, and the call returns once every thread has left it.
         unsafe { (self.parallel)(enter, (&raw mut body).cast(), 0, 0) };
@@ -82,6 +93,21 @@ impl Team {
         if let Some(payload) = panics.into_inner().unwrap_or_else(PoisonError::into_inner).into_iter().next() {
             panic::resume_unwind(payload);
         }
+    }
+}
+
+/// `omp_pause_resource_all`, which ends the caller's team. The next region starts another.
+fn pause_function() -> Option<*mut c_void> {
+    static FOUND: AtomicPtr<c_void> = AtomicPtr::new(ptr::null_mut());
+    find(c"omp_pause_resource_all", &FOUND)
+}
+
+/// Runs before a fork. A child's first region would wait for ever for threads that only our calls may have started.
+extern "C" fn end_team() {
+    const SOFT: c_int = 1;
+    if let Some(pause) = HAS_RUN.replace(false).then(pause_function).flatten() {
+        // SAFETY: that is its type, and within a region it only returns an error.
+        unsafe { mem::transmute::<*mut c_void, unsafe extern "C" fn(c_int) -> c_int>(pause)(SOFT) };
     }
 }
 

@@ -4,6 +4,7 @@ use std::iter;
 use std::num::NonZeroUsize;
 use std::ops::Range;
 
+use crate::float_mode::FloatMode;
 use crate::pool;
 use crate::shares::Shares;
 
@@ -35,14 +36,18 @@ impl Threads {
 
     /// Calls `work` on this thread and on others, at most `count` times in all. Any one call must be able to do it all.
     pub(crate) fn run(self, count: usize, work: &(dyn Fn() + Sync)) {
+        if count <= 1 {
+            return work();
+        }
+        let mode = FloatMode::current();
+        let work = &|| mode.during(work);
         #[cfg(all(target_os = "linux", target_env = "gnu"))]
-        if let (Self::Own(Some(limit)), 2..) = (self, count)
+        if let Self::Own(Some(limit)) = self
             && let Some(team) = crate::openmp::Team::of_size(limit.get())
         {
             return team.run(count, work);
         }
         match self {
-            _ if count <= 1 => work(),
             Self::Rayon => rayon::in_place_scope(|scope| {
                 (1..count).for_each(|_| scope.spawn(|_| work()));
                 work();

@@ -24,15 +24,18 @@ fn a_call_of_the_teams_size_runs_on_it() -> Completion {
     let case = Case::new(1000, 1000, 4, 64);
     let on_own_workers = case.bits(&threads(3));
     // SAFETY: the library's initialiser reads the environment, which nothing changes, and these are OpenMP's types.
-    let level = unsafe {
+    let (set_size, level) = unsafe {
         let library = libc::dlopen(c"libgomp.so.1".as_ptr(), libc::RTLD_NOW | libc::RTLD_GLOBAL);
         if library.is_null() {
             return Completion::ignored_with("libgomp is not installed");
         }
         let [set_size, level] = [c"omp_set_num_threads", c"omp_get_level"].map(|it| libc::dlsym(library, it.as_ptr()));
-        transmute::<*mut c_void, extern "C" fn(c_int)>(set_size)(3);
-        transmute::<*mut c_void, extern "C" fn() -> c_int>(level)
+        (
+            transmute::<*mut c_void, extern "C" fn(c_int)>(set_size),
+            transmute::<*mut c_void, extern "C" fn() -> c_int>(level),
+        )
     };
+    set_size(3);
     let runs_on_team = |cpu: &Cpu| {
         let was_inside = AtomicBool::new(false);
         let watcher = |_| {
@@ -45,6 +48,7 @@ fn a_call_of_the_teams_size_runs_on_it() -> Completion {
         was_inside.into_inner()
     };
     assert_eq!([threads(2), Cpu::new(), threads(3)].each_ref().map(runs_on_team), [false, false, true]);
+    assert!(!thread::scope(|scope| scope.spawn(|| (set_size(3), runs_on_team(&threads(3))).1).join().unwrap()));
 
     // A team that came late is left alone for up to a second.
     let rest = || thread::sleep(Duration::from_millis(1100));
@@ -76,5 +80,6 @@ fn a_call_of_the_teams_size_runs_on_it() -> Completion {
 fn main() {
     let test = || Ok(a_call_of_the_teams_size_runs_on_it());
     let trial = Trial::ignorable_test("a_call_of_the_teams_size_runs_on_it", test);
-    libtest_mimic::run(&Arguments::from_args(), vec![trial]).exit();
+    // That keeps it on the main thread.
+    libtest_mimic::run(&Arguments { test_threads: Some(1), ..Arguments::from_args() }, vec![trial]).exit();
 }
