@@ -145,7 +145,9 @@ pub(super) fn softcap(exam: &mut Exam<'_>) -> Step {
     let uncapped = exam.ordinary(exam.sized(16, 64));
     let seen = exam.need(uncapped.clone().with(|call| call.options.softcap = Some(1.5)))?;
     if seen.is_right() {
-        saturated_cap(exam, &seen.call);
+        if exam.unless_spoilt().is_ok() {
+            saturated_cap(exam, &seen.call);
+        }
         return Ok(());
     }
     let control = exam.observe(uncapped).filter(Seen::is_right).ok_or_else(|| exam.hidden())?;
