@@ -1,7 +1,7 @@
 //! Whether zeros and small numbers come through. Most probes are made of them, so a kernel that loses them would seem to
 //! have every other fault.
 
-use crate::exam::{Exam, Seen, Step};
+use crate::exam::{Exam, Seen, Step, Untestable};
 use crate::patient::INPUTS;
 use crate::{AttentionCall, Kind};
 
@@ -9,7 +9,7 @@ pub(super) fn zeros_and_small_outputs(exam: &mut Exam<'_>) -> Step {
     let dense = exam.ordinary(exam.sized(16, exam.base.kv_len));
     exam.unless_spoilt()?;
     if !exam.passes(dense.clone()) {
-        return Err(exam.hidden());
+        return Err(Untestable("it is not right on ordinary input".into()));
     }
     zeros(exam, &dense);
     if !exam.has_just_failed() {
