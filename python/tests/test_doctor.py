@@ -240,7 +240,7 @@ def test_a_fault_at_the_users_shape_is_found_and_a_refusal_of_it_is_inconclusive
     def kernel(q, k, v):
         assert len(q) < 20 and q.shape[3] == v.shape[3] == 32, "that is not supported"
         out = planted.honest_1(q, k, v)
-        out[:, :, 40:] *= q.shape[2] != 48
+        out[:, :, 40:] *= (q.shape[2], k.shape[1]) != (48, 90)
         return out
 
     report = heedful.doctor(kernel, shapes=[{"heads": 48, "kv_heads": 8, "head_dim": 32, "q_len": 4, "kv_len": 90}])
