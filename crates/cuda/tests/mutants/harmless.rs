@@ -129,7 +129,7 @@ const LATENT: &[Entry] = &[
     ("no warp barrier", "receiver.receive()", TRANSITIVE),
     ("no warp barrier", ".next(), k_", ONE_PIECE),
     ("no warp barrier", "release_after_reading()", WHOLE_MATRIX),
-    ("no warp barrier", "p.release()", USED),
+    ("no warp barrier #1", "p.release()", USED),
     ("no product fence", "k.converge()", "it is there to tell the assembler that the warp is whole"),
     ("no product fence", "s.add(", FENCED),
     ("no product fence", "product.beside(", FENCED),
